@@ -15,15 +15,19 @@ mod tensor;
 mod trace;
 mod tune;
 
+#[doc(hidden)]
+pub use backend::gpu::Fault;
 pub use device::{Backend, Counters, Device, DeviceBuilder, Limits};
 pub use error::{Error, Result};
 pub use gradloom_ir::{DType, Numerics};
 pub use graph::Graph;
 pub use half::{bf16, f16};
 pub use parameter::Parameter;
-pub use plan::{Declined, Kernel, Plan, Target};
+pub use plan::{Declined, Kernel, Plan, Processor, Target};
+#[doc(hidden)]
+pub use plan::{Estimate, Load};
 pub use program::{Outputs, Program};
-pub use report::{Check, Profile};
+pub use report::{Check, Difference, Finding, Profile};
 pub use tensor::{Element, Tensor};
 pub use trace::*;
 

@@ -5,6 +5,8 @@ use crate::{DType, Error, Result, Tensor};
 use gradloom_ir::Type;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+pub(crate) type Lock<'p> = MutexGuard<'p, Result<Tensor>>;
+
 /// A weight or other state. Clones share it, and so do all programs that use it.
 #[derive(Clone, Debug)]
 pub struct Parameter {
@@ -49,13 +51,28 @@ impl Parameter {
         Ok(())
     }
 
-    pub(crate) fn lock(&self) -> MutexGuard<'_, Result<Tensor>> {
+    pub(crate) fn lock(&self) -> Lock<'_> {
         lock(&self.state)
     }
 
-    /// Whoever locks several parameters does so in this order, so that nobody waits in a circle.
-    pub(crate) fn rank(&self) -> usize {
-        Arc::as_ptr(&self.state).addr()
+    /// Locks all at once, so that their values come from one step of a program on another thread.
+    pub(crate) fn lock_all<'p>(parameters: impl Iterator<Item = &'p Parameter>) -> Vec<Lock<'p>> {
+        // Everyone takes locks in the order of their addresses, so that nobody waits in a circle.
+        let mut ranked = Vec::from_iter(parameters.enumerate());
+        ranked.sort_unstable_by_key(|(_, parameter)| Arc::as_ptr(&parameter.state));
+        let mut locks = Vec::from_iter(ranked.into_iter().map(|(at, parameter)| (at, parameter.lock())));
+        locks.sort_unstable_by_key(|&(at, _)| at);
+        locks.into_iter().map(|(_, lock)| lock).collect()
+    }
+
+    /// The values of all at one moment.
+    pub(crate) fn snapshot<'p>(parameters: impl Iterator<Item = &'p Parameter>) -> Result<Vec<Tensor>> {
+        Parameter::lock_all(parameters).iter().map(|value| Result::clone(value)).collect()
+    }
+
+    /// `error`, under this parameter's name if it says that the value is lost.
+    pub(crate) fn blame(&self, error: Error) -> Error {
+        if let Error::Lost(cause) = error { Error::Lost(format!("parameter {:?}: {cause}", self.name)) } else { error }
     }
 
     /// Whether both are handles to one parameter.

@@ -116,12 +116,26 @@ impl Tensor {
 
     /// The value on the host, after waiting for it and downloading it if need be.
     pub(crate) fn array(&self) -> Result<Array> {
-        let Copies { ty, host, device } = &*self.0;
-        if let Some(array) = host.get() {
-            return Ok(array.clone());
+        Tensor::download([self])?;
+        Ok(self.on_host().expect("it was downloaded").clone())
+    }
+
+    /// Gives each tensor a copy on the host, in one wait for each GPU.
+    pub(crate) fn download<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<()> {
+        let absent = tensors.into_iter().filter(|tensor| tensor.on_host().is_none());
+        let absent = Vec::from_iter(absent.filter_map(|tensor| Some((tensor, tensor.0.device.as_ref()?))));
+        for together in absent.chunk_by(|a, b| Arc::ptr_eq(&a.1.gpu, &b.1.gpu)) {
+            let parts = Vec::from_iter(together.iter().map(|(tensor, memory)| (tensor.ty(), &memory.pages[..])));
+            for ((tensor, _), array) in together.iter().zip(together[0].1.gpu.download(&parts)?) {
+                tensor.0.host.get_or_init(|| array);
+            }
         }
-        let array = device.as_ref().expect("a tensor is somewhere").download(ty)?;
-        Ok(host.get_or_init(|| array).clone())
+        Ok(())
+    }
+
+    /// Its copy on the host, if it has one.
+    pub(crate) fn on_host(&self) -> Option<&Array> {
+        self.0.host.get()
     }
 
     /// Its memory on `gpu`, if it has any.
@@ -143,7 +157,8 @@ impl Tensor {
     pub(crate) fn unshare(&mut self) -> Result<()> {
         let Some(resident) = &self.0.device else { return Ok(()) };
         if Arc::strong_count(&self.0) > 1 || resident.pages.iter().any(|page| Arc::strong_count(page) > 1) {
-            *self = Tensor::resident(self.ty().clone(), resident.unshared()?);
+            let device = Some(resident.unshared()?);
+            self.0 = Arc::new(Copies { ty: self.ty().clone(), host: self.0.host.clone(), device });
         }
         Ok(())
     }
@@ -157,7 +172,7 @@ fn checked(dtype: DType, shape: &[usize]) -> Result<Type> {
 
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0.host.get() {
+        match self.on_host() {
             Some(array) => array.fmt(f),
             None => write!(f, "{} on the GPU", self.ty()),
         }

@@ -1,6 +1,6 @@
 //! A region on its way to kernels: what all families share, from the header to validation.
 
-use crate::evaluate::Evaluator;
+use crate::evaluate::{Evaluator, move_floats_as_words};
 use crate::kernel::require;
 use crate::shader::{Index, Shader};
 use crate::{Job, Kernel, Lowered, Refusal, Slot, Target};
@@ -45,6 +45,7 @@ impl<'a> Work<'a> {
         if let Some(ty) = stored.map(|id| &graph[id].ty).find(|ty| ty.bytes() > job.target.binding_bytes) {
             return Err(Refusal::Unsupported(format!("{ty} is larger than one binding")));
         }
+        let graph = move_floats_as_words(graph);
         Ok(Work { job, graph, lowered: RefCell::new(Lowered { choices: 1, ..Lowered::default() }) })
     }
 

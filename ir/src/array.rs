@@ -4,24 +4,34 @@ use crate::interpreter::Number;
 use crate::{DType, Scalar, Type};
 use bytemuck::Pod;
 use half::{bf16, f16};
+use std::cmp::Ordering;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-/// An immutable tensor in host memory. Clones share it, and arrays compare by their bits.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+/// The words in a cache line. Vector loads are slower where they straddle two.
+const LINE: usize = 8;
+
+/// An immutable tensor in host memory, which starts a cache line. Clones share it, and arrays compare by their bits.
+#[derive(Clone)]
 pub struct Array {
     ty: Type,
-    /// Words keep every dtype aligned. The bytes past the last element are zero.
-    words: Arc<Vec<u64>>,
+    /// All but the elements is zero. An aligned allocation would have to be zeroed at once, and a padded one is not.
+    padded: Arc<Vec<u64>>,
 }
 
 impl Array {
     /// An array whose zeroed elements `write` fills in. `T` is the dtype's own type, or any of its size or smaller.
     pub fn build<T: Pod>(ty: Type, write: impl FnOnce(&mut [T])) -> Array {
-        let mut words = vec![0u64; ty.bytes().div_ceil(8)];
-        write(&mut bytemuck::cast_slice_mut(&mut words)[..ty.bytes() / size_of::<T>()]);
-        Array { ty, words: Arc::new(words) }
+        let mut padded = vec![0u64; padded_length(&ty)];
+        let start = start(&padded);
+        write(&mut bytemuck::cast_slice_mut(&mut padded[start..])[..ty.bytes() / size_of::<T>()]);
+        Array { ty, padded: Arc::new(padded) }
+    }
+
+    /// An array of zeros, unless there is not enough memory.
+    pub fn try_zeros(ty: Type) -> Option<Array> {
+        Some(Array { padded: Arc::new(bytemuck::try_zeroed_vec(padded_length(&ty)).ok()?), ty })
     }
 
     /// Copies little-endian `bytes`, which need no alignment. A bool is true unless its byte is zero.
@@ -60,7 +70,13 @@ impl Array {
 
     /// The elements as `T`, which is the dtype's own type, or any of its size or smaller.
     pub fn view<T: Pod>(&self) -> &[T] {
-        &bytemuck::cast_slice(&self.words)[..self.ty.bytes() / size_of::<T>()]
+        &bytemuck::cast_slice(self.words())[..self.ty.bytes() / size_of::<T>()]
+    }
+
+    /// The bytes to overwrite, unless another array shares them.
+    pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {
+        let start = start(&self.padded);
+        Some(&mut bytemuck::cast_slice_mut(&mut Arc::get_mut(&mut self.padded)?[start..])[..self.ty.bytes()])
     }
 
     /// The element at a row-major position.
@@ -87,19 +103,52 @@ impl Array {
     /// The same elements under a shape of the same size.
     pub fn reshape(&self, shape: &[usize]) -> Array {
         debug_assert_eq!(shape.iter().product::<usize>(), self.ty.elements());
-        Array { ty: Type::new(self.ty.dtype, shape), words: self.words.clone() }
+        Array { ty: Type::new(self.ty.dtype, shape), padded: self.padded.clone() }
     }
 
     /// The elements cast to `dtype`, by the rules of [`Scalar::cast`].
     pub fn cast(&self, dtype: DType) -> Array {
         Array::from_scalars(self.ty.with_dtype(dtype), self.scalars().map(|scalar| scalar.cast(dtype)))
     }
+
+    fn words(&self) -> &[u64] {
+        &self.padded[start(&self.padded)..][..self.padded.len() - (LINE - 1)]
+    }
+}
+
+fn padded_length(ty: &Type) -> usize {
+    ty.bytes().div_ceil(8) + LINE - 1
+}
+
+/// The first word that starts a cache line.
+fn start(padded: &[u64]) -> usize {
+    (padded.as_ptr().addr() / 8).wrapping_neg() % LINE
+}
+
+impl PartialEq for Array {
+    fn eq(&self, other: &Array) -> bool {
+        (&self.ty, self.words()) == (&other.ty, other.words())
+    }
+}
+
+impl Eq for Array {}
+
+impl Ord for Array {
+    fn cmp(&self, other: &Array) -> Ordering {
+        (&self.ty, self.words()).cmp(&(&other.ty, other.words()))
+    }
+}
+
+impl PartialOrd for Array {
+    fn partial_cmp(&self, other: &Array) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
 }
 
 impl Hash for Array {
     /// A prefix tells constants apart without reading megabytes.
     fn hash<H: Hasher>(&self, state: &mut H) {
-        (&self.ty, &self.words[..self.words.len().min(16)]).hash(state);
+        (&self.ty, &self.words()[..self.words().len().min(16)]).hash(state);
     }
 }
 

@@ -1,6 +1,6 @@
 //! The kinds of work that one kernel can do.
 
-use crate::{Composite, Graph, Node, Op, Type};
+use crate::{Composite, Elementwise, Graph, Node, Op, Type};
 use std::fmt;
 
 /// The loop structure of an op, or of a fused region: that of its anchor.
@@ -70,6 +70,16 @@ impl Graph {
     /// The formula of a fused region.
     pub fn formula(&self) -> Formula {
         self.anchor().map_or(Formula::Map, |(_, node)| Formula::of(self, node))
+    }
+
+    /// Whether no op looks at a float's value, so that floats could be any bits of their size.
+    pub fn only_moves_floats(&self) -> bool {
+        self.nodes.iter().all(|node| match &node.op {
+            Op::Fill(..) | Op::Concat(_) | Op::Gather(_) | Op::Scatter(_, None) | Op::Map(Elementwise::Select) => true,
+            Op::StopGradient | Op::Barrier | Op::Custom(..) => true,
+            op if op.is_stored() || op.is_view() => true,
+            _ => !node.ty.dtype.is_float() && !node.args.iter().any(|&arg| self[arg].ty.dtype.is_float()),
+        })
     }
 
     /// The first node of a fused region that is more than a map.

@@ -1,3 +1,5 @@
 //! What runs kernels. The reference interpreter needs no state, and is called directly.
 
+pub(crate) mod cpu;
 pub(crate) mod gpu;
+pub(crate) mod host;

@@ -17,14 +17,8 @@ impl Graph {
     /// `path` with `.safetensors` added. Neither file is replaced until both are complete.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        let mut weights = Vec::new();
-        // All are locked at once, so that they come from one step of a program on another thread.
-        let mut parameters = Vec::from_iter(self.parameters());
-        parameters.sort_by_key(|parameter| parameter.rank());
-        let locks = Vec::from_iter(parameters.iter().map(|parameter| parameter.lock()));
-        for (parameter, value) in parameters.iter().zip(locks) {
-            weights.push((parameter_key(parameter.name()), value.clone()?));
-        }
+        let keys = self.parameters().map(|parameter| parameter_key(parameter.name()));
+        let mut weights = Vec::from_iter(keys.zip(Parameter::snapshot(self.parameters())?));
         for (id, node) in self.ir.iter() {
             if let Op::Constant(array) = &node.op {
                 weights.push((constant_key(id), Tensor::host(array.clone())));
@@ -35,6 +29,12 @@ impl Graph {
             tensors::stage(&weights_path(path), weights.iter().map(|(key, tensor)| (&**key, tensor)))?.commit()?;
         }
         text.commit()
+    }
+
+    /// For Gradloom's own commands: the files of the graph that is saved at `path`.
+    #[doc(hidden)]
+    pub fn files(path: &Path) -> [PathBuf; 2] {
+        [path.into(), weights_path(path)]
     }
 
     /// Reads a graph that [`Graph::save`] wrote. Its parameters are new ones, with the saved values.

@@ -37,7 +37,8 @@ pub fn write_tensors<'a>(
 }
 
 pub(super) fn stage<'a>(path: &Path, tensors: impl IntoIterator<Item = (&'a str, &'a Tensor)>) -> Result<Staged> {
-    let mut arrays = BTreeMap::new();
+    let (tensors, mut arrays) = (Vec::from_iter(tensors), BTreeMap::new());
+    Tensor::download(tensors.iter().map(|&(_, tensor)| tensor))?;
     for (name, tensor) in tensors {
         if name == "__metadata__" {
             return Err(Error::file(path, format!("safetensors reserves the name {name:?}")));
@@ -57,7 +58,7 @@ pub(super) fn stage<'a>(path: &Path, tensors: impl IntoIterator<Item = (&'a str,
 /// An open safetensors file, which reads only the tensors that are asked for.
 #[derive(Debug)]
 pub(crate) struct TensorFile {
-    path: PathBuf,
+    pub path: PathBuf,
     bytes: Mmap,
     metadata: Metadata,
 }

@@ -44,6 +44,13 @@ impl Checkpoint {
         shard.ok_or_else(|| self.fault(format!("tensor {name:?} is missing")))?.get(name)
     }
 
+    /// For Gradloom's own commands: the files that it was read from, or would be if they were there.
+    #[doc(hidden)]
+    pub fn files(&self) -> Vec<PathBuf> {
+        let shards = self.shards.iter().map(|shard| shard.path.clone());
+        shards.chain([CONFIG, WEIGHTS, INDEX].map(|name| self.folder.join(name))).collect()
+    }
+
     pub(super) fn contains(&self, name: &str) -> bool {
         self.shards.iter().any(|shard| shard.contains(name))
     }

@@ -1,70 +1,111 @@
 //! The backend chain: for each formula, who may compute it, in order of preference.
 
-use crate::Backend;
+use crate::backend::cpu;
+use crate::{Error, Processor, Result};
 use gradloom_codegen::Family;
-use gradloom_ir::Formula;
+use gradloom_ir::{Formula, Graph};
 
 /// One way to compute a region.
 #[derive(Debug)]
 pub(crate) struct Link {
     pub name: &'static str,
+    serves: fn(Formula) -> bool,
     pub engine: Engine,
     /// The declared error, as a share of each op's natural scale. Zero means the reference's bits.
     pub error: f64,
-    /// The flops under which it is not worth waking its device.
-    pub threshold: f64,
 }
 
 /// What runs a link's work.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Engine {
     Gpu(Family),
-    Cpu,
+    Cpu { is_exact: bool },
     Reference,
-}
-
-impl Engine {
-    pub fn backend(self) -> Backend {
-        match self {
-            Engine::Gpu(_) => Backend::Gpu,
-            Engine::Cpu => Backend::Cpu,
-            Engine::Reference => Backend::Reference,
-        }
-    }
 }
 
 /// The least error that a GPU link declares.
 pub(super) const GPU_ERROR: f64 = 5e-6;
+pub(super) const FLASH_ERROR: f64 = 8e-6;
 
-const fn gpu(name: &'static str, family: Family, error: f64, threshold: f64) -> Link {
-    Link { name, engine: Engine::Gpu(family), error, threshold }
+macro_rules! links {
+    ($($name:literal $formula:pat => $engine:expr, $error:expr;)*) => {{
+        use {Engine::*, Formula::*};
+        &[$(Link { name: $name, serves: |formula| matches!(formula, $formula), engine: $engine, error: $error }),*]
+    }};
 }
 
-const MAP: Link = gpu("gpu map", Family::Map, GPU_ERROR, 1e5);
-const ROWS: Link = gpu("gpu rows", Family::Rows, GPU_ERROR, 1e5);
-const REDUCE: Link = gpu("gpu reduce", Family::Reduce, GPU_ERROR, 1e5);
-const ROUNDED: Link = gpu("gpu f16 matrices", Family::RoundedMatrices, 1.1e-3, 1e6);
-const MATRICES: Link = gpu("gpu matrices", Family::Matrices, 8e-6, 1e6);
-const TILES: Link = gpu("gpu tiles", Family::Tiles, 8e-6, 1e6);
-const MATVEC: Link = gpu("gpu matvec", Family::Matvec, GPU_ERROR, 1e6);
-pub(super) const FLASH: Link = gpu("gpu flash", Family::Flash, 8e-6, 1e6);
-const SCATTER: Link = gpu("gpu scatter", Family::Scatter, GPU_ERROR, 1e5);
-const CUMSUM: Link = gpu("gpu cumsum", Family::CumSum, GPU_ERROR, 1e5);
-const SORT: Link = gpu("gpu sort", Family::Sort, GPU_ERROR, 1e4);
-const CPU: Link = Link { name: "cpu simd", engine: Engine::Cpu, error: 0.0, threshold: 0.0 };
-/// It ends every chain, and accepts everything.
-pub(super) const REFERENCE: Link = Link { name: "reference", engine: Engine::Reference, error: 0.0, threshold: 0.0 };
+/// A formula's chain is the links that serve it, in this order. `cost.rs` has their thresholds.
+pub(crate) const LINKS: &[Link] = links! {
+    "gpu f16 matrices" Matmul      => Gpu(Family::RoundedMatrices), 1.1e-3;
+    "gpu matrices"     Matmul      => Gpu(Family::Matrices),        8e-6;
+    "gpu tiles"        Matmul      => Gpu(Family::Tiles),           8e-6;
+    "gpu matvec"       Matmul      => Gpu(Family::Matvec),          GPU_ERROR;
+    "gpu flash"        Attention   => Gpu(Family::Flash),           FLASH_ERROR;
+    "gpu map"          Map         => Gpu(Family::Map),             GPU_ERROR;
+    "gpu rows"         Rows { .. } => Gpu(Family::Rows),            GPU_ERROR;
+    "gpu reduce"       Reduce      => Gpu(Family::Reduce),          GPU_ERROR;
+    "gpu scatter"      Scatter     => Gpu(Family::Scatter),         GPU_ERROR;
+    "gpu cumsum"       CumSum      => Gpu(Family::CumSum),          GPU_ERROR;
+    "gpu sort"         Sort        => Gpu(Family::Sort),            GPU_ERROR;
+    "cpu simd"  Matmul | Attention | Map | Rows { .. } | Reduce => Cpu { is_exact: false }, cpu::ERROR;
+    "cpu exact" Matmul | Attention | Map | Rows { .. } | Reduce => Cpu { is_exact: true },  0.0;
+    "reference" _                                               => Reference,               0.0;
+};
 
-/// The links that are asked before the reference.
-pub(super) fn chain(formula: Formula) -> &'static [Link] {
-    match formula {
-        Formula::Map => &[MAP, CPU],
-        Formula::Rows { .. } => &[ROWS, CPU],
-        Formula::Reduce => &[REDUCE, CPU],
-        Formula::Matmul => &[ROUNDED, MATRICES, TILES, MATVEC, CPU],
-        Formula::Attention => &[FLASH, CPU],
-        Formula::Scatter => &[SCATTER, CPU],
-        Formula::CumSum => &[CUMSUM, CPU],
-        Formula::Sort => &[SORT, CPU],
+/// It ends every chain, and accepts everything.
+pub(super) const REFERENCE: &Link = &LINKS[LINKS.len() - 1];
+
+impl Link {
+    pub fn named(name: &str) -> Result<&'static Link> {
+        let names = || Vec::from_iter(LINKS.iter().map(|link| link.name));
+        let link = LINKS.iter().find(|link| link.name == name);
+        link.ok_or_else(|| Error::Input(format!("there is no link {name:?}, only {:?}", names())))
     }
+
+    pub fn serves(&self, formula: Formula) -> bool {
+        (self.serves)(formula)
+    }
+
+    pub fn processor(&self) -> Processor {
+        match self.engine {
+            Engine::Gpu(_) => Processor::Gpu,
+            Engine::Cpu { .. } => Processor::Cpu,
+            Engine::Reference => Processor::Reference,
+        }
+    }
+
+    /// Its error on one region. A GPU computes integers and moves data without any.
+    pub fn error_on(&self, region: &Graph) -> f64 {
+        if self.processor() == Processor::Gpu && region.only_moves_floats() { 0.0 } else { self.error }
+    }
+}
+
+/// A link in one device's chain.
+#[derive(Clone, Debug)]
+pub(crate) struct Entry {
+    pub link: &'static Link,
+    /// The flops from which it accepts work, if the user has set them in place of the cost model's crossover.
+    pub threshold: Option<f64>,
+    /// Why it takes no more work.
+    pub failure: Option<String>,
+}
+
+/// The links that are asked before the reference: those of `names`, or else all.
+pub(crate) fn entries(names: Option<&[String]>, thresholds: &[(String, f64)]) -> Result<Vec<Entry>> {
+    let links: Vec<&Link> = match names {
+        Some(names) => names.iter().map(|name| Link::named(name)).collect::<Result<_>>()?,
+        None => LINKS.iter().collect(),
+    };
+    let asked = links.into_iter().take_while(|link| link.engine != Engine::Reference);
+    let mut entries = Vec::from_iter(asked.map(|link| Entry { link, threshold: None, failure: None }));
+    for (name, flops) in thresholds {
+        if Link::named(name)?.engine == Engine::Reference {
+            return Err(Error::Input("the reference accepts everything, so it has no threshold".into()));
+        }
+        if flops.is_nan() || *flops < 0.0 {
+            return Err(Error::Input(format!("a threshold is a number of flops, and {flops} is none")));
+        }
+        entries.iter_mut().filter(|entry| entry.link.name == name).for_each(|entry| entry.threshold = Some(*flops));
+    }
+    Ok(entries)
 }

@@ -1,8 +1,9 @@
 //! One step of a plan.
 
 use super::chain::{Engine, Link};
+use super::cost;
 use super::in_place::{Overwrite, pairs};
-use crate::Backend;
+use crate::backend::cpu::Routine;
 use gradloom_codegen::{self as codegen, Job, Lowered};
 use gradloom_ir::Op;
 use gradloom_passes::partition::Region;
@@ -11,14 +12,33 @@ use std::fmt;
 use std::sync::Arc;
 
 /// A fused part of a graph, and the link of the chain that computes it.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Kernel {
     pub(crate) region: Region,
     pub(crate) link: &'static Link,
-    /// Its shaders, if it runs on the GPU.
-    pub(crate) lowered: Option<Arc<Lowered>>,
+    pub(crate) code: Code,
     pub(super) declined: Vec<Declined>,
     pub(crate) overwrites: Vec<Overwrite>,
+}
+
+/// What a link has made of a region. Equal regions share it.
+#[derive(Clone)]
+pub(crate) enum Code {
+    Shaders(Arc<Lowered>),
+    Routine(Arc<Routine>),
+    Interpreter,
+}
+
+/// Where a kernel runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Processor {
+    /// Shaders on the GPU.
+    Gpu,
+    /// SIMD code on the host's threads.
+    Cpu,
+    /// The reference interpreter.
+    Reference,
 }
 
 /// A link that passed a kernel on.
@@ -42,8 +62,8 @@ impl Kernel {
     }
 
     /// Where it runs.
-    pub fn backend(&self) -> Backend {
-        self.link.engine.backend()
+    pub fn backend(&self) -> Processor {
+        self.link.processor()
     }
 
     /// The link that accepted it, such as `gpu tiles`.
@@ -65,14 +85,22 @@ impl Kernel {
         self.region.graph.total_flops()
     }
 
-    /// The bytes of its inputs and outputs. Of a table that it gathers from, it reads at most what it gathers.
+    /// The bytes that it reads and writes.
     pub(crate) fn traffic(&self) -> usize {
-        let graph = &self.region.graph;
-        let largest = graph.nodes.iter().filter(|node| !node.op.is_stored() && !matches!(node.op, Op::Reshape(_)));
-        let largest = largest.map(|node| node.ty.bytes()).max().unwrap_or(0);
-        let gathers = graph.nodes.iter().any(|node| matches!(node.op, Op::Gather(_)));
-        let read = graph.inputs().map(|(.., ty)| if gathers { ty.bytes().min(largest) } else { ty.bytes() });
-        read.chain(graph.outputs.iter().map(|output| graph[output.value].ty.bytes())).sum()
+        cost::traffic(&self.region.graph)
+    }
+
+    /// Flops, with a byte of traffic counted as the flops that take a GPU as long.
+    pub(crate) fn weight(&self) -> u64 {
+        self.flops() as u64 + 16 * self.traffic() as u64
+    }
+
+    pub(crate) fn is_on_gpu(&self) -> bool {
+        self.lowered().is_some()
+    }
+
+    pub(crate) fn lowered(&self) -> Option<&Lowered> {
+        if let Code::Shaders(lowered) = &self.code { Some(lowered) } else { None }
     }
 
     /// Its shaders in another of their layouts.
@@ -82,11 +110,17 @@ impl Kernel {
     }
 
     pub(crate) fn shaders(&self) -> &[codegen::Kernel] {
-        self.lowered.as_ref().map_or(&[], |lowered| &lowered.kernels)
+        self.code.shaders()
     }
 
     pub(super) fn scratch(&self) -> &[usize] {
-        self.lowered.as_ref().map_or(&[], |lowered| &lowered.scratch)
+        self.lowered().map_or(&[], |lowered| &lowered.scratch)
+    }
+}
+
+impl Code {
+    pub fn shaders(&self) -> &[codegen::Kernel] {
+        if let Code::Shaders(lowered) = self { &lowered.kernels } else { &[] }
     }
 }
 
@@ -99,6 +133,18 @@ impl Declined {
     /// Why it declined.
     pub fn reason(&self) -> &str {
         &self.reason
+    }
+}
+
+impl fmt::Debug for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Kernel({} on {})", self.name(), self.link())
+    }
+}
+
+impl fmt::Display for Processor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
     }
 }
 

@@ -1,94 +1,116 @@
-//! Which buffer holds each value that the GPU touches, and when the host can drop the others.
+//! Which buffer holds each value, on the GPU and on the host, and which values cross between them.
 
 use super::Kernel;
 use gradloom_codegen::Slot;
 use gradloom_ir::{Graph, Id, Port};
 use gradloom_passes::liveness::{Lifetime, assign};
-use indexmap::{IndexMap, IndexSet};
+use indexmap::IndexMap;
 use std::collections::{HashMap, HashSet};
+use std::ops::RangeInclusive;
 
-/// A GPU buffer of a run.
+/// A buffer of a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Home {
     /// That of an input, a parameter or a constant, or of a page of one.
     Leaf(Id),
-    /// That of an output, which outlives the run.
+    /// That of an output, or of a page of one. It may outlive the run.
     Output(Id),
     /// One that values take in turn, by number.
     Shared(usize),
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub(crate) struct Memory {
+    pub gpu: Side,
+    pub host: Side,
+    /// For each kernel, the values from the GPU that it is the first to read on the host.
+    pub downloads: Vec<Vec<Id>>,
+    /// The pages of each output, in the graph's order. Those of one output are all on the GPU, or none is.
+    pub ports: IndexMap<Port, Vec<Id>>,
+}
+
+/// The buffers of the GPU or of the host.
+#[derive(Clone, Debug)]
+pub(crate) struct Side {
     /// Every buffer, with its size.
     pub buffers: IndexMap<Home, usize>,
     /// The position in `buffers` of each value that has one.
     pub values: HashMap<Id, usize>,
     /// The same for each kernel's scratch.
     scratch: Vec<Vec<usize>>,
-    /// For each kernel, the values that nothing needs on the host after it.
-    pub dropped: Vec<Vec<Id>>,
-    /// The most bytes that the host holds at once.
-    pub host_peak: usize,
 }
+
+/// From which step to which a side holds each value.
+type Spans = IndexMap<Id, RangeInclusive<usize>>;
 
 impl Memory {
     pub(super) fn plan(graph: &Graph, kernels: &[Kernel]) -> Memory {
-        let mut steps: IndexMap<Id, (usize, usize)> = IndexMap::new();
-        let (mut on_gpu, mut on_host) = (IndexSet::new(), HashSet::new());
+        let (mut on_gpu, mut on_host, mut makers) = (Spans::new(), Spans::new(), HashMap::new());
+        let mut downloads = vec![Vec::new(); kernels.len()];
+        let hold = |spans: &mut Spans, id: Id, from: usize, to: usize| {
+            let span = spans.entry(id).or_insert(from..=to);
+            *span = *span.start()..=to;
+        };
         for (at, kernel) in kernels.iter().enumerate() {
+            makers.extend(kernel.region.outputs.iter().map(|&id| (id, at)));
             for &id in kernel.region.inputs.iter().chain(&kernel.region.outputs) {
-                steps.entry(id).or_insert((at, at)).1 = at;
-                if kernel.lowered.is_some() {
-                    on_gpu.insert(id)
-                } else {
-                    on_host.insert(id)
-                };
+                let made = makers.get(&id).copied();
+                if kernel.is_on_gpu() {
+                    // What the host makes for the GPU is uploaded at once.
+                    hold(&mut on_gpu, id, made.unwrap_or(at), at);
+                    continue;
+                }
+                if made.is_some_and(|made| kernels[made].is_on_gpu()) && !on_host.contains_key(&id) {
+                    hold(&mut on_gpu, id, at, at);
+                    downloads[at].push(id);
+                }
+                hold(&mut on_host, id, at, at);
             }
         }
-        // The pages of one output must be in one place.
-        let is_on_gpu = |output: &&gradloom_ir::Output| on_gpu.contains(&output.value);
-        let resident: HashSet<&Port> = graph.outputs.iter().filter(is_on_gpu).map(|output| &output.port).collect();
-        on_gpu.extend(graph.outputs.iter().filter(|output| resident.contains(&output.port)).map(|output| output.value));
 
-        let mut homes: HashMap<Id, Home> =
-            graph.outputs.iter().map(|out| (out.value, Home::Output(out.value))).collect();
-        homes.extend(steps.keys().filter(|&&id| graph[id].op.is_stored()).map(|&id| (id, Home::Leaf(id))));
-        for kernel in kernels {
-            let overwrites = kernel.overwrites.iter();
-            homes.extend(overwrites.map(|write| (kernel.region.outputs[write.output], Home::Leaf(write.old))));
-        }
+        let mut ports: IndexMap<Port, Vec<Id>> = IndexMap::new();
+        graph.outputs.iter().for_each(|output| ports.entry(output.port.clone()).or_default().push(output.value));
+        let (resident, returned): (Vec<_>, Vec<_>) =
+            ports.values().partition(|pages| pages.iter().any(|id| on_gpu.contains_key(id)));
+        let [resident, returned] = [resident, returned].map(|ports| ports.into_iter().flatten().copied());
+        let [resident, returned] = [Vec::from_iter(resident), Vec::from_iter(returned)];
+        resident.iter().for_each(|&id| hold(&mut on_gpu, id, makers[&id], kernels.len()));
 
-        let mut memory = Memory { dropped: vec![Vec::new(); kernels.len()], ..Memory::default() };
-        let passing: Vec<Id> = on_gpu.iter().copied().filter(|id| !homes.contains_key(id)).collect();
-        let mut lifetimes: Vec<Lifetime> = passing
-            .iter()
-            .map(|id| Lifetime { steps: steps[id].0..=steps[id].1, bytes: graph[*id].ty.bytes() })
+        let overwritten: HashMap<Id, Id> = (kernels.iter())
+            .flat_map(|kernel| kernel.overwrites.iter().map(|write| (kernel.region.outputs[write.output], write.old)))
             .collect();
+        let home = |id: Id, outputs: &HashSet<Id>| match graph[id].op.is_stored() {
+            true => Some(Home::Leaf(id)),
+            false => outputs.contains(&id).then_some(Home::Output(id)),
+        };
+        let [resident, returned] = [resident, returned].map(HashSet::from_iter);
+        let home_on_gpu = |id| overwritten.get(&id).map(|&old| Home::Leaf(old)).or_else(|| home(id, &resident));
+        let gpu = Side::new(graph, &on_gpu, home_on_gpu, kernels);
+        let host = Side::new(graph, &on_host, |id| home(id, &returned), &[]);
+        Memory { gpu, host, downloads, ports }
+    }
+}
+
+impl Side {
+    /// Values for which `home` has none share buffers, with each other and with the scratch of `kernels`.
+    fn new(graph: &Graph, spans: &Spans, home: impl Fn(Id) -> Option<Home>, kernels: &[Kernel]) -> Side {
+        let passing = Vec::from_iter(spans.keys().copied().filter(|&id| home(id).is_none()));
+        let lifetime = |id: &Id| Lifetime { steps: spans[id].clone(), bytes: graph[*id].ty.bytes() };
+        let mut lifetimes = Vec::from_iter(passing.iter().map(lifetime));
         for (at, kernel) in kernels.iter().enumerate() {
             lifetimes.extend(kernel.scratch().iter().map(|&bytes| Lifetime { steps: at..=at, bytes }));
         }
         let assignment = assign(&lifetimes);
-        memory.buffers = assignment.sizes.iter().enumerate().map(|(at, &bytes)| (Home::Shared(at), bytes)).collect();
         let mut shared = assignment.buffers.into_iter();
-        memory.values = passing.iter().copied().zip(shared.by_ref()).collect();
-        memory.scratch = kernels.iter().map(|kernel| shared.by_ref().take(kernel.scratch().len()).collect()).collect();
-        for (id, &home) in on_gpu.iter().filter_map(|id| Some((*id, homes.get(id)?))) {
-            memory.values.insert(id, memory.buffers.insert_full(home, graph[id].ty.bytes()).0);
+        let mut side = Side {
+            buffers: assignment.sizes.iter().enumerate().map(|(at, &bytes)| (Home::Shared(at), bytes)).collect(),
+            values: passing.into_iter().zip(shared.by_ref()).collect(),
+            scratch: kernels.iter().map(|kernel| shared.by_ref().take(kernel.scratch().len()).collect()).collect(),
+        };
+        for (id, home) in spans.keys().filter_map(|&id| Some((id, home(id)?))) {
+            side.values.insert(id, side.buffers.insert_full(home, graph[id].ty.bytes()).0);
         }
-
-        let mut changes = vec![0isize; kernels.len() + 1];
-        for (&id, &(first, last)) in steps.iter().filter(|(id, _)| on_host.contains(id)) {
-            let bytes = graph[id].ty.bytes() as isize;
-            changes[if graph[id].op.is_stored() { 0 } else { first }] += bytes;
-            if !homes.contains_key(&id) {
-                changes[last + 1] -= bytes;
-                memory.dropped[last].push(id);
-            }
-        }
-        let add = |(held, peak): (isize, isize), change: &isize| (held + change, peak.max(held + change));
-        memory.host_peak = changes.iter().fold((0, 0), add).1 as usize;
-        memory
+        side
     }
 
     /// The position in `buffers` of a slot of the kernel at `step`.
@@ -98,5 +120,9 @@ impl Memory {
             Slot::Output(position) => self.values[&kernel.region.outputs[position]],
             Slot::Scratch(position) => self.scratch[step][position],
         }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.buffers.values().sum()
     }
 }

@@ -1,21 +1,32 @@
 //! From a graph to the kernels that compute it: rewrite, cut, partition, route, and assign memory.
 
+mod ask;
 mod chain;
+mod cost;
 mod in_place;
 mod kernel;
 mod memory;
+mod place;
 mod route;
 
-pub use kernel::{Declined, Kernel};
+pub(crate) use chain::{Entry, LINKS, Link, entries};
+pub use cost::Load;
+pub(crate) use kernel::Code;
+pub use kernel::{Declined, Kernel, Processor};
 pub(crate) use memory::Home;
+pub use place::Estimate;
+pub(crate) use place::Residence;
 
+use crate::backend::cpu::Simd;
 use crate::{Error, Graph, Numerics, Result};
+use chain::{FLASH_ERROR, GPU_ERROR};
 use gradloom_codegen as codegen;
 use gradloom_ir::{self as ir, Node, Op};
 use gradloom_passes::expand::{expand, separate_outputs};
 use gradloom_passes::rewrite::rewrite;
 use gradloom_passes::{cut::cut, partition::partition};
 use memory::Memory;
+use route::Routes;
 use std::sync::Arc;
 
 /// The inputs and outputs of a region that no GPU will see.
@@ -36,8 +47,13 @@ pub enum Target {
 /// What the planner may use.
 #[derive(Clone, Debug)]
 pub(crate) struct Setting {
+    pub chain: Vec<Entry>,
     /// The GPU, or why there is none.
     pub gpu: Result<codegen::Target, String>,
+    /// The CPU's instructions, or why its links are not to be used.
+    pub simd: Result<Simd, String>,
+    pub threads: usize,
+    pub inputs: Residence,
     pub has_thresholds: bool,
     /// Whether work that the GPU is offered and cannot do is an error.
     pub is_strict: bool,
@@ -53,6 +69,9 @@ pub struct Plan {
     pub(crate) fired: Vec<(&'static str, usize)>,
     pub(crate) kernels: Vec<Kernel>,
     pub(crate) memory: Memory,
+    /// Each residence of the inputs for which this is the plan.
+    pub(crate) suits: Vec<Residence>,
+    estimate: Estimate,
 }
 
 impl Graph {
@@ -63,7 +82,9 @@ impl Graph {
             Target::Subgroups => codegen::Target::SUBGROUPS,
             Target::Matrix16 => codegen::Target::MATRIX16,
         });
-        Plan::new(&self.ir, numerics, &Setting { gpu, has_thresholds: false, is_strict: false })
+        let (chain, simd, inputs) = (entries(None, &[])?, Ok(Simd::best()), Residence::Host);
+        let setting = Setting { chain, gpu, simd, threads: 1, inputs, has_thresholds: false, is_strict: false };
+        Plan::new(&self.ir, numerics, &setting)
     }
 }
 
@@ -74,12 +95,11 @@ impl Plan {
             return Err(Error::Input(format!("a tolerance must be finite and not negative, and {posture} is not")));
         }
         let rewritten = rewrite(graph, numerics);
-        let admits_gpu = |node: &Node| node.numerics.unwrap_or(numerics).admits(chain::GPU_ERROR);
-        let target = setting.gpu.as_ref().ok().filter(|_| rewritten.graph.nodes.iter().any(admits_gpu));
-        let keep = |graph: &ir::Graph, node: &Node| match (&node.op, target) {
-            (Op::Composite(op), Some(target)) if op.attention().is_some() && admits_gpu(node) => {
-                node.numerics.unwrap_or(numerics).admits(chain::FLASH.error)
-                    && codegen::suits_flash(graph, node, target)
+        let target = setting.gpu.as_ref().ok();
+        // Attention that the GPU may take, though not in one piece, goes there in several.
+        let keep = |graph: &ir::Graph, node: &Node| match (&node.op, target, node.numerics.unwrap_or(numerics)) {
+            (Op::Composite(op), Some(target), posture) if op.attention().is_some() && posture.admits(GPU_ERROR) => {
+                posture.admits(FLASH_ERROR) && codegen::suits_flash(graph, node, target)
             }
             _ => true,
         };
@@ -89,13 +109,14 @@ impl Plan {
         }
         let graph = separate_outputs(graph);
         let regions = partition(&graph, numerics, target.map_or(HOST_BUFFERS, codegen::Target::region_buffers));
-        let kernels = route::route(&graph, regions, setting)?;
-        Ok(Plan { memory: Memory::plan(&graph, &kernels), graph, numerics, fired: rewritten.fired, kernels })
+        let Routes { kernels, suits, estimate } = route::route(&graph, regions, setting)?;
+        let memory = Memory::plan(&graph, &kernels);
+        Ok(Plan { graph, numerics, fired: rewritten.fired, kernels, memory, suits, estimate })
     }
 
     /// Gives the kernels at some steps other shaders, which may need other scratch.
     pub(crate) fn replace(&mut self, shaders: Vec<(usize, Arc<codegen::Lowered>)>) {
-        shaders.into_iter().for_each(|(step, lowered)| self.kernels[step].lowered = Some(lowered));
+        shaders.into_iter().for_each(|(step, lowered)| self.kernels[step].code = Code::Shaders(lowered));
         self.memory = Memory::plan(&self.graph, &self.kernels);
     }
 
@@ -106,7 +127,17 @@ impl Plan {
 
     /// The most memory that a run holds at once, on the GPU and the host together, with inputs and parameters.
     pub fn peak_bytes(&self) -> usize {
-        self.memory.buffers.values().sum::<usize>() + self.memory.host_peak
+        self.memory.gpu.bytes() + self.memory.host.bytes()
+    }
+
+    /// For refitting the cost model: all that the kernels get through, and what it expects of those that a GPU could take.
+    #[doc(hidden)]
+    pub fn estimate(&self) -> (Load, Estimate) {
+        (self.kernels.iter().map(|kernel| Load::of(&kernel.region.graph)).sum(), self.estimate)
+    }
+
+    pub(crate) fn uses_gpu(&self) -> bool {
+        self.kernels.iter().any(Kernel::is_on_gpu)
     }
 
     /// The graph after rewriting, in its text form.

@@ -1,26 +1,27 @@
 //! Compiled graphs.
 
+mod edition;
+mod editions;
+mod frame;
 mod leaves;
-mod run;
 mod stepper;
 
-pub(crate) use stepper::Stepper;
-
-use crate::backend::gpu::Executable;
+use crate::backend::gpu::lock;
 use crate::{Device, Element, Error, Graph, Numerics, Plan, Result, Tensor};
+use editions::Editions;
+use gradloom_ir::Type;
 use indexmap::IndexMap;
-use leaves::Leaves;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+use stepper::Stepper;
 
 /// A graph that is ready to run on one device. Threads can share it.
 pub struct Program {
     pub(crate) graph: Graph,
     pub(crate) device: Device,
-    plan: Plan,
-    leaves: Leaves,
-    /// The GPU's kernels, if there are any.
-    executable: Option<Executable>,
+    numerics: Numerics,
+    inputs: IndexMap<Arc<str>, Type>,
+    editions: Mutex<Editions>,
 }
 
 /// The results of a run, by name.
@@ -30,16 +31,12 @@ pub struct Outputs(pub(crate) IndexMap<Arc<str>, Tensor>);
 impl Graph {
     /// Plans the graph for `device`, tunes and compiles its shaders, and uploads the parameters that they use.
     pub fn compile(&self, device: &Device, numerics: Numerics) -> Result<Program> {
-        let mut plan = device.plan(self, numerics)?;
-        device.tune(&mut plan);
-        let gpu = device.gpu().filter(|_| plan.kernels.iter().any(|kernel| kernel.lowered.is_some()));
-        let executable = gpu.map(|gpu| device.on_its_threads(|| Executable::new(gpu, &plan))).transpose()?;
         Ok(Program {
-            leaves: Leaves::new(self, &plan, gpu)?,
+            editions: Mutex::new(Editions::new(self, device, numerics)?),
+            inputs: self.ir.inputs().map(|(_, name, ty)| (name.clone(), ty.clone())).collect(),
             graph: self.clone(),
             device: device.clone(),
-            plan,
-            executable,
+            numerics,
         })
     }
 }
@@ -47,41 +44,49 @@ impl Graph {
 impl Program {
     /// Runs the graph on named inputs, and updates its parameters.
     ///
-    /// It may return before the GPU is done: reading a tensor waits for it.
+    /// It may return before the GPU is done: reading a tensor waits for it. If the GPU fails, the run goes down
+    /// the chain, unless the device is strict or it needs a value that is [lost](Error::Lost).
     pub fn run<'a>(&self, inputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>) -> Result<Outputs> {
-        self.execute(&self.inputs(inputs)?, None)
+        let inputs = self.ordered(inputs)?;
+        loop {
+            let edition = self.edition(&inputs)?;
+            match edition.run(&inputs) {
+                Err(Error::Device(cause)) if edition.executable.is_some() => {
+                    self.leave_gpu(&mut lock(&self.editions), &cause)?;
+                }
+                outcome => return outcome,
+            }
+        }
     }
 
-    /// Its kernels, where each runs, and why.
-    pub fn plan(&self) -> &Plan {
-        &self.plan
+    /// Its kernels, where each runs, and why: in the last run, or before any, for inputs on the host.
+    pub fn plan(&self) -> Arc<Plan> {
+        lock(&self.editions).latest.clone()
     }
 
-    /// The inputs by name, if they are just those of the graph.
-    pub(crate) fn inputs<'a>(
+    /// The inputs in the graph's order, if they are just those of the graph.
+    pub(crate) fn ordered<'a>(
         &self,
         inputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
-    ) -> Result<IndexMap<&'a str, &'a Tensor>> {
-        let (expected, mut given) = (&self.leaves.inputs, IndexMap::new());
+    ) -> Result<Vec<&'a Tensor>> {
+        let (expected, mut given) = (&self.inputs, vec![None; self.inputs.len()]);
         for (name, tensor) in inputs {
-            let mistake = match expected.get(name) {
+            let mistake = match expected.get_full(name) {
                 None => format!("there is no input {name:?}, only {:?}", Vec::from_iter(expected.keys())),
-                Some(ty) if ty != tensor.ty() => format!("input {name:?} must be {ty}, not {}", tensor.ty()),
-                Some(_) if given.insert(name, tensor).is_some() => format!("input {name:?} is given twice"),
+                Some((.., ty)) if ty != tensor.ty() => format!("input {name:?} must be {ty}, not {}", tensor.ty()),
+                Some((at, ..)) if given[at].replace(tensor).is_some() => format!("input {name:?} is given twice"),
                 Some(_) => continue,
             };
             return Err(Error::Input(mistake));
         }
-        match expected.iter().find(|(name, _)| !given.contains_key(&***name)) {
-            Some((name, ty)) => Err(Error::Input(format!("input {name:?} ({ty}) is missing"))),
-            None => Ok(given),
-        }
+        let missing = |(name, ty)| Error::Input(format!("input {name:?} ({ty}) is missing"));
+        given.into_iter().zip(expected).map(|(tensor, expected)| tensor.ok_or_else(|| missing(expected))).collect()
     }
 }
 
 impl fmt::Debug for Program {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Program").field("kernels", &self.plan.kernels.len()).finish_non_exhaustive()
+        f.debug_struct("Program").field("kernels", &self.plan().kernels.len()).finish_non_exhaustive()
     }
 }
 
@@ -95,6 +100,11 @@ impl Outputs {
     /// The only element of the output called `name`.
     pub fn scalar<T: Element>(&self, name: &str) -> Result<T> {
         self.get(name)?.to_scalar()
+    }
+
+    /// Brings every output to the host in one wait, where reading them one by one would take a wait for each.
+    pub fn download(&self) -> Result<()> {
+        Tensor::download(self.0.values())
     }
 
     /// Each output with its name, in the graph's order.

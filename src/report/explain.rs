@@ -1,6 +1,6 @@
 //! A plan as text and as JSON.
 
-use crate::{Backend, Kernel, Plan};
+use crate::{Kernel, Plan};
 use indexmap::IndexMap;
 use serde_json::json;
 use std::fmt;
@@ -30,7 +30,7 @@ impl Plan {
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let on_gpu = self.kernels.iter().filter(|kernel| kernel.backend() == Backend::Gpu).count();
+        let on_gpu = self.kernels.iter().filter(|kernel| kernel.is_on_gpu()).count();
         let (count, peak) = (self.kernels.len(), bytes(self.peak_bytes()));
         writeln!(f, "kernels: {count}, {on_gpu} on the GPU\nnumerics: {}\npeak memory: {peak}", self.numerics)?;
         if !self.fired.is_empty() {

@@ -1,6 +1,5 @@
 //! Where a run's time goes, against what the device can do.
 
-use crate::program::Stepper;
 use crate::tune::WARM_UP;
 use crate::{DType, Device, Kernel, Numerics, Program, Result, Tensor, Tracer, Value, trace};
 use indexmap::IndexMap;
@@ -26,30 +25,27 @@ impl Program {
     ///
     /// Each kernel is submitted alone, which adds a few microseconds to it. The device's ceilings are measured too.
     pub fn profile<'a>(&self, inputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>) -> Result<Profile> {
-        let times = self.times(&self.inputs(inputs)?, WARM_UP)?;
-        let uses_gpu = self.plan().kernels.iter().any(|kernel| kernel.lowered.is_some());
-        let ceilings = match uses_gpu {
+        let kernels = self.times(&self.ordered(inputs)?, WARM_UP)?;
+        let ceilings = match kernels.iter().any(|(kernel, _)| kernel.is_on_gpu()) {
             true => Some([
                 ceiling(&self.device, 8192, |x| x, |kernel| kernel.traffic() as f64)?,
                 ceiling(&self.device, 4096, |x| x.matmul(x), Kernel::flops)?,
             ]),
             false => None,
         };
-        Ok(Profile { kernels: self.plan().kernels.iter().cloned().zip(times).collect(), ceilings })
+        Ok(Profile { kernels, ceilings })
     }
 
-    fn times(&self, inputs: &IndexMap<&str, &Tensor>, warm_up: Duration) -> Result<Vec<Duration>> {
-        let mut times = vec![Vec::new(); self.plan().kernels.len()];
-        let began = Instant::now();
+    fn times(&self, inputs: &[&Tensor], warm_up: Duration) -> Result<Vec<(Kernel, Duration)>> {
+        let edition = self.edition(inputs)?;
+        let (began, mut times) = (Instant::now(), vec![Vec::new(); edition.plan.kernels.len()]);
         while times.first().is_some_and(|times| times.len() < RUNS || began.elapsed() < warm_up) {
-            let mut time =
-                |stepper: &mut Stepper<'_>, step: usize| stepper.time(step).map(|time| times[step].push(time));
-            self.execute(inputs, Some(&mut time))?;
+            let (mut stepper, _) = edition.rehearse(inputs)?;
+            times.iter_mut().try_for_each(|times| stepper.time().map(|time| times.push(time)))?;
+            stepper.finish()?;
         }
-        Ok(times
-            .iter_mut()
-            .filter_map(|times| Some(*times.last_chunk_mut::<RUNS>()?.select_nth_unstable(RUNS / 2).1))
-            .collect())
+        let median = |times: &mut Vec<Duration>| Some(*times.last_chunk_mut::<RUNS>()?.select_nth_unstable(RUNS / 2).1);
+        Ok(edition.plan.kernels.iter().cloned().zip(times.iter_mut().filter_map(median)).collect())
     }
 }
 
@@ -65,9 +61,12 @@ fn ceiling(
         let graph = trace(|t: &Tracer| t.output("y", function(t.input("x", DType::F32, [side; 2]))))?;
         let (program, x) =
             (graph.compile(device, Numerics::default())?, device.upload(&Tensor::uniform([side; 2], -1.0..1.0, 0)?)?);
-        let time: Duration =
-            program.times(&[("x", &x)].into(), if side > 512 { WARM_UP } else { Duration::ZERO })?.iter().sum();
-        rate = program.plan().kernels.iter().map(amount).sum::<f64>() / time.as_secs_f64();
+        let kernels = program.times(&[&x], if side > 512 { WARM_UP } else { Duration::ZERO })?;
+        if !kernels.iter().all(|(kernel, _)| kernel.is_on_gpu()) {
+            continue;
+        }
+        let time: Duration = kernels.iter().map(|(_, time)| time).sum();
+        rate = kernels.iter().map(|(kernel, _)| amount(kernel)).sum::<f64>() / time.as_secs_f64();
         if time >= LONG_ENOUGH {
             break;
         }
@@ -108,7 +107,7 @@ impl fmt::Display for Profile {
         write!(f, "\n\n       ms  share  count     GB/s  TFLOP/s  ceiling  kernel")?;
         for (kernel, count, time) in self.grouped(|kernel| kernel.region.graph.to_string()).into_iter().take(SHOWN) {
             let [bytes, flops] = [kernel.traffic() as f64, kernel.flops()].map(|amount| amount * count as f64 / time);
-            let share = match self.ceilings.filter(|_| kernel.lowered.is_some()) {
+            let share = match self.ceilings.filter(|_| kernel.is_on_gpu()) {
                 Some([most_bytes, most_flops]) => {
                     format!("{:.0}%", 100.0 * (bytes / most_bytes).max(flops / most_flops))
                 }

@@ -30,14 +30,12 @@ const QUIET: Duration = Duration::from_secs(2);
 pub(crate) fn tune(plan: &mut Plan, gpu: &Gpu, budget: Duration, folder: Option<&Path>) {
     let mut distinct: IndexMap<*const Lowered, (&Kernel, &Lowered, Vec<usize>)> = IndexMap::new();
     for (step, kernel) in plan.kernels.iter().enumerate() {
-        if let Some(lowered) =
-            kernel.lowered.as_deref().filter(|lowered| lowered.choices > 1 && weight(kernel) >= LIGHTEST)
-        {
+        if let Some(lowered) = kernel.lowered().filter(|lowered| lowered.choices > 1 && kernel.weight() >= LIGHTEST) {
             distinct.entry(lowered).or_insert((kernel, lowered, Vec::new())).2.push(step);
         }
     }
     let mut distinct: Vec<_> = distinct.into_values().collect();
-    distinct.sort_by_cached_key(|(kernel, _, steps)| std::cmp::Reverse(steps.len() as u64 * weight(kernel)));
+    distinct.sort_by_cached_key(|(kernel, _, steps)| std::cmp::Reverse(steps.len() as u64 * kernel.weight()));
     let entry = |default| folder.map(|folder| Entry::new(folder, &gpu.description, default));
     let cached: Vec<Option<Lowered>> = distinct
         .par_iter()
@@ -71,11 +69,6 @@ pub(crate) fn tune(plan: &mut Plan, gpu: &Gpu, budget: Duration, folder: Option<
     let shared = chosen.into_iter().map(|(steps, best)| (steps, Arc::new(best)));
     let shaders = shared.flat_map(|(steps, best)| steps.iter().map(move |&step| (step, best.clone()))).collect();
     plan.replace(shaders);
-}
-
-/// Flops, with a byte of traffic counted as the flops that take as long.
-fn weight(kernel: &Kernel) -> u64 {
-    kernel.flops() as u64 + 16 * kernel.traffic() as u64
 }
 
 /// The default layout, and then the others that compile, each with its number.

@@ -1,6 +1,6 @@
 //! `explain`, `emit`, `check`, `bench` and `devices`.
 
-use super::Folder;
+use super::{Folder, exits_with};
 use serde_json::Value;
 
 fn json(text: String) -> Value {
@@ -26,6 +26,19 @@ fn explain_says_where_each_kernel_runs_and_who_declined_it() {
 }
 
 #[test]
+fn the_chain_its_thresholds_and_the_adapter_are_options() {
+    let folder = Folder::with_model();
+    let link = |flags: &[&str]| {
+        let output = exits_with(0, folder.command("explain model --format json").args(flags));
+        json(String::from_utf8(output.stdout).unwrap())["kernels"][0]["link"].clone()
+    };
+    assert_eq!(link(&["--chain", "cpu exact,cpu simd"]), "cpu exact");
+    assert_eq!(link(&["--adapter", "0"]), "cpu simd");
+    assert_eq!(link(&["--adapter", "0", "--chain", "gpu matvec", "--threshold", "gpu matvec=0"]), "gpu matvec");
+    folder.fails("explain model --adapter 99", 1, "there is no GPU adapter 99");
+}
+
+#[test]
 fn emit_prints_shaders_and_the_rewritten_graph() {
     let folder = Folder::with_model();
     let wgsl = folder.succeeds("emit model");
@@ -38,8 +51,10 @@ fn emit_prints_shaders_and_the_rewritten_graph() {
 #[test]
 fn check_takes_a_model_or_the_kernel_families() {
     let folder = Folder::with_model();
-    assert!(folder.succeeds("check model --backend gpu").contains("GPU kernels keep their bounds"));
-    assert!(folder.succeeds("check model --backend gpu --input in").contains("output \"y\""));
+    assert!(folder.succeeds("check model --backend gpu").contains("kernels keep their bounds"));
+    let on_cpu = folder.succeeds("check model --backend cpu --input in");
+    let errors = "output \"y\": largest absolute error 0.0e0, largest relative error 0.0e0, worst index [0, 0]";
+    assert!(on_cpu.contains("all 1 kernels keep their bounds") && on_cpu.contains(errors), "{on_cpu}");
     let families = folder.succeeds("check --backend gpu --only cumsum");
     assert!(families.contains("ok      cumsum") && !families.contains("matmul"), "{families}");
     folder.fails("check --only nothing", 1, "no kernel family's name contains \"nothing\"");

@@ -47,6 +47,37 @@ fn inputs_that_do_not_fit_are_named_and_leave_the_old_output() {
 }
 
 #[test]
+fn the_output_may_not_replace_a_part_of_the_model() {
+    let (saved, checkpoint) = (Folder::with_model(), super::checkpoints::checkpoint());
+    let parts = [
+        (&saved, "model", "model"),
+        (&saved, "model", "./model.safetensors"),
+        (&checkpoint, ".", "model.safetensors"),
+        (&checkpoint, ".", "config.json"),
+    ];
+    for (folder, model, part) in parts {
+        let before = fs::read(folder.path(part)).unwrap();
+        folder.fails(&format!("run {model} --input in --output {part}"), 1, "one of the model's own files");
+        assert_eq!(fs::read(folder.path(part)).unwrap(), before);
+    }
+    saved.fails("grad model --input in --output model --wrt x", 1, "one of the model's own files");
+}
+
+#[test]
+fn a_gpu_that_fails_costs_auto_a_warning_and_fails_a_strict_run() {
+    let folder = Folder::with_model();
+    for (fault, cause) in [("compilation:0", "cannot compile"), ("memory:1", "cannot allocate"), ("loss:0", "was lost")]
+    {
+        let line = format!("run model --input in --output {} --adapter 0 --fault {fault}", &fault[..4]);
+        let eager = ["--chain", "gpu matvec", "--threshold", "gpu matvec=0"];
+        let log = String::from_utf8(exits_with(0, folder.command(&line).args(eager)).stderr).unwrap();
+        assert!(["WARN", "goes down the chain", cause].iter().all(|words| log.contains(words)), "{log}");
+        assert_eq!(folder.read(&fault[..4], "y"), [15.0, 31.0, 0.0]);
+        folder.fails(&format!("{line} --backend gpu"), 1, cause);
+    }
+}
+
+#[test]
 fn a_model_that_is_not_there_is_named() {
     let folder = Folder::with_model();
     for model in ["absent", "./folder/absent", "folder/absent.onnx"] {

@@ -1,54 +1,94 @@
 //! Who gets each kernel, and why.
 
-use super::{function, gpu, links, named, normal, run};
-use gradloom::{Backend, DType, Device, Graph, Numerics, Plan, Target};
+use super::{assert_passes, auto, cpu, eager, function, gpu, is_on_gpu, links, named, normal, product, reason, run};
+use gradloom::{Attention, Backend, Combine, DType, Device, DeviceBuilder, Fault, Graph, Numerics, Target};
 
-fn product(side: usize) -> Graph {
-    function([&[side, side], &[side, side]], |[a, b]| a.matmul(b))
-}
-
-fn with_thresholds() -> Device {
-    Device::builder().allow_software().open().unwrap()
-}
-
-fn reason<'p>(plan: &'p Plan, link: &str) -> &'p str {
-    plan.kernels()[0].declined().iter().find(|declined| declined.link() == link).unwrap().reason()
-}
-
-#[test]
-fn a_small_matmul_is_declined_by_threshold_and_a_large_one_is_accepted() {
-    let device = with_thresholds();
-    let small = product(8).compile(&device, Numerics::default()).unwrap();
-    assert_eq!(links(small.plan()), ["reference"]);
-    assert_eq!(reason(small.plan(), "gpu tiles"), "1024 flops are under its threshold of 1000000");
-    small.run(named(&product(8), &normal(&product(8)))).unwrap();
-    assert_eq!(device.counters(), Default::default());
-
-    let large = device.plan(&product(256), Numerics::default()).unwrap();
-    assert_eq!(large.kernels()[0].backend(), Backend::Gpu);
+/// A graph of one kernel for a link, its flops, and the least tolerance that admits the link.
+fn case(link: &str) -> (Graph, f64, f64) {
+    let attention = || function([&[64, 16]; 3], |[q, k, v]| q.attention(k, v, Attention::new()));
+    match link {
+        "gpu f16 matrices" => (product(32), 65_536.0, 1.1e-3),
+        "gpu matrices" | "gpu tiles" => (product(32), 65_536.0, 8e-6),
+        "gpu matvec" | "cpu simd" => (product(32), 65_536.0, 5e-6),
+        "cpu exact" => (product(32), 65_536.0, 0.0),
+        "gpu flash" | "gpu flash matrices" => (attention(), 262_144.0, 8e-6),
+        "gpu map" => (function([&[50]], |[x]| x.exp()), 50.0, 5e-6),
+        "gpu rows" => (function([&[5, 10]], |[x]| x.sum(1)), 50.0, 5e-6),
+        "gpu reduce" => (function([&[5, 10]], |[x]| x.sum(0)), 50.0, 5e-6),
+        "gpu cumsum" => (function([&[50]], |[x]| x.cumsum(0)), 50.0, 5e-6),
+        "gpu sort" => (function([&[50]], |[x]| x.sort(0).1), 50.0, 5e-6),
+        "gpu scatter" => {
+            let scatter = function([&[50]], |[x]| x.put(0, x.tracer().input("at", DType::I32, [50]), x, Combine::Add));
+            (scatter, 50.0, 5e-6)
+        }
+        _ => panic!("{link} needs a case"),
+    }
 }
 
 #[test]
-fn a_small_op_between_gpu_kernels_stays_on_the_gpu() {
-    let graph = function([&[256, 256]], |[x]| x.matmul(x) * x.matmul(x.exp()).sum(0).max(0));
-    let plan = with_thresholds().plan(&graph, Numerics::default()).unwrap();
-    assert!(
-        plan.kernels().len() >= 4 && plan.kernels().iter().all(|kernel| kernel.backend() == Backend::Gpu),
-        "{plan}"
-    );
+fn every_link_has_a_kernel_and_accepts_just_when_it_is_available_admitted_and_above_its_threshold() {
+    let table = Device::links();
+    assert_eq!(table.last(), Some(&"reference"));
+    for &link in &table[..table.len() - 1] {
+        let (graph, flops, error) = case(link);
+        let open = |builder: DeviceBuilder, threshold| builder.chain([link]).threshold(link, threshold).open().unwrap();
+        let widest = if error == 0.0 { Numerics::Exact } else { Numerics::Envelope(error) };
+        let program = graph.compile(&open(auto(), flops), widest).unwrap();
+        let lacks_units = link.contains("matrices") && std::env::var_os("GRADLOOM_EXPECT_MATRIX_UNITS").is_none();
+        if lacks_units && links(&program.plan()) != [link] {
+            assert!(reason(&program.plan(), link).contains("matrix"), "{}", program.plan());
+            continue;
+        }
+        assert_eq!(links(&program.plan()), [link], "{}", program.plan());
+        assert_passes(program.check(named(&graph, &normal(&graph))).unwrap());
+
+        let mut refusals = vec![
+            (open(auto(), flops + 1.0), widest, format!("{flops} flops are under its threshold of {}", flops + 1.0)),
+            (open(auto().backend(Backend::Reference), 0.0), widest, "the backend is reference".into()),
+        ];
+        if error > 0.0 {
+            refusals.push((open(auto(), 0.0), Numerics::Exact, format!("does not admit its error of {error:e}")));
+        }
+        if link.starts_with("gpu") {
+            refusals.push((open(cpu(), 0.0), widest, "the backend is cpu".into()));
+            refusals.push((open(auto().fault(Fault::Compilation(0)), 0.0), widest, "cannot compile".into()));
+        }
+        for (device, numerics, cause) in refusals {
+            let plan = graph.compile(&device, numerics).unwrap().plan();
+            assert!(links(&plan) == ["reference"] && reason(&plan, link).contains(&cause), "not {cause:?}: {plan}");
+        }
+        let narrower = open(auto(), 0.0).plan(&graph, Numerics::Envelope(error * 0.99)).unwrap();
+        assert_eq!(links(&narrower).contains(&link), error == 0.0, "{narrower}");
+    }
 }
 
 #[test]
-fn exact_admits_no_envelope_kernel() {
-    let graph = function([&[256, 256]], |[x]| x.matmul(x).softmax(-1).sum(0));
-    let program = graph.compile(&gpu().open().unwrap(), Numerics::Exact).unwrap();
-    assert!(links(program.plan()).iter().all(|&link| link == "reference"), "{}", program.plan());
-    assert_eq!(reason(program.plan(), "gpu tiles"), "the posture (exact) does not admit its error of 8e-6");
+fn a_chain_of_the_users_is_asked_in_its_order() {
+    let link = |builder: DeviceBuilder| {
+        builder.open().unwrap().plan(&product(64), Numerics::default()).unwrap().kernels()[0].link().to_string()
+    };
+    assert_eq!(link(eager().chain(["gpu map", "gpu matvec", "gpu tiles"])), "gpu matvec");
+    assert_eq!(link(eager().chain(["cpu exact", "gpu tiles"])), "cpu exact");
+    assert_eq!(link(eager().chain(["reference", "gpu tiles"])), "reference");
+    assert_eq!(link(eager().chain(["gpu tiles", "gpu matvec"]).threshold("gpu tiles", 1e9)), "gpu matvec");
+    assert_eq!(link(gpu().chain(["gpu tiles"]).threshold("gpu tiles", 1e9)), "gpu tiles");
+}
 
-    let (inputs, reference) = (normal(&graph), graph.compile(&Device::reference(), Numerics::Exact).unwrap());
-    let [got, expected] = [program, reference]
-        .map(|program| program.run(named(&graph, &inputs)).unwrap().get("y").unwrap().to_bytes().unwrap());
-    assert_eq!(got, expected);
+#[test]
+fn options_that_name_nothing_are_refused() {
+    let refusals = [
+        (auto().chain(["gpu tile"]), "there is no link \"gpu tile\", only [\"gpu f16 matrices\""),
+        (auto().threshold("tpu", 1.0), "there is no link \"tpu\""),
+        (auto().threshold("reference", 1.0), "it has no threshold"),
+        (auto().threshold("gpu map", f64::NAN), "a number of flops"),
+        (auto().adapter(99), "there is no GPU adapter 99"),
+        (auto().simd("mmx"), "SIMD levels are"),
+    ];
+    for (builder, cause) in refusals {
+        let error = builder.open().unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+    assert_eq!(Device::builder().adapter(0).open().unwrap().to_string(), Device::adapters()[0]);
 }
 
 #[test]
@@ -57,7 +97,7 @@ fn the_tolerance_and_the_target_choose_the_link() {
     assert_eq!(link(Target::Matrix16, Numerics::RELAXED), "gpu f16 matrices");
     assert_eq!(link(Target::Matrix16, Numerics::default()), "gpu matrices");
     assert_eq!(link(Target::Subgroups, Numerics::RELAXED), "gpu tiles");
-    assert_eq!(link(Target::Matrix16, Numerics::Envelope(1e-7)), "reference");
+    assert_eq!(link(Target::Matrix16, Numerics::Envelope(1e-7)), "cpu exact");
 }
 
 #[test]
@@ -67,10 +107,9 @@ fn f64_and_exact_scopes_go_to_the_host_and_come_back() {
         x.tracer().with_numerics(Numerics::Exact, || wide.sum(0)).sin() + x
     });
     let (device, inputs) = (gpu().open().unwrap(), normal(&graph));
-    let mut backends: Vec<Backend> =
-        device.plan(&graph, Numerics::default()).unwrap().kernels().iter().map(|kernel| kernel.backend()).collect();
-    backends.dedup();
-    assert_eq!(backends, [Backend::Gpu, Backend::Reference, Backend::Gpu, Backend::Reference, Backend::Gpu]);
+    let mut sides = is_on_gpu(&device.plan(&graph, Numerics::default()).unwrap());
+    sides.dedup();
+    assert_eq!(sides, [true, false, true, false, true]);
     let (got, expected) = (run(&graph, &device, &inputs), run(&graph, &Device::reference(), &inputs));
     assert!(got.iter().zip(expected).all(|(got, expected)| (got - expected).abs() < 1e-5));
 }

@@ -25,7 +25,7 @@ fn matrix_units_recover_from_a_wrong_guess_at_the_scale() {
         let program = graph.compile(&device, numerics).unwrap();
         // On another adapter the same operands go to the tiles.
         if std::env::var_os("GRADLOOM_EXPECT_MATRIX_UNITS").is_some() {
-            assert_eq!(links(program.plan()), [link]);
+            assert_eq!(links(&program.plan()), [link]);
         }
         for change in late {
             let (a, b) =
@@ -57,7 +57,7 @@ fn flash_attention_and_its_gradients_keep_their_bounds_with_hidden_rows_and_infi
     for (device, graph) in [(adapter, attention([70, 150, 12], -9, false)), (webgpu, attention([133, 21, 8], 3, true))]
     {
         let (program, mut inputs) = (graph.compile(&device, Numerics::default()).unwrap(), normal(&graph));
-        assert!(links(program.plan()).iter().filter(|&&link| link == "gpu flash").count() >= 4, "{}", program.plan());
+        assert!(links(&program.plan()).iter().filter(|&&link| link == "gpu flash").count() >= 4, "{}", program.plan());
         assert_passes(program.check(named(&graph, &inputs)).unwrap());
         let last = inputs[2].shape().iter().product::<usize>() - 1;
         inputs[2] = changed(&inputs[2], |at, value| if at == last { f32::INFINITY } else { value });

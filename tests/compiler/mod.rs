@@ -1,16 +1,39 @@
 //! Plans, kernels and the runtime.
 
 mod chain;
+mod checking;
+mod exact;
+mod failure;
 mod kernels;
 mod large;
+mod memory;
+mod placement;
 mod runtime;
 mod snapshots;
 mod tuning;
 
-use gradloom::{Backend, Check, DType, Device, DeviceBuilder, Graph, Limits, Numerics, Plan, Tensor, Value, trace};
+use gradloom::{
+    Backend, Check, DType, Device, DeviceBuilder, Graph, Limits, Numerics, Parameter, Plan, Processor, Tensor, Value,
+    trace,
+};
 
 fn gpu() -> DeviceBuilder {
     Device::builder().backend(Backend::Gpu)
+}
+
+/// `auto` as on a machine with a GPU.
+fn auto() -> DeviceBuilder {
+    Device::builder().allow_software().tuning(Default::default())
+}
+
+/// The same, with work of any size going to the GPU.
+fn eager() -> DeviceBuilder {
+    let on_gpu = Device::links().into_iter().filter(|link| link.starts_with("gpu"));
+    on_gpu.fold(auto(), |builder, link| builder.threshold(link, 0.0))
+}
+
+fn cpu() -> DeviceBuilder {
+    Device::builder().backend(Backend::Cpu)
 }
 
 /// The GPU as it is, and within WebGPU's default limits.
@@ -40,6 +63,25 @@ fn run(graph: &Graph, device: &Device, inputs: &[Tensor]) -> Vec<f32> {
 #[track_caller]
 fn assert_passes(check: Check) {
     assert!(check.passed(), "{check}");
+}
+
+/// Why a link declined the first kernel.
+#[track_caller]
+fn reason<'p>(plan: &'p Plan, link: &str) -> &'p str {
+    let declined = plan.kernels()[0].declined().iter().find(|declined| declined.link() == link);
+    declined.unwrap_or_else(|| panic!("{link} did not decline in\n{plan}")).reason()
+}
+
+fn is_on_gpu(plan: &Plan) -> Vec<bool> {
+    plan.kernels().iter().map(|kernel| kernel.backend() == Processor::Gpu).collect()
+}
+
+fn product(side: usize) -> Graph {
+    function([&[side, side], &[side, side]], |[a, b]| a.matmul(b))
+}
+
+fn values(parameter: &Parameter) -> Vec<f32> {
+    parameter.get().unwrap().to_vec().unwrap()
 }
 
 fn links(plan: &Plan) -> Vec<&str> {

@@ -1,12 +1,8 @@
 //! Transfers, caches, and who may see a parameter change.
 
-use super::{assert_passes, function, gpu, named, normal};
+use super::{assert_passes, cpu, eager, function, gpu, named, normal, values};
 use gradloom::DType::F32;
 use gradloom::{Device, Graph, Numerics, Parameter, Tensor, trace};
-
-fn values(parameter: &Parameter) -> Vec<f32> {
-    parameter.get().unwrap().to_vec().unwrap()
-}
 
 /// Adds one to a parameter, and gives its last element from before.
 fn counter(length: usize) -> (Parameter, Graph) {
@@ -101,6 +97,67 @@ fn programs_on_several_threads_and_devices_take_turns_at_a_parameter() {
         }
     });
     assert_eq!(values(&count), [100.0; 64]);
+}
+
+#[test]
+fn eight_threads_that_share_a_program_get_their_own_answers() {
+    fn can_be_shared<T: Send + Sync>() {}
+    can_be_shared::<(Device, Tensor, Parameter, Graph, gradloom::Program, gradloom::Outputs)>();
+
+    // The f64 part runs on the host, between two that may run on the GPU.
+    let graph = function([&[96, 96]], |[x]| (x.matmul(x).cast(gradloom::DType::F64) + 1.0).cast(F32).sum(0));
+    for builder in [eager(), cpu().threads(3)] {
+        let program = &graph.compile(&builder.open().unwrap(), Numerics::default()).unwrap();
+        std::thread::scope(|scope| {
+            for own in 1..=8 {
+                let (x, expected) = (Tensor::full(F32, [96, 96], own.into()).unwrap(), 96 * (96 * own * own + 1));
+                let answer = move || program.run([("0", &x)]).unwrap().get("y").unwrap().to_vec::<f32>().unwrap();
+                scope.spawn(move || (0..20).for_each(|_| assert_eq!(answer(), [expected as f32; 96])));
+            }
+        });
+    }
+}
+
+#[test]
+fn tasks_of_a_rayon_pool_take_turns_at_a_parameter() {
+    use rayon::prelude::*;
+    let (count, graph) = counter(1 << 19);
+    let program = graph.compile(&cpu().open().unwrap(), Numerics::default()).unwrap();
+    (0..64).into_par_iter().with_max_len(1).for_each(|_| drop(program.run([]).unwrap()));
+    assert!(values(&count).iter().all(|&count| count == 64.0));
+}
+
+#[test]
+fn outputs_come_back_in_one_submit_and_large_ones_in_chunks() {
+    let device = gpu().open().unwrap();
+    let graph = trace(|t| (1..4).for_each(|length| t.output(&length.to_string(), t.arange(length) + 1))).unwrap();
+    let outputs = graph.compile(&device, Numerics::default()).unwrap().run([]).unwrap();
+    let before = device.counters().submits;
+    outputs.download().unwrap();
+    let got = Vec::from_iter(outputs.iter().map(|(_, tensor)| tensor.to_vec::<i32>().unwrap()));
+    assert_eq!((got, device.counters().submits - before), (vec![vec![1], vec![1, 2], vec![1, 2, 3]], 1));
+
+    // More chunks than are ever in flight, and a ragged end.
+    let bytes = Vec::from_iter((0..19_000_003).map(|at| (at % 251) as u8));
+    let graph = trace(|t| t.output("y", t.input("x", gradloom::DType::U8, [bytes.len()]))).unwrap();
+    let (program, x) = (graph.compile(&device, Numerics::Exact).unwrap(), Tensor::new(&bytes, [bytes.len()]).unwrap());
+    assert!(program.run([("x", &x)]).unwrap().get("y").unwrap().to_bytes().unwrap() == bytes);
+}
+
+#[test]
+fn a_check_during_training_sees_one_step() {
+    let counts = Vec::from_iter((0..20).map(|at| Parameter::new(&format!("count{at}"), Tensor::scalar(0f32))));
+    let graph = trace(|t| {
+        counts.iter().for_each(|count| t.update(count, t.parameter(count) + 1.0));
+        t.output("sum", counts.iter().map(|count| t.parameter(count)).reduce(|a, b| a + b).unwrap());
+    });
+    let program = graph.unwrap().compile(&cpu().open().unwrap(), Numerics::Exact).unwrap();
+    std::thread::scope(|scope| {
+        let training = scope.spawn(|| (0..3000).for_each(|_| drop(program.run([]).unwrap())));
+        while !training.is_finished() {
+            assert_eq!(program.check([]).unwrap().outputs()[0].absolute, 0.0);
+        }
+    });
 }
 
 #[test]

@@ -3,7 +3,7 @@
 //! Half floats are f32s that have been rounded, bytes are words that have been wrapped, and an i64 is two words.
 
 use crate::shader::{F32, I32, Kind, LONG, Shader, U32, Val};
-use gradloom_ir::{DType, Scalar};
+use gradloom_ir::{Array, DType, Graph, Op, Scalar};
 
 /// The dtype of whole words that holds `dtype`, and that its sums are kept in.
 pub fn accumulator(dtype: DType) -> DType {
@@ -12,6 +12,28 @@ pub fn accumulator(dtype: DType) -> DType {
         DType::U8 | DType::Bool => DType::U32,
         _ => dtype.accumulator(),
     }
+}
+
+/// The region with u32s in place of its floats, if it only moves them.
+///
+/// Drivers may flush a subnormal or change a NaN in any float register, and leave words alone.
+pub fn move_floats_as_words(mut region: Graph) -> Graph {
+    if !region.only_moves_floats() {
+        return region;
+    }
+    for node in region.nodes.iter_mut().filter(|node| node.ty.dtype.is_float() && node.ty.dtype != DType::F64) {
+        node.ty.dtype = DType::U32;
+        match &mut node.op {
+            Op::Input(_, ty) => ty.dtype = DType::U32,
+            Op::Fill(value, _) | Op::Pad(_, value) => {
+                let bits =
+                    Array::fill(*value, &[]).view::<u8>().iter().rfold(0, |high, &low| high << 8 | i64::from(low));
+                *value = Scalar::integer(DType::U32, bits);
+            }
+            _ => {}
+        }
+    }
+    region
 }
 
 /// The kind of the words that hold `dtype`.

@@ -4,7 +4,7 @@ use super::Evaluator;
 use super::casts::{narrow, word_kind};
 use crate::Slot;
 use crate::shader::{F32, Index, Kind, LONG, Memory, U32, Val, pack, vectorised};
-use gradloom_ir::DType;
+use gradloom_ir::{DType, Id};
 
 /// A position that is in range, and whether it is the one that was asked for.
 #[derive(Clone, Copy)]
@@ -56,6 +56,7 @@ impl<'s> Evaluator<'s> {
             DType::F16 => shader.library("decode_f16", F32, &[bits]),
             DType::BF16 => (bits << shader.word(16)).bitcast(Kind::F32),
             DType::Bool => !narrow(bits, DType::U8).is(0),
+            DType::U32 => bits & shader.word(0xffff),
             _ => narrow(bits.convert(word_kind(dtype)), dtype),
         }
     }
@@ -94,7 +95,14 @@ impl<'s> Evaluator<'s> {
 
     /// The buffer, and how many elements share one of its scalars.
     fn memory(&self, slot: Slot, dtype: DType) -> (Memory<'s>, usize) {
-        let (kind, per_word) = match dtype.size() {
+        // A half that is only moved is a word in registers alone.
+        let region = self.work.job.region;
+        let size = match (dtype, slot) {
+            (DType::U32, Slot::Input(position)) => region[Id::new(position)].ty.dtype.size(),
+            (DType::U32, Slot::Output(position)) => region[region.outputs[position].value].ty.dtype.size(),
+            _ => dtype.size(),
+        };
+        let (kind, per_word) = match size {
             _ if dtype == DType::F16 && self.work.job.target.f16 => (Kind::F16, 1),
             size @ (1 | 2) => (Kind::U32, 4 / size),
             _ => (word_kind(dtype), 1),

@@ -8,7 +8,7 @@ mod elementwise;
 mod memory;
 mod views;
 
-pub use casts::{accumulator, cast, constant};
+pub use casts::{accumulator, cast, constant, move_floats_as_words};
 pub use elementwise::{binary, compare};
 pub use memory::Place;
 pub use views::{join, split};

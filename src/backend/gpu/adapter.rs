@@ -22,6 +22,17 @@ pub(crate) fn is_software(adapter: &Adapter) -> bool {
     adapter.get_info().device_type == DeviceType::Cpu
 }
 
+/// The weight of kernels that a slow adapter of this kind gets through in a tenth of a second.
+///
+/// An operating system may reset a GPU that spends two seconds on one submit.
+pub(super) fn heaviest_submit(adapter: &Adapter) -> u64 {
+    match adapter.get_info().device_type {
+        DeviceType::DiscreteGpu => 100_000_000_000,
+        DeviceType::IntegratedGpu | DeviceType::VirtualGpu | DeviceType::Other => 10_000_000_000,
+        DeviceType::Cpu => 500_000_000,
+    }
+}
+
 pub(crate) fn describe(info: &AdapterInfo) -> String {
     let software = if info.device_type == DeviceType::Cpu { ", software" } else { "" };
     format!("{} ({:?}, {} {}{software})", info.name, info.backend, info.driver, info.driver_info)

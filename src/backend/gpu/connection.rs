@@ -9,7 +9,8 @@ use wgpu::{Adapter, Features, Limits};
 
 type Request = (Adapter, Features, Limits);
 
-static OPEN: Mutex<Vec<(Request, Connection)>> = Mutex::new(Vec::new());
+/// Each connection, with the request that it answers if others may share it.
+static OPEN: Mutex<Vec<(Option<Request>, Connection)>> = Mutex::new(Vec::new());
 
 #[derive(Clone)]
 pub(super) struct Connection {
@@ -20,11 +21,11 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    /// The connection with these features and limits, which is opened anew if it has failed.
-    pub fn shared(adapter: &Adapter, features: Features, limits: Limits) -> Result<Connection> {
-        let (key, mut open) = ((adapter.clone(), features, limits.clone()), lock(&OPEN));
-        open.retain(|(_, connection)| connection.failure.get().is_none());
-        if let Some((_, connection)) = open.iter().find(|(known, _)| *known == key) {
+    /// A connection with these features and limits: one that is open and sound, if it may be shared, or a new one.
+    pub fn get(adapter: &Adapter, features: Features, limits: Limits, is_shared: bool) -> Result<Connection> {
+        let (key, mut open) = (is_shared.then(|| (adapter.clone(), features, limits.clone())), lock(&OPEN));
+        let fits = |(known, connection): &&(_, Connection)| *known == key && connection.failure.get().is_none();
+        if let Some((_, connection)) = open.iter().find(fits).filter(|_| is_shared) {
             return Ok(connection.clone());
         }
         let connection = Connection::open(adapter, features, limits)?;
@@ -45,9 +46,15 @@ impl Connection {
             Error::Device(format!("cannot open {}: {error}", adapter::describe(&adapter.get_info())))
         })?;
         let failure = Arc::new(OnceLock::new());
-        let (lost, uncaptured) = (failure.clone(), failure.clone());
-        device.set_device_lost_callback(move |_, cause| drop(lost.set(format!("the GPU was lost: {cause}"))));
-        device.on_uncaptured_error(Arc::new(move |error| drop(uncaptured.set(format!("the GPU failed: {error}")))));
+        let (on_loss, on_error) = (failure.clone(), failure.clone());
+        device.set_device_lost_callback(move |reason, message| {
+            drop(on_loss.set(lost(&if message.is_empty() { format!("{reason:?}").to_lowercase() } else { message })));
+        });
+        device.on_uncaptured_error(Arc::new(move |error| drop(on_error.set(lost(&error.to_string())))));
         Ok(Connection { device, queue, failure })
     }
+}
+
+pub(super) fn lost(cause: &str) -> String {
+    format!("the GPU was lost: {cause}")
 }

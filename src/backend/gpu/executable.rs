@@ -1,9 +1,10 @@
 //! A plan's GPU kernels, compiled, and one run of them.
 
 use super::pipelines::Pipeline;
+use super::queue::Submission;
 use super::{Buffer, Gpu, lock};
-use crate::plan::Home;
-use crate::{Plan, Result};
+use crate::plan::{Home, Link};
+use crate::{Error, Plan, Result};
 use gradloom_ir::{Array, Type};
 use indexmap::IndexMap;
 use rayon::prelude::*;
@@ -23,6 +24,8 @@ pub(crate) struct Executable {
     dispatches: Vec<Dispatch>,
     /// Where each kernel's dispatches start, and where the last one's end.
     starts: Vec<usize>,
+    /// Each dispatch's share of its kernel's weight.
+    weights: Vec<u64>,
     sizes: Vec<usize>,
     /// The frames that no run is using.
     idle: Mutex<Vec<Frame>>,
@@ -42,27 +45,31 @@ struct Frame {
     /// The buffers that `groups` refer to.
     bound: Vec<wgpu::Buffer>,
     groups: Vec<wgpu::BindGroup>,
-    in_flight: VecDeque<wgpu::SubmissionIndex>,
+    in_flight: VecDeque<Submission>,
 }
 
 impl Executable {
-    pub fn new(gpu: &Arc<Gpu>, plan: &Plan) -> Result<Executable> {
-        let shaders = plan.kernels.iter().flat_map(|kernel| kernel.shaders());
-        let distinct: IndexMap<&str, _> = shaders.map(|shader| (shader.wgsl.as_str(), shader)).collect();
-        let shaders: Vec<_> = distinct.values().collect();
-        let pipelines: Vec<Pipeline> = shaders.par_iter().map(|shader| gpu.pipeline(shader)).collect::<Result<_>>()?;
+    /// Compiles the plan's shaders, or names the link whose shader failed.
+    pub fn new(gpu: &Arc<Gpu>, plan: &Plan) -> Result<Executable, (&'static Link, Error)> {
+        let shaders = plan.kernels.iter().flat_map(|kernel| kernel.shaders().iter().map(|own| (own, kernel.link)));
+        let distinct: IndexMap<&str, _> = shaders.map(|shader| (shader.0.wgsl.as_str(), shader)).collect();
+        let pipelines: Vec<Pipeline> = (Vec::from_iter(distinct.values()).into_par_iter())
+            .map(|&(shader, link)| gpu.pipeline(shader).map_err(|error| (link, error)))
+            .collect::<Result<_, _>>()?;
 
-        let (mut dispatches, mut starts) = (Vec::new(), vec![0]);
+        let (mut dispatches, mut starts, mut weights) = (Vec::new(), vec![0], Vec::new());
         for (step, kernel) in plan.kernels.iter().enumerate() {
             dispatches.extend(kernel.shaders().iter().map(|shader| Dispatch {
                 pipeline: pipelines[distinct.get_index_of(shader.wgsl.as_str()).expect("it was compiled")].clone(),
-                buffers: shader.bindings.iter().map(|binding| plan.memory.buffer(step, kernel, binding.slot)).collect(),
+                buffers:
+                    shader.bindings.iter().map(|binding| plan.memory.gpu.buffer(step, kernel, binding.slot)).collect(),
                 grid: shader.grid,
             }));
             starts.push(dispatches.len());
+            weights.resize(dispatches.len(), kernel.weight() / kernel.dispatches().max(1) as u64);
         }
-        let sizes = plan.memory.buffers.values().copied().collect();
-        Ok(Executable { gpu: gpu.clone(), dispatches, starts, sizes, idle: Mutex::default() })
+        let sizes = plan.memory.gpu.buffers.values().copied().collect();
+        Ok(Executable { gpu: gpu.clone(), dispatches, starts, weights, sizes, idle: Mutex::default() })
     }
 
     /// Begins a run, with all its memory. `given` has the buffer of each home that the run does not own.
@@ -74,12 +81,14 @@ impl Executable {
             in_flight: VecDeque::new(),
         });
         if frame.in_flight.len() >= RUNS_IN_FLIGHT {
-            self.gpu.wait_for(frame.in_flight.pop_front())?;
+            frame.in_flight.pop_front().map_or(Ok(()), |oldest| self.gpu.wait_for(oldest))?;
         }
         let buffer = |(at, &home): (usize, &Home)| given(home).map_or_else(|| self.spare(&mut frame, at), Ok);
-        let buffers: Vec<Buffer> = plan.memory.buffers.keys().enumerate().map(buffer).collect::<Result<_>>()?;
-        self.gpu.attempt(|| "bind a program's buffers".into(), || self.bind(&mut frame, &buffers))?;
-        Ok(Run { executable: self, frame, buffers, pending: 0..0, batch: FIRST_SUBMIT, last: None })
+        let buffers: Vec<Buffer> = plan.memory.gpu.buffers.keys().enumerate().map(buffer).collect::<Result<_>>()?;
+        if !frame.bound.iter().eq(buffers.iter().map(|buffer| &**buffer)) {
+            self.gpu.attempt(|| "bind a program's buffers".into(), || self.bind(&mut frame, &buffers))?;
+        }
+        Ok(Run { executable: self, frame, buffers, pending: 0..0, weight: 0, batch: FIRST_SUBMIT, last: None })
     }
 
     fn spare(&self, frame: &mut Frame, at: usize) -> Result<Buffer> {
@@ -95,9 +104,6 @@ impl Executable {
     /// Renews the bind groups whose buffers differ from the last run's.
     fn bind(&self, frame: &mut Frame, buffers: &[Buffer]) {
         let is_new: Vec<bool> = buffers.iter().enumerate().map(|(at, new)| frame.bound.get(at) != Some(new)).collect();
-        if !is_new.contains(&true) {
-            return;
-        }
         for (at, dispatch) in self.dispatches.iter().enumerate() {
             if dispatch.buffers.iter().any(|&buffer| is_new[buffer]) {
                 let group = dispatch.bind(&self.gpu, buffers);
@@ -112,17 +118,25 @@ impl Executable {
 pub(crate) struct Run<'e> {
     executable: &'e Executable,
     frame: Frame,
-    pub buffers: Vec<Buffer>,
-    /// The dispatches that are due but not submitted.
+    buffers: Vec<Buffer>,
+    /// The dispatches that are due but not submitted, and their weight.
     pending: Range<usize>,
+    weight: u64,
     batch: usize,
-    last: Option<wgpu::SubmissionIndex>,
+    last: Option<Submission>,
 }
 
 impl Run<'_> {
     /// Queues the plan's next GPU kernel, which is at `step`.
     pub fn dispatch(&mut self, step: usize) -> Result<()> {
-        self.pending.end = self.executable.starts[step + 1];
+        let Executable { gpu, starts, weights, .. } = self.executable;
+        for weight in &weights[starts[step]..starts[step + 1]] {
+            if self.weight + weight > gpu.heaviest_submit {
+                self.submit()?;
+            }
+            self.pending.end += 1;
+            self.weight += weight;
+        }
         if self.pending.len() >= self.batch {
             self.batch = LARGEST_SUBMIT.min(self.batch * 2);
             self.submit()?;
@@ -145,9 +159,15 @@ impl Run<'_> {
         self.executable.gpu.write(&self.buffers[buffer], bytes)
     }
 
-    pub fn download(&mut self, buffer: usize, ty: &Type) -> Result<Array> {
+    /// Fills each place from its buffer, in one wait.
+    pub fn download<'a>(&'a mut self, places: impl Iterator<Item = (usize, &'a mut [u8])>) -> Result<()> {
         self.submit()?;
-        self.executable.gpu.read(ty, [(&self.buffers[buffer], 0..ty.bytes())].into_iter())
+        self.executable.gpu.read(places.map(|(buffer, place)| (&self.buffers[buffer], place)))
+    }
+
+    pub fn array(&mut self, buffer: usize, ty: &Type) -> Result<Array> {
+        self.submit()?;
+        self.executable.gpu.array(ty, &self.buffers[buffer])
     }
 
     /// Submits what is left, without waiting for it.
@@ -163,16 +183,12 @@ impl Run<'_> {
         if due.is_empty() {
             return Ok(());
         }
-        self.pending.start = due.end;
+        (self.pending.start, self.weight) = (due.end, 0);
         gpu.counters().dispatches += due.len() as u64;
-        let submit = || {
-            let mut encoder = gpu.device.create_command_encoder(&Default::default());
+        self.last = Some(gpu.submit("run a program", |encoder| {
             let mut pass = encoder.begin_compute_pass(&Default::default());
             due.for_each(|at| self.executable.dispatches[at].encode(&mut pass, &self.frame.groups[at]));
-            drop(pass);
-            gpu.queue.submit([encoder.finish()])
-        };
-        self.last = gpu.attempt(|| "run a program".into(), submit)?;
+        })?);
         Ok(())
     }
 }

@@ -34,8 +34,8 @@ impl Gpu {
 
     fn compile(&self, kernel: &Kernel) -> Pipeline {
         let label = Some(kernel.name);
-        let source =
-            wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(kernel.wgsl.as_str().into()) };
+        let wgsl = if self.countdown.spoils_shader() { "spoilt" } else { &kernel.wgsl };
+        let source = wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(wgsl.into()) };
         // SAFETY: every loop that the generators write has a bounded count. Every position is in range of a buffer
         // that the plan has sized, by construction or by a clamp where it comes from data.
         let module =

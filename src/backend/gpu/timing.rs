@@ -15,7 +15,7 @@ impl Gpu {
             return Err(Error::Device("profiling needs timestamps, which this GPU or its limits do not offer".into()));
         }
         let stamps = Buffer::new(self.buffer(16, BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC)?);
-        let submit = || {
+        self.submit("time a kernel", |encoder| {
             let descriptor = wgpu::QuerySetDescriptor { label: None, ty: wgpu::QueryType::Timestamp, count: 2 };
             let query_set = &self.device.create_query_set(&descriptor);
             let writes = wgpu::ComputePassTimestampWrites {
@@ -23,16 +23,13 @@ impl Gpu {
                 beginning_of_pass_write_index: Some(0),
                 end_of_pass_write_index: Some(1),
             };
-            let mut encoder = self.device.create_command_encoder(&Default::default());
             encode(
                 &mut encoder
                     .begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes: Some(writes) }),
             );
             encoder.resolve_query_set(query_set, 0..2, &stamps, 0);
-            self.queue.submit([encoder.finish()]);
-        };
-        self.attempt(|| "time a kernel".into(), submit)?;
-        let stamps = self.read(&Type::new(DType::I64, &[2]), [(&stamps, 0..16)].into_iter())?;
+        })?;
+        let stamps = self.array(&Type::new(DType::I64, &[2]), &stamps)?;
         let ticks = stamps.view::<u64>()[1].saturating_sub(stamps.view::<u64>()[0]);
         Ok(Duration::from_nanos((ticks as f64 * f64::from(self.queue.get_timestamp_period())) as u64))
     }
@@ -100,8 +97,8 @@ impl Rival<'_> {
     /// The outputs of one run from the trial's first state.
     pub fn outputs(&self) -> Result<Vec<Array>> {
         let Trial { gpu, outputs, .. } = self.trial;
-        outputs.iter().try_for_each(|(_, before, buffer)| gpu.copy(before, buffer, buffer.size()))?;
+        outputs.iter().try_for_each(|(_, before, buffer)| gpu.copy(before, buffer))?;
         self.time(1)?;
-        outputs.iter().map(|(ty, _, buffer)| gpu.read(ty, [(buffer, 0..ty.bytes())].into_iter())).collect()
+        outputs.iter().map(|(ty, _, buffer)| gpu.array(ty, buffer)).collect()
     }
 }

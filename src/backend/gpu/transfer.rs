@@ -1,15 +1,13 @@
-//! Buffers, and moving tensors into and out of them.
+//! Buffers, and the tensors in them.
 
 use super::{Buffer, Gpu};
+use crate::backend::host::zeros;
 use crate::{Error, Result};
 use gradloom_ir::{Array, Type};
 use gradloom_passes::cut::Pages;
 use std::ops::Range;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use wgpu::BufferUsages;
-
-/// An upload of this size is submitted at once, so that staging memory does not pile up.
-const LARGE_UPLOAD: usize = 4 << 20;
 
 /// A tensor's memory on a GPU: a buffer for each of its [`Pages`].
 #[derive(Clone)]
@@ -24,16 +22,12 @@ impl Resident {
         Ok(Resident { gpu: gpu.clone(), pages: gpu.pages(array.ty()).map(page).collect::<Result<_>>()? })
     }
 
-    pub fn download(&self, ty: &Type) -> Result<Array> {
-        self.gpu.read(ty, self.pages.iter().zip(self.gpu.pages(ty)))
-    }
-
     /// The same contents in buffers that nobody else holds.
     pub fn unshared(&self) -> Result<Resident> {
         let gpu = &self.gpu;
         let copy = |page: &Buffer| {
             let copy = gpu.allocate(page.size() as usize)?;
-            gpu.copy(page, &copy, page.size()).map(|()| copy)
+            gpu.copy(page, &copy).map(|()| copy)
         };
         Ok(Resident { gpu: gpu.clone(), pages: self.pages.iter().map(copy).collect::<Result<_>>()? })
     }
@@ -46,8 +40,34 @@ impl Gpu {
         Pages::ranges(ty, self.target.binding_bytes).into_iter().map(move |range| range.start * size..range.end * size)
     }
 
+    /// Tensors that are nowhere else, each from its pages, in one wait.
+    pub fn download(&self, tensors: &[(&Type, &[Buffer])]) -> Result<Vec<Array>> {
+        let mut arrays: Vec<Array> = tensors.iter().map(|&(ty, _)| zeros(ty)).collect::<Result<_>>()?;
+        let mut parts = Vec::new();
+        for (array, &(ty, pages)) in arrays.iter_mut().zip(tensors) {
+            let mut rest = array.bytes_mut().expect("it is new");
+            for (page, range) in pages.iter().zip(self.pages(ty)) {
+                parts.extend(rest.split_off_mut(..range.len()).map(|place| (page, place)));
+            }
+        }
+        match (self.read(parts), self.failure()) {
+            (Ok(()), _) => Ok(arrays),
+            (_, Some(cause)) => Err(Error::Lost(format!("the only copy of a tensor is gone, as {cause}"))),
+            (Err(error), None) => Err(error),
+        }
+    }
+
+    /// An array of `ty` from the start of one buffer.
+    pub(super) fn array(&self, ty: &Type, buffer: &Buffer) -> Result<Array> {
+        let mut array = zeros(ty)?;
+        self.read([(buffer, array.bytes_mut().expect("it is new"))]).map(|()| array)
+    }
+
     pub(super) fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        self.buffer(bytes, BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST).map(Arc::new)
+        let asked = if self.countdown.refuses_memory() { isize::MAX as usize } else { bytes };
+        let buffer = self.buffer(asked, BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST)?;
+        self.counters().allocations += 1;
+        Ok(Arc::new(buffer))
     }
 
     /// A new buffer that holds `bytes`.
@@ -63,57 +83,8 @@ impl Gpu {
         self.attempt(|| format!("allocate {bytes} bytes"), || self.device.create_buffer(&descriptor))
     }
 
-    /// Writes the start of a buffer, after all that has been submitted.
-    pub(super) fn write(&self, buffer: &Buffer, bytes: &[u8]) -> Result<()> {
-        let (words, rest) = bytes.split_at(bytes.len() / 4 * 4);
-        let write = || {
-            self.queue.write_buffer(buffer, 0, words);
-            if !rest.is_empty() {
-                self.queue.write_buffer(buffer, words.len() as u64, &[rest, &[0; 3]].concat()[..4]);
-            }
-            if bytes.len() >= LARGE_UPLOAD {
-                self.queue.submit([]);
-            }
-        };
-        self.attempt(|| format!("upload {} bytes", bytes.len()), write)?;
-        let mut counters = self.counters();
-        counters.uploads += 1;
-        counters.uploaded_bytes += bytes.len() as u64;
-        Ok(())
-    }
-
-    pub(super) fn copy(&self, from: &wgpu::Buffer, to: &wgpu::Buffer, bytes: u64) -> Result<()> {
-        let copy = || {
-            let mut encoder = self.device.create_command_encoder(&Default::default());
-            encoder.copy_buffer_to_buffer(from, 0, to, 0, bytes);
-            self.queue.submit([encoder.finish()]);
-        };
-        self.attempt(|| format!("copy {bytes} bytes"), copy)
-    }
-
-    /// An array of `ty`, each range of whose bytes comes from the start of a buffer.
-    pub(super) fn read<'b>(&self, ty: &Type, parts: impl Iterator<Item = (&'b Buffer, Range<usize>)>) -> Result<Array> {
-        let mut outcome = Ok(());
-        let array = Array::build(ty.clone(), |bytes: &mut [u8]| {
-            let mut parts = parts.filter(|(_, range)| !range.is_empty());
-            outcome = parts.try_for_each(|(buffer, range)| self.read_into(buffer, &mut bytes[range]));
-        });
-        outcome.map(|()| array)
-    }
-
-    fn read_into(&self, buffer: &Buffer, bytes: &mut [u8]) -> Result<()> {
-        let failed = |cause: String| Error::Device(format!("reading from the GPU failed: {cause}"));
-        let staging = self.buffer(bytes.len(), BufferUsages::MAP_READ | BufferUsages::COPY_DST)?;
-        self.copy(buffer, &staging, staging.size())?;
-        let (sender, receiver) = mpsc::channel();
-        staging.map_async(wgpu::MapMode::Read, .., move |outcome| drop(sender.send(outcome)));
-        self.wait()?;
-        receiver.recv().map_err(|error| failed(error.to_string()))?.map_err(|error| failed(error.to_string()))?;
-        let view = staging.get_mapped_range(..).map_err(|error| failed(error.to_string()))?;
-        bytes.copy_from_slice(&view[..bytes.len()]);
-        let mut counters = self.counters();
-        counters.downloads += 1;
-        counters.downloaded_bytes += bytes.len() as u64;
-        Ok(())
+    /// Copies a buffer into another of its size.
+    pub(super) fn copy(&self, from: &Buffer, to: &Buffer) -> Result<()> {
+        self.submit("copy a tensor", |encoder| encoder.copy_buffer_to_buffer(from, 0, to, 0, from.size())).map(drop)
     }
 }

@@ -3,7 +3,7 @@
 use crate::bench::ROWS;
 use clap::builder::PossibleValuesParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use gradloom::{Backend, Device, DeviceBuilder, Limits, Numerics, Target};
+use gradloom::{Backend, Device, DeviceBuilder, Fault, Limits, Numerics, Target};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -79,6 +79,8 @@ pub enum Command {
         #[arg(long)]
         profile: bool,
     },
+    /// Time the CPU, the GPU and `auto` over a range of sizes, transfers included
+    Sweep,
     /// List the GPU adapters, and the device that the options select
     Devices,
 }
@@ -139,6 +141,15 @@ pub struct Options {
     /// For `emit` and `explain`: plan for a described device, and open none
     #[arg(long, global = true)]
     target: Option<TargetName>,
+    /// The GPU to use, by its number in `gradloom devices` [default: 0]
+    #[arg(long, global = true, value_name = "N")]
+    adapter: Option<usize>,
+    /// The links to ask before the reference, in order [default: all, as in `gradloom devices`]
+    #[arg(long, global = true, value_name = "LINKS", value_delimiter = ',', value_parser = link)]
+    chain: Option<Vec<String>>,
+    /// The flops from which a link accepts a kernel, in place of the cost model's crossover
+    #[arg(long = "threshold", global = true, value_name = "LINK=FLOPS", value_parser = threshold)]
+    thresholds: Vec<(String, f64)>,
     /// The GPU limits and features to use
     #[arg(long, global = true, default_value = "adapter")]
     limits: LimitsName,
@@ -151,6 +162,21 @@ pub struct Options {
     /// Log the time of each layout that is tried
     #[arg(long, global = true)]
     pub verbose: bool,
+    #[arg(long, global = true, hide = true)]
+    simd: Option<String>,
+    #[arg(long, global = true, hide = true)]
+    fault: Option<Fault>,
+}
+
+fn link(name: &str) -> Result<String, String> {
+    let (name, links) = (name.trim(), Device::links());
+    if links.contains(&name) { Ok(name.into()) } else { Err(format!("the links are {}", links.join(", "))) }
+}
+
+fn threshold(text: &str) -> Result<(String, f64), String> {
+    let (name, flops) = text.rsplit_once('=').ok_or("write LINK=FLOPS, such as 'gpu tiles=1e6'")?;
+    let number = flops.parse().ok().filter(|&flops| flops >= 0.0);
+    Ok((link(name)?, number.ok_or_else(|| format!("`{flops}` is not a number of flops"))?))
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -186,12 +212,19 @@ enum LimitsName {
 impl Arguments {
     /// What is wrong with options that each make sense alone.
     pub fn conflict(&self) -> Option<&'static str> {
-        let Options { target, backend, .. } = self.options;
+        let Options { target, backend, adapter, ref chain, ref thresholds, .. } = self.options;
         let is_described = target.is_some() || matches!(self.command, Command::Emit { .. });
+        let is_host = matches!(backend, BackendName::Cpu | BackendName::Reference);
         match self.command {
-            Command::Explain { .. } | Command::Emit { .. } => (is_described
-                && matches!(backend, BackendName::Cpu | BackendName::Reference))
-            .then_some("`emit` and --target plan for a GPU, so --backend must be auto or gpu"),
+            _ if is_host && adapter.is_some() => Some("--adapter picks a GPU, so --backend must be auto or gpu"),
+            Command::Explain { .. } | Command::Emit { .. } if !is_described => None,
+            Command::Explain { .. } | Command::Emit { .. } if is_host => {
+                Some("`emit` and --target plan for a GPU, so --backend must be auto or gpu")
+            }
+            Command::Explain { .. } | Command::Emit { .. } => {
+                (adapter.is_some() || chain.is_some() || !thresholds.is_empty())
+                    .then_some("`emit` and --target open no device, so --adapter, --chain and --threshold do not apply")
+            }
             _ => is_described.then_some("--target describes a device for `emit` and `explain`; nothing can run on it"),
         }
     }
@@ -225,11 +258,21 @@ impl Options {
     }
 
     fn open(&self, backend: Backend) -> gradloom::Result<Device> {
+        self.builder().backend(backend).open()
+    }
+
+    /// All options but the backend.
+    pub fn builder(&self) -> DeviceBuilder {
         let limits = match self.limits {
             LimitsName::Adapter => Limits::Adapter,
             LimitsName::Webgpu => Limits::WebGpu,
         };
-        let builder = Device::builder().backend(backend).limits(limits).threads(self.threads());
-        self.tune.map(Duration::from_secs).into_iter().fold(builder, DeviceBuilder::tuning).open()
+        let mut builder = Device::builder().limits(limits).threads(self.threads());
+        builder = self.adapter.into_iter().fold(builder, DeviceBuilder::adapter);
+        builder = self.chain.iter().fold(builder, DeviceBuilder::chain);
+        builder = self.thresholds.iter().fold(builder, |builder, (link, flops)| builder.threshold(link, *flops));
+        builder = self.tune.map(Duration::from_secs).into_iter().fold(builder, DeviceBuilder::tuning);
+        builder = self.simd.as_deref().into_iter().fold(builder, DeviceBuilder::simd);
+        self.fault.into_iter().fold(builder, DeviceBuilder::fault)
     }
 }

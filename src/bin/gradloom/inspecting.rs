@@ -37,6 +37,7 @@ pub fn devices(options: &Options) -> Outcome {
     if adapters.is_empty() {
         say("no GPU adapter")?;
     }
-    adapters.iter().try_for_each(|adapter| say(format!("adapter: {adapter}")))?;
+    adapters.iter().enumerate().try_for_each(|(number, adapter)| say(format!("adapter {number}: {adapter}")))?;
+    say(format!("links: {}", Device::links().join(", ")))?;
     say(format!("in use: {}", options.device()?))
 }

@@ -7,6 +7,7 @@ mod inputs;
 mod inspecting;
 mod model;
 mod running;
+mod sweep;
 
 use arguments::{Arguments, Command};
 use clap::error::ErrorKind;
@@ -35,6 +36,7 @@ fn main() -> ExitCode {
         Command::Check { model: None, only, .. } => check::device(only.as_deref().unwrap_or(""), &options),
         Command::Profile { model, sample } => inspecting::profile(&model, &sample, &options),
         Command::Bench { names, json, profile } => bench::bench(&names, json, profile, &options),
+        Command::Sweep => sweep::sweep(&options),
         Command::Devices => inspecting::devices(&options),
     };
     match outcome {

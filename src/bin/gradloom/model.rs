@@ -6,7 +6,7 @@ use crate::inputs::{self, Inputs, Lengths, named};
 use gradloom::files::read_tensors;
 use gradloom::models::{Bert, Checkpoint};
 use gradloom::{Graph, Tensor};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 pub enum Model {
     Bert(Box<Bert>),
@@ -16,12 +16,16 @@ pub enum Model {
 }
 
 impl Model {
-    /// A path that exists wins over a hub id of the same spelling.
-    pub fn open(path: &Path) -> Outcome<Model> {
+    /// The model and its files. A path that exists wins over a hub id of the same spelling.
+    pub fn open(path: &Path) -> Outcome<(Model, Vec<PathBuf>)> {
         let checkpoint = match path.extension().and_then(|extension| extension.to_str()) {
             _ if path.is_dir() => Checkpoint::open(path)?,
             #[cfg(feature = "onnx")]
-            Some("onnx") if path.exists() => return Ok(Model::Onnx(gradloom::import::Onnx::open(path)?.into())),
+            Some("onnx") if path.exists() => {
+                let onnx = gradloom::import::Onnx::open(path)?;
+                let files = onnx.files().to_vec();
+                return Ok((Model::Onnx(onnx.into()), files));
+            }
             #[cfg(not(feature = "onnx"))]
             Some("onnx") => return Err(format!("{}: this build lacks the `onnx` feature", path.display()).into()),
             Some("safetensors" | "json" | "bin") if path.exists() => {
@@ -29,10 +33,10 @@ impl Model {
                     format!("{}: this is one part of a model; name its folder or its graph", path.display()).into()
                 );
             }
-            _ if path.exists() => return Ok(Model::Saved(Graph::load(path)?)),
+            _ if path.exists() => return Ok((Model::Saved(Graph::load(path)?), Graph::files(path).into())),
             _ => from_hub(path)?,
         };
-        Ok(Model::Bert(Bert::load(&checkpoint)?.into()))
+        Ok((Model::Bert(Bert::load(&checkpoint)?.into()), checkpoint.files()))
     }
 
     /// The model with these weights as parameters, even those that it would take for constants.
@@ -88,7 +92,7 @@ impl Model {
 
 /// The graph of a model that is only inspected, and inputs for it.
 pub fn sampled(path: &Path, sample: &Sample) -> Outcome<(Graph, Inputs)> {
-    let (model, mut lengths) = (Model::open(path)?, Lengths::new(&sample.dims));
+    let ((model, _), mut lengths) = (Model::open(path)?, Lengths::new(&sample.dims));
     let mut inputs = match &sample.input {
         Some(file) => read_tensors(file)?,
         None => model.seeded_inputs(&mut lengths)?,

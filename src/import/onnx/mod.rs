@@ -27,6 +27,7 @@ use std::path::{Path, PathBuf};
 /// ```
 pub struct Onnx {
     path: PathBuf,
+    files: Vec<PathBuf>,
     opset: i64,
     inputs: IndexMap<String, Declaration>,
     initializers: IndexMap<String, Parameter>,
@@ -71,6 +72,11 @@ impl Onnx {
         let opset = standard.map(|set| set.version);
         ops::check(&graph, opset)?;
         require!(graph.sparse_initializer.is_empty(), "sparse initializers are not supported");
+        let attributes =
+            graph.node.iter().flat_map(|node| &node.attribute).filter_map(|attribute| attribute.t.as_ref());
+        let entries = graph.initializer.iter().chain(attributes).flat_map(|tensor| &tensor.external_data);
+        let external = entries.filter(|entry| entry.key == "location").map(|entry| path.with_file_name(&entry.value));
+        let files: IndexSet<PathBuf> = external.chain([path.into()]).collect();
         let initializer = |tensor: proto::Tensor| {
             let array = tensors::read(&tensor, path).map_err(|cause| format!("tensor {:?}: {cause}", tensor.name))?;
             Ok((tensor.name.clone(), Parameter::new(&tensor.name, Tensor::host(array))))
@@ -82,6 +88,7 @@ impl Onnx {
         let initializers: IndexMap<_, _> = graph.initializer.into_iter().map(initializer).collect::<Outcome<_>>()?;
         Ok(Onnx {
             path: path.into(),
+            files: files.into_iter().collect(),
             opset: opset.unwrap_or(0),
             inputs: graph.input.into_iter().map(input).collect::<Outcome<_>>()?,
             trainable: initializers.values().filter(|&one| is_weight(one)).map(|one| one.name().into()).collect(),
@@ -95,6 +102,12 @@ impl Onnx {
     pub fn inputs(&self) -> impl Iterator<Item = (&str, DType, Option<&[Dim]>)> {
         let required = self.inputs.iter().filter(|(name, _)| !self.initializers.contains_key(*name));
         required.map(|(name, input)| (&**name, input.dtype, input.dims.as_deref()))
+    }
+
+    /// For Gradloom's own commands: the model's file, and those of its external data.
+    #[doc(hidden)]
+    pub fn files(&self) -> &[PathBuf] {
+        &self.files
     }
 
     /// Makes the initializers among `names` parameters of later graphs.

@@ -45,6 +45,7 @@ fn external_data_is_read_from_its_offset_for_its_length() {
         external(folder.path(), &[("location", "data/weights.bin"), ("offset", offset), ("length", "8")])
     };
     graph_gives(&at("8").unwrap().graph([]).unwrap(), &[], &[&floats(&[2.0, 3.0])], 0.0);
+    assert!(at("8").unwrap().files().contains(&folder.path().join("data/weights.bin")));
     assert!(at("16").unwrap_err().to_string().ends_with("its data file \"data/weights.bin\" is cut short"));
 }
 

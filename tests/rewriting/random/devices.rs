@@ -3,7 +3,7 @@
 use super::dice::Dice;
 use super::{assert_complete, assert_within, each_seed, sample};
 use crate::rewriting::{array, public};
-use gradloom::{Backend, Device, Limits, Numerics, Tensor};
+use gradloom::{Backend, Device, Limits, Numerics, Processor, Tensor};
 use gradloom_ir::Graph;
 
 /// Bytes in a binding. Many of the graphs' tensors are larger.
@@ -26,7 +26,7 @@ fn faithfully(dice: &Dice, device: &Device, numerics: Numerics) -> (Graph, usize
     assert!(check.passed(), "{check}\n{graph:#}");
     let got = Vec::from_iter(program.run(inputs()).unwrap().iter().map(|(_, tensor)| array(tensor)));
     assert_within(&graph, &leaves, &got, if numerics == Numerics::Exact { 0.0 } else { 1e-5 });
-    let on_gpu = program.plan().kernels().iter().filter(|kernel| kernel.backend() == Backend::Gpu).count();
+    let on_gpu = program.plan().kernels().iter().filter(|kernel| kernel.backend() == Processor::Gpu).count();
     (graph, on_gpu)
 }
 

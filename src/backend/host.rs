@@ -1,0 +1,51 @@
+//! The host's threads and memory.
+
+use crate::{Error, Result};
+use gradloom_ir::{Array, Type};
+use rayon::{ThreadPool, ThreadPoolBuilder};
+use std::sync::{Arc, LazyLock};
+
+/// Threads that run nothing but Gradloom's work. In rayon's global pool, a thread that waits for part of a kernel
+/// could take up a user's task, which may want a parameter that the same thread has locked.
+#[derive(Clone)]
+pub(crate) enum Threads {
+    /// One for each core, started on first use, for all devices that ask for no other number.
+    Shared,
+    Own(Arc<ThreadPool>),
+}
+
+static SHARED: LazyLock<Result<ThreadPool>> = LazyLock::new(|| start(0));
+
+fn start(count: usize) -> Result<ThreadPool> {
+    let builder = ThreadPoolBuilder::new().num_threads(count).thread_name(|number| format!("gradloom-{number}"));
+    builder.build().map_err(|error| Error::Device(format!("cannot start the host's threads: {error}")))
+}
+
+impl Threads {
+    pub fn new(count: Option<usize>) -> Result<Threads> {
+        match count {
+            None => Ok(Threads::Shared),
+            Some(0) => Err(Error::Input("a device needs at least one thread".into())),
+            Some(count) => Ok(Threads::Own(Arc::new(start(count)?))),
+        }
+    }
+
+    /// Does `work` on these threads, while the caller's only waits.
+    pub fn run<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        let pool = match self {
+            Threads::Shared => SHARED.as_ref().map_err(Error::clone)?,
+            Threads::Own(pool) => pool,
+        };
+        if rayon::current_thread_index().is_none() || pool.current_thread_index().is_some() {
+            return pool.install(work);
+        }
+        // A worker of another pool would take up that pool's tasks while it waits.
+        std::thread::scope(|scope| scope.spawn(|| pool.install(work)).join())
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+}
+
+/// An array that nobody else holds.
+pub(crate) fn zeros(ty: &Type) -> Result<Array> {
+    Array::try_zeros(ty.clone()).ok_or_else(|| Error::Device(format!("the host cannot allocate {} bytes", ty.bytes())))
+}

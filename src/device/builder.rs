@@ -1,0 +1,177 @@
+//! A device's options.
+
+use super::{Device, Shared};
+use crate::backend::cpu::Simd;
+use crate::backend::gpu::{Fault, Gpu, adapter};
+use crate::backend::host::Threads;
+use crate::{Error, Result, plan};
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+/// Where work may go. Every chain ends in the reference interpreter.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backend {
+    /// A hardware GPU where that is faster, transfers included, and otherwise the host.
+    /// If the GPU fails, its work goes down the chain.
+    #[default]
+    Auto,
+    /// The GPU for all that the posture and its dtypes allow, however small. A software adapter will do.
+    /// If there is none, or it cannot do such work, or it fails, that is an error.
+    Gpu,
+    /// The host alone.
+    Cpu,
+    /// The reference interpreter alone.
+    Reference,
+}
+
+/// How much of a GPU to use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Limits {
+    /// All that the adapter offers.
+    #[default]
+    Adapter,
+    /// The WebGPU standard's default limits, with no optional features.
+    WebGpu,
+}
+
+/// The options of a [`Device`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct DeviceBuilder {
+    pub(super) backend: Backend,
+    adapter: Option<usize>,
+    allows_software: bool,
+    limits: Limits,
+    threads: Option<usize>,
+    chain: Option<Vec<String>>,
+    thresholds: Vec<(String, f64)>,
+    pub(super) tuning: Option<Duration>,
+    pub(super) cache: Option<PathBuf>,
+    pub(super) binding_limit: Option<usize>,
+    pub(super) layout: Option<usize>,
+    simd: Option<String>,
+    fault: Option<Fault>,
+}
+
+impl DeviceBuilder {
+    /// Where work may go.
+    pub fn backend(self, backend: Backend) -> Self {
+        DeviceBuilder { backend, ..self }
+    }
+
+    /// Takes the adapter at this position in [`Device::adapters`], even a software one, in place of the first.
+    pub fn adapter(self, position: usize) -> Self {
+        DeviceBuilder { adapter: Some(position), ..self }
+    }
+
+    /// Lets [`Backend::Auto`] take a software adapter, and route to it as to any GPU.
+    pub fn allow_software(self) -> Self {
+        DeviceBuilder { allows_software: true, ..self }
+    }
+
+    /// How much of the GPU to use.
+    pub fn limits(self, limits: Limits) -> Self {
+        DeviceBuilder { limits, ..self }
+    }
+
+    /// How many threads the host may use. The default is one for each core.
+    pub fn threads(self, threads: usize) -> Self {
+        DeviceBuilder { threads: Some(threads), ..self }
+    }
+
+    /// Asks only these of [`Device::links`], in this order, before the reference.
+    pub fn chain(self, links: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        DeviceBuilder { chain: Some(links.into_iter().map(Into::into).collect()), ..self }
+    }
+
+    /// Makes a link accept each kernel of at least so many flops and no other, whatever the cost model expects.
+    pub fn threshold(mut self, link: &str, flops: f64) -> Self {
+        self.thresholds.push((link.into(), flops));
+        self
+    }
+
+    /// After how long a compilation starts to time no further kernel's layouts. Choices that are cached still apply.
+    ///
+    /// The default is five seconds. Zero, the default for a software adapter, keeps to the untuned layouts, and so
+    /// gives the same bits each time on one device and driver.
+    pub fn tuning(self, budget: Duration) -> Self {
+        DeviceBuilder { tuning: Some(budget), ..self }
+    }
+
+    /// The folder for the tuner's choices. The default is `gradloom` in the user's cache folder.
+    pub fn cache(self, folder: impl Into<PathBuf>) -> Self {
+        DeviceBuilder { cache: Some(folder.into()), ..self }
+    }
+
+    /// For Gradloom's own tests: cuts tensors at this size. An op that cannot be cut so small runs on the host.
+    #[doc(hidden)]
+    pub fn binding_limit(self, bytes: usize) -> Self {
+        DeviceBuilder { binding_limit: Some(bytes), ..self }
+    }
+
+    /// For Gradloom's own tests: each kernel that has a layout of this number takes it, in place of the tuner's choice.
+    #[doc(hidden)]
+    pub fn layout(self, number: usize) -> Self {
+        DeviceBuilder { layout: Some(number), ..self }
+    }
+
+    /// For Gradloom's own tests: uses this one of [`Device::simd_levels`], in place of the best.
+    #[doc(hidden)]
+    pub fn simd(self, level: &str) -> Self {
+        DeviceBuilder { simd: Some(level.into()), ..self }
+    }
+
+    /// For Gradloom's own tests: makes the GPU fail.
+    #[doc(hidden)]
+    pub fn fault(self, fault: Fault) -> Self {
+        DeviceBuilder { fault: Some(fault), ..self }
+    }
+
+    /// Opens the device.
+    pub fn open(self) -> Result<Device> {
+        let chain = Mutex::new(plan::entries(self.chain.as_deref(), &self.thresholds)?);
+        let simd = if self.backend == Backend::Reference { Err(self.exclusion()) } else { Ok(self.simd_level()?) };
+        let (threads, gpu) = (Threads::new(self.threads)?, self.gpu());
+        let insists = self.backend == Backend::Gpu || (self.backend == Backend::Auto && self.adapter.is_some());
+        match gpu {
+            Err(cause) if insists => Err(Error::Device(cause)),
+            gpu => Ok(Device(Arc::new(Shared { gpu, simd, threads, chain, options: self }))),
+        }
+    }
+
+    fn exclusion(&self) -> String {
+        format!("the backend is {}", self.backend)
+    }
+
+    fn simd_level(&self) -> Result<Simd> {
+        let is_asked = |level: &Simd| self.simd.as_ref().is_none_or(|name| *name == level.to_string());
+        let missing = || Error::Input(format!("this machine's SIMD levels are {:?}", Device::simd_levels()));
+        Simd::available().into_iter().find(is_asked).ok_or_else(missing)
+    }
+
+    fn gpu(&self) -> Result<Arc<Gpu>, String> {
+        if matches!(self.backend, Backend::Cpu | Backend::Reference) {
+            return Err(self.exclusion());
+        }
+        let (adapters, position) = (&adapter::ADAPTERS, self.adapter.unwrap_or(0));
+        let adapter = adapters.get(position).ok_or_else(|| match adapters.len() {
+            0 => "there is no GPU adapter".into(),
+            count => format!("there is no GPU adapter {position}: the last is {}", count - 1),
+        })?;
+        let takes_software = self.backend == Backend::Gpu || self.allows_software || self.adapter.is_some();
+        if adapter::is_software(adapter) && !takes_software {
+            return Err("the only GPU adapter is software".into());
+        }
+        Gpu::open(adapter, self.limits, self.binding_limit, self.fault).map(Arc::new).map_err(|error| error.to_string())
+    }
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}

@@ -1,0 +1,199 @@
+//! Where programs run.
+
+mod builder;
+
+pub use builder::{Backend, DeviceBuilder, Limits};
+
+use crate::backend::cpu::Simd;
+use crate::backend::gpu::{Gpu, adapter, lock};
+use crate::backend::host::Threads;
+use crate::plan::{Entry, LINKS, Link, Residence, Setting};
+use crate::{Error, Graph, Numerics, Plan, Result, Tensor};
+use std::fmt;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+/// How long one compilation may go on timing kernels, unless the user says otherwise.
+const TUNING: Duration = Duration::from_secs(5);
+
+/// The backends that programs may use. Clones share them, and threads can share a device.
+#[derive(Clone)]
+pub struct Device(Arc<Shared>);
+
+struct Shared {
+    /// The GPU, or why there is none.
+    gpu: Result<Arc<Gpu>, String>,
+    /// The CPU's instructions, or why its links are not to be used.
+    simd: Result<Simd, String>,
+    threads: Threads,
+    chain: Mutex<Vec<Entry>>,
+    options: DeviceBuilder,
+}
+
+/// What a device's GPU has done since it was opened.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Copies from the host.
+    pub uploads: u64,
+    /// Their bytes.
+    pub uploaded_bytes: u64,
+    /// Copies to the host.
+    pub downloads: u64,
+    /// Their bytes.
+    pub downloaded_bytes: u64,
+    /// Buffers that were made for tensors.
+    pub allocations: u64,
+    /// Shaders that were run.
+    pub dispatches: u64,
+    /// Batches of dispatches or copies that were handed to the GPU.
+    pub submits: u64,
+    /// Shaders that were compiled.
+    pub compilations: u64,
+    /// Shaders that a program needed and an earlier one had compiled.
+    pub cache_hits: u64,
+}
+
+impl Device {
+    /// Options for a device, starting from those of [`Device::auto`].
+    pub fn builder() -> DeviceBuilder {
+        DeviceBuilder::default()
+    }
+
+    /// The best GPU, if there is one, and the host.
+    pub fn auto() -> Result<Device> {
+        Device::builder().open()
+    }
+
+    /// The reference interpreter alone.
+    pub fn reference() -> Device {
+        Device::builder().backend(Backend::Reference).open().expect("it opens nothing")
+    }
+
+    /// A line on each GPU adapter of this machine, the preferred one first.
+    pub fn adapters() -> Vec<String> {
+        adapter::ADAPTERS.iter().map(|adapter| adapter::describe(&adapter.get_info())).collect()
+    }
+
+    /// The name of each link, in the order in which they are asked by default.
+    pub fn links() -> Vec<&'static str> {
+        LINKS.iter().map(|link| link.name).collect()
+    }
+
+    /// For Gradloom's own tests: the instruction sets that the CPU's kernels can use here, the best first.
+    #[doc(hidden)]
+    pub fn simd_levels() -> Vec<String> {
+        Simd::available().iter().map(Simd::to_string).collect()
+    }
+
+    /// Whether work can go to a GPU: there is one, and it has not been lost.
+    pub fn has_gpu(&self) -> bool {
+        self.gpu().is_ok()
+    }
+
+    /// The plan that compiling `graph` would make, before tuning. Nothing is allocated.
+    pub fn plan(&self, graph: &Graph, numerics: Numerics) -> Result<Plan> {
+        self.plan_for(graph, numerics, Residence::Host, None)
+    }
+
+    /// The same tensor, held on the GPU too if there is one, so that runs need not upload it.
+    pub fn upload(&self, tensor: &Tensor) -> Result<Tensor> {
+        match self.gpu().map(|gpu| tensor.on(gpu)) {
+            Ok(Err(Error::Device(cause))) if !self.is_strict() => {
+                tracing::warn!("{cause}; the tensor stays on the host");
+                Ok(tensor.clone())
+            }
+            Ok(outcome) => outcome,
+            Err(cause) => self.go_without(cause).map(|()| tensor.clone()),
+        }
+    }
+
+    /// Blocks until every run that has been started is done. It is an error if the GPU is lost meanwhile.
+    pub fn wait(&self) -> Result<()> {
+        self.gpu().map_or_else(|cause| self.go_without(cause), |gpu| gpu.wait())
+    }
+
+    /// What the GPU has done so far.
+    pub fn counters(&self) -> Counters {
+        self.0.gpu.as_ref().map(|gpu| *gpu.counters()).unwrap_or_default()
+    }
+
+    /// The plan for inputs of this residence, without the GPU if there is a `shunned` reason to avoid it.
+    pub(crate) fn plan_for(
+        &self,
+        graph: &Graph,
+        numerics: Numerics,
+        inputs: Residence,
+        shunned: Option<&str>,
+    ) -> Result<Plan> {
+        let gpu = self.gpu().and_then(|gpu| shunned.map_or(Ok(gpu.target.clone()), Err));
+        gpu.as_ref().map_or_else(|cause| self.go_without(cause), |_| Ok(()))?;
+        let chain = lock(&self.0.chain).clone();
+        self.threads().run(|| {
+            let setting = Setting {
+                chain,
+                gpu: gpu.map_err(String::from),
+                simd: self.0.simd.clone(),
+                threads: rayon::current_num_threads(),
+                inputs,
+                has_thresholds: !self.is_strict(),
+                is_strict: self.is_strict() && self.0.options.binding_limit.is_none(),
+            };
+            Plan::new(&graph.ir, numerics, &setting)
+        })
+    }
+
+    /// Call it on the device's threads.
+    pub(crate) fn tune(&self, plan: &mut Plan, gpu: &Gpu) {
+        let options = &self.0.options;
+        let budget = options.tuning.unwrap_or(if gpu.target.is_software { Duration::ZERO } else { TUNING });
+        if let Some(number) = options.layout {
+            let lowered = plan.kernels.iter().map(|kernel| kernel.lower(&gpu.target, number).map(Arc::new));
+            plan.replace(lowered.enumerate().filter_map(|(step, lowered)| Some((step, lowered?))).collect());
+        } else if !budget.is_zero() {
+            let folder = options.cache.clone().or_else(|| Some(dirs::cache_dir()?.join("gradloom")));
+            crate::tune::tune(plan, gpu, budget, folder.as_deref());
+        }
+    }
+
+    /// Keeps later plans from using a link.
+    pub(crate) fn mark(&self, link: &Link, reason: &str) {
+        for entry in lock(&self.0.chain).iter_mut().filter(|entry| entry.link.name == link.name) {
+            entry.failure = Some(reason.into());
+        }
+    }
+
+    /// Whether a failure of the GPU is an error, and no reason to go down the chain.
+    pub(crate) fn is_strict(&self) -> bool {
+        self.0.options.backend == Backend::Gpu
+    }
+
+    /// The GPU, or why there is none or it can no longer be used.
+    pub(crate) fn gpu(&self) -> Result<&Arc<Gpu>, &str> {
+        let gpu = self.0.gpu.as_ref().map_err(String::as_str)?;
+        gpu.failure().map_or(Ok(gpu), Err)
+    }
+
+    pub(crate) fn threads(&self) -> &Threads {
+        &self.0.threads
+    }
+
+    fn go_without(&self, cause: &str) -> Result<()> {
+        if self.is_strict() { Err(Error::Device(cause.into())) } else { Ok(()) }
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.gpu() {
+            Ok(gpu) => f.write_str(&gpu.description),
+            Err(cause) => write!(f, "the host ({cause})"),
+        }
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({self})")
+    }
+}

@@ -1,0 +1,117 @@
+//! How long kernels and transfers take, in seconds. `gradloom sweep` prints these estimates beside measurements.
+
+use super::chain::Engine;
+use gradloom_ir::{Binary, Composite, Elementwise, Graph, Op, Unary};
+
+/// What a kernel has to get through. It also serves as the rate of each, a second.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[doc(hidden)]
+pub struct Load {
+    /// Flops in dots and attention.
+    pub products: f64,
+    /// Elements of other ops, if they take about one instruction.
+    pub operations: f64,
+    /// Elements of exponentials and the like.
+    pub functions: f64,
+    /// Bytes read and written.
+    pub bytes: f64,
+}
+
+const GPU: Load = Load { products: 40e12, operations: 10e12, functions: 2e12, bytes: 2500e9 };
+/// These three are of one core.
+const CPU: Load = Load { products: 70e9, operations: 8e9, functions: 1.5e9, bytes: 20e9 };
+const EXACT_CPU: Load = Load { functions: 0.2e9, ..CPU };
+const REFERENCE: Load = Load { products: 4e9, operations: 0.3e9, functions: 0.05e9, bytes: 2e9 };
+
+/// One dispatch that waits for the last.
+const DISPATCH: f64 = 4e-6;
+/// Submitting work and waiting for it.
+pub(super) const ROUND_TRIP: f64 = 30e-6;
+/// What each transfer takes to start, and its bytes a second.
+const UPLOAD: (f64, f64) = (8e-6, 8e9);
+const DOWNLOAD: (f64, f64) = (15e-6, 7e9);
+
+/// Starting a kernel on the host.
+const CALL: f64 = 0.5e-6;
+/// Sharing a kernel out among threads.
+const FORK: f64 = 15e-6;
+/// What each thread after the first adds to the rate of one.
+const SCALING: f64 = 0.5;
+
+impl Load {
+    pub(crate) fn of(region: &Graph) -> Load {
+        let mut load = Load { bytes: traffic(region) as f64, ..Load::default() };
+        for node in &region.nodes {
+            let (flops, elements) = (region.flops(node), node.ty.elements() as f64);
+            match &node.op {
+                Op::Dot(_) | Op::Composite(Composite::Dense(..)) => load.products += flops,
+                Op::Composite(op) if op.attention().is_some() => load.products += flops,
+                Op::Composite(Composite::LayerNorm(_) | Composite::RmsNorm(_)) => load.operations += 2.0 * flops,
+                Op::Composite(_) => {
+                    load.operations += flops;
+                    load.functions += flops / 2.0;
+                }
+                &Op::ArgSort { axis, .. } => load.functions += elements * (node.ty.shape[axis].max(2) as f64).log2(),
+                &Op::Map(op) if is_function(op) => load.functions += flops,
+                _ => load.operations += flops,
+            }
+        }
+        load
+    }
+
+    /// The time on `engine`, in so many dispatches or on so many threads.
+    pub(super) fn seconds(&self, engine: Engine, dispatches: usize, threads: usize) -> f64 {
+        match engine {
+            Engine::Gpu(_) => dispatches as f64 * DISPATCH + self.at(GPU),
+            Engine::Cpu { is_exact } => {
+                let alone = self.at(if is_exact { EXACT_CPU } else { CPU });
+                CALL + alone.min(FORK + alone / (1.0 + SCALING * (threads - 1) as f64))
+            }
+            Engine::Reference => CALL + self.at(REFERENCE),
+        }
+    }
+
+    /// Arithmetic and memory overlap.
+    fn at(&self, rate: Load) -> f64 {
+        let arithmetic =
+            self.products / rate.products + self.operations / rate.operations + self.functions / rate.functions;
+        arithmetic.max(self.bytes / rate.bytes)
+    }
+}
+
+impl std::iter::Sum for Load {
+    fn sum<I: Iterator<Item = Load>>(loads: I) -> Load {
+        loads.fold(Load::default(), |sum, load| Load {
+            products: sum.products + load.products,
+            operations: sum.operations + load.operations,
+            functions: sum.functions + load.functions,
+            bytes: sum.bytes + load.bytes,
+        })
+    }
+}
+
+pub(super) fn upload(bytes: usize) -> f64 {
+    UPLOAD.0 + bytes as f64 / UPLOAD.1
+}
+
+pub(super) fn download(bytes: usize) -> f64 {
+    DOWNLOAD.0 + bytes as f64 / DOWNLOAD.1
+}
+
+/// The bytes of a region's inputs and outputs. Of a table that it gathers from, it reads at most what it gathers.
+pub(super) fn traffic(region: &Graph) -> usize {
+    let largest = region.nodes.iter().filter(|node| !node.op.is_stored() && !matches!(node.op, Op::Reshape(_)));
+    let largest = largest.map(|node| node.ty.bytes()).max().unwrap_or(0);
+    let gathers = region.nodes.iter().any(|node| matches!(node.op, Op::Gather(_)));
+    let read = region.inputs().map(|(.., ty)| if gathers { ty.bytes().min(largest) } else { ty.bytes() });
+    read.chain(region.outputs.iter().map(|output| region[output.value].ty.bytes())).sum()
+}
+
+fn is_function(op: Elementwise) -> bool {
+    use Unary::{Abs, Ceil, Floor, Neg, Not, Relu, Round, Sign, Sqrt};
+    match op {
+        Elementwise::Unary(op) => !matches!(op, Neg | Abs | Sign | Relu | Not | Floor | Ceil | Round | Sqrt),
+        Elementwise::Binary(op) => matches!(op, Binary::Pow | Binary::Rem),
+        op => op == Elementwise::Threefry,
+    }
+}

@@ -1,0 +1,114 @@
+//! Which plan a run takes. A program is planned anew when its GPU fails, or its inputs are somewhere else than
+//! was assumed and that changes where kernels should run.
+
+use super::Program;
+use super::edition::Edition;
+use crate::backend::gpu::{Executable, lock};
+use crate::plan::Residence;
+use crate::{Device, Error, Graph, Numerics, Plan, Result, Tensor};
+use std::sync::Arc;
+
+pub(super) struct Editions {
+    ready: Vec<Arc<Edition>>,
+    /// The plan of the last run, or else the first.
+    pub latest: Arc<Plan>,
+    /// Why this program keeps off a GPU that may still serve others, as when it does not fit.
+    shunned: Option<String>,
+}
+
+impl Editions {
+    pub fn new(graph: &Graph, device: &Device, numerics: Numerics) -> Result<Editions> {
+        let mut shunned = None;
+        let first = Arc::new(compile(graph, device, numerics, Residence::Host, &mut shunned)?);
+        Ok(Editions { latest: first.plan.clone(), ready: vec![first], shunned })
+    }
+}
+
+impl Program {
+    /// The edition for these inputs, which is compiled on first use.
+    pub(crate) fn edition(&self, inputs: &[&Tensor]) -> Result<Arc<Edition>> {
+        let (residence, editions) = (self.residence(inputs), &mut *lock(&self.editions));
+        if let Err(cause) = self.device.gpu() {
+            self.leave_gpu(editions, cause)?;
+        }
+        let edition = match editions.ready.iter().find(|edition| edition.plan.suits.contains(&residence)) {
+            Some(edition) => edition.clone(),
+            None => {
+                let new =
+                    Arc::new(compile(&self.graph, &self.device, self.numerics, residence, &mut editions.shunned)?);
+                editions.ready.push(new.clone());
+                new
+            }
+        };
+        editions.latest = edition.plan.clone();
+        Ok(edition)
+    }
+
+    /// Drops the editions that use the GPU, so that later runs go down the chain. On a strict device it is an error.
+    pub(super) fn leave_gpu(&self, editions: &mut Editions, cause: &str) -> Result<()> {
+        if editions.ready.iter().any(|edition| edition.executable.is_some()) {
+            editions.shunned = Some(retreat(&self.graph, &self.device, cause)?);
+            editions.ready.retain(|edition| edition.executable.is_none());
+        }
+        Ok(())
+    }
+
+    /// Where most of the inputs' bytes are.
+    fn residence(&self, inputs: &[&Tensor]) -> Residence {
+        let Ok(gpu) = self.device.gpu() else { return Residence::Host };
+        let of = |input: &Tensor| match (input.memory(gpu), input.on_host()) {
+            (None, _) => Residence::Host,
+            (Some(_), Some(_)) => Residence::Both,
+            (Some(_), None) => Residence::Gpu,
+        };
+        let bytes = |residence| -> usize {
+            inputs.iter().filter(|input| of(input) == residence).map(|input| input.ty().bytes()).sum()
+        };
+        // The last of equals wins.
+        Residence::ALL.into_iter().rev().max_by_key(|&residence| bytes(residence)).unwrap_or(Residence::Host)
+    }
+}
+
+/// Plans and compiles until that succeeds. Each failure takes a link or the whole GPU out of the next plan.
+fn compile(
+    graph: &Graph,
+    device: &Device,
+    numerics: Numerics,
+    inputs: Residence,
+    shunned: &mut Option<String>,
+) -> Result<Edition> {
+    loop {
+        let mut plan = device.plan_for(graph, numerics, inputs, shunned.as_deref())?;
+        if !plan.uses_gpu() {
+            return Edition::new(graph, device, plan, None);
+        }
+        let Ok(gpu) = device.gpu() else { continue };
+        let executable = device.threads().run(|| {
+            device.tune(&mut plan, gpu);
+            Ok(Executable::new(gpu, &plan))
+        })?;
+        match executable.map(|executable| Edition::new(graph, device, plan, Some(executable))) {
+            Ok(Err(Error::Device(cause))) => *shunned = Some(retreat(graph, device, &cause)?),
+            Ok(edition) => return edition,
+            Err((_, error)) if device.is_strict() => return Err(error),
+            Err((link, error)) => {
+                tracing::warn!("{} failed, and its work goes down the chain: {error}", link.name);
+                device.mark(link, &error.to_string());
+            }
+        }
+    }
+}
+
+/// Gives the GPU back the memory of the parameters that the host has too, and returns the reason for the plan.
+fn retreat(graph: &Graph, device: &Device, cause: &str) -> Result<String> {
+    if device.is_strict() {
+        return Err(Error::Device(cause.into()));
+    }
+    tracing::warn!("the GPU's work goes down the chain: {cause}");
+    for mut value in graph.parameters().map(|parameter| parameter.lock()) {
+        if let Some(array) = value.as_ref().ok().and_then(Tensor::on_host) {
+            *value = Ok(Tensor::host(array.clone()));
+        }
+    }
+    Ok(cause.into())
+}

@@ -1,0 +1,88 @@
+//! A run's values on the host, in buffers that the next run reuses.
+
+use crate::backend::host::zeros;
+use crate::plan::Home;
+use crate::{Plan, Result};
+use gradloom_ir::{Array, DType, Id, Type};
+use smallvec::SmallVec;
+
+/// For each of the plan's buffers, the arrays made for it. A caller may hold one run's output during the next.
+#[derive(Default)]
+pub(super) struct Spares(Vec<Vec<Array>>);
+
+pub(super) struct Frame<'p> {
+    plan: &'p Plan,
+    /// By their position in the plan. One is missing only while it is being written.
+    blocks: Vec<Option<Block>>,
+    spares: Spares,
+}
+
+/// The bytes of an array from `start` on.
+pub(super) struct Block {
+    pub array: Array,
+    pub start: usize,
+}
+
+impl<'p> Frame<'p> {
+    /// Takes or allocates every buffer. `leaf` knows where stored values are.
+    pub fn new(plan: &'p Plan, mut spares: Spares, leaf: impl Fn(Id) -> Result<Block>) -> Result<Frame<'p>> {
+        let buffers = &plan.memory.host.buffers;
+        spares.0.resize_with(buffers.len(), Vec::new);
+        let block = |((&home, &bytes), made): ((&Home, &usize), &mut Vec<Array>)| match home {
+            Home::Leaf(id) => leaf(id),
+            Home::Output(id) => Ok(Block { array: spare(made, &plan.graph[id].ty)?, start: 0 }),
+            Home::Shared(_) => Ok(Block { array: spare(made, &Type::new(DType::U8, &[bytes]))?, start: 0 }),
+        };
+        let blocks = buffers.iter().zip(&mut spares.0).map(|pair| block(pair).map(Some)).collect::<Result<_>>()?;
+        Ok(Frame { plan, blocks, spares })
+    }
+
+    pub fn bytes(&self, id: Id) -> &[u8] {
+        let Block { array, start } = self.block(id);
+        &array.view()[*start..][..self.plan.graph[id].ty.bytes()]
+    }
+
+    /// A value that later steps do not change. It is a copy only if it is not an array of its own.
+    pub fn array(&self, id: Id) -> Array {
+        let (array, ty, host) = (&self.block(id).array, &self.plan.graph[id].ty, &self.plan.memory.host);
+        let is_shared = matches!(host.buffers.get_index(host.values[&id]), Some((Home::Shared(_), _)));
+        if array.ty() == ty && !is_shared {
+            return array.clone();
+        }
+        Array::build(ty.clone(), |copy| copy.copy_from_slice(self.bytes(id)))
+    }
+
+    /// Lets `fill` overwrite some values while it reads others.
+    pub fn write<T>(&mut self, ids: &[Id], fill: impl FnOnce(&Self, &mut [&mut [u8]]) -> T) -> T {
+        let (graph, positions) = (&self.plan.graph, &self.plan.memory.host.values);
+        let mut taken: SmallVec<[_; 4]> = ids.iter().map(|id| self.blocks[positions[id]].take()).collect();
+        let outcome = {
+            let places = taken.iter_mut().flatten().zip(ids).map(|(Block { array, start }, &id)| {
+                &mut array.bytes_mut().expect("a run has its buffers to itself")[*start..][..graph[id].ty.bytes()]
+            });
+            fill(self, &mut places.collect::<SmallVec<[_; 4]>>())
+        };
+        ids.iter().zip(taken).for_each(|(id, block)| self.blocks[positions[id]] = block);
+        outcome
+    }
+
+    /// The buffers for a later run.
+    pub fn finish(mut self) -> Spares {
+        for ((home, block), made) in self.plan.memory.host.buffers.keys().zip(self.blocks).zip(&mut self.spares.0) {
+            if let (Home::Output(_) | Home::Shared(_), Some(block)) = (home, block) {
+                made.insert(0, block.array);
+                made.truncate(2);
+            }
+        }
+        self.spares
+    }
+
+    fn block(&self, id: Id) -> &Block {
+        self.blocks[self.plan.memory.host.values[&id]].as_ref().expect("no kernel reads a buffer that it writes")
+    }
+}
+
+fn spare(made: &mut Vec<Array>, ty: &Type) -> Result<Array> {
+    let free = made.iter_mut().position(|array| array.bytes_mut().is_some());
+    free.map_or_else(|| zeros(ty), |at| Ok(made.remove(at)))
+}

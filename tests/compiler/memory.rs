@@ -1,0 +1,117 @@
+//! What runs allocate. Each test measures a process of its own, as the allocator sees every thread.
+
+use super::{cpu, eager, function, named, normal};
+use gradloom::DType::{F32, F64};
+use gradloom::{Graph, Numerics, Parameter, Tensor, grad};
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::process::Command;
+use std::sync::LazyLock;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicUsize};
+
+/// Set in the process that a test has to itself.
+const ALONE: &str = "GRADLOOM_TEST_ALONE";
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+static IS_COUNTING: AtomicBool = AtomicBool::new(false);
+static HELD: AtomicIsize = AtomicIsize::new(0);
+static LARGEST: AtomicUsize = AtomicUsize::new(0);
+
+fn count(layout: Layout, sign: isize) {
+    if IS_COUNTING.load(Relaxed) {
+        HELD.fetch_add(sign * layout.size() as isize, Relaxed);
+        LARGEST.fetch_max(layout.size(), Relaxed);
+    }
+}
+
+// SAFETY: each call goes to the system's allocator as it came.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        count(layout, 1);
+        // SAFETY: the caller's promises are those that it needs.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        count(layout, 1);
+        // SAFETY: as above.
+        unsafe { System.alloc_zeroed(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        count(layout, -1);
+        // SAFETY: as above.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+/// Runs the calling test again in a process of its own, and `body` there.
+fn alone(body: impl FnOnce()) {
+    static IS_ALONE: LazyLock<bool> = LazyLock::new(|| std::env::var_os(ALONE).is_some());
+    if *IS_ALONE {
+        return body();
+    }
+    let (program, test) = (std::env::current_exe().unwrap(), std::thread::current().name().unwrap().to_string());
+    let output = Command::new(program).args(["--exact", &test]).env(ALONE, "1").output().unwrap();
+    let log = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success() && log.contains("1 passed"), "{log}");
+}
+
+/// How many more bytes are held after `work`, and the most that it allocated at once.
+fn measure(work: impl FnOnce()) -> (isize, usize) {
+    HELD.store(0, Relaxed);
+    LARGEST.store(0, Relaxed);
+    IS_COUNTING.store(true, Relaxed);
+    work();
+    IS_COUNTING.store(false, Relaxed);
+    (HELD.load(Relaxed), LARGEST.load(Relaxed))
+}
+
+/// A training step on a square batch, with a part that no GPU can take.
+fn step(side: usize) -> Graph {
+    let weight = Parameter::new("weight", Tensor::normal([side; 2], 0.1, 0).unwrap());
+    function([&[side, side]], |[x]| {
+        let (t, own) = (x.tracer(), x.tracer().parameter(&weight));
+        let y = x.matmul(own).softmax(1);
+        t.update(&weight, own - grad((y * x).sum(..), own) * 0.01);
+        (y.cast(F64) * 2.0).cast(F32)
+    })
+}
+
+#[test]
+fn a_warm_run_on_the_cpu_allocates_no_tensor() {
+    alone(|| {
+        for numerics in [Numerics::default(), Numerics::Exact] {
+            let (graph, device) = (step(256), cpu().threads(2).open().unwrap());
+            let (program, inputs) = (graph.compile(&device, numerics).unwrap(), normal(&graph));
+            // As in a loop that keeps each result until it has the next.
+            let mut last = None;
+            let mut run = |count| (0..count).for_each(|_| last = Some(program.run(named(&graph, &inputs)).unwrap()));
+            run(3);
+            let (_, largest) = measure(|| run(10));
+            assert!(largest < 4096, "{largest} bytes at once, where a tensor has {}", 256 * 256 * 4);
+        }
+    });
+}
+
+#[test]
+fn memory_is_flat_over_ten_thousand_runs() {
+    alone(|| {
+        for builder in [eager(), cpu()] {
+            let (graph, device) = (step(4), builder.open().unwrap());
+            let (program, inputs) = (graph.compile(&device, Numerics::default()).unwrap(), normal(&graph));
+            let run = |count| {
+                (0..count).for_each(|_| program.run(named(&graph, &inputs)).unwrap().download().unwrap());
+                device.wait().unwrap();
+            };
+            run(100);
+            let buffers = device.counters().allocations;
+            let (grown, _) = measure(|| run(10_000));
+            assert!(grown < 10_000, "{grown} bytes more on {device}");
+            assert_eq!(device.counters().allocations, buffers);
+        }
+    });
+}
