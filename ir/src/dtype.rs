@@ -37,6 +37,7 @@ impl DType {
     };
 
     /// Bytes in one element.
+    #[inline]
     pub fn size(self) -> usize {
         match self {
             DType::F64 | DType::I64 => 8,

@@ -172,6 +172,7 @@ impl Binary {
 
 impl Reduction {
     /// The op that combines two values.
+    #[inline]
     pub fn binary(self) -> Binary {
         match self {
             Reduction::Sum => Binary::Add,

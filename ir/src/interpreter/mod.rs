@@ -9,7 +9,7 @@ mod number;
 pub mod order;
 mod sums;
 
-pub use number::Number;
+pub use number::{Number, threefry};
 
 use crate::{Array, Binary, Compare, DType, Elementwise, Error, Graph, Op, Reduction, Scalar, Type, Unary};
 use smallvec::SmallVec;
@@ -74,7 +74,7 @@ pub fn apply(op: &Op, args: &[Array]) -> Result<Array, Error> {
         Op::Map(Elementwise::Select) => movement::select(&args[0], &args[1], &args[2]),
         Op::Map(Elementwise::Cast(_)) => args[0].cast(dtype),
         Op::Map(Elementwise::Threefry) => {
-            i64::write(ty, (0..).map(|at| number::threefry([0, 1, 2, 3].map(|arg| args[arg].view::<u32>()[at])).into()))
+            i64::write(ty, (0..).map(|at| threefry([0, 1, 2, 3].map(|arg| args[arg].view::<u32>()[at])).into()))
         }
         Op::Reshape(shape) => args[0].reshape(shape),
         Op::Transpose(order) => movement::transpose(&args[0], order),

@@ -22,6 +22,7 @@ pub trait Number: Copy + PartialOrd + Default + 'static {
     fn fused(self, factor: Self, addend: Self) -> Self;
 
     /// A comparison.
+    #[inline(always)]
     fn compare(self, op: Compare, other: Self) -> bool {
         match op {
             Compare::Eq => self == other,
@@ -47,7 +48,9 @@ macro_rules! float {
             }
 
             fn write(ty: Type, values: impl Iterator<Item = Self>) -> Array {
-                let values = values.map(|x| if x.is_nan() { <$float>::from_bits($nan) } else { x });
+                // Given a NaN that it can see, the compiler may keep the one that an instruction makes.
+                let nan = std::hint::black_box(<$float>::from_bits($nan));
+                let values = values.map(|x| if x.is_nan() { nan } else { x });
                 let single = |x: Self| if x.is_nan() { f32::from_bits(0x7fc0_0000) } else { x as f32 };
                 let dtype = ty.dtype;
                 let half = |x: Self| Scalar::float(dtype, x.into()).to_f64() as Self;
@@ -63,7 +66,7 @@ macro_rules! float {
                 scalar.to_f64() as Self
             }
 
-            #[inline]
+            #[inline(always)]
             fn unary(self, op: Unary) -> Self {
                 type M = Libm<$float>;
                 let x = self;
@@ -101,7 +104,7 @@ macro_rules! float {
                 }
             }
 
-            #[inline]
+            #[inline(always)]
             fn binary(self, op: Binary, b: Self, _: DType) -> Self {
                 let a = self;
                 match op {
@@ -153,7 +156,7 @@ impl Number for i64 {
         scalar.to_i64()
     }
 
-    #[inline]
+    #[inline(always)]
     fn unary(self, op: Unary) -> i64 {
         match op {
             Unary::Neg => self.wrapping_neg(),
@@ -165,7 +168,7 @@ impl Number for i64 {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn binary(self, op: Binary, b: i64, dtype: DType) -> i64 {
         let a = self;
         let within_width = (0..8 * dtype.size() as i64).contains(&b);
@@ -198,7 +201,8 @@ impl Number for i64 {
 }
 
 /// Threefry-2x32 with 20 rounds (Salmon et al., 2011), its two words XORed.
-pub(super) fn threefry([key0, key1, counter0, counter1]: [u32; 4]) -> u32 {
+#[inline(always)]
+pub fn threefry([key0, key1, counter0, counter1]: [u32; 4]) -> u32 {
     const ROTATIONS: [[u32; 4]; 2] = [[13, 15, 26, 6], [17, 29, 16, 24]];
     let keys = [key0, key1, key0 ^ key1 ^ 0x1bd1_1bda];
     let (mut x, mut y) = (counter0.wrapping_add(key0), counter1.wrapping_add(key1));

@@ -1,44 +1,92 @@
-//! The CPU backend. It has no kernels yet, and declines every region.
+//! The CPU backend: regions as SIMD kernels on a rayon pool.
+//!
+//! `lower` turns a region into a few stages. Each is a loop nest that reads memory through strided views and does
+//! its elementwise work on a `tape`, a tile at a time. Threads never share a sum in a way that changes its order.
 
-use gradloom_ir::Graph;
-use std::fmt;
+mod attention;
+mod element;
+mod elementwise;
+mod functions;
+mod layout;
+mod lower;
+mod memory;
+mod product;
+mod reduce;
+mod scattered;
+mod simd;
+mod stage;
+mod tape;
+mod vector;
 
+pub use memory::Scratch;
+pub use simd::Simd;
+
+use gradloom_ir::{Graph, Op};
+use memory::{Buffer, View};
+use stage::Stages;
+
+/// The declared error of a routine that need not be exact, as a share of each op's natural scale.
 pub const ERROR: f64 = 5e-6;
 
-#[derive(Clone, Copy, Debug)]
-pub struct Simd;
+/// The flops and bytes together under which waking a thread costs more than it saves.
+const SHARED_WORK: f64 = 3e5;
 
-#[derive(Default)]
-pub struct Scratch;
-
-pub enum Routine {}
-
-impl Simd {
-    pub fn available() -> Vec<Simd> {
-        vec![Simd::best()]
-    }
-
-    pub fn best() -> Simd {
-        Simd
-    }
+/// What the kernels of a routine may use.
+#[derive(Clone, Copy)]
+struct Setting {
+    simd: Simd,
+    is_exact: bool,
 }
 
-impl fmt::Display for Simd {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("scalar")
-    }
+/// A region, compiled.
+pub struct Routine {
+    stages: Stages,
+    /// The bytes of each input, and then of each output.
+    sizes: Vec<usize>,
+    is_serial: bool,
 }
 
 impl Routine {
-    pub fn new(_: &Graph, _: bool, _: Simd) -> Result<Routine, String> {
-        Err("it is not built".into())
+    /// Compiles `region`, or says why not. With `is_exact` the routine gives the reference's bits.
+    pub fn new(region: &Graph, is_exact: bool, simd: Simd) -> Result<Routine, String> {
+        let is_foreign = |op: &&Op| {
+            matches!(op, Op::Scatter(..) | Op::CumSum(_) | Op::ArgSort { .. } | Op::Parameter(..) | Op::Pullback(_))
+        };
+        if let Some(op) = region.nodes.iter().map(|node| &node.op).find(is_foreign) {
+            return Err(format!("it has no kernel for {}", op.name()));
+        }
+        let inputs = || region.inputs().map(|(.., ty)| ty);
+        let views = inputs().enumerate().map(|(position, ty)| View::dense(Buffer::Input(position), ty));
+        let stages = lower::lower(region, views.collect(), Setting { simd, is_exact });
+        let outputs = region.outputs.iter().map(|output| &region[output.value].ty);
+        let sizes: Vec<usize> = inputs().chain(outputs).map(|ty| ty.bytes()).collect();
+        let is_serial = region.total_flops() + (sizes.iter().sum::<usize>() as f64) < SHARED_WORK;
+        Ok(Routine { stages, sizes, is_serial })
     }
 
+    /// Whether it is so small that it runs on the calling thread alone, and needs no pool.
     pub fn is_serial(&self) -> bool {
-        match *self {}
+        self.is_serial
     }
 
-    pub fn run(&self, _: &[&[u8]], _: &mut [&mut [u8]], _: &mut Scratch) {
-        match *self {}
+    /// The scratch memory that a run on so many threads takes.
+    pub fn scratch_bytes(&self, threads: usize) -> usize {
+        self.stages.scratch_bytes(if self.is_serial { 1 } else { threads })
+    }
+
+    /// Overwrites `outputs`, on the caller's rayon pool. It allocates only if `scratch` has to grow.
+    ///
+    /// Tensors are dense, and aligned for their dtypes.
+    pub fn run(&self, inputs: &[&[u8]], outputs: &mut [&mut [u8]], scratch: &mut Scratch) {
+        let sizes = inputs.iter().map(|input| input.len()).chain(outputs.iter().map(|output| output.len()));
+        assert!(sizes.eq(self.sizes.iter().copied()), "a routine gets tensors of its region's types");
+        let threads = if self.is_serial { 1 } else { rayon::current_num_threads() };
+        self.stages.run(inputs, outputs, scratch.bytes(self.scratch_bytes(threads)), threads);
+    }
+}
+
+impl std::fmt::Debug for Routine {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Routine").finish_non_exhaustive()
     }
 }

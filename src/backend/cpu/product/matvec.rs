@@ -1,0 +1,181 @@
+//! Products with so few rows that reading the right operand is all the work. It is read once, where it lies.
+
+use super::{Part, Product};
+use crate::backend::cpu::element::{Element, Wide};
+use crate::backend::cpu::memory::{Memory, carve, carved};
+use crate::backend::cpu::reduce::{merged_levels, stack_height, tree};
+use crate::backend::cpu::simd::Job;
+use crate::backend::cpu::stage::{Crew, Stage, TASK, piece, pieces};
+use crate::backend::cpu::tape::TILE;
+use crate::backend::cpu::vector::{MOST_LANES, Vector, prefetch};
+use bytemuck::{cast_slice, cast_slice_mut};
+use gradloom_ir::interpreter::Number;
+use gradloom_ir::interpreter::order::BLOCK;
+
+/// How many vectors are in flight together.
+const STREAMS: usize = 4;
+/// The bytes by which prefetches lead loads.
+const LEAD: usize = 4096;
+
+pub struct Matvec(pub Product);
+
+impl Matvec {
+    /// With more rows than this, packing pays.
+    pub const MOST_ROWS: usize = 2;
+
+    /// Lanes that share a column's depth add it up in another order than the reference's.
+    pub fn suits(product: &Product) -> bool {
+        let Product { left, right, setting, .. } = product;
+        let is_readable = right.lines.is_dense() && right.lines.elements() >= MOST_LANES;
+        left.lines.elements() <= Matvec::MOST_ROWS
+            && left.is_ready()
+            && (is_readable || (right.depth.is_dense() && !setting.is_exact))
+    }
+
+    /// The bytes of the stack of sums, and of the epilogue.
+    fn parts(&self) -> [usize; 2] {
+        let [_, _, columns, depth] = self.0.sizes();
+        let levels = stack_height(depth.div_ceil(BLOCK)) + 1;
+        [levels * columns.min(TILE) * self.0.dtype().size(), self.0.epilogue.scratch_bytes()]
+    }
+}
+
+impl Stage for Matvec {
+    fn scratch_bytes(&self) -> usize {
+        carved(&self.parts())
+    }
+
+    fn run(&self, memory: &Memory<'_>, crew: Crew<'_>) {
+        let (product, [batches, rows, columns, depth]) = (&self.0, self.0.sizes());
+        let is_along_depth = product.right.depth.is_dense() && !product.setting.is_exact;
+        let parts = columns.div_ceil(TILE).next_multiple_of(crew.threads.div_ceil(batches));
+        let width = if is_along_depth { 4 * TASK / depth } else { columns.div_ceil(parts) };
+        let width = width.next_multiple_of(MOST_LANES).clamp(MOST_LANES, TILE);
+        let across = columns.div_ceil(width);
+        crew.share(batches * across, &|task, scratch| {
+            let [sums, scratch] = carve(scratch, self.parts());
+            for row in 0..rows {
+                let part =
+                    Part { batch: task / across, rows: row..row + 1, columns: piece(columns, width, task % across) };
+                let job = Row { product, part: &part, memory, sums, is_along_depth };
+                product.setting.simd.dispatch(product.right.dtype, job);
+                // SAFETY: each task has columns of its own.
+                unsafe { product.finish(&part, (sums, sums.len()), memory, scratch) };
+            }
+        });
+    }
+}
+
+/// Leaves the sums of one row's `part` at the front of `sums`.
+struct Row<'r> {
+    product: &'r Product,
+    part: &'r Part,
+    memory: &'r Memory<'r>,
+    sums: &'r mut [u8],
+    is_along_depth: bool,
+}
+
+impl Job for Row<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    unsafe fn run<T: Element, V: Vector<T::Wide>>(self) {
+        let (Product { left, right, .. }, Part { batch, rows, columns }) = (self.product, self.part);
+        let (depth, width) = (left.depth.elements(), columns.len());
+        let start = left.batch.offset(*batch) + left.lines.offset(rows.start) + left.depth.start;
+        let factors: &[T::Wide] = &cast_slice(self.memory.read(&left.buffer))[start as usize..][..depth];
+        let (matrix, start): (&[T], _) = (cast_slice(self.memory.read(&right.buffer)), right.batch.offset(*batch));
+        let sums: &mut [T::Wide] = cast_slice_mut(self.sums);
+        if self.is_along_depth {
+            for (sum, column) in sums.iter_mut().zip(columns.clone()) {
+                let terms = &matrix[(start + right.lines.offset(column) + right.depth.start) as usize..][..depth];
+                // Each lane's chain is as long as one of the reference's.
+                let size = BLOCK * STREAMS * V::LANES;
+                *sum = tree(
+                    depth.div_ceil(size),
+                    #[inline(always)]
+                    // SAFETY: the caller vouches for the instructions.
+                    |at| unsafe { dot::<T, V>(&factors[piece(depth, size, at)], &terms[piece(depth, size, at)]) },
+                    Wide::plus,
+                );
+            }
+            return;
+        }
+        let (start, mut table) = (start + right.lines.offset(columns.start), [0; BLOCK]);
+        for (which, block) in pieces(0..depth, BLOCK).enumerate() {
+            let levels = merged_levels(which, depth.div_ceil(BLOCK));
+            let own = &mut sums[levels.end * width..][..width];
+            own.fill(Default::default());
+            let line = |offset: isize| &matrix[(start + offset) as usize..][..width];
+            let (factors, last_factors) = factors[block.clone()].as_chunks::<STREAMS>();
+            let (offsets, last_offsets) = right.depth.offsets(block, &mut table).as_chunks::<STREAMS>();
+            for (&factors, offsets) in factors.iter().zip(offsets) {
+                // SAFETY: the same.
+                unsafe { add_lines::<T, V, STREAMS>(own, factors, offsets.map(line)) };
+            }
+            for (&factor, &offset) in last_factors.iter().zip(last_offsets) {
+                // SAFETY: the same.
+                unsafe { add_lines::<T, V, 1>(own, [factor], [line(offset)]) };
+            }
+            for level in levels.rev() {
+                let (lower, upper) = sums[level * width..][..2 * width].split_at_mut(width);
+                lower.iter_mut().zip(upper).for_each(|(lower, upper)| *lower = lower.plus(*upper));
+            }
+        }
+    }
+}
+
+/// Continues each column's chain with a multiple of each line in turn.
+///
+/// # Safety
+/// The processor has `V`'s instructions, and the lines are as long as `sums`.
+#[inline(always)]
+unsafe fn add_lines<T: Element, V: Vector<T::Wide>, const LINES: usize>(
+    sums: &mut [T::Wide],
+    factors: [T::Wide; LINES],
+    lines: [&[T]; LINES],
+) {
+    let whole = sums.len() / V::LANES * V::LANES;
+    // The next lines are likely to be as far on again.
+    let ahead = lines[1 % LINES].as_ptr().addr().wrapping_sub(lines[0].as_ptr().addr()).wrapping_mul(LINES);
+    for at in (0..whole).step_by(V::LANES) {
+        // SAFETY: the caller's promise, and a whole vector lies at `at`.
+        unsafe {
+            let mut sum = V::load(sums.as_ptr().add(at));
+            for line in 0..LINES {
+                prefetch(lines[line].as_ptr().add(at).wrapping_byte_add(ahead));
+                sum = V::splat(factors[line]).fused(V::load(lines[line].as_ptr().add(at)), sum);
+            }
+            sum.store(sums.as_mut_ptr().add(at));
+        }
+    }
+    for at in whole..sums.len() {
+        for line in 0..LINES {
+            sums[at] = factors[line].fused(lines[line][at].widen(), sums[at]);
+        }
+    }
+}
+
+/// # Safety
+/// The processor has `V`'s instructions.
+#[inline(always)]
+unsafe fn dot<T: Element, V: Vector<T::Wide>>(factors: &[T::Wide], terms: &[T]) -> T::Wide {
+    let (factors, terms) = (factors.chunks_exact(STREAMS * V::LANES), terms.chunks_exact(STREAMS * V::LANES));
+    let (mut rest, mut lanes) = (T::Wide::default(), [T::Wide::default(); MOST_LANES]);
+    for (factor, term) in factors.remainder().iter().zip(terms.remainder()) {
+        rest = factor.fused(term.widen(), rest);
+    }
+    // SAFETY: the caller's promise, and each chunk holds a vector for each stream.
+    unsafe {
+        let mut sums = [V::splat(Default::default()); STREAMS];
+        for (factors, terms) in factors.zip(terms) {
+            for (stream, sum) in sums.iter_mut().enumerate() {
+                let (factors, terms) = (factors.as_ptr().add(stream * V::LANES), terms.as_ptr().add(stream * V::LANES));
+                prefetch(terms.wrapping_byte_add(LEAD));
+                *sum = V::load(factors).fused(V::load(terms), *sum);
+            }
+        }
+        sums[0].add(sums[1]).add(sums[2].add(sums[3])).store(lanes.as_mut_ptr());
+    }
+    lanes[..V::LANES].iter().fold(rest, |sum, &lane| sum.plus(lane))
+}

@@ -1,0 +1,81 @@
+//! Dots, as batched matrix products of strided views. A convolution is one whose operand is a view of windows.
+
+mod gemm;
+mod matvec;
+mod pack;
+mod tile;
+
+pub use gemm::Gemm;
+pub use matvec::Matvec;
+
+use super::Setting;
+use super::element::wide;
+use super::layout::Layout;
+use super::memory::{Buffer, Memory};
+use super::tape::{TILE, Tape, Tile};
+use gradloom_ir::DType;
+use std::ops::Range;
+
+/// The most rows that are finished together. It is whole tiles, and whole vectors.
+const GROUP: usize = 48;
+
+/// An operand. An element's offset is the sum of those of its batch, its line and its depth.
+pub struct Matrix {
+    pub buffer: Buffer,
+    /// It may be a half type, which widens as it is read.
+    pub dtype: DType,
+    pub batch: Layout,
+    /// The left operand's rows, or the right one's columns.
+    pub lines: Layout,
+    pub depth: Layout,
+}
+
+impl Matrix {
+    /// Whether each line can be read where it lies.
+    fn is_ready(&self) -> bool {
+        self.dtype == wide(self.dtype) && self.depth.is_dense()
+    }
+}
+
+pub struct Product {
+    pub left: Matrix,
+    pub right: Matrix,
+    /// The position in the result of each batch, and that of each row in it. Columns are neighbours.
+    pub result: [Layout; 2],
+    pub epilogue: Tape,
+    pub setting: Setting,
+}
+
+impl Product {
+    /// Batches, rows, columns and depth.
+    fn sizes(&self) -> [usize; 4] {
+        [&self.left.batch, &self.left.lines, &self.right.lines, &self.left.depth].map(Layout::elements)
+    }
+
+    /// The dtype of the sums.
+    fn dtype(&self) -> DType {
+        wide(self.left.dtype)
+    }
+
+    /// Runs the epilogue on the `sums` of a group of rows, which are `pitch` bytes apart.
+    ///
+    /// # Safety
+    /// That part of the result belongs to the calling task alone.
+    unsafe fn finish(&self, part: &Part, (sums, pitch): (&[u8], usize), memory: &Memory<'_>, scratch: &mut [u8]) {
+        let first = self.result[0].offset(part.batch) + part.columns.start as isize;
+        let mut offsets = [0; GROUP];
+        self.result[1].offsets(part.rows.clone(), &mut offsets);
+        let (starts, length) = (offsets.map(|offset| (first + offset) as usize), part.columns.len());
+        for (starts, sums) in starts[..part.rows.len()].chunks(TILE / length).zip(sums.chunks(TILE / length * pitch)) {
+            // SAFETY: the caller's promise.
+            unsafe { self.epilogue.run(Tile { starts, length, seed: (sums, pitch) }, memory, scratch) };
+        }
+    }
+}
+
+/// A rectangle of one batch's result.
+struct Part {
+    batch: usize,
+    rows: Range<usize>,
+    columns: Range<usize>,
+}

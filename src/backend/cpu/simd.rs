@@ -1,0 +1,144 @@
+//! The instruction sets, and running code that is compiled for the one that was chosen.
+
+use super::element::Element;
+use super::vector::Vector;
+use gradloom_ir::DType;
+use half::{bf16, f16};
+use std::fmt;
+use std::str::FromStr;
+
+/// A level of SIMD instructions that this machine has. It prints as, and parses from, `avx512`, `avx2`, `neon` or
+/// `portable`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Simd(Level);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Level {
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
+    Portable,
+}
+
+/// A kernel that is written in vectors. Its `run` must be `#[inline(always)]`, to be compiled for each level.
+pub(super) trait Job {
+    type Output;
+
+    /// Runs on elements that are stored as `T`.
+    ///
+    /// # Safety
+    /// The processor has `V`'s instructions.
+    unsafe fn run<T: Element, V: Vector<T::Wide>>(self) -> Self::Output;
+}
+
+impl Simd {
+    /// This machine's levels, best first. The last is `portable`.
+    pub fn available() -> Vec<Simd> {
+        #[cfg(target_arch = "x86_64")]
+        let has_avx2 =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        let levels = [
+            #[cfg(target_arch = "x86_64")]
+            (has_avx2
+                && is_x86_feature_detected!("avx512f")
+                && is_x86_feature_detected!("avx512bw")
+                && is_x86_feature_detected!("avx512dq")
+                && is_x86_feature_detected!("avx512vl"))
+            .then_some(Level::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            has_avx2.then_some(Level::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            std::arch::is_aarch64_feature_detected!("neon").then_some(Level::Neon),
+            Some(Level::Portable),
+        ];
+        levels.into_iter().flatten().map(Simd).collect()
+    }
+
+    /// This machine's best level.
+    pub fn best() -> Simd {
+        Simd::available()[0]
+    }
+
+    /// Runs plain loops, which the compiler vectorises for this level if `work` is `#[inline(always)]`.
+    #[inline]
+    pub(super) fn run<R>(self, work: impl FnOnce() -> R) -> R {
+        match self.0 {
+            // SAFETY: a `Simd` holds only a level that was detected.
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 => unsafe { avx512(work) },
+            // SAFETY: the same.
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 => unsafe { avx2(work) },
+            _ => work(),
+        }
+    }
+
+    /// Runs `job` on floats of `dtype`, or on i64.
+    pub(super) fn dispatch<J: Job>(self, dtype: DType, job: J) -> J::Output {
+        match dtype {
+            DType::F32 => self.in_f32::<f32, J>(job),
+            DType::F16 => self.in_f32::<f16, J>(job),
+            DType::BF16 => self.in_f32::<bf16, J>(job),
+            DType::F64 => self.run(
+                #[inline(always)]
+                // SAFETY: arrays need no instructions of their own.
+                || unsafe { job.run::<f64, [f64; 4]>() },
+            ),
+            // SAFETY: the same.
+            _ => unsafe { job.run::<i64, [i64; 4]>() },
+        }
+    }
+
+    fn in_f32<T: Element<Wide = f32>, J: Job>(self, job: J) -> J::Output {
+        // SAFETY: a `Simd` holds only a level that was detected.
+        unsafe {
+            match self.0 {
+                #[cfg(target_arch = "x86_64")]
+                Level::Avx512 => avx512(
+                    #[inline(always)]
+                    || job.run::<T, std::arch::x86_64::__m512>(),
+                ),
+                #[cfg(target_arch = "x86_64")]
+                Level::Avx2 => avx2(
+                    #[inline(always)]
+                    || job.run::<T, std::arch::x86_64::__m256>(),
+                ),
+                #[cfg(target_arch = "aarch64")]
+                Level::Neon => job.run::<T, std::arch::aarch64::float32x4_t>(),
+                Level::Portable => job.run::<T, [f32; 4]>(),
+            }
+        }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")]
+fn avx512<R>(work: impl FnOnce() -> R) -> R {
+    work()
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn avx2<R>(work: impl FnOnce() -> R) -> R {
+    work()
+}
+
+impl fmt::Display for Simd {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{:?}", self.0).to_lowercase())
+    }
+}
+
+impl FromStr for Simd {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Simd, String> {
+        Simd::available().into_iter().find(|simd| simd.to_string() == name).ok_or_else(|| {
+            let names = Vec::from_iter(Simd::available().iter().map(Simd::to_string));
+            format!("`{name}` is not among this machine's SIMD levels: {}", names.join(", "))
+        })
+    }
+}

@@ -1,0 +1,196 @@
+//! Fused elementwise work, as steps that each handle a whole tile.
+//!
+//! A tile is large enough that choosing a step's loop costs little, and small enough that the values between steps
+//! stay in the nearest cache.
+
+use super::element::{cast, wide, with_type};
+use super::memory::{LINE, Memory, View};
+use super::stage::{Crew, Stage, TASK, pieces};
+use super::{Setting, elementwise, reduce};
+use bytemuck::{cast_slice, cast_slice_mut};
+use gradloom_ir::{DType, Elementwise, Reduction};
+use smallvec::SmallVec;
+use std::ops::Range;
+
+/// The elements in a tile, unless one row has more.
+pub const TILE: usize = 1024;
+
+#[derive(Clone)]
+pub enum Action {
+    Load(View),
+    /// The values that the stage has computed for the tile.
+    Seed,
+    /// Each element's position.
+    Iota,
+    Map(Elementwise),
+    /// One value from each row.
+    Reduce(Reduction),
+    /// One value along each row.
+    Spread,
+    Store(View),
+}
+
+#[derive(Clone)]
+pub struct Step {
+    pub action: Action,
+    /// Earlier steps.
+    pub args: SmallVec<[usize; 4]>,
+    pub dtype: DType,
+    /// Its elements in each row. A tape without reductions has rows of one.
+    pub columns: usize,
+}
+
+/// The rows that a tape works on at once: `length` of them from each of `starts`.
+#[derive(Clone, Copy)]
+pub struct Tile<'t> {
+    pub starts: &'t [usize],
+    pub length: usize,
+    /// What [`Action::Seed`] reads, and the bytes from one start's values to the next's.
+    pub seed: (&'t [u8], usize),
+}
+
+impl<'t> Tile<'t> {
+    pub fn unseeded(starts: &'t [usize], length: usize) -> Tile<'t> {
+        Tile { starts, length, seed: (&[], 0) }
+    }
+
+    fn runs(self, step: &Step) -> impl Iterator<Item = Range<usize>> {
+        self.starts.iter().map(move |start| start * step.columns..(start + self.length) * step.columns)
+    }
+
+    fn run_bytes(self, step: &Step) -> usize {
+        self.length * step.columns * step.dtype.size()
+    }
+
+    /// A step's values, if they lie in memory as they would in a register.
+    fn in_place<'m>(self, step: &'m Step, memory: &'m Memory<'_>) -> Option<&'m [u8]> {
+        match (&step.action, self.starts) {
+            (Action::Load(view), [_]) if view.layout.is_dense() => Some(memory.slice(view, self.runs(step).next()?)),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Tape {
+    steps: Vec<Step>,
+    /// Where each step's result starts in the scratch memory.
+    registers: Vec<usize>,
+    register_bytes: usize,
+    /// The most rows in a tile.
+    pub rows: usize,
+    setting: Setting,
+}
+
+impl Tape {
+    /// Gives each step a register, which is free again after its last reader.
+    pub fn new(steps: Vec<Step>, setting: Setting) -> Tape {
+        let rows = (TILE / steps.iter().map(|step| step.columns).max().unwrap_or(1)).max(1);
+        let largest = steps.iter().map(|step| rows * step.columns * step.dtype.size()).max().unwrap_or(0);
+        let register_bytes = largest.next_multiple_of(LINE);
+        let mut last_readers = Vec::from_iter(0..steps.len());
+        for (at, step) in steps.iter().enumerate() {
+            step.args.iter().for_each(|&arg| last_readers[arg] = at);
+        }
+        let mut holders: Vec<usize> = Vec::new();
+        let assign = |at: usize| {
+            let free = holders.iter().position(|&holder| last_readers[holder] < at).unwrap_or(holders.len());
+            holders.resize(holders.len().max(free + 1), at);
+            holders[free] = at;
+            free * register_bytes
+        };
+        Tape { registers: (0..steps.len()).map(assign).collect(), steps, register_bytes, rows, setting }
+    }
+
+    pub fn scratch_bytes(&self) -> usize {
+        self.registers.iter().max().map_or(0, |last| last + self.register_bytes)
+    }
+
+    /// Takes the steps on a tile, and gives the last one's values.
+    ///
+    /// # Safety
+    /// If the tape stores, the tile belongs to the calling task alone.
+    pub unsafe fn run<'m>(&'m self, tile: Tile<'_>, memory: &'m Memory<'_>, scratch: &'m mut [u8]) -> &'m [u8] {
+        let bytes = |step: &Step| tile.starts.len() * tile.run_bytes(step);
+        for (step, &register) in self.steps.iter().zip(&self.registers) {
+            if tile.in_place(step, memory).is_some() {
+                continue;
+            }
+            let (before, rest) = scratch.split_at_mut(register);
+            let (result, after) = rest.split_at_mut(self.register_bytes);
+            let mut args: [&[u8]; 4] = [&[]; 4];
+            for (slot, &arg) in args.iter_mut().zip(&step.args) {
+                let (source, start) = (&self.steps[arg], self.registers[arg]);
+                let held =
+                    start.checked_sub(register + result.len()).map_or_else(|| &before[start..], |at| &after[at..]);
+                *slot = tile.in_place(source, memory).unwrap_or(&held[..bytes(source)]);
+            }
+            // SAFETY: the caller's promise.
+            unsafe { self.take(step, tile, memory, args, &mut result[..bytes(step)]) };
+        }
+        let (last, register) = (&self.steps[self.steps.len() - 1], self.registers[self.steps.len() - 1]);
+        tile.in_place(last, memory).unwrap_or(&scratch[register..][..bytes(last)])
+    }
+
+    /// # Safety
+    /// That of `run`.
+    unsafe fn take(&self, step: &Step, tile: Tile<'_>, memory: &Memory<'_>, args: [&[u8]; 4], result: &mut [u8]) {
+        let (dtype, run_bytes, source) = (step.dtype, tile.run_bytes(step), || &self.steps[step.args[0]]);
+        match step.action {
+            Action::Load(ref view) => {
+                tile.runs(step).zip(result.chunks_mut(run_bytes)).for_each(|(run, to)| memory.load(view, run, to));
+            }
+            Action::Seed => {
+                for (to, from) in result.chunks_mut(run_bytes).zip(tile.seed.0.chunks(tile.seed.1)) {
+                    // A cast to the same dtype makes NaNs canonical.
+                    if dtype == wide(dtype) {
+                        cast(dtype, dtype, from, to)
+                    } else {
+                        to.copy_from_slice(&from[..run_bytes])
+                    }
+                }
+            }
+            Action::Iota => {
+                for (run, to) in tile.runs(step).zip(result.chunks_mut(run_bytes)) {
+                    cast_slice_mut(to).iter_mut().zip(run).for_each(|(slot, position)| *slot = position as i32);
+                }
+            }
+            Action::Map(op) => elementwise::map(self.setting, op, [source().dtype, dtype], args, result),
+            Action::Reduce(reduction) => {
+                reduce::rows(self.setting.simd, reduction, dtype, source().columns, args[0], result);
+            }
+            Action::Spread => with_type!(T = bits dtype, {
+                let rows = cast_slice_mut::<_, T>(result).chunks_mut(step.columns).zip(cast_slice(args[0]));
+                self.setting.simd.run(#[inline(always)] || rows.for_each(|(row, &value)| row.fill(value)))
+            }),
+            Action::Store(ref view) => {
+                for (run, values) in tile.runs(step).zip(args[0].chunks(run_bytes)) {
+                    // SAFETY: the caller's promise.
+                    unsafe { memory.store(view, run, values) };
+                }
+            }
+        }
+    }
+}
+
+/// The stage of maps and row kernels: a tape over so many rows.
+pub struct Sweep {
+    pub tape: Tape,
+    pub rows: usize,
+}
+
+impl Stage for Sweep {
+    fn scratch_bytes(&self) -> usize {
+        self.tape.scratch_bytes()
+    }
+
+    fn run(&self, memory: &Memory<'_>, crew: Crew<'_>) {
+        let share = (self.tape.rows * (TASK / TILE)).min(self.rows.div_ceil(crew.threads).max(self.tape.rows * 8));
+        crew.share_pieces(self.rows, share, &|rows, scratch| {
+            for rows in pieces(rows, self.tape.rows) {
+                // SAFETY: each task has rows of its own.
+                unsafe { self.tape.run(Tile::unseeded(&[rows.start], rows.len()), memory, scratch) };
+            }
+        });
+    }
+}

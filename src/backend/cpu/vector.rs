@@ -1,0 +1,161 @@
+//! The few operations on registers that products need, for each instruction set.
+
+use super::element::{Element, Wide};
+use std::array::from_fn;
+
+/// The most lanes in any vector.
+pub const MOST_LANES: usize = 16;
+
+/// A register of numbers.
+///
+/// # Safety
+/// Every method needs the processor to have the type's instructions, and a pointer to be valid for `LANES` elements.
+pub trait Vector<N: Wide>: Copy {
+    const LANES: usize;
+    /// How many vectors wide a tile of sums is, so that it fills the registers: two or four.
+    const ACROSS: usize;
+
+    unsafe fn splat(x: N) -> Self;
+    /// Widens as it loads.
+    unsafe fn load<T: Element<Wide = N>>(from: *const T) -> Self;
+    unsafe fn store(self, to: *mut N);
+    unsafe fn add(self, other: Self) -> Self;
+    /// `self * factor + addend`, rounded once.
+    unsafe fn fused(self, factor: Self, addend: Self) -> Self;
+    /// The lanes of both in turn.
+    unsafe fn interleave(self, other: Self) -> [Self; 2];
+}
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T) {
+    // SAFETY: every x86-64 processor has the instruction, and it never faults.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    let _ = address;
+}
+
+/// Implements [`Vector`] with one expression for each method.
+macro_rules! vector {
+    (
+        impl$(<$generic:ident>)? for $vector:ty: [$number:ty; $lanes:literal] across $across:literal;
+        splat($x:ident) $splat:expr;
+        load($from:ident: $element:ident) $load:expr;
+        store($value:ident, $to:ident) $store:expr;
+        ($a:ident, $b:ident, $c:ident) add $add:expr; fused $fused:expr; interleave $interleave:expr;
+    ) => {
+        #[allow(unsafe_op_in_unsafe_fn, reason = "each body needs just what the trait asks of its caller")]
+        impl$(<$generic: Wide>)? Vector<$number> for $vector {
+            const LANES: usize = $lanes;
+            const ACROSS: usize = $across;
+
+            #[inline(always)]
+            unsafe fn splat($x: $number) -> Self {
+                $splat
+            }
+
+            #[inline(always)]
+            unsafe fn load<$element: Element<Wide = $number>>($from: *const $element) -> Self {
+                $load
+            }
+
+            #[inline(always)]
+            unsafe fn store(self, $to: *mut $number) {
+                let $value = self;
+                $store
+            }
+
+            #[inline(always)]
+            unsafe fn add(self, $b: Self) -> Self {
+                let $a = self;
+                $add
+            }
+
+            #[inline(always)]
+            unsafe fn fused(self, $b: Self, $c: Self) -> Self {
+                let $a = self;
+                $fused
+            }
+
+            #[inline(always)]
+            unsafe fn interleave(self, $b: Self) -> [Self; 2] {
+                let $a = self;
+                $interleave
+            }
+        }
+    };
+}
+
+vector! {
+    impl<N> for [N; 4]: [N; 4] across 2;
+    splat(x) [x; 4];
+    load(from: T) from.cast::<[T; 4]>().read().map(T::widen);
+    store(value, to) to.cast::<Self>().write(value);
+    (a, b, c)
+    add from_fn(|lane| a[lane].plus(b[lane]));
+    fused [a[0].fused(b[0], c[0]), a[1].fused(b[1], c[1]), a[2].fused(b[2], c[2]), a[3].fused(b[3], c[3])];
+    interleave [[a[0], b[0], a[1], b[1]], [a[2], b[2], a[3], b[3]]];
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use super::{Element, Vector};
+    use gradloom_ir::DType::{BF16, F16};
+    use std::arch::x86_64::*;
+
+    vector! {
+        impl for __m512: [f32; 16] across 4;
+        splat(x) _mm512_set1_ps(x);
+        load(from: T) match T::DTYPE {
+            F16 => _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())),
+            BF16 => _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast())))),
+            _ => _mm512_loadu_ps(from.cast()),
+        };
+        store(value, to) _mm512_storeu_ps(to, value);
+        (a, b, c)
+        add _mm512_add_ps(a, b);
+        fused _mm512_fmadd_ps(a, b, c);
+        interleave {
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            [_mm512_permutex2var_ps(a, low, b), _mm512_permutex2var_ps(a, high, b)]
+        };
+    }
+
+    vector! {
+        impl for __m256: [f32; 8] across 2;
+        splat(x) _mm256_set1_ps(x);
+        load(from: T) match T::DTYPE {
+            F16 => _mm256_cvtph_ps(_mm_loadu_si128(from.cast())),
+            BF16 => _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())))),
+            _ => _mm256_loadu_ps(from.cast()),
+        };
+        store(value, to) _mm256_storeu_ps(to, value);
+        (a, b, c)
+        add _mm256_add_ps(a, b);
+        fused _mm256_fmadd_ps(a, b, c);
+        interleave {
+            let (low, high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+            [_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high)]
+        };
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+mod arm {
+    use super::{Element, Vector};
+    use std::arch::aarch64::*;
+
+    vector! {
+        impl for float32x4_t: [f32; 4] across 4;
+        splat(x) vdupq_n_f32(x);
+        load(from: T) vld1q_f32(<[f32; 4]>::load(from).as_ptr());
+        store(value, to) vst1q_f32(to, value);
+        (a, b, c)
+        add vaddq_f32(a, b);
+        fused vfmaq_f32(c, a, b);
+        interleave [vzip1q_f32(a, b), vzip2q_f32(a, b)];
+    }
+}
