@@ -45,7 +45,7 @@ impl Offer {
     pub fn new(region: &Region, in_place: &[(usize, usize)], setting: &Setting) -> Result<Offer> {
         let (formula, load) = (region.graph.formula(), Load::of(&region.graph));
         let accept = |link: &'static Link, code: Code, position: usize| {
-            let seconds = load.seconds(link.engine, code.shaders().len(), setting.threads);
+            let seconds = load.seconds(link.engine, &code, setting.threads);
             Acceptance { link, code, seconds, position }
         };
         let (mut passed, mut tentative, mut last, mut is_owed) = (Vec::new(), None, None, false);

@@ -1,5 +1,6 @@
 //! How long kernels and transfers take, in seconds. `gradloom sweep` prints these estimates beside measurements.
 
+use super::Code;
 use super::chain::Engine;
 use gradloom_ir::{Binary, Composite, Elementwise, Graph, Op, Unary};
 
@@ -59,15 +60,14 @@ impl Load {
         load
     }
 
-    /// The time on `engine`, in so many dispatches or on so many threads.
-    pub(super) fn seconds(&self, engine: Engine, dispatches: usize, threads: usize) -> f64 {
-        match engine {
-            Engine::Gpu(_) => dispatches as f64 * DISPATCH + self.at(GPU),
-            Engine::Cpu { is_exact } => {
-                let alone = self.at(if is_exact { EXACT_CPU } else { CPU });
-                CALL + alone.min(FORK + alone / (1.0 + SCALING * (threads - 1) as f64))
-            }
-            Engine::Reference => CALL + self.at(REFERENCE),
+    /// The time that `code` takes over it, which is `engine`'s.
+    pub(super) fn seconds(&self, engine: Engine, code: &Code, threads: usize) -> f64 {
+        let core = if engine == (Engine::Cpu { is_exact: true }) { EXACT_CPU } else { CPU };
+        match code {
+            Code::Shaders(lowered) => lowered.kernels.len() as f64 * DISPATCH + self.at(GPU),
+            Code::Routine(routine) if routine.is_serial() => CALL + self.at(core),
+            Code::Routine(_) => FORK + self.at(core) / (1.0 + SCALING * (threads - 1) as f64),
+            Code::Interpreter => CALL + self.at(REFERENCE),
         }
     }
 
