@@ -32,8 +32,20 @@ def layer_norm(rows: int, columns: int) -> Callable[[], Workload]:
     return on(lambda x, w, b: functional.layer_norm(x, w.shape, w, b), (rows, columns), (columns,), (columns,))
 
 
-def attention(*shape: int) -> Callable[[], Workload]:
-    return on(lambda q, k, v: functional.scaled_dot_product_attention(q, k, v, is_causal=True), shape, shape, shape)
+def depthwise(*shape: int) -> Callable[[], Workload]:
+    return on(partial(functional.conv2d, padding=1, groups=shape[1]), shape, (shape[1], 1, 3, 3))
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    return functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+
+
+def attention(*shape: int, dtype: torch.dtype = torch.float32) -> Callable[[], Workload]:
+    return on(attend, shape, shape, shape, dtype=dtype)
+
+
+def attention_gradients(*shape: int) -> Callable[[], Workload]:
+    return on(lambda q, k, v, cotangent: torch.func.vjp(attend, q, k, v)[1](cotangent)[0], shape, shape, shape, shape)
 
 
 def minilm(batch: int, length: int) -> Workload:
@@ -70,8 +82,11 @@ ROWS: dict[str, Callable[[], Workload]] = {
     "layernorm_131072x384": layer_norm(131072, 384),
     "layernorm_65535x1001": layer_norm(65535, 1001),
     "sum_columns_16384x4096": on(lambda x: x.sum(0), (16384, 4096)),
+    "depthwise_32x144x56x56": depthwise(32, 144, 56, 56),
     "attention_f32_8x12x1024x64": attention(8, 12, 1024, 64),
     "attention_f32_4x16x1001x80": attention(4, 16, 1001, 80),
+    "attention_f16_8x12x1024x64": attention(8, 12, 1024, 64, dtype=torch.float16),
+    "attention_gradients_8x12x1024x64": attention_gradients(8, 12, 1024, 64),
     "minilm_1x128": partial(minilm, 1, 128),
     "minilm_64x128": partial(minilm, 64, 128),
     "resnet18_32": partial(resnet18, 32),

@@ -7,7 +7,8 @@ pub struct Target {
     pub subgroup: Option<usize>,
     /// Whether shaders may use `f16`.
     pub f16: bool,
-    /// The side of the f16 matrices that the device multiplies into f32. Needs `f16`, and subgroups of one size.
+    /// The side of the f16 matrices that the device multiplies into f32. Needs `f16`, and subgroups of one size
+    /// with barriers of their own.
     pub matrix: Option<usize>,
     /// Whether a CPU emulates it. Its matrix units are then slow to compile for and to run, and good only for tests.
     pub is_software: bool,
@@ -59,7 +60,7 @@ impl Target {
         let mut capabilities = Capabilities::empty();
         capabilities.set(Capabilities::SUBGROUP, self.subgroup.is_some());
         capabilities.set(Capabilities::SHADER_FLOAT16, self.f16);
-        capabilities.set(Capabilities::COOPERATIVE_MATRIX, self.matrix.is_some());
+        capabilities.set(Capabilities::COOPERATIVE_MATRIX | Capabilities::SUBGROUP_BARRIER, self.matrix.is_some());
         capabilities
     }
 }

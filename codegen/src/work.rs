@@ -58,6 +58,12 @@ impl<'a> Work<'a> {
         self.graph.anchor().ok_or_else(|| Refusal::Unsupported("the region is only a map".into()))
     }
 
+    /// The side of a matrix, and the threads of the subgroup that holds it.
+    pub fn matrix_units(&self) -> Result<[usize; 2], Refusal> {
+        let units = self.job.target.matrix.zip(self.job.target.subgroup);
+        units.map(Into::into).ok_or_else(|| Refusal::Unsupported("the device has no matrix units".into()))
+    }
+
     /// The job's choice among `candidates`, of which the first is the default.
     pub fn choose<T: PartialEq>(&self, candidates: impl IntoIterator<Item = T>) -> Result<T, Refusal> {
         let mut distinct = Vec::new();

@@ -36,17 +36,19 @@ macro_rules! links {
 
 /// A formula's chain is the links that serve it, in this order. `cost.rs` has their thresholds.
 pub(crate) const LINKS: &[Link] = links! {
-    "gpu f16 matrices" Matmul      => Gpu(Family::RoundedMatrices), 1.1e-3;
-    "gpu matrices"     Matmul      => Gpu(Family::Matrices),        8e-6;
-    "gpu tiles"        Matmul      => Gpu(Family::Tiles),           8e-6;
-    "gpu matvec"       Matmul      => Gpu(Family::Matvec),          GPU_ERROR;
-    "gpu flash"        Attention   => Gpu(Family::Flash),           FLASH_ERROR;
-    "gpu map"          Map         => Gpu(Family::Map),             GPU_ERROR;
-    "gpu rows"         Rows { .. } => Gpu(Family::Rows),            GPU_ERROR;
-    "gpu reduce"       Reduce      => Gpu(Family::Reduce),          GPU_ERROR;
-    "gpu scatter"      Scatter     => Gpu(Family::Scatter),         GPU_ERROR;
-    "gpu cumsum"       CumSum      => Gpu(Family::CumSum),          GPU_ERROR;
-    "gpu sort"         Sort        => Gpu(Family::Sort),            GPU_ERROR;
+    "gpu f16 matrices"       Matmul      => Gpu(Family::RoundedMatrices),      1.1e-3;
+    "gpu matrices"           Matmul      => Gpu(Family::Matrices),             8e-6;
+    "gpu tiles"              Matmul      => Gpu(Family::Tiles),                8e-6;
+    "gpu matvec"             Matmul      => Gpu(Family::Matvec),               GPU_ERROR;
+    "gpu flash f16 matrices" Attention   => Gpu(Family::RoundedFlashMatrices), 1.1e-3;
+    "gpu flash matrices"     Attention   => Gpu(Family::FlashMatrices),        FLASH_ERROR;
+    "gpu flash"              Attention   => Gpu(Family::Flash),                FLASH_ERROR;
+    "gpu map"                Map         => Gpu(Family::Map),                  GPU_ERROR;
+    "gpu rows"               Rows { .. } => Gpu(Family::Rows),                 GPU_ERROR;
+    "gpu reduce"             Reduce      => Gpu(Family::Reduce),               GPU_ERROR;
+    "gpu scatter"            Scatter     => Gpu(Family::Scatter),              GPU_ERROR;
+    "gpu cumsum"             CumSum      => Gpu(Family::CumSum),               GPU_ERROR;
+    "gpu sort"               Sort        => Gpu(Family::Sort),                 GPU_ERROR;
     "cpu simd"  Matmul | Attention | Map | Rows { .. } | Reduce => Cpu { is_exact: false }, cpu::ERROR;
     "cpu exact" Matmul | Attention | Map | Rows { .. } | Reduce => Cpu { is_exact: true },  0.0;
     "reference" _                                               => Reference,               0.0;

@@ -21,6 +21,8 @@ pub(crate) const WARM_UP: Duration = Duration::from_millis(700);
 const MOST_ROUNDS: usize = 12;
 /// A layout must beat the default by more than noise does.
 const MARGIN: f64 = 0.98;
+/// The share of the budget in which layouts start to compile. The rest is for timing them.
+const COMPILING: f64 = 0.6;
 /// The time of a kernel with less weight is that of its dispatch.
 const LIGHTEST: u64 = 4_000_000;
 /// Tuning for longer than this logs its progress.
@@ -47,7 +49,7 @@ pub(crate) fn tune(plan: &mut Plan, gpu: &Gpu, budget: Duration, folder: Option<
     for (number, (&(kernel, default, ref steps), cached)) in distinct.iter().zip(cached).enumerate() {
         if let Some(cached) = cached {
             chosen.push((steps, cached));
-        } else if began.elapsed() < budget {
+        } else if began.elapsed() < budget.mul_f64(COMPILING) {
             if began.elapsed() > QUIET {
                 tracing::info!("tuning kernel {} of {}: {}", number + 1, distinct.len(), kernel.name());
             }
@@ -55,6 +57,10 @@ pub(crate) fn tune(plan: &mut Plan, gpu: &Gpu, budget: Duration, folder: Option<
         }
     }
     for (number, (kernel, default, steps, layouts)) in entrants.into_iter().enumerate() {
+        // The first is always timed, so that each compilation gets further than the last.
+        if number > 0 && began.elapsed() > budget {
+            break;
+        }
         let warm_up = if number == 0 && !gpu.target.is_software { WARM_UP } else { Duration::ZERO };
         match fastest(kernel, layouts, gpu, warm_up) {
             Ok((choice, best)) => {

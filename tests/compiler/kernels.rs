@@ -51,17 +51,30 @@ fn attention([queries, keys, width]: [usize; 3], offset: i32, is_masked: bool) -
     graph.unwrap()
 }
 
+/// A width of attention that goes to the adapter's matrix units. Emulated ones take only the narrowest.
+fn width_for_matrices() -> usize {
+    if gpu().open().unwrap().to_string().contains("software") { 8 } else { 40 }
+}
+
 #[test]
-fn flash_attention_and_its_gradients_keep_their_bounds_with_hidden_rows_and_infinite_values() {
+fn flash_attention_and_its_gradients_keep_their_bounds_with_hidden_rows_and_infinite_operands() {
     let [adapter, webgpu] = gpus();
-    for (device, graph) in [(adapter, attention([70, 150, 12], -9, false)), (webgpu, attention([133, 21, 8], 3, true))]
-    {
-        let (program, mut inputs) = (graph.compile(&device, Numerics::default()).unwrap(), normal(&graph));
-        assert!(links(&program.plan()).iter().filter(|&&link| link == "gpu flash").count() >= 4, "{}", program.plan());
+    let on_matrices = std::env::var_os("GRADLOOM_EXPECT_MATRIX_UNITS").map(|_| "gpu flash matrices");
+    for (device, graph, link) in [
+        (&adapter, attention([70, 150, 6], -9, false), Some("gpu flash")),
+        (&adapter, attention([70, 150, width_for_matrices()], 40, true), on_matrices),
+        (&webgpu, attention([133, 21, 8], 3, true), Some("gpu flash")),
+    ] {
+        let (program, inputs) = (graph.compile(device, Numerics::default()).unwrap(), normal(&graph));
+        let count = |link| links(&program.plan()).iter().filter(|&&own| own == link).count();
+        assert!(link.is_none_or(|link| count(link) >= 4), "{}", program.plan());
         assert_passes(program.check(named(&graph, &inputs)).unwrap());
-        let last = inputs[2].shape().iter().product::<usize>() - 1;
-        inputs[2] = changed(&inputs[2], |at, value| if at == last { f32::INFINITY } else { value });
-        assert_passes(program.check(named(&graph, &inputs)).unwrap());
+        for (operand, early) in [0, 1, 2].into_iter().flat_map(|operand| [(operand, false), (operand, true)]) {
+            let (mut inputs, count) = (inputs.clone(), inputs[operand].shape().iter().product::<usize>());
+            let place = if early { 83 } else { count - 1 };
+            inputs[operand] = changed(&inputs[operand], |at, value| if at == place { f32::INFINITY } else { value });
+            assert_passes(program.check(named(&graph, &inputs)).unwrap());
+        }
     }
 }
 
@@ -90,8 +103,9 @@ fn every_layout_of_a_product_keeps_its_bound() {
 
 #[test]
 fn every_layout_of_attention_and_of_rows_keeps_its_bound() {
-    let causal = function([&[2, 150, 40]; 3], |[q, k, v]| q.attention(k, v, Attention::new().causal()));
-    assert!(check_every_layout(&causal, Limits::Adapter) >= 4);
+    let causal = |width| function([&[2, 150, width]; 3], |[q, k, v]| q.attention(k, v, Attention::new().causal()));
+    assert!(check_every_layout(&causal(6), Limits::Adapter) >= 4);
+    assert!(check_every_layout(&causal(width_for_matrices()), Limits::Adapter) >= 3);
     assert!(check_every_layout(&function([&[5, 700]], |[x]| x.layer_norm(1e-5)), Limits::Adapter) >= 3);
 }
 
@@ -104,13 +118,14 @@ fn attention_needs_memory_linear_in_the_length() {
 }
 
 #[test]
-fn long_sums_of_equal_terms_do_not_drift_in_scatters_or_attention() {
+fn long_sums_of_equal_terms_do_not_drift_in_scatters_attention_or_tiles() {
     let scatter =
         function([&[4], &[50_000]], |[x, updates]| x.put(0, x.tracer().full(I32, [50_000], 0), updates, Combine::Add));
     let attention = function([&[16, 4], &[32_768, 4]], |[q, k]| q.attention(k, k, Attention::new()));
-    for graph in [&scatter, &attention] {
+    let (product, [adapter, webgpu]) = (function([&[128, 5, 2048], &[128, 2048, 5]], |[a, b]| a.matmul(b)), gpus());
+    for (graph, device) in [(&scatter, &adapter), (&attention, &adapter), (&product, &webgpu)] {
         let tenths = Vec::from_iter(graph.inputs().map(|(_, _, shape)| Tensor::full(F32, shape, 0.1).unwrap()));
-        let program = graph.compile(&gpu().open().unwrap(), Numerics::default()).unwrap();
+        let program = graph.compile(device, Numerics::default()).unwrap();
         assert_passes(program.check(named(graph, &tenths)).unwrap());
     }
     let inputs = [Tensor::full(F32, [4], 0.0).unwrap(), Tensor::full(F32, [50_000], 0.1).unwrap()];

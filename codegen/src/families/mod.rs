@@ -2,6 +2,7 @@
 
 mod cumsum;
 mod flash;
+mod halves;
 mod map;
 mod matmul;
 mod panel;
@@ -37,6 +38,10 @@ pub enum Family {
     RoundedMatrices,
     /// Attention and its gradients, with memory linear in the length of the sequence.
     Flash,
+    /// The same on matrix units, with f32 operands split into two f16s each.
+    FlashMatrices,
+    /// The same, with f32 operands rounded to f16's precision.
+    RoundedFlashMatrices,
     /// Threads that each own part of the result, and so need no atomics.
     Scatter,
     /// Running sums in blocks.
@@ -58,7 +63,9 @@ impl Family {
                 Family::Tiles => matmul::tiles::lower(&work),
                 Family::Matrices => matmul::matrices::lower(&work, false),
                 Family::RoundedMatrices => matmul::matrices::lower(&work, true),
-                Family::Flash => flash::lower(&work),
+                Family::Flash => flash::registers::lower(&work),
+                Family::FlashMatrices => flash::matrices::lower(&work, false),
+                Family::RoundedFlashMatrices => flash::matrices::lower(&work, true),
                 Family::Scatter => scatter::lower(&work),
                 Family::CumSum => cumsum::lower(&work),
                 Family::Sort => sort::lower(&work),

@@ -10,8 +10,10 @@ use crate::evaluate::{Place, accumulator, binary, cast, constant};
 use crate::work::{ENOUGH_GROUPS, Launch, THREADS, Work};
 use gradloom_ir::{Formula, Op};
 
-/// The most elements of a row that one thread holds.
+/// The most elements of a row that one thread holds with ease.
 const HELD: usize = 32;
+/// The most that it holds at all. Some may spill, which is faster than reading a long row again.
+const CRAMMED: usize = 64;
 /// Otherwise, how many it asks for at once.
 const IN_FLIGHT: usize = 8;
 
@@ -24,9 +26,12 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
     // A row that is too long to hold gets a whole core, so that few rows compete for the cache between its passes.
     let most = if columns > HELD * THREADS { work.job.target.threads } else { THREADS };
     let sizes = [usual, 1, 2, 4, 8].map(|each| units.div_ceil(each).next_power_of_two().min(most));
-    let size = work.choose(sizes.into_iter().chain([sizes[0].min(THREADS)]))?;
+    let layout = |size: usize, held: usize| (size, units.div_ceil(size) * width <= held);
+    let held = sizes.into_iter().chain([sizes[0].min(THREADS)]).map(|size| layout(size, CRAMMED));
+    let (size, is_held) = work.choose(held.chain([layout(sizes[0], HELD)]))?;
     let (threads, turns) = (size.max(128), units.div_ceil(size));
-    let layout = format!("{rows} rows of {columns}, {size} threads a row");
+    let passes = if is_held { "" } else { ", read in every pass" };
+    let layout = format!("{rows} rows of {columns}, {size} threads a row{passes}");
     let launch = Launch { name: "rows", layout, groups: rows.div_ceil(threads / size), threads };
 
     work.kernel(launch, |values, group, thread| {
@@ -36,7 +41,7 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
             let lanes = lanes(unit, width, columns);
             lanes.iter().map(|column| Place { at: row.at * columns + column.at, ..*column }).collect::<Vec<_>>()
         };
-        let together = if turns * width <= HELD { turns.max(1) } else { IN_FLIGHT / width };
+        let together = if is_held { turns.max(1) } else { IN_FLIGHT / width };
         let member = team.member();
         let places = |round| Vec::from_iter((0..together).map(|turn| places(member + round + turn * size)));
         let rounds = turns.div_ceil(together);

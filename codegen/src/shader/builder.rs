@@ -143,6 +143,11 @@ impl Shader {
         self.effect("workgroupBarrier", &[]);
     }
 
+    /// The same among the threads of one subgroup. Only targets with matrix units have it.
+    pub fn subgroup_barrier(&self) {
+        self.effect("subgroupBarrier", &[]);
+    }
+
     pub fn when<'s>(&'s self, condition: Val<'s>, body: impl FnOnce()) {
         match condition.bits() {
             Some(0) => {}

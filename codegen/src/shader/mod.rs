@@ -16,7 +16,7 @@ mod value;
 pub use builder::{Function, Shader, Var};
 pub use index::{Index, Strided};
 pub use memory::Memory;
-pub use pack::{Lanes, pack, try_pack, vectorised};
+pub use pack::{Lanes, pack, try_pack, vector, vectorised};
 pub use types::{BOOL, F32, I32, Kind, LONG, Role, Ty, U32};
 pub use value::Val;
 

@@ -56,6 +56,11 @@ fn common_form<'s>(lanes: [Val<'s>; 4], ty: Ty) -> Option<Val<'s>> {
     operands.iter().all(is_scalars).then(|| shader.apply(operator, ty, &args()))
 }
 
+/// The vector of the first four of `lanes`.
+pub fn vector<'s>(lanes: &[Val<'s>]) -> Val<'s> {
+    pack([0, 1, 2, 3].map(|lane| lanes[lane]))
+}
+
 /// The vector of `values`, if they are four scalars.
 pub fn try_pack<'s>(values: &[Val<'s>]) -> Option<Val<'s>> {
     values.try_into().ok().filter(|_| values[0].ty().width() == 1).map(pack)

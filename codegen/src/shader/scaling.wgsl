@@ -23,6 +23,16 @@ fn unscaled(sum: f32, first: u32, second: u32) -> f32 {
     return half * bitcast<f32>((both - both / 2u) << 23u);
 }
 
+// A power of two for a line whose greatest magnitude is known, and so needs no room.
+fn power_above(greatest: f32) -> f32 {
+    return bitcast<f32>((clamp(bitcast<u32>(greatest) >> 23u, 15u, 253u) + 1u) << 23u);
+}
+
+// What takes that power to 2^14.
+fn into_f16(power: f32) -> f32 {
+    return bitcast<f32>((268u << 23u) - bitcast<u32>(power));
+}
+
 // The leading bits, which f16 holds exactly. Drivers fold a conversion to f16 and back.
 fn high_half(x: f32) -> f32 {
     return bitcast<f32>(bitcast<u32>(x) & 0xffffe000u);

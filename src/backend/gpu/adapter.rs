@@ -40,7 +40,8 @@ pub(crate) fn describe(info: &AdapterInfo) -> String {
 
 /// The features and limits to ask for, and the same as generators see them.
 pub(super) fn request(adapter: &Adapter, limits: Limits) -> (Features, wgpu::Limits, Target) {
-    let wanted = Features::SUBGROUP | Features::SHADER_F16 | Features::EXPERIMENTAL_COOPERATIVE_MATRIX;
+    let matrices = Features::SUBGROUP_BARRIER | Features::EXPERIMENTAL_COOPERATIVE_MATRIX;
+    let wanted = Features::SUBGROUP | Features::SHADER_F16 | matrices;
     let (features, limits) = match limits {
         Limits::Adapter => (adapter.features() & (wanted | Features::TIMESTAMP_QUERY), adapter.limits()),
         Limits::WebGpu => (Features::empty(), wgpu::Limits::default()),

@@ -4,9 +4,11 @@
 
 use crate::Refusal;
 use crate::evaluate::{Evaluator, Place};
-use crate::shader::{Index, Kind, Val};
+use crate::families::quad;
+use crate::shader::{Function, Index, Kind, U32, Val};
 use crate::work::Work;
 use gradloom_ir::{Attention, AttentionPart, Composite, Id, Op};
+use std::fmt;
 
 /// A batch of matrices, with a line for each query or for each key.
 #[derive(Clone, Copy)]
@@ -16,6 +18,8 @@ pub struct Matrix {
     pub width: usize,
     /// Whether its memory runs along a line.
     pub runs_along: bool,
+    /// Whether an f16 has all the digits of an element.
+    pub is_half: bool,
 }
 
 impl Matrix {
@@ -23,12 +27,18 @@ impl Matrix {
         let ty = &work.graph[id].ty;
         let [lines, width] = [2, 1].map(|back| ty.shape[ty.rank() - back]);
         let runs_along = work.spread(id, width, |at| at) <= work.spread(id, lines, |at| at * width);
-        Matrix { id, lines, width, runs_along }
+        Matrix { id, lines, width, runs_along, is_half: ty.dtype.size() == 2 }
     }
 
     /// An element. Past the last line or the last feature, that of another.
     pub fn near<'s>(self, values: &Evaluator<'s>, [batch, line, feature]: [Index<'s>; 3]) -> Val<'s> {
         values.widened(self.id, self.position([batch, line, feature]))
+    }
+
+    /// An element. Past the last line or the last feature, zero.
+    pub fn padded<'s>(self, values: &Evaluator<'s>, at: [Index<'s>; 3]) -> Val<'s> {
+        let inside = at[1].clamped(self.lines).0 & at[2].clamped(self.width).0;
+        inside.select(self.near(values, at), values.shader.float(0.0))
     }
 
     fn position<'s>(self, [batch, line, feature]: [Index<'s>; 3]) -> Index<'s> {
@@ -37,10 +47,12 @@ impl Matrix {
 }
 
 pub struct Problem {
-    pub anchor: Id,
-    pub attention: Attention,
-    pub part: Option<AttentionPart>,
+    anchor: Id,
+    attention: Attention,
+    part: Option<AttentionPart>,
     pub batch: usize,
+    /// The features of a key, and of a value.
+    pub widths: [usize; 2],
     /// The own and the other matrix whose product is the scores.
     pub scores: [Matrix; 2],
     /// The same for the weights' cotangents, if the part needs them.
@@ -74,7 +86,36 @@ impl Problem {
         };
         let (bias, mask) = (attention.bias.then(|| args[3]), attention.mask.then(|| args[attention.arity() - 1]));
         let (batch, recalled) = (node.ty.around(node.ty.rank() - 2)[0], rest.first().map(|&first| [first, rest[2]]));
-        Ok(Problem { anchor, attention, part, batch, scores, cotangents, summed, bias, mask, recalled })
+        let widths = [key.width, value.width];
+        Ok(Problem { anchor, attention, part, batch, widths, scores, cotangents, summed, bias, mask, recalled })
+    }
+
+    /// The own and the other matrix of each product that a weight depends on.
+    pub fn factors(&self) -> impl Iterator<Item = [Matrix; 2]> {
+        [self.scores].into_iter().chain(self.cotangents)
+    }
+
+    /// The features of the result.
+    pub fn width(&self) -> usize {
+        self.summed.map_or(2, |summed| summed.width)
+    }
+
+    /// The first of the `count` own lines of a tile. Under causality the longest work goes first.
+    pub fn start<'s>(&self, tile: Index<'s>, count: usize) -> Index<'s> {
+        if self.owns_queries() { tile.mirrored(self.scores[0].lines.div_ceil(count) - 1) * count } else { tile * count }
+    }
+
+    /// The function that stores a quad of the result, given its batch, line and quad. Those out of range are dropped.
+    pub fn epilogue<'s>(&self, values: &Evaluator<'s>) -> Function<'s> {
+        let (shader, lines, width) = (values.shader, self.scores[0].lines, self.width());
+        let parameters = [("batch", U32), ("line", U32), ("quad", U32), ("sums", Kind::F32.wide(4))];
+        shader.function("finish", &parameters, |args| {
+            let line = args[0].below(self.batch) * lines + shader.only_below("line", args[1].any_position(), lines);
+            let features = quad(shader.only_below("quad", args[2].any_position(), width.div_ceil(4)), width);
+            let places = features.into_iter().map(|place| Place { at: line * width + place.at, ..place });
+            values.fork().finish(self.anchor, &Vec::from_iter(places), &args[3].lanes());
+            None
+        })
     }
 
     pub fn owns_queries(&self) -> bool {
@@ -102,18 +143,20 @@ impl Problem {
         (product.fma(self.scale(values), bias).hint("score"), visible.hint("visible"))
     }
 
-    /// A gradient's weight for a pair of lines, from their score and the weight's cotangent.
+    /// A gradient's weight for a pair of lines, from their product and the weight's cotangent.
     pub fn slope<'s>(
         &self,
         values: &Evaluator<'s>,
         at: [Index<'s>; 3],
-        score: Val<'s>,
+        product: Val<'s>,
         cotangent: Option<Val<'s>>,
     ) -> Val<'s> {
-        let ([batch, query, _], Some([statistics, overlap])) = (self.by_query(at), self.recalled) else { return score };
+        let ([batch, query, _], (score, visible)) = (self.by_query(at), self.score(values, at, product));
+        let Some([statistics, overlap]) = self.recalled else { return score };
         let get = |matrix: Matrix, which| matrix.near(values, [batch, query, values.shader.index(which)]);
         let weight = (score - get(statistics, 0)).builtin("exp", &[]) * get(statistics, 1);
-        cotangent.map_or(weight, |cotangent| weight * (cotangent - get(overlap, 0)) * self.scale(values))
+        let slope = cotangent.map_or(weight, |cotangent| weight * (cotangent - get(overlap, 0)) * self.scale(values));
+        visible.select(slope, values.shader.float(0.0))
     }
 
     fn scale<'s>(&self, values: &Evaluator<'s>) -> Val<'s> {
@@ -143,5 +186,19 @@ impl Problem {
         }
         let first = block_of(-offset);
         [first, first.mirrored(blocks)]
+    }
+
+    /// The same for the blocks that are not [`Problem::seen`], if there can be any.
+    pub fn skipped<'s>(&self, [first, count]: [Index<'s>; 2], block: usize) -> Option<[Index<'s>; 2]> {
+        let blocks = self.scores[1].lines.div_ceil(block);
+        let skipped =
+            || if self.owns_queries() { [count, count.mirrored(blocks)] } else { [first.val().shader.index(0), first] };
+        self.attention.causal.map(|_| skipped())
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} of {} lines over {}", self.batch, self.scores[0].lines, self.scores[1].lines)
     }
 }

@@ -3,11 +3,13 @@
 use super::Product;
 use crate::Refusal;
 use crate::families::panel::{Panel, multiply, zeros};
-use crate::shader::Var;
+use crate::shader::{Index, Kind, Var};
 use crate::work::{CORES, Launch, Work};
 
-/// The most terms that are added one after another, which bounds the rounding error.
-const LONGEST_CHAIN: usize = 4096;
+/// The most terms that are added one after another. Where they are equal, each loses up to 2e-8 of the sum.
+const LONGEST_CHAIN: usize = 256;
+/// The most terms of a workgroup, which adds up such chains.
+const DEEPEST: usize = 64 * LONGEST_CHAIN;
 
 #[derive(Clone, Copy, PartialEq)]
 struct Tile {
@@ -52,8 +54,7 @@ impl Tile {
 pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
     let product = Product::of(work)?;
     product.require_tiles()?;
-    let best_parts =
-        |tile: Tile| product.part_counts(work, LONGEST_CHAIN).min_by_key(|&parts| tile.cost(&product, parts));
+    let best_parts = |tile: Tile| product.part_counts(work, DEEPEST).min_by_key(|&parts| tile.cost(&product, parts));
     let mut layouts = TILES.map(|tile| (tile, best_parts(tile).unwrap_or(1)));
     layouts.sort_by_key(|&(tile, parts)| tile.cost(&product, parts));
     let (tile, parts) = work.choose(layouts.into_iter().take(4))?;
@@ -73,7 +74,7 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
         let sums = zeros(shader, "sum", tile.own[0] * quads[1].len());
         let next = [0, 1]
             .map(|side| Vec::from_iter(fetch(side, shader.index(0)).into_iter().map(|quad| shader.var("next", quad))));
-        shader.repeat("step", steps, |step| {
+        in_runs(&sums, steps, LONGEST_CHAIN / tile.depth, |step| {
             (0..2).for_each(|side| {
                 panels[side].put(product.operands[side].runs_deep, next[side].iter().map(Var::settled))
             });
@@ -92,4 +93,25 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
         sums.iter().zip(places).for_each(|(sum, (row, quad))| sheet.finish(finish, row, quad, sum.settled()));
     })?;
     cut.combine(work)
+}
+
+/// Takes `steps` that add to `sums`, and sets the sums aside after each `run` of them.
+fn in_runs<'s>(sums: &[Var<'s>], steps: usize, run: usize, take: impl FnOnce(Index<'s>)) {
+    let shader = sums[0].settled().shader;
+    if steps <= run {
+        return shader.repeat("step", steps, take);
+    }
+    let zero = shader.construct(Kind::F32.wide(4), &[]);
+    // A position that the driver cannot know keeps the totals out of registers, which would halve the threads on a core.
+    let totals = shader.private("totals", Kind::F32.wide(4), sums.len() + 1);
+    let first = if std::env::var("XOFF").is_ok() { shader.index(0) } else { shader.word(0).opaque().below(2) };
+    shader.repeat("run", steps.div_ceil(run), |number| {
+        let left = (number * run).mirrored(steps).val().builtin("min", &[shader.word(run as u32)]).below(run + 1);
+        shader.repeat_until("step", left, |step| take(number * run + step));
+        for (at, sum) in sums.iter().enumerate() {
+            totals.store(first + at, totals.read("total", first + at) + sum.settled());
+            sum.set(zero);
+        }
+    });
+    sums.iter().enumerate().for_each(|(at, sum)| sum.set(totals.read("total", first + at)));
 }

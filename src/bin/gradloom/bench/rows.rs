@@ -5,7 +5,7 @@ use crate::Outcome;
 use crate::inputs::{self, Inputs, named};
 use gradloom::DType::{self, F16, F32};
 use gradloom::models::Bert;
-use gradloom::{Attention, Graph, Tensor, Tracer, Value, trace};
+use gradloom::{Attention, Conv, Graph, Tensor, Tracer, Value, grad, trace};
 
 /// A benchmark, with the sizes at which it is timed and at which it is first checked.
 pub struct Row {
@@ -63,8 +63,11 @@ pub const ROWS: &[Row] = rows! {
     "layernorm_131072x384"       [131072, 384]       Sample[131, 384]       |size| streaming(size, layer_norm);
     "layernorm_65535x1001"       [65535, 1001]       Sample[67, 1001]       |size| streaming(size, layer_norm);
     "sum_columns_16384x4096"     [16384, 4096]       Sample[16384, 13]      |size| streaming(size, |x| x.sum(0));
-    "attention_f32_8x12x1024x64" [8, 12, 1024, 64]   Sample[1, 1, 1024, 64] attention;
-    "attention_f32_4x16x1001x80" [4, 16, 1001, 80]   Sample[1, 1, 1001, 80] attention;
+    "depthwise_32x144x56x56"     [32, 144, 56, 56]   Sample[1, 144, 56, 56] |size| streaming(size, depthwise);
+    "attention_f32_8x12x1024x64" [8, 12, 1024, 64]   Sample[1, 1, 1024, 64] |size| attention(F32, size);
+    "attention_f32_4x16x1001x80" [4, 16, 1001, 80]   Sample[1, 1, 1001, 80] |size| attention(F32, size);
+    "attention_f16_8x12x1024x64" [8, 12, 1024, 64]   Smaller[1, 2, 256, 64] |size| attention(F16, size);
+    "attention_gradients_8x12x1024x64" [8, 12, 1024, 64] Smaller[1, 2, 256, 64] attention_gradients;
     "minilm_1x128"               [1, 128, 6, 30522]  Smaller[1, 32, 1, 512] minilm;
     "minilm_64x128"              [64, 128, 6, 30522] Smaller[2, 32, 1, 512] minilm;
     "resnet18_32"                [32, 224, 64]       Smaller[2, 32, 8]      resnet::workload;
@@ -95,6 +98,10 @@ fn layer_norm(x: Value<'_>) -> Value<'_> {
     x.layer_norm(1e-5) * row("weight", x) + row("bias", x)
 }
 
+fn depthwise(x: Value<'_>) -> Value<'_> {
+    x.conv(x.tracer().input("filters", F32, [x.dim(1), 1, 3, 3]), Conv::new().padding([1]).groups(x.dim(1)))
+}
+
 /// The size is any batch axes, then rows, columns and depth.
 fn gemm(dtype: DType, size: &[usize]) -> Outcome<Workload> {
     let (batch, &[rows, columns, depth]) = size.split_last_chunk().ok_or("a product has three lengths")?;
@@ -121,14 +128,27 @@ fn transposed_gemm(size: &[usize]) -> Outcome<Workload> {
 }
 
 /// Causality halves the flops of the two products.
-fn attention(shape: &[usize]) -> Outcome<Workload> {
+fn attention(dtype: DType, shape: &[usize]) -> Outcome<Workload> {
     workload(
         |_| Work::Flops(2 * shape.iter().product::<usize>() * shape[2]),
         |t| {
-            let [query, key, value] = ["query", "key", "value"].map(|name| t.input(name, F32, shape));
+            let [query, key, value] = ["query", "key", "value"].map(|name| t.input(name, dtype, shape));
             query.attention(key, value, Attention::new().causal())
         },
     )
+}
+
+/// Forward and backward, which need seven products between them.
+fn attention_gradients(shape: &[usize]) -> Outcome<Workload> {
+    let graph = trace(|t| {
+        let names = ["query", "key", "value"];
+        let operands @ [query, key, value] = names.map(|name| t.input(name, F32, shape));
+        let attended = query.attention(key, value, Attention::new().causal());
+        let gradients = grad((attended * t.input("cotangent", F32, shape)).sum(..), operands);
+        names.into_iter().zip(gradients).for_each(|(name, gradient)| t.output(&format!("{name}_gradient"), gradient));
+    })?;
+    let work = Work::Flops(7 * shape.iter().product::<usize>() * shape[2]);
+    Ok(Workload { inputs: inputs::seeded(graph.inputs())?, work, graph })
 }
 
 /// The architecture of all-MiniLM-L6-v2.

@@ -128,6 +128,8 @@ pub const FAMILIES: &[Family] = families! { l;
         let [query, key, value] = [(); 3].map(|()| l.of(dtype, [3, 67, 32]));
         query.attention(key, value, Attention::new())
     });
+    "attention: wide" => [80, 136].map(|width| l.attend([1, 1, 45, 70, width], Attention::new().causal()));
+    "attention: narrow" => [l.attend([2, 1, 45, 70, 8], Attention::new().causal())];
 
     "gradients: attention" => {
         let [query, key, value] = [(); 3].map(|()| l.f32([3, 67, 32]));

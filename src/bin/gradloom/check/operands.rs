@@ -9,6 +9,8 @@ pub enum Operands {
     Normal,
     /// Errors that share a sign add up.
     Positive,
+    /// Roundings that are all alike do too.
+    Equal,
     /// Near 1e-12, where f16 has only zero.
     Tiny,
     /// Near 1e6, where f16 has only infinity.
@@ -24,7 +26,7 @@ pub enum Operands {
 use Operands::*;
 
 impl Operands {
-    pub const ALL: [Operands; 7] = [Normal, Positive, Tiny, Huge, UnevenRows, UnevenColumns, NonFinite];
+    pub const ALL: [Operands; 8] = [Normal, Positive, Equal, Tiny, Huge, UnevenRows, UnevenColumns, NonFinite];
 
     /// Seeded inputs for `graph`. Its integers include indices that are negative, repeated and out of range.
     pub fn inputs(self, graph: &Graph) -> Outcome<Inputs> {
@@ -48,6 +50,7 @@ impl Operands {
             *value = match self {
                 Normal | NonFinite => *value,
                 Positive => value.abs(),
+                Equal => 0.1,
                 Tiny => *value * 1e-12,
                 Huge => *value * 1e6,
                 UnevenRows => *value * uneven(at / columns),

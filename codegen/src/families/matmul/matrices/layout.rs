@@ -1,13 +1,16 @@
 //! How a product is shared out among workgroups and subgroups.
 
 use super::Form;
+use crate::families::halves;
 use crate::families::matmul::Product;
 use crate::work::{CORES, THREADS, Work};
 
 /// Matrix units round toward zero, and a sum of like terms loses 1e-7 of itself for each product in a row.
 const LONGEST_CHAIN: usize = 48;
-/// The most terms under one scale, and in one chain of ordinary additions.
+/// The most terms under one scale.
 const DEEPEST: usize = 1 << 14;
+/// The most steps of a split product. Ordinary additions of equal terms each lose up to 2e-8 of their sum.
+const MOST_STEPS: usize = 256;
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Layout {
@@ -79,9 +82,8 @@ impl Layout {
         if runs_deep { [self.sides()[side], self.depth() / 4] } else { [self.depth(), self.sides()[side] / 4] }
     }
 
-    /// The quads from one row of workgroup memory to the next. The padding spreads a matrix's rows over the banks.
     pub fn stride(self, width: usize) -> usize {
-        width * self.form.halves() + 2
+        halves::stride(width, self.form.halves())
     }
 
     fn fits(self, product: &Product, workgroup_bytes: usize) -> bool {
@@ -112,8 +114,9 @@ impl Layout {
 /// The layouts that fit, the likely fastest first.
 pub fn candidates(work: &Work<'_>, product: &Product, form: Form, side: usize, subgroup: usize) -> Vec<Layout> {
     let layout = |&(teams, own, deep, times): &Shape| {
-        let layouts = product.part_counts(work, DEEPEST).map(|parts| {
-            let chain = product.depth.div_ceil(parts * side) * form.products().len();
+        let deepest = if form == Form::Split { MOST_STEPS * deep * side } else { DEEPEST };
+        let layouts = product.part_counts(work, deepest).map(|parts| {
+            let chain = 3 * product.depth.div_ceil(parts * side);
             // Unsplit operands, or their result, are rounded far more coarsely than any chain drifts.
             let adds_outside = form == Form::Split && chain > LONGEST_CHAIN;
             let layout = Layout { form, side, subgroup, teams, own, deep, parts, adds_outside };

@@ -10,6 +10,7 @@ mod stage;
 use super::{Product, Sheet};
 use crate::Refusal;
 use crate::evaluate::Evaluator;
+use crate::families::halves;
 use crate::kernel::require;
 use crate::shader::{Function, Index, Kind, Role, Ty, Val, Var, pack};
 use crate::work::{Launch, Work};
@@ -37,18 +38,11 @@ impl Form {
     fn halves(self) -> usize {
         if self == Form::Split { 2 } else { 1 }
     }
-
-    /// The halves of the two operands that are multiplied, the least products first.
-    fn products(self) -> &'static [[usize; 2]] {
-        if self == Form::Split { &[[1, 0], [0, 1], [0, 0]] } else { &[[0, 0]] }
-    }
 }
 
 /// `may_round` allows f32 operands to be rounded to f16's precision.
 pub fn lower(work: &Work<'_>, may_round: bool) -> Result<(), Refusal> {
-    let (Some(side), Some(subgroup)) = (work.job.target.matrix, work.job.target.subgroup) else {
-        return Err(Refusal::Unsupported("the device has no matrix units".into()));
-    };
+    let [side, subgroup] = work.matrix_units()?;
     let product = Product::of(work)?;
     product.require_tiles()?;
     require!(product.depth >= SHALLOWEST, "{product} is too shallow to pay for converting its operands");
@@ -114,7 +108,7 @@ impl<'s> Block<'_, 's> {
     }
 
     fn multiply(&self) {
-        let (shader, Layout { form, own, deep, adds_outside, .. }) = (self.zero.shader, self.layout);
+        let Layout { form, own, deep, adds_outside, .. } = self.layout;
         // One line of matrices of an operand, by depth and half.
         let line = |side: usize, line: usize, depths: &std::ops::Range<usize>| -> Vec<Vec<Val<'s>>> {
             let get = |k, half| self.stages[side].get(self.firsts[side] + line, k, half);
@@ -126,12 +120,11 @@ impl<'s> Block<'_, 's> {
             for (row, sums) in self.sums.chunks(own[1]).enumerate() {
                 let row = line(0, row, &depths);
                 for (sum, column) in sums.iter().zip(&columns) {
-                    let pairs =
-                        row.iter().zip(column).flat_map(|(a, b)| form.products().iter().map(|&[i, j]| (a[i], b[j])));
-                    let add = |sum: Val<'s>, (a, b)| shader.intrinsic("coopMultiplyAdd", sum.ty(), &[a, b, sum]);
-                    sum.update(
-                        |sum| if adds_outside { sum + pairs.fold(self.zero, add) } else { pairs.fold(sum, add) },
-                    );
+                    let pairs = row.iter().zip(column).flat_map(|(a, b)| halves::pairs(a, b));
+                    sum.update(|sum| match adds_outside {
+                        true => sum + pairs.fold(self.zero, halves::multiply_add),
+                        false => pairs.fold(sum, halves::multiply_add),
+                    });
                 }
             }
         }
@@ -147,7 +140,7 @@ impl<'s> Block<'_, 's> {
             for (number, sum) in self.sums.iter().enumerate() {
                 shader.when(at.within(number, 1).0, || results.store_matrix(start, width, sum.settled()));
             }
-            shader.barrier();
+            shader.subgroup_barrier();
             shader.repeat("turn", quads / subgroup, |turn| {
                 let place = turn * subgroup + member;
                 let row = (self.firsts[0] + at / own[1]) * side + place / width;
@@ -155,7 +148,7 @@ impl<'s> Block<'_, 's> {
                 let sums = results.read("sums", start + place);
                 sheet.finish(finish, row, quad, scales.map_or(sums, |scales| scales.undo(sums, row, quad)));
             });
-            shader.barrier();
+            shader.subgroup_barrier();
         });
     }
 }

@@ -2,6 +2,7 @@
 
 use super::layout::Layout;
 use crate::evaluate::Evaluator;
+use crate::families::halves;
 use crate::families::matmul::{Operand, Sheet};
 use crate::shader::{Index, Kind, Lanes, Memory, Role, Ty, Val, Var, pack};
 
@@ -97,10 +98,8 @@ impl<'a, 's> Stage<'a, 's> {
                 Some(factors) if self.operand.runs_deep => next.settled() * factors[turn],
                 Some(factors) => next.settled() * pack([0, 1, 2, 3].map(|lane| factors[lane])),
             };
-            let high = scaled.hint("scaled").library("high_half", &[]).hint("high");
-            let halves = if self.layout.form.halves() == 2 { vec![high, scaled - high] } else { vec![scaled] };
-            for (half, value) in halves.into_iter().enumerate() {
-                self.memory.store(self.place(half, row, quad), value.convert(Kind::F16));
+            for (half, value) in halves::split(scaled, self.layout.form.halves()).into_iter().enumerate() {
+                self.memory.store(self.place(half, row, quad), value);
             }
         }
     }
