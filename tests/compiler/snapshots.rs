@@ -65,6 +65,11 @@ fn products() {
 #[test]
 fn attention() {
     assert_shaders(
+        "flash_split",
+        Matrix16,
+        function([&[8, 256, 16]; 3], |[q, k, v]| q.attention(k, v, Attention::new())),
+    );
+    assert_shaders(
         "flash",
         Subgroups,
         function([&[8, 256, 32]; 3], |[q, k, v]| q.attention(k, v, Attention::new().causal())),

@@ -1,4 +1,4 @@
-//! Storage buffers, workgroup memory and a thread's own arrays.
+//! Storage buffers and workgroup memory.
 
 use super::{Expr, Index, Kind, Operator, Shader, Statement, Ty, Val};
 use crate::{Binding, Slot};
@@ -18,14 +18,13 @@ pub(super) struct Declaration {
 pub(super) enum Place {
     Storage(Slot),
     Workgroup { width: usize, length: usize },
-    Private { width: usize, length: usize },
 }
 
 impl Declaration {
     /// Scalars in an element of the array. A store never writes part of one, as that may race with the rest.
     pub fn width(&self) -> usize {
         match self.place {
-            Place::Workgroup { width, .. } | Place::Private { width, .. } => width,
+            Place::Workgroup { width, .. } => width,
             Place::Storage(_) if self.is_atomic => 1,
             Place::Storage(_) => self.stores.unwrap_or(if self.loads_vectors { 4 } else { 1 }),
         }
@@ -36,7 +35,7 @@ impl Declaration {
     }
 }
 
-/// An array in one of those places.
+/// An array in a storage buffer or in workgroup memory.
 #[derive(Clone, Copy)]
 pub struct Memory<'s> {
     shader: &'s Shader,
@@ -64,11 +63,6 @@ impl Shader {
         self.declare(self.fresh(stem), element.kind(), Place::Workgroup { width: element.width(), length })
     }
 
-    /// A new array for each thread. It starts as zeros.
-    pub fn private(&self, stem: &'static str, element: Ty, length: usize) -> Memory<'_> {
-        self.declare(self.fresh(stem), element.kind(), Place::Private { width: element.width(), length })
-    }
-
     fn declare(&self, name: String, kind: Kind, place: Place) -> Memory<'_> {
         let mut memories = self.memories.borrow_mut();
         memories.push(Declaration { name, kind, place, loads_vectors: false, stores: None, is_atomic: false });
@@ -78,14 +72,14 @@ impl Shader {
     pub fn bindings(&self) -> Vec<Binding> {
         let binding = |memory: &Declaration| match memory.place {
             Place::Storage(slot) => Some(Binding { slot, writes: memory.is_written() }),
-            Place::Workgroup { .. } | Place::Private { .. } => None,
+            Place::Workgroup { .. } => None,
         };
         self.memories.borrow().iter().filter_map(binding).collect()
     }
 
     pub fn workgroup_bytes(&self) -> usize {
         let bytes = |memory: &Declaration| match memory.place {
-            Place::Storage(_) | Place::Private { .. } => 0,
+            Place::Storage(_) => 0,
             Place::Workgroup { width, length } => length * width * memory.kind.bytes(),
         };
         self.memories.borrow().iter().map(bytes).sum()
@@ -108,7 +102,7 @@ impl<'s> Memory<'s> {
     /// What an element of workgroup memory, or a scalar of a buffer, holds now.
     pub fn read(self, stem: &'static str, at: Index<'s>) -> Val<'s> {
         let width = match self.shader.memories.borrow()[self.at].place {
-            Place::Workgroup { width, .. } | Place::Private { width, .. } => width,
+            Place::Workgroup { width, .. } => width,
             Place::Storage(_) => 1,
         };
         self.shader.define(stem, self.shader.intern(Expr::Load(self.at, at.0.id), self.kind.wide(width)))

@@ -52,15 +52,12 @@ fn declarations(memories: &[Declaration]) -> String {
     for memory in memories {
         let (name, element) = (&memory.name, memory.kind.wide(memory.width()));
         let element = if memory.is_atomic { format!("atomic<{element}>") } else { element.to_string() };
-        match memory.place {
-            Place::Workgroup { length, .. } => {
-                shared.push(format!("var<workgroup> {name}: array<{element}, {length}>;"))
-            }
-            Place::Private { length, .. } => shared.push(format!("var<private> {name}: array<{element}, {length}>;")),
-            Place::Storage(_) => {
-                let (access, binding) = (if memory.is_written() { "read_write" } else { "read" }, buffers.len());
-                buffers.push(format!("@group(0) @binding({binding}) var<storage, {access}> {name}: array<{element}>;"));
-            }
+        if let Place::Workgroup { length, .. } = memory.place {
+            shared.push(format!("var<workgroup> {name}: array<{element}, {length}>;"));
+        } else {
+            let access = if memory.is_written() { "read_write" } else { "read" };
+            let binding = buffers.len();
+            buffers.push(format!("@group(0) @binding({binding}) var<storage, {access}> {name}: array<{element}>;"));
         }
     }
     [buffers, shared].concat().join("\n")

@@ -96,22 +96,21 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
 }
 
 /// Takes `steps` that add to `sums`, and sets the sums aside after each `run` of them.
+///
+/// In one loop with a test, a driver would issue those additions in every step.
 fn in_runs<'s>(sums: &[Var<'s>], steps: usize, run: usize, take: impl FnOnce(Index<'s>)) {
     let shader = sums[0].settled().shader;
     if steps <= run {
         return shader.repeat("step", steps, take);
     }
-    let zero = shader.construct(Kind::F32.wide(4), &[]);
-    // A position that the driver cannot know keeps the totals out of registers, which would halve the threads on a core.
-    let totals = shader.private("totals", Kind::F32.wide(4), sums.len() + 1);
-    let first = if std::env::var("XOFF").is_ok() { shader.index(0) } else { shader.word(0).opaque().below(2) };
+    let totals = zeros(shader, "total", sums.len());
     shader.repeat("run", steps.div_ceil(run), |number| {
         let left = (number * run).mirrored(steps).val().builtin("min", &[shader.word(run as u32)]).below(run + 1);
         shader.repeat_until("step", left, |step| take(number * run + step));
-        for (at, sum) in sums.iter().enumerate() {
-            totals.store(first + at, totals.read("total", first + at) + sum.settled());
-            sum.set(zero);
+        for (total, sum) in totals.iter().zip(sums) {
+            total.update(|total| total + sum.settled());
+            sum.set(shader.construct(Kind::F32.wide(4), &[]));
         }
     });
-    sums.iter().enumerate().for_each(|(at, sum)| sum.set(totals.read("total", first + at)));
+    sums.iter().zip(&totals).for_each(|(sum, total)| sum.set(total.settled()));
 }
