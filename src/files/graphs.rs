@@ -26,7 +26,7 @@ impl Graph {
         }
         let text = Staged::new(path, format!("{FORMAT} {VERSION}\n{:#}{END}\n", self.ir).as_bytes())?;
         if !weights.is_empty() {
-            tensors::stage(&weights_path(path), weights.iter().map(|(key, tensor)| (&**key, tensor)))?.commit()?;
+            tensors::stage(&weights_path(path), weights.iter().map(|(key, tensor)| (&**key, tensor)), &[])?.commit()?;
         }
         text.commit()
     }

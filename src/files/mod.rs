@@ -1,5 +1,6 @@
 //! Tensors and graphs on disk.
 
+mod checkpoints;
 mod graphs;
 mod tensors;
 

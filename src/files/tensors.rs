@@ -25,7 +25,7 @@ const DTYPES: [(DType, Dtype); 10] = [
 /// Every tensor in a safetensors file, by name.
 pub fn read_tensors(path: impl AsRef<Path>) -> Result<BTreeMap<String, Tensor>> {
     let file = TensorFile::open(path.as_ref())?;
-    file.metadata.offset_keys().into_iter().map(|name| file.get(&name).map(|tensor| (name, tensor))).collect()
+    file.names().into_iter().map(|name| file.get(&name).map(|tensor| (name, tensor))).collect()
 }
 
 /// Writes a safetensors file. An existing one is replaced whole or not at all.
@@ -33,10 +33,10 @@ pub fn write_tensors<'a>(
     path: impl AsRef<Path>,
     tensors: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
 ) -> Result<()> {
-    stage(path.as_ref(), tensors)?.commit()
+    stage(path.as_ref(), tensors, &[])?.commit()
 }
 
-pub(super) fn stage<'a>(path: &Path, tensors: impl IntoIterator<Item = (&'a str, &'a Tensor)>) -> Result<Staged> {
+pub(super) fn stage<'a>(path: &Path, tensors: impl IntoIterator<Item = (&'a str, &'a Tensor)>, notes: &[(&str, &str)]) -> Result<Staged> {
     let (tensors, mut arrays) = (Vec::from_iter(tensors), BTreeMap::new());
     Tensor::download(tensors.iter().map(|&(_, tensor)| tensor))?;
     for (name, tensor) in tensors {
@@ -51,7 +51,8 @@ pub(super) fn stage<'a>(path: &Path, tensors: impl IntoIterator<Item = (&'a str,
         let &(_, dtype) = DTYPES.iter().find(|(own, _)| *own == array.ty().dtype).expect("every dtype is listed");
         Ok((name, TensorView::new(dtype, array.ty().shape.to_vec(), array.view())?))
     });
-    let bytes = views.collect::<Result<Vec<_>, _>>().and_then(|views| safetensors::serialize(views, None));
+    let notes = (!notes.is_empty()).then(|| notes.iter().map(|&(key, value)| (key.into(), value.into())).collect());
+    let bytes = views.collect::<Result<Vec<_>, _>>().and_then(|views| safetensors::serialize(views, notes));
     Staged::new(path, &bytes.map_err(|cause| Error::file(path, cause))?[..])
 }
 
@@ -79,6 +80,15 @@ impl TensorFile {
             }
         })?;
         Ok(TensorFile { path: path.into(), bytes, metadata })
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.metadata.offset_keys()
+    }
+
+    /// A value in the file's metadata.
+    pub fn note(&self, key: &str) -> Option<&str> {
+        self.metadata.metadata().as_ref()?.get(key).map(String::as_str)
     }
 
     pub fn contains(&self, name: &str) -> bool {

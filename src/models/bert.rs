@@ -1,27 +1,15 @@
-//! The BERT encoder (Devlin et al., 2019), as transformers' `BertModel` computes it at inference.
+//! The BERT encoder (Devlin et al., 2019), as transformers' `BertModel` computes it, without the pooler.
 
-use super::Checkpoint;
-use super::layers::{Activation, LayerNorm, Linear, Weights};
+use super::layers::{Activation, linear, matrix};
+use super::{Architecture, Outline, Tokens};
+use crate::nn::{LayerNorm, Linear, Weights, by_head, dropout};
 use crate::trace::require;
-use crate::{Attention, DType, Error, Graph, Parameter, Result, Tensor, Value, trace};
+use crate::{Attention, Parameter, Result, Value};
 use serde::Deserialize;
-use std::collections::BTreeMap;
-
-/// A BERT encoder with f32 parameters, without the pooler or a task's head.
-#[derive(Clone, Debug)]
-pub struct Bert {
-    config: Config,
-    words: Parameter,
-    positions: Parameter,
-    token_types: Parameter,
-    norm: LayerNorm,
-    layers: Vec<Layer>,
-    parameters: Vec<Parameter>,
-}
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default)]
-struct Config {
+pub(super) struct Config {
     vocab_size: usize,
     hidden_size: usize,
     num_hidden_layers: usize,
@@ -30,6 +18,7 @@ struct Config {
     hidden_act: Activation,
     max_position_embeddings: usize,
     type_vocab_size: usize,
+    hidden_dropout_prob: f64,
     layer_norm_eps: f64,
     position_embedding_type: Option<String>,
     is_decoder: bool,
@@ -47,6 +36,7 @@ impl Default for Config {
             hidden_act: Activation::Gelu,
             max_position_embeddings: 512,
             type_vocab_size: 2,
+            hidden_dropout_prob: 0.1,
             layer_norm_eps: 1e-12,
             position_embedding_type: None,
             is_decoder: false,
@@ -54,128 +44,57 @@ impl Default for Config {
     }
 }
 
-impl Config {
-    fn check(&self) -> Result<(), String> {
-        let (width, heads) = (self.hidden_size, self.num_attention_heads);
-        require!(width.checked_rem(heads) == Some(0), "hidden_size {width} does not divide into {heads} heads");
-        let positions = self.position_embedding_type.as_deref().unwrap_or("absolute");
-        require!(positions == "absolute", "position_embedding_type {positions:?} is not supported");
-        Ok(())
-    }
+#[derive(Debug)]
+pub(super) struct Bert {
+    config: Config,
+    words: Parameter,
+    positions: Parameter,
+    token_types: Parameter,
+    norm: LayerNorm,
+    layers: Vec<Layer>,
 }
 
-impl Bert {
-    /// The encoder in a checkpoint. Its parameters have the names that they have there.
-    pub fn load(checkpoint: &Checkpoint) -> Result<Bert> {
-        if checkpoint.model_type() != "bert" {
-            let cause = format!("model_type {:?} is not supported; only \"bert\" is", checkpoint.model_type());
-            return Err(checkpoint.fault(cause));
-        }
-        let config: Config = checkpoint.config()?;
-        config.check().map_err(|cause| checkpoint.fault(cause))?;
-        Bert::new(config, Weights::stored(checkpoint, "bert."))
+impl Architecture for Bert {
+    type Config = Config;
+    const BASE: &'static str = "bert";
+
+    fn outline(config: &Config) -> Result<Outline, String> {
+        let (width, heads) = (config.hidden_size, config.num_attention_heads);
+        require!(width.checked_rem(heads) == Some(0), "hidden_size {width} does not divide into {heads} heads");
+        let positions = config.position_embedding_type.as_deref().unwrap_or("absolute");
+        require!(positions == "absolute", "position_embedding_type {positions:?} is not supported");
+        Ok(Outline {
+            vocabulary: config.vocab_size,
+            token_types: config.type_vocab_size,
+            max_length: config.max_position_embeddings,
+            output: "last_hidden_state",
+        })
     }
 
-    /// An untrained encoder for `config`, the text of a `config.json`.
-    pub fn seeded(config: &str, seed: u64) -> Result<Bert> {
-        let invalid = |cause: String| Error::Input(format!("the config is invalid: {cause}"));
-        let config: Config = serde_json::from_str(config).map_err(|cause| invalid(cause.to_string()))?;
-        config.check().map_err(invalid)?;
-        Bert::new(config, Weights::seeded(seed))
-    }
-
-    fn new(config: Config, mut weights: Weights<'_>) -> Result<Bert> {
-        let width = config.hidden_size;
-        let layer = |number| Layer::new(&mut weights, &format!("encoder.layer.{number}"), &config);
+    fn new(config: Config, base: &Weights, _: &Weights) -> Result<Bert> {
+        let (width, embeddings) = (config.hidden_size, base.at("embeddings"));
+        let layer = |number| Layer::new(&base.at("encoder.layer").at(number), &config);
         Ok(Bert {
+            words: matrix(&embeddings.at("word_embeddings"), [config.vocab_size, width])?,
+            positions: matrix(&embeddings.at("position_embeddings"), [config.max_position_embeddings, width])?,
+            token_types: matrix(&embeddings.at("token_type_embeddings"), [config.type_vocab_size, width])?,
+            norm: LayerNorm::new(&embeddings.at("LayerNorm"), width)?.epsilon(config.layer_norm_eps),
             layers: (0..config.num_hidden_layers).map(layer).collect::<Result<_>>()?,
-            words: weights.matrix("embeddings.word_embeddings", [config.vocab_size, width])?,
-            positions: weights.matrix("embeddings.position_embeddings", [config.max_position_embeddings, width])?,
-            token_types: weights.matrix("embeddings.token_type_embeddings", [config.type_vocab_size, width])?,
-            norm: weights.layer_norm("embeddings.LayerNorm", width, config.layer_norm_eps)?,
-            parameters: weights.made,
             config,
         })
     }
 
-    /// Every weight.
-    pub fn parameters(&self) -> &[Parameter] {
-        &self.parameters
-    }
-
-    /// The number of token ids.
-    pub fn vocabulary(&self) -> usize {
-        self.config.vocab_size
-    }
-
-    /// The most tokens in a sequence.
-    pub fn max_length(&self) -> usize {
-        self.config.max_position_embeddings
-    }
-
-    /// The last hidden state of `[batch, length]` token ids. A zero in `mask` hides a token from the others.
-    #[track_caller]
-    pub fn forward<'t>(&self, ids: Value<'t>, mask: Option<Value<'t>>, token_types: Option<Value<'t>>) -> Value<'t> {
-        let (t, [batch, length]) = (ids.tracer(), ids.dims());
-        let types = token_types
+    fn forward<'t>(&self, tokens: Tokens<'t>) -> Value<'t> {
+        let (t, length, options) = (tokens.ids.tracer(), tokens.ids.dim(1), tokens.attention(self.config.is_decoder));
+        let types = (tokens.types)
             .map_or_else(|| t.parameter(&self.token_types).at(0, 0), |types| types.embedding(&self.token_types));
-        let embedded = ids.embedding(&self.words) + types + t.parameter(&self.positions).slice(0, ..length);
-        let mut options = if self.config.is_decoder { Attention::new().causal() } else { Attention::new() };
-        if let Some(mask) = mask {
-            options = options.mask(mask.cast(DType::Bool).reshape([batch, 1, 1, length]));
-        }
-        self.layers.iter().fold(self.norm.forward(embedded), |x, layer| layer.forward(x, options, &self.config))
-    }
-
-    /// The graph from `input_ids`, and perhaps `attention_mask` and `token_type_ids`, to `last_hidden_state`.
-    ///
-    /// It takes tensors of the types of `inputs`, whose ids must be in range.
-    pub fn graph<'a>(&self, inputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>) -> Result<Graph> {
-        let inputs: BTreeMap<&str, &Tensor> = inputs.into_iter().collect();
-        self.check(&inputs).map_err(Error::Input)?;
-        trace(|t| {
-            let declare = |name: &str, tensor: &Tensor| t.input(name, tensor.dtype(), tensor.shape());
-            let ids = declare("input_ids", inputs["input_ids"]);
-            let [mask, types] = ["attention_mask", "token_type_ids"].map(|name| Some(declare(name, inputs.get(name)?)));
-            let index = |ids| if Value::dtype(ids) == DType::I64 { ids } else { ids.cast(DType::I32) };
-            t.output("last_hidden_state", self.forward(index(ids), mask, types.map(index)));
-        })
-    }
-
-    fn check(&self, inputs: &BTreeMap<&str, &Tensor>) -> Result<(), String> {
-        let ids = inputs.get("input_ids").ok_or("input \"input_ids\" is missing")?;
-        let &[_, length] = ids.shape() else { return Err(format!("input_ids is {}, not [batch, length]", ids.ty())) };
-        require!(length <= self.max_length(), "{length} tokens are more than the model's {}", self.max_length());
-        for (&name, tensor) in inputs {
-            let count = match name {
-                "input_ids" => self.config.vocab_size,
-                "token_type_ids" => self.config.type_vocab_size,
-                "attention_mask" => 2,
-                _ => {
-                    return Err(format!(
-                        "there is no input {name:?}, only input_ids, attention_mask and token_type_ids"
-                    ));
-                }
-            };
-            require!(tensor.shape() == ids.shape(), "{name} is {}, but input_ids is {}", tensor.ty(), ids.ty());
-            require!(
-                name == "attention_mask" || tensor.dtype().is_integer(),
-                "{name} is {}, not integers",
-                tensor.ty()
-            );
-            let values = tensor.array().map_err(|error| error.to_string())?;
-            let is_valid = |value: f64| value.fract() == 0.0 && (0.0..count as f64).contains(&value);
-            if let Some(value) = values.scalars().find(|value| !is_valid(value.to_f64())) {
-                return Err(format!(
-                    "{name} holds {value}, which is not a whole number from 0 up to, but below, {count}"
-                ));
-            }
-        }
-        Ok(())
+        let embedded = tokens.ids.embedding(&self.words) + types + t.parameter(&self.positions).slice(0, ..length);
+        let x = dropout(self.norm.forward(embedded), self.config.hidden_dropout_prob);
+        self.layers.iter().fold(x, |x, layer| layer.forward(x, options, &self.config))
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 struct Layer {
     projections: [Linear; 3],
     mix: Linear,
@@ -186,26 +105,26 @@ struct Layer {
 }
 
 impl Layer {
-    fn new(weights: &mut Weights<'_>, name: &str, config: &Config) -> Result<Layer> {
-        let (width, inner, epsilon) = (config.hidden_size, config.intermediate_size, config.layer_norm_eps);
-        let mut projection = |part: &str| weights.linear(&format!("{name}.attention.self.{part}"), width, width);
+    fn new(weights: &Weights, config: &Config) -> Result<Layer> {
+        let (width, inner) = (config.hidden_size, config.intermediate_size);
+        let projection = |part| linear(&weights.at("attention.self").at(part), width, width);
+        let norm = |name| LayerNorm::new(&weights.at(name), width).map(|norm| norm.epsilon(config.layer_norm_eps));
         Ok(Layer {
             projections: [projection("query")?, projection("key")?, projection("value")?],
-            mix: weights.linear(&format!("{name}.attention.output.dense"), width, width)?,
-            attention_norm: weights.layer_norm(&format!("{name}.attention.output.LayerNorm"), width, epsilon)?,
-            widen: weights.linear(&format!("{name}.intermediate.dense"), width, inner)?,
-            narrow: weights.linear(&format!("{name}.output.dense"), inner, width)?,
-            output_norm: weights.layer_norm(&format!("{name}.output.LayerNorm"), width, epsilon)?,
+            mix: linear(&weights.at("attention.output.dense"), width, width)?,
+            attention_norm: norm("attention.output.LayerNorm")?,
+            widen: linear(&weights.at("intermediate.dense"), width, inner)?,
+            narrow: linear(&weights.at("output.dense"), inner, width)?,
+            output_norm: norm("output.LayerNorm")?,
         })
     }
 
     fn forward<'t>(&self, x: Value<'t>, options: Attention<'t>, config: &Config) -> Value<'t> {
-        let ([batch, length, width], heads) = (x.dims(), config.num_attention_heads);
-        let by_head =
-            |projection: &Linear| projection.forward(x).reshape([batch, length, heads, width / heads]).transpose(1, 2);
-        let [query, key, value] = self.projections.each_ref().map(by_head);
+        let (heads, rate) = (config.num_attention_heads, config.hidden_dropout_prob);
+        let [query, key, value] = self.projections.each_ref().map(|projection| by_head(projection.forward(x), heads));
         let attended = query.attention(key, value, options).transpose(1, 2).flatten(2);
-        let x = self.attention_norm.forward(self.mix.forward(attended) + x);
-        self.output_norm.forward(self.narrow.forward(config.hidden_act.forward(self.widen.forward(x))) + x)
+        let x = self.attention_norm.forward(dropout(self.mix.forward(attended), rate) + x);
+        let widened = config.hidden_act.forward(self.widen.forward(x));
+        self.output_norm.forward(dropout(self.narrow.forward(widened), rate) + x)
     }
 }

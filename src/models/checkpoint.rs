@@ -1,29 +1,30 @@
 //! Checkpoint folders, as `save_pretrained` writes them.
 
 use crate::files::{TensorFile, read_text, stays_inside};
-use crate::{Error, Result, Tensor};
+use crate::{DType, Error, Parameter, Result, Tensor};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 pub(super) const CONFIG: &str = "config.json";
 pub(super) const WEIGHTS: &str = "model.safetensors";
 pub(super) const INDEX: &str = "model.safetensors.index.json";
 
 /// A model's `config.json` and its weights, in one safetensors file or in shards.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Checkpoint {
     folder: PathBuf,
     model_type: String,
-    shards: Vec<TensorFile>,
+    shards: Arc<[TensorFile]>,
 }
 
 impl Checkpoint {
     /// Opens the checkpoint in `folder`. Weights are read when they are asked for.
     pub fn open(folder: impl AsRef<Path>) -> Result<Checkpoint> {
         let folder = folder.as_ref();
-        let model_type = model_type(&folder.join(CONFIG))?;
+        let Kind { model_type } = read_json(&folder.join(CONFIG))?;
         let names = match (folder.join(WEIGHTS).exists(), folder.join(INDEX).exists()) {
             (true, _) => [WEIGHTS.into()].into(),
             (_, true) => shard_names(&folder.join(INDEX))?,
@@ -51,8 +52,22 @@ impl Checkpoint {
         shards.chain([CONFIG, WEIGHTS, INDEX].map(|name| self.folder.join(name))).collect()
     }
 
-    pub(super) fn contains(&self, name: &str) -> bool {
-        self.shards.iter().any(|shard| shard.contains(name))
+    /// The weight called `name` as an f32 parameter, which must have `shape`.
+    pub(crate) fn parameter(&self, name: &str, shape: &[usize]) -> Result<Parameter> {
+        // Checkpoints that were converted from TensorFlow have other names for a norm's two parts.
+        let old = name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta");
+        let stored = if self.shards.iter().any(|shard| shard.contains(&old)) { &old } else { name };
+        let tensor = self.tensor(stored)?;
+        if tensor.shape() != shape || !tensor.dtype().is_float() {
+            let cause = format!("tensor {stored:?} is {}, but the config needs floats of shape {shape:?}", tensor.ty());
+            return Err(self.fault(cause));
+        }
+        Ok(Parameter::new(name, tensor.cast(DType::F32)?))
+    }
+
+    /// Whether any weight's name is under `prefix`.
+    pub(super) fn has_part(&self, prefix: &str) -> bool {
+        self.shards.iter().flat_map(TensorFile::names).any(|name| name.starts_with(&format!("{prefix}.")))
     }
 
     pub(super) fn config<T: DeserializeOwned>(&self) -> Result<T> {
@@ -64,12 +79,10 @@ impl Checkpoint {
     }
 }
 
-fn model_type(config: &Path) -> Result<String> {
-    #[derive(Deserialize)]
-    struct Config {
-        model_type: String,
-    }
-    Ok(read_json::<Config>(config)?.model_type)
+/// The part of a config that every architecture has.
+#[derive(Deserialize)]
+pub(super) struct Kind {
+    pub model_type: String,
 }
 
 /// The files that an index names, all of which lie beside it.

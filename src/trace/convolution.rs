@@ -26,6 +26,10 @@ impl Conv {
         Conv { groups: Some(groups), ..self }
     }
 
+    pub(crate) fn group_count(&self) -> usize {
+        self.groups.unwrap_or(1)
+    }
+
     /// The positions added at the end of each axis of a transposed convolution's result.
     pub fn output_padding(self, padding: impl AsRef<[usize]>) -> Conv {
         Conv { output_padding: padding.as_ref().into(), ..self }

@@ -2,6 +2,7 @@
 
 use super::mistakes::Mistake;
 use super::{Operand, Value};
+use crate::nn::Training;
 use crate::{DType, Error, Graph, Numerics, Parameter, Result, Tensor};
 use gradloom_ir::{self as ir, Array, Builder, Context, Id, Op, Port, Type};
 use indexmap::{IndexMap, IndexSet};
@@ -39,6 +40,7 @@ pub struct Tracer {
     /// Each parameter has one node, so that its gradient gathers every use.
     parameters: RefCell<IndexMap<Arc<str>, (Parameter, Id)>>,
     ports: RefCell<IndexSet<Port>>,
+    pub(crate) training: Training,
 }
 
 impl Tracer {
@@ -146,8 +148,8 @@ impl Tracer {
     }
 
     pub(crate) fn new() -> Tracer {
-        let (builder, mistake, inputs, parameters, ports) = Default::default();
-        Tracer { builder, mistake, inputs, parameters, ports }
+        let (builder, mistake, inputs, parameters, ports, training) = Default::default();
+        Tracer { builder, mistake, inputs, parameters, ports, training }
     }
 
     /// A constant. A single number becomes a fill, which kernels hold in their code.

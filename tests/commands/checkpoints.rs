@@ -1,7 +1,7 @@
 //! Hugging Face checkpoint folders.
 
 use super::{Folder, assert_close};
-use gradloom::models::Bert;
+use gradloom::models::Model;
 use gradloom::{Parameter, Tensor};
 use serde_json::json;
 use std::collections::BTreeMap;
@@ -22,7 +22,7 @@ fn weights() -> Vec<(String, Tensor)> {
     let weight = |(parameter, seed): (&Parameter, u64)| {
         (parameter.name().into(), Tensor::normal(parameter.shape(), 0.4, seed).unwrap())
     };
-    Bert::seeded(&config().to_string(), 0).unwrap().parameters().iter().zip(0..).map(weight).collect()
+    Model::seeded(&config().to_string(), 0).unwrap().weights().all().iter().zip(0..).map(weight).collect()
 }
 
 fn ids<const LENGTH: usize>(values: [i64; LENGTH]) -> Tensor {

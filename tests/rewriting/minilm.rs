@@ -2,7 +2,7 @@
 
 use super::{parse, work};
 use gradloom::import::Onnx;
-use gradloom::models::{Bert, Checkpoint, Repository};
+use gradloom::models::{Checkpoint, Model, Repository};
 use gradloom::{Backend, Device, Graph, Limits, Numerics, Target, Tensor};
 
 #[test]
@@ -15,7 +15,7 @@ fn the_export_is_recognised_and_agrees_with_the_native_encoder() {
     let export = Repository::open("Xenova/all-MiniLM-L6-v2").unwrap().file("onnx/model.onnx");
     let imported = Onnx::open(export.unwrap()).unwrap().graph(inputs).unwrap();
     let checkpoint = Checkpoint::from_hub("sentence-transformers/all-MiniLM-L6-v2").unwrap();
-    let native = Bert::load(&checkpoint).unwrap().graph(inputs).unwrap();
+    let native = Model::load(&checkpoint).unwrap().graph(inputs).unwrap();
 
     let rewritten = gradloom_passes::rewrite::rewrite(&parse(&imported.to_string()), Numerics::default()).graph;
     let count = |name: &str| work(&rewritten).into_iter().filter(|&op| op == name).count();

@@ -4,12 +4,12 @@ use crate::Outcome;
 use crate::arguments::Sample;
 use crate::inputs::{self, Inputs, Lengths, named};
 use gradloom::files::read_tensors;
-use gradloom::models::{Bert, Checkpoint};
+use gradloom::models::{self, Checkpoint};
 use gradloom::{Graph, Tensor};
 use std::path::{Path, PathBuf};
 
 pub enum Model {
-    Bert(Box<Bert>),
+    Checkpoint(models::Model),
     #[cfg(feature = "onnx")]
     Onnx(Box<gradloom::import::Onnx>),
     Saved(Graph),
@@ -36,7 +36,7 @@ impl Model {
             _ if path.exists() => return Ok((Model::Saved(Graph::load(path)?), Graph::files(path).into())),
             _ => from_hub(path)?,
         };
-        Ok((Model::Bert(Bert::load(&checkpoint)?.into()), checkpoint.files()))
+        Ok((Model::Checkpoint(models::Model::load(&checkpoint)?), checkpoint.files()))
     }
 
     /// The model with these weights as parameters, even those that it would take for constants.
@@ -52,7 +52,7 @@ impl Model {
     /// The model's graph for tensors like these. Those that it takes in as constants leave `inputs`.
     pub fn graph(&self, inputs: &mut Inputs) -> Outcome<Graph> {
         Ok(match self {
-            Model::Bert(bert) => bert.graph(named(inputs))?,
+            Model::Checkpoint(model) => model.graph(named(inputs))?,
             #[cfg(feature = "onnx")]
             Model::Onnx(onnx) => {
                 let graph = onnx.graph(named(inputs))?;
@@ -65,9 +65,9 @@ impl Model {
 
     fn seeded_inputs(&self, lengths: &mut Lengths<'_>) -> Outcome<Inputs> {
         match self {
-            Model::Bert(bert) => {
-                let shape = [lengths.of("batch_size", 1), lengths.of("sequence_length", bert.max_length().min(128))];
-                let ids = Tensor::integers(shape, 0..bert.vocabulary().try_into()?, 0)?;
+            Model::Checkpoint(model) => {
+                let shape = [lengths.of("batch_size", 1), lengths.of("sequence_length", model.max_length().min(128))];
+                let ids = Tensor::integers(shape, 0..model.vocabulary().try_into()?, 0)?;
                 Ok([("input_ids".into(), ids)].into())
             }
             #[cfg(feature = "onnx")]

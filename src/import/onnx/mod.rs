@@ -7,8 +7,9 @@ mod ops;
 mod proto;
 mod tensors;
 
+use crate::nn::Weights;
 use crate::trace::require;
-use crate::{DType, Error, Graph, Parameter, Result, Tensor};
+use crate::{DType, Error, Graph, Parameter, Result, Tensor, Tracer, Value};
 use indexmap::{IndexMap, IndexSet};
 use node::Outcome;
 use prost::Message;
@@ -125,6 +126,33 @@ impl Onnx {
     pub fn graph<'a>(&self, inputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>) -> Result<Graph> {
         let inputs = self.checked(inputs.into_iter().collect()).map_err(Error::Input)?;
         convert::graph(self, &inputs)
+    }
+
+    /// Copies the model into the trace of `inputs`, and gives its outputs in order. No input may determine a shape.
+    #[track_caller]
+    pub fn call<'t, 'n>(&self, t: &'t Tracer, inputs: impl IntoIterator<Item = (&'n str, Value<'t>)>) -> Vec<Value<'t>> {
+        let inputs = Vec::from_iter(inputs);
+        let outputs = t.attempt("the ONNX model", &Vec::from_iter(inputs.iter().map(|input| input.1)), || {
+            let samples = inputs.iter().map(|(_, value)| Tensor::full(value.dtype(), value.shape(), 0.0));
+            let graph = (samples.collect::<Result<Vec<_>>>())
+                .and_then(|samples| self.graph(inputs.iter().map(|input| input.0).zip(&samples)))
+                .map_err(|error| error.to_string())?;
+            for (name, _) in &inputs {
+                require!(graph.inputs().any(|(own, ..)| own == *name), "the values of input {name:?} determine a shape");
+            }
+            Ok(t.call(&graph, inputs.iter().copied()))
+        });
+        outputs.unwrap_or_else(|| vec![t.stand_in(); self.outputs.len()])
+    }
+
+    /// A new collection of its parameters, to fine-tune. Batch norms' statistics and integers are not trainable.
+    pub fn weights(&self) -> Result<Weights> {
+        let norms = self.nodes.iter().filter(|node| node.op_type == "BatchNormalization");
+        let (statistics, weights) = (IndexSet::<&String>::from_iter(norms.flat_map(|node| node.input.iter().skip(3))), Weights::seeded(0));
+        for (name, parameter) in self.initializers.iter().filter(|(name, _)| self.trainable.contains(*name)) {
+            weights.insert(parameter.clone(), parameter.dtype().is_float() && !statistics.contains(name))?;
+        }
+        Ok(weights)
     }
 
     /// `given` in the model's order.

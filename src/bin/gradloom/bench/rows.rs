@@ -4,7 +4,7 @@ use super::resnet;
 use crate::Outcome;
 use crate::inputs::{self, Inputs, named};
 use gradloom::DType::{self, F16, F32};
-use gradloom::models::Bert;
+use gradloom::models::Model;
 use gradloom::{Attention, Conv, Graph, Tensor, Tracer, Value, grad, trace};
 
 /// A benchmark, with the sizes at which it is timed and at which it is first checked.
@@ -155,6 +155,7 @@ fn attention_gradients(shape: &[usize]) -> Outcome<Workload> {
 fn minilm(size: &[usize]) -> Outcome<Workload> {
     let [batch, length, layers, vocabulary] = size.try_into()?;
     let config = serde_json::json!({
+        "model_type": "bert",
         "hidden_size": 384,
         "num_attention_heads": 12,
         "intermediate_size": 1536,
@@ -162,6 +163,6 @@ fn minilm(size: &[usize]) -> Outcome<Workload> {
         "vocab_size": vocabulary,
     });
     let inputs = Inputs::from([("input_ids".into(), Tensor::integers([batch, length], 0..vocabulary as i32, 0)?)]);
-    let graph = Bert::seeded(&config.to_string(), 0)?.graph(named(&inputs))?;
+    let graph = Model::seeded(&config.to_string(), 0)?.graph(named(&inputs))?;
     Ok(Workload { graph, inputs, work: Work::Items(batch * length, "tokens/s") })
 }

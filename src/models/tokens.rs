@@ -1,0 +1,86 @@
+//! The inputs that every architecture takes.
+
+use super::Model;
+use crate::trace::require;
+use crate::{Attention, DType, Error, Graph, Result, Tensor, Value, trace};
+use std::collections::BTreeMap;
+
+/// A batch of sequences. Each part is `[batch, length]`.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Tokens<'t> {
+    pub(super) ids: Value<'t>,
+    mask: Option<Value<'t>>,
+    pub(super) types: Option<Value<'t>>,
+}
+
+impl<'t> Tokens<'t> {
+    /// Tokens by their integer ids.
+    pub fn new(ids: Value<'t>) -> Tokens<'t> {
+        Tokens { ids, mask: None, types: None }
+    }
+
+    /// With a zero in `mask` for each token, such as padding, that the others must not see.
+    pub fn mask(self, mask: Value<'t>) -> Tokens<'t> {
+        Tokens { mask: Some(mask), ..self }
+    }
+
+    /// With each token's type, such as the number of its sentence.
+    pub fn types(self, types: Value<'t>) -> Tokens<'t> {
+        Tokens { types: Some(types), ..self }
+    }
+
+    pub(super) fn attention(self, is_causal: bool) -> Attention<'t> {
+        let (options, [batch, length]) = (if is_causal { Attention::new().causal() } else { Attention::new() }, self.ids.dims());
+        self.mask.map_or(options, |mask| options.mask(mask.cast(DType::Bool).reshape([batch, 1, 1, length])))
+    }
+}
+
+impl Model {
+    /// The graph from `input_ids`, and perhaps `attention_mask` and `token_type_ids`, to `logits` or `last_hidden_state`.
+    ///
+    /// It takes tensors of the types of `inputs`, whose ids must be in range.
+    pub fn graph<'a>(&self, inputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>) -> Result<Graph> {
+        let inputs: BTreeMap<&str, &Tensor> = inputs.into_iter().collect();
+        self.check(&inputs).map_err(Error::Input)?;
+        trace(|t| {
+            let declare = |name: &str, tensor: &Tensor| t.input(name, tensor.dtype(), tensor.shape());
+            let ids = declare("input_ids", inputs["input_ids"]);
+            let [mask, types] = ["attention_mask", "token_type_ids"].map(|name| Some(declare(name, inputs.get(name)?)));
+            let index = |ids| if Value::dtype(ids) == DType::I64 { ids } else { ids.cast(DType::I32) };
+            t.output(self.outline.output, self.forward(Tokens { ids: index(ids), mask, types: types.map(index) }));
+        })
+    }
+
+    fn check(&self, inputs: &BTreeMap<&str, &Tensor>) -> Result<(), String> {
+        let ids = inputs.get("input_ids").ok_or("input \"input_ids\" is missing")?;
+        let &[_, length] = ids.shape() else { return Err(format!("input_ids is {}, not [batch, length]", ids.ty())) };
+        require!(length <= self.max_length(), "{length} tokens are more than the model's {}", self.max_length());
+        for (&name, tensor) in inputs {
+            let count = match name {
+                "input_ids" => self.vocabulary(),
+                "token_type_ids" => self.outline.token_types,
+                "attention_mask" => 2,
+                _ => {
+                    return Err(format!(
+                        "there is no input {name:?}, only input_ids, attention_mask and token_type_ids"
+                    ));
+                }
+            };
+            require!(tensor.shape() == ids.shape(), "{name} is {}, but input_ids is {}", tensor.ty(), ids.ty());
+            require!(
+                name == "attention_mask" || tensor.dtype().is_integer(),
+                "{name} is {}, not integers",
+                tensor.ty()
+            );
+            let values = tensor.array().map_err(|error| error.to_string())?;
+            let is_valid = |value: f64| value.fract() == 0.0 && (0.0..count as f64).contains(&value);
+            if let Some(value) = values.scalars().find(|value| !is_valid(value.to_f64())) {
+                return Err(format!(
+                    "{name} holds {value}, which is not a whole number from 0 up to, but below, {count}"
+                ));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,140 @@
+//! Layers that are linear in their weights.
+
+use super::{Init, Weights};
+use crate::{Conv, Error, Parameter, Result, Value};
+
+/// `x` times the transpose of an `[outputs, inputs]` `weight`, plus a `bias`.
+#[derive(Clone, Debug)]
+pub struct Linear {
+    weight: Parameter,
+    bias: Option<Parameter>,
+}
+
+impl Linear {
+    /// A layer that starts as PyTorch's does.
+    pub fn new(weights: &Weights, inputs: usize, outputs: usize) -> Result<Linear> {
+        let weight = Linear::without_bias(weights, inputs, outputs)?.weight;
+        Ok(Linear { weight, bias: Some(weights.parameter("bias", [outputs], Init::for_inputs(inputs))?) })
+    }
+
+    /// The same with no bias.
+    pub fn without_bias(weights: &Weights, inputs: usize, outputs: usize) -> Result<Linear> {
+        Ok(Linear { weight: weights.parameter("weight", [outputs, inputs], Init::for_inputs(inputs))?, bias: None })
+    }
+
+    /// A layer over parameters that start in another way, or are tied to another layer's.
+    pub fn of(weight: Parameter, bias: Option<Parameter>) -> Linear {
+        Linear { weight, bias }
+    }
+
+    /// The `[outputs, inputs]` matrix.
+    pub fn weight(&self) -> &Parameter {
+        &self.weight
+    }
+
+    /// From `[.., inputs]` to `[.., outputs]`.
+    #[track_caller]
+    pub fn forward<'t>(&self, x: Value<'t>) -> Value<'t> {
+        let y = x.linear(&self.weight);
+        match &self.bias {
+            Some(bias) => y + bias,
+            None => y,
+        }
+    }
+}
+
+/// A `[count, width]` table called `weight`.
+#[derive(Clone, Debug)]
+pub struct Embedding {
+    weight: Parameter,
+}
+
+impl Embedding {
+    /// A table that starts standard normal, as PyTorch's does.
+    pub fn new(weights: &Weights, count: usize, width: usize) -> Result<Embedding> {
+        Ok(Embedding { weight: weights.parameter("weight", [count, width], Init::Normal(1.0))? })
+    }
+
+    /// A layer over a table that starts in another way, or is tied to another layer's.
+    pub fn of(weight: Parameter) -> Embedding {
+        Embedding { weight }
+    }
+
+    /// The table.
+    pub fn weight(&self) -> &Parameter {
+        &self.weight
+    }
+
+    /// From `[..]` ids to `[.., width]`.
+    #[track_caller]
+    pub fn forward<'t>(&self, ids: Value<'t>) -> Value<'t> {
+        ids.embedding(&self.weight)
+    }
+}
+
+/// A convolution over any number of spatial axes, with a `weight` and a `bias`.
+#[derive(Clone, Debug)]
+pub struct Convolution {
+    weight: Parameter,
+    bias: Option<Parameter>,
+    options: Conv,
+}
+
+impl Convolution {
+    /// A layer from and to these numbers of channels, that starts as PyTorch's does. `window` has each axis's length.
+    pub fn new(
+        weights: &Weights,
+        inputs: usize,
+        outputs: usize,
+        window: impl AsRef<[usize]>,
+        options: Conv,
+    ) -> Result<Convolution> {
+        let layer = Convolution::without_bias(weights, inputs, outputs, window, options)?;
+        let init = Init::for_inputs(layer.weight.shape()[1..].iter().product());
+        Ok(Convolution { bias: Some(weights.parameter("bias", [outputs], init)?), ..layer })
+    }
+
+    /// The same with no bias, as before a batch norm.
+    pub fn without_bias(
+        weights: &Weights,
+        inputs: usize,
+        outputs: usize,
+        window: impl AsRef<[usize]>,
+        options: Conv,
+    ) -> Result<Convolution> {
+        let groups = options.group_count();
+        if [inputs, outputs].iter().any(|channels| channels.checked_rem(groups) != Some(0)) {
+            let cause = format!("{weights:?}: {inputs} and {outputs} channels do not fall into {groups} groups");
+            return Err(Error::Input(cause));
+        }
+        let shape = [&[outputs, inputs / groups], window.as_ref()].concat();
+        let init = Init::for_inputs(shape[1..].iter().fold(1, |size, &length| size.saturating_mul(length)));
+        Ok(Convolution { weight: weights.parameter("weight", shape, init)?, bias: None, options })
+    }
+
+    /// A layer over parameters that start in another way, or are tied to another layer's.
+    pub fn of(weight: Parameter, bias: Option<Parameter>, options: Conv) -> Convolution {
+        Convolution { weight, bias, options }
+    }
+
+    /// The `[outputs, inputs / groups, ..]` filters.
+    pub fn weight(&self) -> &Parameter {
+        &self.weight
+    }
+
+    /// From `[batch, inputs, ..]` to `[batch, outputs, ..]`.
+    #[track_caller]
+    pub fn forward<'t>(&self, x: Value<'t>) -> Value<'t> {
+        let y = x.conv(&self.weight, self.options.clone());
+        match &self.bias {
+            Some(bias) => y + along_channels(x.tracer().parameter(bias), y),
+            None => y,
+        }
+    }
+}
+
+/// A vector, shaped to broadcast along the second axis of `x`.
+#[track_caller]
+pub(super) fn along_channels<'t>(vector: Value<'t>, x: Value<'t>) -> Value<'t> {
+    vector.reshape([vector.shape(), vec![1; x.rank().saturating_sub(2)]].concat())
+}

@@ -1,0 +1,50 @@
+//! The part of a trace in which layers behave as in training.
+
+use super::Weights;
+use crate::{Parameter, Tracer, Value};
+use std::cell::{Cell, RefCell};
+
+/// What a trace knows of training.
+#[derive(Default)]
+pub(crate) struct Training {
+    /// The random state, while a training scope is open.
+    key: RefCell<Option<Parameter>>,
+    /// The keys that have been drawn. Number zero is the next run's state.
+    draws: Cell<u32>,
+}
+
+impl Tracer {
+    /// Records `body` as training: dropout drops, and batch norm uses and tracks the batch's statistics.
+    ///
+    /// Random numbers come from a state in `weights`, which each run advances and checkpoints keep.
+    pub fn training<T>(&self, weights: &Weights, body: impl FnOnce() -> T) -> T {
+        let outer = self.training.key.replace(Some(weights.key().clone()));
+        let result = body();
+        self.training.key.replace(outer);
+        result
+    }
+
+    /// Whether this is inside [`Tracer::training`].
+    pub fn is_training(&self) -> bool {
+        self.training.key.borrow().is_some()
+    }
+
+    /// A random key that differs from call to call and from run to run. Outside training it is a mistake.
+    #[track_caller]
+    pub fn random_key(&self) -> Value<'_> {
+        self.op("random_key", &[], || {
+            let state = self.training.key.borrow().clone().ok_or("it is called outside `training`")?;
+            let (key, number) = (self.parameter(&state), self.training.draws.get() + 1);
+            if self.training.draws.replace(number) == 0 {
+                self.update(&state, key.fold_in(0));
+            }
+            Ok(key.fold_in(number))
+        })
+    }
+}
+
+/// In training, `x` with each element zeroed at this `rate` and the others scaled up. Otherwise `x` itself.
+#[track_caller]
+pub fn dropout(x: Value<'_>, rate: f64) -> Value<'_> {
+    if x.tracer().is_training() && rate != 0.0 { x.dropout(x.tracer().random_key(), rate) } else { x }
+}

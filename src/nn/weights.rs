@@ -1,0 +1,137 @@
+//! A model's parameters, by name.
+
+use super::Init;
+use crate::models::Checkpoint;
+use crate::{Error, Parameter, Result, Tensor};
+use indexmap::IndexMap;
+use std::fmt::{self, Display};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+/// The parameters of a model, or of the part of it under one prefix. Clones share them.
+///
+/// Names are joined with dots, as PyTorch's are. To tie two layers, give both one [`Parameter`].
+#[derive(Clone)]
+pub struct Weights {
+    store: Arc<Store>,
+    /// Empty, or a path that ends in a dot.
+    prefix: String,
+    /// Where new parameters come from, in place of the seed.
+    checkpoint: Option<Arc<Checkpoint>>,
+}
+
+struct Store {
+    seed: u64,
+    key: Parameter,
+    entries: Mutex<IndexMap<Arc<str>, Entry>>,
+}
+
+struct Entry {
+    parameter: Parameter,
+    is_trainable: bool,
+}
+
+impl Weights {
+    /// No parameters yet. Each new one is drawn from `seed` and its name, so the order of making them does not matter.
+    pub fn seeded(seed: u64) -> Weights {
+        let key = Tensor::new(&[seed as u32, (seed >> 32) as u32], [2]).expect("a key has two words");
+        let store = Store { seed, key: Parameter::new("training/key", key), entries: Mutex::default() };
+        Weights { store: Arc::new(store), prefix: String::new(), checkpoint: None }
+    }
+
+    /// The part under `name`, such as `"encoder"` or a layer's number.
+    pub fn at(&self, name: impl Display) -> Weights {
+        Weights { prefix: format!("{}{name}.", self.prefix), ..self.clone() }
+    }
+
+    /// A new f32 parameter for an optimiser to train.
+    pub fn parameter(&self, name: &str, shape: impl AsRef<[usize]>, init: Init) -> Result<Parameter> {
+        let (name, shape) = (format!("{}{name}", self.prefix), shape.as_ref());
+        // FNV-1a, since the standard library's hash may change between releases.
+        let seed = (self.store.seed.to_le_bytes().into_iter().chain(name.bytes()))
+            .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3));
+        let parameter = match &self.checkpoint {
+            Some(checkpoint) => checkpoint.parameter(&name, shape)?,
+            None => Parameter::new(&name, init.tensor(shape, seed)?),
+        };
+        self.insert(parameter, true)
+    }
+
+    /// A new parameter that is saved with the others but never trained, such as a running mean.
+    pub fn buffer(&self, name: &str, value: Tensor) -> Result<Parameter> {
+        self.insert(Parameter::new(&format!("{}{name}", self.prefix), value), false)
+    }
+
+    /// Takes in parameters that exist already, such as those of a loaded [`Graph`](crate::Graph), under their own names.
+    ///
+    /// Those of a float dtype are trainable.
+    pub fn adopt<'p>(&self, parameters: impl IntoIterator<Item = &'p Parameter>) -> Result<()> {
+        parameters.into_iter().try_for_each(|one| self.insert(one.clone(), one.dtype().is_float()).map(drop))
+    }
+
+    /// The parameter called `name` here.
+    pub fn get(&self, name: &str) -> Result<Parameter> {
+        let name = format!("{}{name}", self.prefix);
+        let found = self.entries().get(&*name).map(|entry| entry.parameter.clone());
+        found.ok_or_else(|| Error::Input(format!("there is no parameter {name:?}")))
+    }
+
+    /// Every parameter here, in the order in which they were made.
+    pub fn all(&self) -> Vec<Parameter> {
+        self.select(|_| true)
+    }
+
+    /// Those that are neither buffers nor frozen.
+    pub fn trainable(&self) -> Vec<Parameter> {
+        self.select(|entry| entry.is_trainable)
+    }
+
+    /// Keeps every parameter here from optimisers that are built afterwards. If there is none, that is an error.
+    pub fn freeze(&self) -> Result<()> {
+        self.freeze_where(|_| true)
+    }
+
+    /// The same for those that `is_frozen` picks.
+    pub fn freeze_where(&self, is_frozen: impl Fn(&Parameter) -> bool) -> Result<()> {
+        let frozen = Vec::from_iter(self.all().into_iter().filter(is_frozen));
+        frozen.iter().for_each(|parameter| self.entries()[parameter.name()].is_trainable = false);
+        if frozen.is_empty() { Err(Error::Input(format!("{self:?} has nothing to freeze"))) } else { Ok(()) }
+    }
+
+    /// The same place, whose new parameters are read from `checkpoint`.
+    pub(crate) fn reading(&self, checkpoint: &Checkpoint) -> Weights {
+        Weights { checkpoint: Some(Arc::new(checkpoint.clone())), ..self.clone() }
+    }
+
+    pub(crate) fn prefix(&self) -> &str {
+        &self.prefix
+    }
+
+    /// The random state of training.
+    pub(crate) fn key(&self) -> &Parameter {
+        &self.store.key
+    }
+
+    pub(crate) fn insert(&self, parameter: Parameter, is_trainable: bool) -> Result<Parameter> {
+        let mut entries = self.entries();
+        if entries.contains_key(parameter.name()) {
+            return Err(Error::Input(format!("there is already a parameter called {:?}", parameter.name())));
+        }
+        entries.insert(parameter.name.clone(), Entry { parameter: parameter.clone(), is_trainable });
+        Ok(parameter)
+    }
+
+    fn select(&self, is_wanted: impl Fn(&Entry) -> bool) -> Vec<Parameter> {
+        let is_here = |entry: &&Entry| entry.parameter.name().starts_with(&self.prefix) && is_wanted(entry);
+        self.entries().values().filter(is_here).map(|entry| entry.parameter.clone()).collect()
+    }
+
+    fn entries(&self) -> MutexGuard<'_, IndexMap<Arc<str>, Entry>> {
+        self.store.entries.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl fmt::Debug for Weights {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Weights").field(&format!("{}*", self.prefix)).finish()
+    }
+}

@@ -1,0 +1,143 @@
+//! An optimiser's options.
+
+use super::{Optimiser, Rule, Schedule, State};
+use crate::nn::Weights;
+use crate::trace::require;
+use crate::{Error, Parameter, Result, Tensor};
+
+/// The options of an [`Optimiser`]. The defaults are PyTorch's.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct OptimiserBuilder {
+    rule: Rule,
+    schedule: Schedule,
+    weight_decay: f64,
+    decays: fn(&Parameter) -> bool,
+    clip_norm: Option<f64>,
+    accumulation: u32,
+    /// An option that was set, and that the rule does not have.
+    misplaced: Option<&'static str>,
+}
+
+impl Optimiser {
+    /// Gradient descent, at a `rate` that is a number or a [`Schedule`].
+    pub fn sgd(rate: impl Into<Schedule>) -> OptimiserBuilder {
+        let (rule, schedule) = (Rule::Sgd { momentum: 0.0, is_nesterov: false }, rate.into());
+        let (weight_decay, clip_norm, accumulation) = (0.0, None, 1);
+        OptimiserBuilder { rule, schedule, weight_decay, decays: |_| true, clip_norm, accumulation, misplaced: None }
+    }
+
+    /// Adam (Kingma and Ba, 2015).
+    pub fn adam(rate: impl Into<Schedule>) -> OptimiserBuilder {
+        OptimiserBuilder { rule: adam(false), ..Optimiser::sgd(rate) }
+    }
+
+    /// Adam with decoupled weight decay (Loshchilov and Hutter, 2019), which is 0.01 unless it is set.
+    pub fn adamw(rate: impl Into<Schedule>) -> OptimiserBuilder {
+        OptimiserBuilder { rule: adam(true), weight_decay: 0.01, ..Optimiser::sgd(rate) }
+    }
+}
+
+fn adam(is_decoupled: bool) -> Rule {
+    Rule::Adam { betas: [0.9, 0.999], epsilon: 1e-8, is_decoupled }
+}
+
+impl OptimiserBuilder {
+    /// The share of SGD's last step that carries on.
+    pub fn momentum(mut self, share: f64) -> OptimiserBuilder {
+        match &mut self.rule {
+            Rule::Sgd { momentum, .. } => *momentum = share,
+            Rule::Adam { .. } => self.misplaced = Some("momentum"),
+        }
+        self
+    }
+
+    /// Makes SGD's momentum Nesterov's.
+    pub fn nesterov(mut self) -> OptimiserBuilder {
+        match &mut self.rule {
+            Rule::Sgd { is_nesterov, .. } => *is_nesterov = true,
+            Rule::Adam { .. } => self.misplaced = Some("nesterov"),
+        }
+        self
+    }
+
+    /// The shares of Adam's two moments that carry on, in place of 0.9 and 0.999.
+    pub fn betas(mut self, first: f64, second: f64) -> OptimiserBuilder {
+        match &mut self.rule {
+            Rule::Adam { betas, .. } => *betas = [first, second],
+            Rule::Sgd { .. } => self.misplaced = Some("betas"),
+        }
+        self
+    }
+
+    /// What Adam adds to its divisor, in place of 1e-8.
+    pub fn epsilon(mut self, number: f64) -> OptimiserBuilder {
+        match &mut self.rule {
+            Rule::Adam { epsilon, .. } => *epsilon = number,
+            Rule::Sgd { .. } => self.misplaced = Some("epsilon"),
+        }
+        self
+    }
+
+    /// How strongly parameters are drawn to zero.
+    pub fn weight_decay(self, weight_decay: f64) -> OptimiserBuilder {
+        OptimiserBuilder { weight_decay, ..self }
+    }
+
+    /// Decays only the parameters that `decays` picks, such as `|parameter| parameter.shape().len() > 1`.
+    pub fn decay_where(self, decays: fn(&Parameter) -> bool) -> OptimiserBuilder {
+        OptimiserBuilder { decays, ..self }
+    }
+
+    /// Scales the gradients down, where the 2-norm of all of them together is over `limit`.
+    pub fn clip_norm(self, limit: f64) -> OptimiserBuilder {
+        OptimiserBuilder { clip_norm: Some(limit), ..self }
+    }
+
+    /// Updates only on every so many `runs`, against the mean of their gradients.
+    pub fn accumulate(self, runs: u32) -> OptimiserBuilder {
+        OptimiserBuilder { accumulation: runs, ..self }
+    }
+
+    /// The optimiser of all that is trainable in `weights` now. So make the model, and freeze any of it, first.
+    pub fn build(self, weights: &Weights) -> Result<Optimiser> {
+        let parameters = weights.trainable();
+        self.check(weights, &parameters).map_err(|cause| Error::Input(format!("optimiser: {cause}")))?;
+        let OptimiserBuilder { rule, schedule, weight_decay, decays, clip_norm, accumulation, .. } = self;
+        let state = |parameter: &Parameter| {
+            let zeros = Tensor::full(parameter.dtype(), parameter.shape(), 0.0)?;
+            let kept = |kind: &str| Parameter::new(&format!("optimiser/{kind}/{}", parameter.name()), zeros.clone());
+            Ok(State {
+                weight_decay: if decays(parameter) { weight_decay } else { 0.0 },
+                moments: rule.moments().iter().map(|kind| kept(kind)).collect(),
+                gathered: (accumulation > 1).then(|| kept("gradient_sum")),
+            })
+        };
+        let states = parameters.iter().map(state).collect::<Result<_>>()?;
+        let runs = Parameter::new(&format!("optimiser/{}step", weights.prefix()), Tensor::scalar(0u32));
+        Ok(Optimiser { weights: weights.clone(), rule, schedule, clip_norm, accumulation, runs, parameters, states })
+    }
+
+    fn check(&self, weights: &Weights, parameters: &[Parameter]) -> Result<(), String> {
+        let (name, shares, epsilon) = match self.rule {
+            Rule::Sgd { momentum, .. } => ("SGD", [momentum; 2], 0.0),
+            Rule::Adam { betas, epsilon, .. } => ("Adam", betas, epsilon),
+        };
+        if let Some(option) = self.misplaced {
+            return Err(format!("{name} has no option `{option}`"));
+        }
+        if let Some(share) = shares.into_iter().find(|share| !(0.0..1.0).contains(share)) {
+            return Err(format!("a momentum or a beta must be in 0..1, and {share} is not"));
+        }
+        for (option, value) in [("epsilon", epsilon), ("weight_decay", self.weight_decay)] {
+            require!((0.0..f64::INFINITY).contains(&value), "{option} must be finite and not negative, unlike {value}");
+        }
+        require!(self.clip_norm.is_none_or(|limit| limit > 0.0), "clip_norm must be positive");
+        require!(self.accumulation > 0, "it must accumulate at least one run");
+        require!(!parameters.is_empty(), "{weights:?} has nothing to train; make the model first");
+        match parameters.iter().find(|parameter| parameter.dtype().size() < 4) {
+            Some(half) => Err(format!("{:?} is {}, which would lose most updates", half.name(), half.dtype())),
+            None => Ok(()),
+        }
+    }
+}

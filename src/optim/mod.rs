@@ -1,0 +1,121 @@
+//! Optimisers. Their arithmetic is PyTorch's, and is traced into the same program as the loss.
+//!
+//! ```
+//! use gradloom::nn::{Linear, Weights, loss};
+//! use gradloom::optim::{Optimiser, Schedule};
+//! use gradloom::{Device, Function, Numerics, Tensor};
+//!
+//! let weights = Weights::seeded(0);
+//! let model = Linear::new(&weights, 3, 1)?;
+//! let optimiser = Optimiser::adamw(Schedule::cosine(0.1, 0.0, 100).warm_up(5)).clip_norm(1.0).build(&weights)?;
+//! let step = Function::new(&Device::reference(), Numerics::default(), |t, inputs| {
+//!     let loss = loss::squared_error(model.forward(inputs.get("x")), inputs.get("y"));
+//!     optimiser.minimise(loss);
+//!     t.output("loss", loss);
+//! });
+//! let (x, y) = (Tensor::normal([8, 3], 1.0, 0)?, Tensor::new(&[1.0f32; 8], [8, 1])?);
+//! for _ in 0..100 {
+//!     step.run([("x", &x), ("y", &y)])?;
+//! }
+//! assert_eq!(optimiser.steps()?, 100);
+//! # Ok::<(), gradloom::Error>(())
+//! ```
+
+mod builder;
+mod clip;
+mod rule;
+mod schedule;
+
+pub use builder::OptimiserBuilder;
+pub use schedule::Schedule;
+
+use crate::nn::Weights;
+use crate::trace::require;
+use crate::{DType, Parameter, Result, Value, grad};
+use rule::Rule;
+
+/// Updates the parameters that were trainable when it was built. Clones, and all programs that use it, share its state.
+#[derive(Clone, Debug)]
+pub struct Optimiser {
+    pub(crate) weights: Weights,
+    rule: Rule,
+    schedule: Schedule,
+    clip_norm: Option<f64>,
+    /// The runs whose gradients make one update.
+    accumulation: u32,
+    /// Counts runs, and not updates.
+    runs: Parameter,
+    parameters: Vec<Parameter>,
+    states: Vec<State>,
+}
+
+/// What an optimiser keeps for one parameter.
+#[derive(Clone, Debug)]
+struct State {
+    weight_decay: f64,
+    moments: Vec<Parameter>,
+    /// The sum of the gradients since the last update.
+    gathered: Option<Parameter>,
+}
+
+impl Optimiser {
+    /// Records a step against the gradient of `loss`.
+    #[track_caller]
+    pub fn minimise(&self, loss: Value<'_>) {
+        self.update(&grad(loss, &self.parameters));
+    }
+
+    /// Records a step against `gradients`, one for each of [`Optimiser::parameters`].
+    #[track_caller]
+    pub fn update<'t>(&self, gradients: &[Value<'t>]) {
+        let Some(t) = gradients.first().map(|gradient| gradient.tracer()) else { return };
+        t.attempt("optimiser", &[], || {
+            let (given, count) = (gradients.len(), self.parameters.len());
+            require!(given == count, "it has {count} parameters, and was given {given} gradients");
+            for (parameter, gradient) in self.parameters.iter().zip(gradients) {
+                require!(gradient.ty() == parameter.ty, "the gradient of {:?} is {}", parameter.name(), gradient.ty());
+            }
+            let runs = t.parameter(&self.runs);
+            t.update(&self.runs, runs + 1);
+            let is_due = (self.accumulation > 1).then(|| ((runs + 1) % self.accumulation).equal(0));
+            let gradients = gradients.iter().zip(&self.states).map(|(&new, state)| self.gather(new, state, is_due));
+            let gradients = clip::by_norm(gradients.collect(), self.clip_norm);
+
+            let done = (runs / self.accumulation).cast(DType::F32);
+            let step = self.rule.step(done, self.schedule.rate(done));
+            for ((parameter, state), gradient) in self.parameters.iter().zip(&self.states).zip(gradients) {
+                let stored = || [parameter].into_iter().chain(&state.moments);
+                let old: Vec<Value<'t>> = stored().map(|stored| t.parameter(stored)).collect();
+                for ((stored, new), old) in stored().zip(step.take(&old, gradient, state.weight_decay)).zip(&old) {
+                    t.update(stored, is_due.map_or(new, |is_due| is_due.select(new, *old)));
+                }
+            }
+            Ok(())
+        });
+    }
+
+    /// The parameters that it trains.
+    pub fn parameters(&self) -> &[Parameter] {
+        &self.parameters
+    }
+
+    /// How many steps have run, with those before a checkpoint that was loaded. It waits for the device.
+    ///
+    /// Under accumulation each run counts, so that it says which batch is next.
+    pub fn steps(&self) -> Result<usize> {
+        Ok(self.runs.get()?.to_scalar::<u32>()? as usize)
+    }
+
+    /// All that it changes, but for the model's own parameters.
+    pub(crate) fn state(&self) -> impl Iterator<Item = &Parameter> {
+        self.states.iter().flat_map(|state| state.moments.iter().chain(&state.gathered)).chain([&self.runs])
+    }
+
+    /// The mean gradient of an update's runs, if this is the last of them.
+    fn gather<'t>(&self, gradient: Value<'t>, state: &State, is_due: Option<Value<'t>>) -> Value<'t> {
+        let Some((gathered, is_due)) = state.gathered.as_ref().zip(is_due) else { return gradient };
+        let sum = gradient + gathered;
+        gradient.tracer().update(gathered, is_due.select(0.0, sum));
+        sum * (1.0 / f64::from(self.accumulation))
+    }
+}
