@@ -36,7 +36,11 @@ pub fn write_tensors<'a>(
     stage(path.as_ref(), tensors, &[])?.commit()
 }
 
-pub(super) fn stage<'a>(path: &Path, tensors: impl IntoIterator<Item = (&'a str, &'a Tensor)>, notes: &[(&str, &str)]) -> Result<Staged> {
+pub(super) fn stage<'a>(
+    path: &Path,
+    tensors: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
+    notes: &[(&str, &str)],
+) -> Result<Staged> {
     let (tensors, mut arrays) = (Vec::from_iter(tensors), BTreeMap::new());
     Tensor::download(tensors.iter().map(|&(_, tensor)| tensor))?;
     for (name, tensor) in tensors {

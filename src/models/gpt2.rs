@@ -111,7 +111,8 @@ impl Block {
     fn new(base: &Weights, number: usize, config: &Config) -> Result<Block> {
         let (weights, width) = (base.at("h").at(number), config.n_embd);
         // What joins the residual stream starts smaller in a deeper model.
-        let (inner, joining) = (config.n_inner.unwrap_or(width.saturating_mul(4)), DEVIATION / (2.0 * config.n_layer as f64).sqrt());
+        let (inner, joining) =
+            (config.n_inner.unwrap_or(width.saturating_mul(4)), DEVIATION / (2.0 * config.n_layer as f64).sqrt());
         let by_width = if config.scale_attn_weights { ((width / config.n_head) as f64).sqrt() } else { 1.0 };
         let by_depth = if config.scale_attn_by_inverse_layer_idx { number as f64 + 1.0 } else { 1.0 };
         Ok(Block {
@@ -125,7 +126,8 @@ impl Block {
     }
 
     fn forward<'t>(&self, x: Value<'t>, options: Attention<'t>, config: &Config) -> Value<'t> {
-        let [query, key, value] = self.attend.forward(self.norms[0].forward(x)).split(-1).map(|x| by_head(x, config.n_head));
+        let [query, key, value] =
+            self.attend.forward(self.norms[0].forward(x)).split(-1).map(|x| by_head(x, config.n_head));
         let attended = query.attention(key, value, options.scale(self.scale)).transpose(1, 2).flatten(2);
         let x = x + dropout(self.mix.forward(attended), config.resid_pdrop);
         let widened = config.activation_function.forward(self.widen.forward(self.norms[1].forward(x)));

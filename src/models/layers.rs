@@ -12,7 +12,10 @@ pub(super) fn matrix(weights: &Weights, shape: [usize; 2]) -> Result<Parameter> 
 }
 
 pub(super) fn linear(weights: &Weights, inputs: usize, outputs: usize) -> Result<Linear> {
-    Ok(Linear::of(matrix(weights, [outputs, inputs])?, Some(weights.parameter("bias", [outputs], Init::Constant(0.0))?)))
+    Ok(Linear::of(
+        matrix(weights, [outputs, inputs])?,
+        Some(weights.parameter("bias", [outputs], Init::Constant(0.0))?),
+    ))
 }
 
 /// An activation, by its names in transformers' configs.

@@ -22,8 +22,7 @@ use std::sync::Arc;
 type Maker = fn(Source<'_>) -> Result<Model>;
 
 /// Each `model_type` that is supported.
-const ARCHITECTURES: &[(&str, Maker)] =
-    &[("bert", Model::new::<bert::Bert>), ("gpt2", Model::new::<gpt2::Gpt2>)];
+const ARCHITECTURES: &[(&str, Maker)] = &[("bert", Model::new::<bert::Bert>), ("gpt2", Model::new::<gpt2::Gpt2>)];
 
 /// A model of any supported architecture, with f32 parameters. Clones share them.
 #[derive(Clone)]
@@ -64,7 +63,9 @@ impl Source<'_> {
     fn config<T: DeserializeOwned>(self) -> Result<T> {
         match self {
             Source::Stored(checkpoint) => checkpoint.config(),
-            Source::Seeded { config, .. } => serde_json::from_str(config).map_err(|cause| self.fault(cause.to_string())),
+            Source::Seeded { config, .. } => {
+                serde_json::from_str(config).map_err(|cause| self.fault(cause.to_string()))
+            }
         }
     }
 
@@ -130,7 +131,13 @@ impl Model {
     #[track_caller]
     pub fn forward<'t>(&self, tokens: Tokens<'t>) -> Value<'t> {
         let [_, length] = tokens.ids.dims();
-        let fits = || if length <= self.max_length() { Ok(()) } else { Err(format!("it takes {} tokens at most", self.max_length())) };
+        let fits = || {
+            if length <= self.max_length() {
+                Ok(())
+            } else {
+                Err(format!("it takes {} tokens at most", self.max_length()))
+            }
+        };
         tokens.ids.tracer().attempt("model", &[tokens.ids], fits);
         (self.forward)(tokens)
     }

@@ -26,7 +26,8 @@ impl Init {
 
     pub(super) fn tensor(self, shape: &[usize], seed: u64) -> Result<Tensor> {
         let window: f64 = shape.iter().skip(2).map(|&length| length as f64).product();
-        let [fan_out, fan_in] = [0, 1].map(|axis| (window * shape.get(axis).map_or(1.0, |&length| length as f64)).max(1.0));
+        let [fan_out, fan_in] =
+            [0, 1].map(|axis| (window * shape.get(axis).map_or(1.0, |&length| length as f64)).max(1.0));
         match self {
             Init::Constant(value) => Tensor::full(DType::F32, shape, value),
             Init::Normal(deviation) => Tensor::normal(shape, deviation as f32, seed),

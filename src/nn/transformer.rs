@@ -42,7 +42,9 @@ impl MultiHeadAttention {
     /// Self-attention, from `[batch, length, width]` to the same.
     #[track_caller]
     pub fn forward<'t>(&self, x: Value<'t>, options: Attention<'t>) -> Value<'t> {
-        x.tracer().op("multi-head attention", &[x], || Ok(self.attend((x.linear(&self.weight) + &self.bias).split(-1), options)))
+        x.tracer().op("multi-head attention", &[x], || {
+            Ok(self.attend((x.linear(&self.weight) + &self.bias).split(-1), options))
+        })
     }
 
     /// Attention of `x` over a `[batch, any length, width]` `memory`.
@@ -58,7 +60,8 @@ impl MultiHeadAttention {
 
     fn attend<'t>(&self, projected: [Value<'t>; 3], options: Attention<'t>) -> Value<'t> {
         let [query, key, value] = projected.map(|x| by_head(x, self.heads));
-        let turn = |x: Value<'t>| self.rotary.as_ref().map_or(x, |rotary| rotary.forward(x, x.tracer().arange(x.dim(-2))));
+        let turn =
+            |x: Value<'t>| self.rotary.as_ref().map_or(x, |rotary| rotary.forward(x, x.tracer().arange(x.dim(-2))));
         self.output.forward(turn(query).attention(turn(key), value, options).transpose(1, 2).flatten(2))
     }
 }
@@ -128,7 +131,11 @@ impl TransformerBlock {
         };
         let perceptron = |x| self.narrow.forward(dropout((self.activation)(self.widen.forward(x)), self.dropout));
         x.tracer().op("transformer block", &[x], || {
-            Ok(residual(residual(x, &self.norms[0], &|x| self.attention.forward(x, options)), &self.norms[1], &perceptron))
+            Ok(residual(
+                residual(x, &self.norms[0], &|x| self.attention.forward(x, options)),
+                &self.norms[1],
+                &perceptron,
+            ))
         })
     }
 }

@@ -4,9 +4,16 @@ use crate::Value;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Rule {
-    Sgd { momentum: f64, is_nesterov: bool },
+    Sgd {
+        momentum: f64,
+        is_nesterov: bool,
+    },
     /// With `is_decoupled`, weights decay by themselves, and not through their gradients.
-    Adam { betas: [f64; 2], epsilon: f64, is_decoupled: bool },
+    Adam {
+        betas: [f64; 2],
+        epsilon: f64,
+        is_decoupled: bool,
+    },
 }
 
 /// A rule at one step: the numbers that all parameters share.

@@ -1,17 +1,23 @@
 //! Who gets each kernel, and why.
 
+use super::kernels::width_for_matrices;
 use super::{assert_passes, auto, cpu, eager, function, gpu, is_on_gpu, links, named, normal, product, reason, run};
 use gradloom::{Attention, Backend, Combine, DType, Device, DeviceBuilder, Fault, Graph, Numerics, Target};
 
 /// A graph of one kernel for a link, its flops, and the least tolerance that admits the link.
 fn case(link: &str) -> (Graph, f64, f64) {
-    let attention = || function([&[64, 16]; 3], |[q, k, v]| q.attention(k, v, Attention::new()));
+    let width = width_for_matrices();
+    let attention = |error| {
+        let graph = function([&[64, width]; 3], |[q, k, v]| q.attention(k, v, Attention::new()));
+        (graph, (4 * 64 * 64 * width) as f64, error)
+    };
     match link {
         "gpu f16 matrices" => (product(32), 65_536.0, 1.1e-3),
         "gpu matrices" | "gpu tiles" => (product(32), 65_536.0, 8e-6),
         "gpu matvec" | "cpu simd" => (product(32), 65_536.0, 5e-6),
         "cpu exact" => (product(32), 65_536.0, 0.0),
-        "gpu flash" | "gpu flash matrices" => (attention(), 262_144.0, 8e-6),
+        "gpu flash f16 matrices" => attention(1.1e-3),
+        "gpu flash" | "gpu flash matrices" => attention(8e-6),
         "gpu map" => (function([&[50]], |[x]| x.exp()), 50.0, 5e-6),
         "gpu rows" => (function([&[5, 10]], |[x]| x.sum(1)), 50.0, 5e-6),
         "gpu reduce" => (function([&[5, 10]], |[x]| x.sum(0)), 50.0, 5e-6),

@@ -52,7 +52,7 @@ fn attention([queries, keys, width]: [usize; 3], offset: i32, is_masked: bool) -
 }
 
 /// A width of attention that goes to the adapter's matrix units. Emulated ones take only the narrowest.
-fn width_for_matrices() -> usize {
+pub fn width_for_matrices() -> usize {
     if gpu().open().unwrap().to_string().contains("software") { 8 } else { 40 }
 }
 

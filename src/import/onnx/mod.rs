@@ -130,7 +130,11 @@ impl Onnx {
 
     /// Copies the model into the trace of `inputs`, and gives its outputs in order. No input may determine a shape.
     #[track_caller]
-    pub fn call<'t, 'n>(&self, t: &'t Tracer, inputs: impl IntoIterator<Item = (&'n str, Value<'t>)>) -> Vec<Value<'t>> {
+    pub fn call<'t, 'n>(
+        &self,
+        t: &'t Tracer,
+        inputs: impl IntoIterator<Item = (&'n str, Value<'t>)>,
+    ) -> Vec<Value<'t>> {
         let inputs = Vec::from_iter(inputs);
         let outputs = t.attempt("the ONNX model", &Vec::from_iter(inputs.iter().map(|input| input.1)), || {
             let samples = inputs.iter().map(|(_, value)| Tensor::full(value.dtype(), value.shape(), 0.0));
@@ -138,7 +142,10 @@ impl Onnx {
                 .and_then(|samples| self.graph(inputs.iter().map(|input| input.0).zip(&samples)))
                 .map_err(|error| error.to_string())?;
             for (name, _) in &inputs {
-                require!(graph.inputs().any(|(own, ..)| own == *name), "the values of input {name:?} determine a shape");
+                require!(
+                    graph.inputs().any(|(own, ..)| own == *name),
+                    "the values of input {name:?} determine a shape"
+                );
             }
             Ok(t.call(&graph, inputs.iter().copied()))
         });
@@ -148,7 +155,8 @@ impl Onnx {
     /// A new collection of its parameters, to fine-tune. Batch norms' statistics and integers are not trainable.
     pub fn weights(&self) -> Result<Weights> {
         let norms = self.nodes.iter().filter(|node| node.op_type == "BatchNormalization");
-        let (statistics, weights) = (IndexSet::<&String>::from_iter(norms.flat_map(|node| node.input.iter().skip(3))), Weights::seeded(0));
+        let (statistics, weights) =
+            (IndexSet::<&String>::from_iter(norms.flat_map(|node| node.input.iter().skip(3))), Weights::seeded(0));
         for (name, parameter) in self.initializers.iter().filter(|(name, _)| self.trainable.contains(*name)) {
             weights.insert(parameter.clone(), parameter.dtype().is_float() && !statistics.contains(name))?;
         }

@@ -3,11 +3,12 @@
 mod checks;
 mod resnet;
 mod rows;
+mod training;
 
 use crate::arguments::Options;
 use crate::inputs::{Inputs, named};
 use crate::{Outcome, say};
-use gradloom::Device;
+use gradloom::{Device, Numerics};
 pub use rows::ROWS;
 use rows::{Checked, Row, Work};
 use serde::Serialize;
@@ -27,6 +28,9 @@ struct Timing {
     rate: f64,
     unit: &'static str,
     dispatches: usize,
+    /// From making the weights to the end of the first run.
+    first_ms: f64,
+    planned_bytes: usize,
 }
 
 pub fn bench(names: &[String], as_json: bool, profiles: bool, options: &Options) -> Outcome {
@@ -37,7 +41,7 @@ pub fn bench(names: &[String], as_json: bool, profiles: bool, options: &Options)
         match time(row, &device, profiles, options) {
             Ok(timing) => {
                 let Timing { name, median_ms, rate, unit, dispatches, .. } = timing;
-                let line = format!("{name:32}{median_ms:10.3} ms{rate:10.2} {unit:8}{dispatches:5} dispatches");
+                let line = format!("{name:34}{median_ms:10.3} ms{rate:12.2} {unit:8}{dispatches:5} dispatches");
                 if as_json {
                     eprintln!("{line}")
                 } else {
@@ -59,21 +63,21 @@ pub fn bench(names: &[String], as_json: bool, profiles: bool, options: &Options)
 }
 
 fn time(row: &Row, device: &Device, profiles: bool, options: &Options) -> Outcome<Timing> {
+    let numerics = if row.name.ends_with("_relaxed") { Numerics::RELAXED } else { options.numerics };
+    let began = Instant::now();
     let workload = (row.build)(row.timed)?;
-    let program = workload.graph.compile(device, options.numerics)?;
+    let program = workload.graph.compile(device, numerics)?;
     let resident = workload.inputs.iter().map(|(name, tensor)| Ok((name.clone(), device.upload(tensor)?)));
     let inputs: Inputs = resident.collect::<Outcome<_>>()?;
+    let outputs = program.run(named(&inputs))?;
+    device.wait()?;
+    let first_ms = began.elapsed().as_secs_f64() * 1e3;
     match row.checked {
-        Checked::Sample(size) => checks::sample(
-            &(row.build)(size)?.graph,
-            &workload.inputs,
-            &program.run(named(&inputs))?,
-            options.numerics,
-        )?,
-        Checked::Smaller(size) => {
-            checks::kernels(&(row.build)(size)?, &options.without_thresholds(device)?, options.numerics)?
-        }
+        Checked::Sample(size) => checks::sample(&(row.build)(size)?.graph, &workload.inputs, &outputs, numerics)?,
+        Checked::Smaller(size) => checks::kernels(&(row.build)(size)?, &options.without_thresholds(device)?, numerics)?,
     }
+
+    drop(outputs);
 
     let repeat = |least: usize, period: Duration| -> Outcome<Vec<Duration>> {
         let (began, mut times) = (Instant::now(), Vec::new());
@@ -99,5 +103,6 @@ fn time(row: &Row, device: &Device, profiles: bool, options: &Options) -> Outcom
         Work::Bytes(bytes) => (bytes as f64 / 1e9, "GB/s"),
         Work::Items(count, unit) => (count as f64, unit),
     };
-    Ok(Timing { name: row.name, median_ms: seconds * 1e3, runs: times.len(), rate: amount / seconds, unit, dispatches })
+    let (median_ms, rate, planned_bytes) = (seconds * 1e3, amount / seconds, program.plan().peak_bytes());
+    Ok(Timing { name: row.name, median_ms, runs: times.len(), rate, unit, dispatches, first_ms, planned_bytes })
 }

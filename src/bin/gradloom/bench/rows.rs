@@ -1,6 +1,6 @@
 //! The suite. `benches/peers` has the same rows in PyTorch.
 
-use super::resnet;
+use super::{resnet, training};
 use crate::Outcome;
 use crate::inputs::{self, Inputs, named};
 use gradloom::DType::{self, F16, F32};
@@ -71,6 +71,8 @@ pub const ROWS: &[Row] = rows! {
     "minilm_1x128"               [1, 128, 6, 30522]  Smaller[1, 32, 1, 512] minilm;
     "minilm_64x128"              [64, 128, 6, 30522] Smaller[2, 32, 1, 512] minilm;
     "resnet18_32"                [32, 224, 64]       Smaller[2, 32, 8]      resnet::workload;
+    "gpt2_train_8x512"           [8, 512, 12, 12, 50257] Smaller[2, 64, 1, 2, 999] training::workload;
+    "gpt2_train_8x512_relaxed"   [8, 512, 12, 12, 50257] Smaller[2, 64, 1, 2, 999] training::workload;
 };
 
 /// One output, on seeded inputs.
