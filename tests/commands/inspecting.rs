@@ -61,6 +61,17 @@ fn check_takes_a_model_or_the_kernel_families() {
 }
 
 #[test]
+fn check_names_the_line_of_a_saved_graph_that_makes_a_nan() {
+    let folder = Folder::with_model();
+    let graph = gradloom::trace(|t| t.output("y", (-t.input("x", gradloom::DType::F32, [1, 2])).log() + 1.0));
+    graph.unwrap().save(folder.path("model")).unwrap();
+    let text = std::fs::read_to_string(folder.path("model")).unwrap();
+    let line = 1 + text.lines().position(|line| line.contains("= log")).unwrap();
+    let report = folder.succeeds("check model --input in");
+    assert!(report.contains(&format!("from line {line}: element [0, 0] is NaN, which `log` makes")), "{report}");
+}
+
+#[test]
 fn bench_prints_nothing_but_json_when_asked_to() {
     let rows = json(Folder::new().succeeds("bench gemm_f32_1024 --json --backend gpu --limits webgpu"));
     let [row] = &rows.as_array().unwrap()[..] else { panic!("{rows}") };

@@ -42,7 +42,7 @@ impl Reader<'_> {
                     graph.outputs.push(Output { port, value: find(rest.trim())? });
                 }
                 _ => {
-                    let own = label(head)?;
+                    let (own, origin) = (label(head)?, Origin::Label(format!("line {}", self.number).into()));
                     let mut fields = Fields::read(rest.trim_start().strip_prefix('=').ok_or("expected `=`")?)?;
                     let args = fields.operands.iter().map(|word| find(word)).collect::<Result<_, _>>()?;
                     if fields.opens_rule {
@@ -52,7 +52,7 @@ impl Reader<'_> {
                     let op = ops::read(&mut fields, || constant(own))?;
                     let (ty, numerics) = (fields.ty.clone(), fields.optional("numerics")?);
                     fields.finish()?;
-                    let node = Node { op, args, ty, numerics, origin: Origin::Unknown };
+                    let node = Node { op, args, ty, numerics, origin };
                     check(&graph, &node, depth)?;
                     require!(labels.insert(own, Id::new(graph.nodes.len())).is_none(), "{head} is defined twice");
                     graph.nodes.push(node);
