@@ -20,9 +20,9 @@ pub struct Load {
 
 const GPU: Load = Load { products: 40e12, operations: 10e12, functions: 2e12, bytes: 2500e9 };
 /// These three are of one core.
-const CPU: Load = Load { products: 70e9, operations: 8e9, functions: 1.5e9, bytes: 20e9 };
-const EXACT_CPU: Load = Load { functions: 0.2e9, ..CPU };
-const REFERENCE: Load = Load { products: 4e9, operations: 0.3e9, functions: 0.05e9, bytes: 2e9 };
+const CPU: Load = Load { products: 55e9, operations: 2e9, functions: 1e9, bytes: 9e9 };
+const EXACT_CPU: Load = Load { functions: 0.025e9, ..CPU };
+const REFERENCE: Load = Load { products: 4e9, operations: 0.2e9, functions: 0.025e9, bytes: 2e9 };
 
 /// One dispatch that waits for the last.
 const DISPATCH: f64 = 4e-6;
@@ -33,9 +33,9 @@ const UPLOAD: (f64, f64) = (8e-6, 8e9);
 const DOWNLOAD: (f64, f64) = (15e-6, 7e9);
 
 /// Starting a kernel on the host.
-const CALL: f64 = 0.5e-6;
+const CALL: f64 = 1e-6;
 /// Sharing a kernel out among threads.
-const FORK: f64 = 15e-6;
+const FORK: f64 = 20e-6;
 /// What each thread after the first adds to the rate of one.
 const SCALING: f64 = 0.5;
 
@@ -71,11 +71,11 @@ impl Load {
         }
     }
 
-    /// Arithmetic and memory overlap.
     fn at(&self, rate: Load) -> f64 {
-        let arithmetic =
-            self.products / rate.products + self.operations / rate.operations + self.functions / rate.functions;
-        arithmetic.max(self.bytes / rate.bytes)
+        self.products / rate.products
+            + self.operations / rate.operations
+            + self.functions / rate.functions
+            + self.bytes / rate.bytes
     }
 }
 

@@ -34,7 +34,7 @@ fn exact_admits_no_float_arithmetic_on_the_gpu() {
 fn the_gpu_moves_every_float_bit_for_bit() {
     // Every half, and f32s with every sign, exponent and kind of NaN.
     let halves = Vec::from_iter((0..=u16::MAX).flat_map(u16::to_le_bytes));
-    let singles = Vec::from_iter((0..=u32::from(u16::MAX)).flat_map(|top| (top << 16 | top % 3).to_le_bytes()));
+    let singles = Vec::from_iter((0..=u32::from(u16::MAX)).flat_map(|top| ((top << 16) | (top % 3)).to_le_bytes()));
     let rows = Tensor::integers([259], -300..300, 0).unwrap();
     let picks = Tensor::integers([256, 256], 0..2, 1).unwrap().cast(Bool).unwrap();
     let [adapter, webgpu] = gpus();

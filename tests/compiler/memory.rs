@@ -101,7 +101,12 @@ fn a_warm_run_on_the_cpu_allocates_no_tensor() {
 fn memory_is_flat_over_ten_thousand_runs() {
     alone(|| {
         for builder in [eager(), cpu()] {
-            let (graph, device) = (step(4), builder.open().unwrap());
+            let (sum, device) = (Parameter::new("sum", Tensor::scalar(0f32)), builder.open().unwrap());
+            let graph = function([&[]], |[x]| {
+                let new = x.tracer().parameter(&sum) + x;
+                x.tracer().update(&sum, new);
+                (new * 2.0).cast(F64)
+            });
             let (program, inputs) = (graph.compile(&device, Numerics::default()).unwrap(), normal(&graph));
             let run = |count| {
                 (0..count).for_each(|_| program.run(named(&graph, &inputs)).unwrap().download().unwrap());

@@ -5,7 +5,7 @@ use gradloom::DType::{F32, F64};
 use gradloom::{Device, Graph, Numerics, Parameter, Tensor, trace};
 
 fn device() -> Device {
-    auto().threads(2).open().unwrap()
+    auto().threads(8).open().unwrap()
 }
 
 fn sides(graph: &Graph) -> Vec<bool> {

@@ -85,11 +85,6 @@ impl Gpu {
         self.failure().map_or(Ok(()), |cause| Err(Error::Device(cause.into())))
     }
 
-    /// Gives the device up, and returns the first reason that there was to do so.
-    fn give_up(&self, cause: &str) -> Error {
-        Error::Device(self.failure.get_or_init(|| connection::lost(cause)).clone())
-    }
-
     /// Calls wgpu in `work`, and returns its errors as failures to do `what`.
     fn attempt<T>(&self, what: impl FnOnce() -> String, work: impl FnOnce() -> T) -> Result<T> {
         use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};

@@ -1,7 +1,8 @@
 //! Submitting work, and waiting for it. Nothing else in the runtime blocks on the GPU.
 
 use super::Gpu;
-use crate::Result;
+use super::connection::lost;
+use crate::{Error, Result};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -26,7 +27,7 @@ impl Gpu {
             self.queue.submit([encoder.finish()])
         };
         // Only a lost device refuses a submit without reporting an error.
-        let index = self.attempt(|| what.into(), submit)?.ok_or_else(|| self.give_up("it takes no more work"))?;
+        let index = self.attempt(|| what.into(), submit)?.ok_or_else(|| self.abandon("it takes no more work"))?;
         if self.countdown.loses_device() {
             self.device.destroy();
         }
@@ -37,10 +38,12 @@ impl Gpu {
 
     /// Blocks until all submitted work is done.
     pub fn wait(&self) -> Result<()> {
-        let submits = self.counters().submits;
-        self.poll_until(None, |status| status.wait_finished())?;
-        self.finished.fetch_max(submits, Ordering::Relaxed);
-        Ok(())
+        self.poll_until(None, |status| status.wait_finished())
+    }
+
+    /// Gives the device up once it is idle, which is also when wgpu tells its own reason.
+    pub(super) fn abandon(&self, cause: &str) -> Error {
+        self.wait().err().unwrap_or_else(|| self.give_up(cause))
     }
 
     /// Sleeps until a submission is done, which usually it is.
@@ -57,12 +60,13 @@ impl Gpu {
         submission: Option<&Submission>,
         mut is_done: impl FnMut(PollStatus) -> bool,
     ) -> Result<()> {
-        let start = Instant::now();
+        let (start, number) = (Instant::now(), submission.map_or_else(|| self.counters().submits, |own| own.number));
         let how = || match start.elapsed() < SPIN && !self.target.is_software {
             true => PollType::Poll,
             false => PollType::Wait { submission_index: submission.map(|own| own.index.clone()), timeout: None },
         };
         while !is_done(self.poll(how())?) {}
+        self.finished.fetch_max(number, Ordering::Relaxed);
         Ok(())
     }
 
@@ -73,6 +77,20 @@ impl Gpu {
             Ok(Ok(status)) => self.health().map(|()| status),
             Ok(Err(error)) => Err(self.give_up(&error.to_string())),
             Err(_) => Err(self.give_up("waiting for it failed")),
+        }
+    }
+
+    /// Returns the first reason that there was to give the device up.
+    fn give_up(&self, cause: &str) -> Error {
+        Error::Device(self.failure.get_or_init(|| lost(cause)).clone())
+    }
+}
+
+impl Drop for Gpu {
+    /// A driver may crash if the process exits while it is at work.
+    fn drop(&mut self) {
+        if self.counters().submits > self.finished.load(Ordering::Relaxed) {
+            drop(self.wait());
         }
     }
 }

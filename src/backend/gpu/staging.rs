@@ -165,6 +165,6 @@ impl Gpu {
 
     /// A valid request to map fails only with the device.
     fn unmappable(&self, cause: impl Display) -> Error {
-        self.give_up(&format!("its memory cannot be mapped ({cause})"))
+        self.abandon(&format!("its memory cannot be mapped ({cause})"))
     }
 }

@@ -3,7 +3,7 @@
 use crate::arguments::Options;
 use crate::inputs::{Inputs, named, seeded};
 use crate::{Outcome, say};
-use gradloom::DType::F32;
+use gradloom::DType::{self, F32};
 use gradloom::{Backend, Device, Estimate, Graph, Load, Parameter, Processor, Program, Tensor, trace};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -15,6 +15,10 @@ const ROUNDS: usize = 5;
 const TURN: Duration = Duration::from_millis(15);
 /// A kind's sweep ends with the first size at which a backend takes this long.
 const TOO_SLOW: Duration = Duration::from_millis(100);
+
+const HEADINGS: &str = "\
+graph         size       cpu       gpu      auto  ratio  takes | cpu model gpu model |\
+\x20  products operations  functions      bytes   uploaded downloaded dispatches";
 
 struct Kind {
     name: &'static str,
@@ -56,6 +60,7 @@ fn mlp(batch: usize) -> gradloom::Result<Graph> {
 
 /// One graph, compiled for the CPU, the GPU and `auto`.
 struct Case {
+    graph: Graph,
     programs: Vec<Program>,
     inputs: Inputs,
 }
@@ -63,25 +68,12 @@ struct Case {
 pub fn sweep(options: &Options) -> Outcome {
     let open = |backend| options.builder().tuning(Duration::ZERO).allow_software().backend(backend).open();
     let devices = [open(Backend::Cpu)?, open(Backend::Gpu)?, open(Backend::Auto)?];
-    say(format!("{} and {} threads, with inputs and outputs on the host; times in us", devices[1], options.threads()))?;
-    say(format!("{:>62} |{:^18}|{:^46}", "", "estimated", "load, in millions"))?;
     say(format!(
-        "{:12}{:>6}{:>10}{:>10}{:>10}{:>7}{:>7} |{:>8}{:>9} |{:>10}{:>11}{:>10}{:>8}{:>11}",
-        "graph",
-        "size",
-        "cpu",
-        "gpu",
-        "auto",
-        "ratio",
-        "takes",
-        "cpu",
-        "gpu",
-        "products",
-        "operations",
-        "functions",
-        "bytes",
-        "dispatches"
+        "{} and {} threads, with inputs and outputs on the host\ntimes in us, and loads in millions",
+        devices[1],
+        options.threads()
     ))?;
+    say(HEADINGS)?;
     let mut worst = (0.0, "", 0);
     for kind in KINDS {
         let cases = thread::scope(|scope| {
@@ -123,7 +115,8 @@ impl Case {
         // Each gets parameters of its own, which would otherwise move from one device to the next.
         let compile = |device| (kind.graph)(size)?.compile(device, options.numerics);
         let programs = devices.iter().map(compile).collect::<Result<_, _>>()?;
-        Ok(Case { programs, inputs: seeded((kind.graph)(size)?.inputs())? })
+        let graph = (kind.graph)(size)?;
+        Ok(Case { programs, inputs: seeded(graph.inputs())?, graph })
     }
 
     /// The median time of each program.
@@ -154,11 +147,13 @@ impl Case {
         let dispatches: usize = forced.kernels().iter().map(|kernel| kernel.dispatches()).sum();
         let (Load { products, operations, functions, bytes }, Estimate { on_gpu, on_host }) = chosen.estimate();
         let [cpu, gpu, auto] = times.map(|time| time.as_secs_f64() * 1e6);
-        let [products, operations, functions, bytes] = [products, operations, functions, bytes].map(|load| load / 1e6);
+        let size = |(_, dtype, shape): (&str, DType, &[usize])| (dtype.size() * shape.iter().product::<usize>()) as f64;
+        let (uploaded, downloaded) = (self.graph.inputs().map(size).sum(), self.graph.outputs().map(size).sum());
+        let loads = [products, operations, functions, bytes, uploaded, downloaded];
         [
             format!("{cpu:10.1}{gpu:10.1}{auto:10.1}{ratio:7.2}{:>7}", if is_on_gpu { "gpu" } else { "cpu" }),
-            format!("{:8.1}{:9.1}", on_host * 1e6, on_gpu * 1e6),
-            format!("{products:10.3}{operations:11.3}{functions:10.3}{bytes:8.3}{dispatches:11}"),
+            format!("{:10.1}{:10.1}", on_host * 1e6, on_gpu * 1e6),
+            format!("{}{dispatches:11}", loads.map(|load| format!("{:11.4}", load / 1e6)).concat()),
         ]
         .join(" |")
     }

@@ -54,6 +54,11 @@ fn each_region_keeps_its_bound_when_tensors_are_cut() {
 
 #[test]
 fn exact_keeps_every_bit_beside_a_gpu() {
-    let device = gpu(Limits::Adapter).binding_limit(TINY).open().unwrap();
-    assert_complete(&each_seed(200, |dice| faithfully(dice, &device, Numerics::Exact).0));
+    let beside = Device::builder().allow_software().binding_limit(TINY).open().unwrap();
+    assert_complete(&each_seed(200, |dice| faithfully(dice, &beside, Numerics::Exact).0));
+
+    // Without thresholds the GPU gets the integers and the moves, whose shaders take time to compile.
+    let forced = gpu(Limits::Adapter).binding_limit(TINY).open().unwrap();
+    let kernels = each_seed(20, |dice| faithfully(dice, &forced, Numerics::Exact).1);
+    assert!(kernels.iter().filter(|&&count| count > 0).count() * 4 > kernels.len(), "few graphs reach the GPU");
 }
