@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
-"""Times PyTorch on the rows of `gradloom bench`, and prints Gradloom's time as a ratio to the best mode's.
+"""Times peers on the rows of `gradloom bench`, and prints Gradloom's time as a ratio to the best mode's.
 
-Needs torch, and transformers and torchvision for the models. Both sides report the median wall time
-of one call after warm-up, with the inputs resident and the device drained. TF32 is off.
+The modes are PyTorch's three and, on the CPU, ONNX Runtime on PyTorch's export. Needs torch, transformers and
+torchvision for the models, and onnxruntime and onnxscript for that mode. All report the median wall time of one
+call after warm-up, with the inputs resident and the device drained. TF32 is off, and all have the same threads.
 """
 
 import argparse
@@ -15,7 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from rows import ROWS, Workload
+from rows import ROWS, Function, Workload
 
 WARM_UP_SECONDS = 1.0
 TIMED_SECONDS = 0.25
@@ -50,7 +51,26 @@ def compiled(workload: Workload) -> Call:
     return eager((torch.compile(function, dynamic=False), inputs))
 
 
-MODES: dict[str, Callable[[Workload], Call]] = {"eager": eager, "graph": graphed, "compile": compiled}
+def onnx_runtime(workload: Workload) -> Call:
+    import onnxruntime
+
+    function, inputs = workload
+    module = function if isinstance(function, torch.nn.Module) else Function(function).eval()
+    model = torch.onnx.export(module, tuple(inputs), verbose=False).model_proto
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    feeds = {declared.name: tensor.numpy() for declared, tensor in zip(session.get_inputs(), inputs, strict=True)}
+    return lambda: session.run(None, feeds)
+
+
+MODES: dict[str, Callable[[Workload], Call]] = {
+    "eager": eager,
+    "graph": graphed,
+    "compile": compiled,
+    "onnx": onnx_runtime,
+}
+DEVICE_MODES = {"cuda": ["eager", "graph", "compile"], "cpu": ["eager", "compile", "onnx"]}
 
 
 def median_ms(call: Call, drain: Call) -> float:
@@ -70,7 +90,7 @@ def median_ms(call: Call, drain: Call) -> float:
     return statistics.median(repeat(LEAST_RUNS, TIMED_SECONDS)) * 1e3
 
 
-def time_pytorch(name: str, modes: list[str], device: str) -> dict[str, float]:
+def time_peers(name: str, modes: list[str], device: str) -> dict[str, float]:
     torch.manual_seed(0)
     with torch.device(device):
         workload = ROWS[name]()
@@ -90,7 +110,7 @@ def time_gradloom(arguments: argparse.Namespace, names: list[str]) -> dict[str, 
         text = arguments.timings.read_text()
     else:
         flags = ["--backend", "cpu", "--threads", str(torch.get_num_threads())] if arguments.device == "cpu" else []
-        command = [arguments.gradloom, "bench", "--json", *flags, *names]
+        command = [arguments.gradloom, "bench", "--json", "--numerics", arguments.numerics, *flags, *names]
         # A row that fails is reported on stderr and left out, and the others still count.
         text = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout or "[]"
     return {row["name"]: row["median_ms"] for row in json.loads(text)}
@@ -99,12 +119,13 @@ def time_gradloom(arguments: argparse.Namespace, names: list[str]) -> dict[str, 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="the rows to time (default: all)")
-    parser.add_argument("--modes", help="any of eager,graph,compile (default: all that the device has)")
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--modes", help="any of eager,graph,compile,onnx (default: all that the device has)")
+    parser.add_argument("--device", choices=list(DEVICE_MODES), default="cuda")
+    parser.add_argument("--numerics", default="envelope", help="Gradloom's posture (default: envelope)")
     parser.add_argument("--gradloom", default="target/release/gradloom", help="the binary to run")
     parser.add_argument("--timings", type=Path, help="the output of `gradloom bench --json`, in place of running it")
     arguments = parser.parse_args()
-    available = [mode for mode in MODES if mode != "graph" or arguments.device == "cuda"]
+    available = DEVICE_MODES[arguments.device]
     arguments.modes = arguments.modes.split(",") if arguments.modes else available
     for given, known in [(arguments.names, list(ROWS)), (arguments.modes, available)]:
         if unknown := [word for word in given if word not in known]:
@@ -126,11 +147,11 @@ def main() -> int:
 
     ours = time_gradloom(arguments, names)
     machine = torch.cuda.get_device_name() if arguments.device == "cuda" else f"{torch.get_num_threads()} threads"
-    print(f"PyTorch {torch.__version__} on {machine}; times in ms")
+    print(f"PyTorch {torch.__version__} on {machine}, Gradloom under {arguments.numerics}; times in ms")
     print(f"{'':32}" + "".join(f"{title:>10}" for title in [*arguments.modes, "gradloom", "ratio"]))
     is_complete = True
     for name in names:
-        theirs = time_pytorch(name, arguments.modes, arguments.device)
+        theirs = time_peers(name, arguments.modes, arguments.device)
         ratio = ours[name] / min(theirs.values()) if name in ours and theirs else None
         cells = [*(theirs.get(mode) for mode in arguments.modes), ours.get(name), ratio]
         is_complete &= None not in cells

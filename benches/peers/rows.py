@@ -11,6 +11,17 @@ Workload = tuple[Callable[..., Tensor], list[Tensor]]
 Shape = tuple[int, ...]
 
 
+class Function(nn.Module):  # type: ignore[misc, unused-ignore]
+    """A function as a module, for exporters. They find its weights in `used`."""
+
+    def __init__(self, function: Callable[..., Tensor], *used: nn.Module) -> None:
+        super().__init__()
+        self.function, self.used = function, nn.ModuleList(used)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.function(*inputs)
+
+
 def on(function: Callable[..., Tensor], *shapes: Shape, dtype: torch.dtype = torch.float32) -> Callable[[], Workload]:
     """A function on normal inputs, which are made when the row runs."""
     return lambda: (function, [torch.randn(shape, dtype=dtype) for shape in shapes])
@@ -53,7 +64,8 @@ def minilm(batch: int, length: int) -> Workload:
 
     config = BertConfig(hidden_size=384, num_attention_heads=12, intermediate_size=1536, num_hidden_layers=6)
     model: nn.Module = BertModel(config, add_pooling_layer=False).eval()
-    return lambda ids: model(ids).last_hidden_state, [torch.randint(config.vocab_size, (batch, length))]
+    encode = Function(lambda ids: model(ids).last_hidden_state, model).eval()
+    return encode, [torch.randint(config.vocab_size, (batch, length))]
 
 
 def resnet18(batch: int) -> Workload:

@@ -1,5 +1,6 @@
 //! The Rust types behind dtypes, and casts between them.
 
+use super::Simd;
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use gradloom_ir::interpreter::Number;
 use gradloom_ir::{Binary, DType, Scalar};
@@ -127,6 +128,11 @@ pub fn each<A: Pod, B: Pod>(x: &[u8], y: &mut [u8], function: impl Fn(A) -> B) {
     for (y, &x) in cast_slice_mut(y).iter_mut().zip(cast_slice(x)) {
         *y = function(x);
     }
+}
+
+/// Copies wide numbers, with the canonical NaN for any other.
+pub fn canonicalise(simd: Simd, dtype: DType, x: &[u8], y: &mut [u8]) {
+    with_type!(N = wide dtype, simd.run(#[inline(always)] || each(x, y, N::canonical)));
 }
 
 /// A cast from a wide dtype to any but bool, or from any to its wide one.

@@ -120,8 +120,14 @@ impl Layout {
         self.stride() == Some(1)
     }
 
-    pub fn innermost(&self) -> Axis {
+    fn innermost(&self) -> Axis {
         self.axes.last().copied().unwrap_or(Axis { length: 1, stride: 1 })
+    }
+
+    /// The positions between neighbours in memory, if neighbouring positions are far apart there.
+    pub fn transposed_pitch(&self) -> Option<usize> {
+        let grain = self.axes.iter().rposition(|axis| axis.stride == 1).filter(|_| self.innermost().stride.abs() >= 16)?;
+        Some(self.axes[grain + 1..].iter().map(|axis| axis.length).product())
     }
 
     /// The least offset.

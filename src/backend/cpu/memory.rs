@@ -1,5 +1,6 @@
 //! The buffers of a run, and reading and writing them through views.
 
+use super::Simd;
 use super::element::with_type;
 use super::layout::Layout;
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -90,27 +91,26 @@ impl<'r> Memory<'r> {
         Memory { inputs, outputs, temporaries, exclusive: PhantomData }
     }
 
-    /// Where `bytes` of a buffer that stages write to lie.
-    fn locate(&self, buffer: &Buffer, bytes: Range<usize>) -> *mut [u8] {
-        let (whole, own) = match buffer {
-            &Buffer::Output(position) => (self.outputs[position], 0..self.outputs[position].len()),
-            Buffer::Temporary(own) => (self.temporaries, own.clone()),
+    /// Where a buffer that stages write to lies.
+    fn locate(&self, buffer: &Buffer) -> *mut [u8] {
+        match buffer {
+            &Buffer::Output(position) => self.outputs[position],
+            Buffer::Temporary(bytes) => {
+                assert!(bytes.end <= self.temporaries.len());
+                std::ptr::slice_from_raw_parts_mut(self.temporaries.cast::<u8>().wrapping_add(bytes.start), bytes.len())
+            }
             Buffer::Input(_) | Buffer::Constant(_) => unreachable!("no stage writes to {buffer:?}"),
-        };
-        assert!(bytes.start <= bytes.end && bytes.end <= own.len() && own.end <= whole.len());
-        std::ptr::slice_from_raw_parts_mut(whole.cast::<u8>().wrapping_add(own.start + bytes.start), bytes.len())
+        }
     }
 
     /// The whole of a buffer that the running stage reads.
     pub fn read<'m>(&'m self, buffer: &'m Buffer) -> &'m [u8] {
-        let length = match buffer {
-            &Buffer::Input(position) => return self.inputs[position],
-            Buffer::Constant(array) => return array.view(),
-            &Buffer::Output(position) => self.outputs[position].len(),
-            Buffer::Temporary(own) => own.len(),
-        };
-        // SAFETY: the bytes are in bounds, and the stage that wrote them has ended.
-        unsafe { &*self.locate(buffer, 0..length) }
+        match buffer {
+            &Buffer::Input(position) => self.inputs[position],
+            Buffer::Constant(array) => array.view(),
+            // SAFETY: the stage that wrote it has ended.
+            _ => unsafe { &*self.locate(buffer) },
+        }
     }
 
     /// The `positions` of a dense view.
@@ -124,36 +124,61 @@ impl<'r> Memory<'r> {
     /// They belong to the calling task alone, which holds no other slice of them.
     #[allow(clippy::mut_from_ref, reason = "tasks share the buffers")]
     pub unsafe fn slice_mut(&self, view: &View, positions: Range<usize>) -> &mut [u8] {
-        // SAFETY: the bytes are in bounds, and the caller's alone.
-        unsafe { &mut *self.locate(&view.buffer, view.bytes(positions)) }
+        let bytes = view.bytes(positions);
+        // SAFETY: the caller's promise.
+        unsafe { part(self.locate(&view.buffer), bytes.start, bytes.len()) }
     }
 
-    /// Copies the `positions` of any view.
-    pub fn load(&self, view: &View, positions: Range<usize>, values: &mut [u8]) {
+    /// Copies each of `runs` of any view's positions, one after another.
+    pub fn load(&self, simd: Simd, view: &View, runs: impl Iterator<Item = Range<usize>>, values: &mut [u8]) {
         with_type!(T = bits view.dtype, {
-            let (source, values): (&[T], &mut [T]) = (cast_slice(self.read(&view.buffer)), cast_slice_mut(values));
-            view.layout.runs(positions, |places, offset, stride| match (&mut values[places], stride) {
-                (run, 0) => run.fill(source[offset as usize]),
-                (run, 1) => run.copy_from_slice(&source[offset as usize..][..run.len()]),
-                (run, _) => run.iter_mut().zip(0..).for_each(|(x, at)| *x = source[(offset + at * stride) as usize]),
-            })
+            let (source, mut rest): (&[T], &mut [T]) = (cast_slice(self.read(&view.buffer)), cast_slice_mut(values));
+            for positions in runs {
+                let values = rest.split_off_mut(..positions.len()).expect("there is room for each run");
+                view.layout.runs(positions, |places, offset, stride| match (&mut values[places], stride) {
+                    (run, 0) => fill(simd, run, source[offset as usize]),
+                    (run, 1) => run.copy_from_slice(&source[offset as usize..][..run.len()]),
+                    (run, _) => run.iter_mut().zip(0..).for_each(|(x, at)| *x = source[(offset + at * stride) as usize]),
+                })
+            }
         })
     }
 
-    /// Overwrites the `positions` of any view.
+    /// The reverse of `load`.
     ///
     /// # Safety
-    /// They belong to the calling task alone.
-    pub unsafe fn store(&self, view: &View, positions: Range<usize>, values: &[u8]) {
-        let size = view.dtype.size();
-        let write = |offset: isize, values: &[u8]| {
-            let start = offset as usize * size;
-            // SAFETY: the bytes are in bounds, and the caller's alone.
-            unsafe { &mut *self.locate(&view.buffer, start..start + values.len()) }.copy_from_slice(values);
-        };
-        view.layout.runs(positions, |places, offset, stride| match &values[places.start * size..places.end * size] {
-            run if stride == 1 => write(offset, run),
-            run => run.chunks(size).zip(0..).for_each(|(value, at)| write(offset + at * stride, value)),
-        });
+    /// The positions belong to the calling task alone.
+    pub unsafe fn store(&self, view: &View, runs: impl Iterator<Item = Range<usize>>, values: &[u8]) {
+        let target = self.locate(&view.buffer);
+        with_type!(T = bits view.dtype, {
+            let write = |offset: isize, values: &[T]| {
+                // SAFETY: the caller's promise.
+                cast_slice_mut(unsafe { part(target, offset as usize * size_of::<T>(), size_of_val(values)) }).copy_from_slice(values);
+            };
+            let mut rest: &[T] = cast_slice(values);
+            for positions in runs {
+                let values = rest.split_off(..positions.len()).expect("there are values for each run");
+                view.layout.runs(positions, |places, offset, stride| match &values[places] {
+                    run if stride == 1 => write(offset, run),
+                    run => run.iter().zip(0..).for_each(|(&value, at)| write(offset + at * stride, &[value])),
+                });
+            }
+        })
     }
+}
+
+/// `length` bytes of a live buffer, from `start`.
+///
+/// # Safety
+/// Nothing else reads or writes them meanwhile.
+#[inline(always)]
+unsafe fn part<'m>(buffer: *mut [u8], start: usize, length: usize) -> &'m mut [u8] {
+    assert!(start <= buffer.len() && length <= buffer.len() - start, "a stage writes within its buffer");
+    // SAFETY: they are in bounds, and the caller's alone.
+    unsafe { std::slice::from_raw_parts_mut(buffer.cast::<u8>().add(start), length) }
+}
+
+/// `slice::fill`, in the widest stores.
+pub fn fill<T: Copy>(simd: Simd, slots: &mut [T], value: T) {
+    simd.run(#[inline(always)] || slots.fill(value));
 }

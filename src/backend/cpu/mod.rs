@@ -15,6 +15,7 @@ mod reduce;
 mod scattered;
 mod simd;
 mod stage;
+mod sweep;
 mod tape;
 mod vector;
 
@@ -69,11 +70,6 @@ impl Routine {
         self.is_serial
     }
 
-    /// The scratch memory that a run on so many threads takes.
-    pub fn scratch_bytes(&self, threads: usize) -> usize {
-        self.stages.scratch_bytes(if self.is_serial { 1 } else { threads })
-    }
-
     /// Overwrites `outputs`, on the caller's rayon pool. It allocates only if `scratch` has to grow.
     ///
     /// Tensors are dense, and aligned for their dtypes.
@@ -81,12 +77,6 @@ impl Routine {
         let sizes = inputs.iter().map(|input| input.len()).chain(outputs.iter().map(|output| output.len()));
         assert!(sizes.eq(self.sizes.iter().copied()), "a routine gets tensors of its region's types");
         let threads = if self.is_serial { 1 } else { rayon::current_num_threads() };
-        self.stages.run(inputs, outputs, scratch.bytes(self.scratch_bytes(threads)), threads);
-    }
-}
-
-impl std::fmt::Debug for Routine {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Routine").finish_non_exhaustive()
+        self.stages.run(inputs, outputs, scratch.bytes(self.stages.scratch_bytes(threads)), threads);
     }
 }

@@ -1,7 +1,7 @@
 //! Reductions, in the interpreter's [order](gradloom_ir::interpreter::order).
 
 use super::Simd;
-use super::element::{Wide, cast, with_type};
+use super::element::{Wide, canonicalise, with_type};
 use super::elementwise::specialised;
 use super::memory::{Memory, View, carve, carved};
 use super::stage::{Crew, Stage, TASK, piece, pieces};
@@ -40,7 +40,7 @@ pub fn tree<N: Wide>(count: usize, block: impl Fn(usize) -> N, combine: impl Fn(
 pub fn rows(simd: Simd, op: Reduction, dtype: DType, columns: usize, x: &[u8], y: &mut [u8]) {
     fn typed<N: Wide>(simd: Simd, op: Reduction, columns: usize, x: &[N], y: &mut [N]) {
         let (identity, blocks) = (identity::<N>(op), columns.div_ceil(BLOCK));
-        specialised!(simd, op in Reduction::{Sum, Max}, {
+        specialised!(simd, op in Reduction::{Sum}, {
             let combine = |a: N, b: N| a.binary(op.binary(), b, N::DTYPE);
             for (y, row) in y.iter_mut().zip(x.chunks(columns)) {
                 let total = match blocks {
@@ -51,7 +51,24 @@ pub fn rows(simd: Simd, op: Reduction, dtype: DType, columns: usize, x: &[u8], y
             }
         });
     }
+    if (op, dtype) == (Reduction::Max, DType::F32) {
+        let rows = cast_slice_mut(y).iter_mut().zip(cast_slice(x).chunks(columns));
+        return simd.run(#[inline(always)] || for (y, row) in rows { *y = greatest(row) });
+    }
     with_type!(N = wide dtype, typed::<N>(simd, op, columns, cast_slice(x), cast_slice_mut(y)));
+}
+
+/// The maximum of floats, from their bits. Any order gives the same, so the compiler may pick one.
+#[inline(always)]
+fn greatest(row: &[i32]) -> f32 {
+    // Its own inverse, which orders the bits as the floats are ordered.
+    let key = |bits: i32| bits ^ (bits >> 31 & i32::MAX);
+    let (mut greatest, mut magnitude) = (i32::MIN, 0);
+    for &bits in row {
+        (greatest, magnitude) = (greatest.max(key(bits)), magnitude.max(bits & i32::MAX));
+    }
+    let has_nan = magnitude as u32 > f32::INFINITY.to_bits();
+    f32::from_bits(if has_nan { magnitude } else { key(greatest) } as u32).canonical()
 }
 
 #[inline(always)]
@@ -183,7 +200,7 @@ impl Stage for Reduce {
                 }
                 let start = row * inner + columns.start;
                 // SAFETY: each task has results of its own.
-                cast(dtype, dtype, stack, unsafe { memory.slice_mut(&self.result, start..start + columns.len()) });
+                canonicalise(self.simd, dtype, stack, unsafe { memory.slice_mut(&self.result, start..start + columns.len()) });
             }
         });
     }

@@ -5,10 +5,8 @@ use super::vector::Vector;
 use gradloom_ir::DType;
 use half::{bf16, f16};
 use std::fmt;
-use std::str::FromStr;
 
-/// A level of SIMD instructions that this machine has. It prints as, and parses from, `avx512`, `avx2`, `neon` or
-/// `portable`.
+/// A level of SIMD instructions that this machine has. It prints as `avx512`, `avx2`, `neon` or `portable`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Simd(Level);
 
@@ -129,16 +127,5 @@ fn avx2<R>(work: impl FnOnce() -> R) -> R {
 impl fmt::Display for Simd {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&format!("{:?}", self.0).to_lowercase())
-    }
-}
-
-impl FromStr for Simd {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Simd, String> {
-        Simd::available().into_iter().find(|simd| simd.to_string() == name).ok_or_else(|| {
-            let names = Vec::from_iter(Simd::available().iter().map(Simd::to_string));
-            format!("`{name}` is not among this machine's SIMD levels: {}", names.join(", "))
-        })
     }
 }

@@ -3,9 +3,8 @@
 //! A tile is large enough that choosing a step's loop costs little, and small enough that the values between steps
 //! stay in the nearest cache.
 
-use super::element::{cast, wide, with_type};
-use super::memory::{LINE, Memory, View};
-use super::stage::{Crew, Stage, TASK, pieces};
+use super::element::{canonicalise, wide, with_type};
+use super::memory::{LINE, Memory, View, fill};
 use super::{Setting, elementwise, reduce};
 use bytemuck::{cast_slice, cast_slice_mut};
 use gradloom_ir::{DType, Elementwise, Reduction};
@@ -135,19 +134,13 @@ impl Tape {
     /// # Safety
     /// That of `run`.
     unsafe fn take(&self, step: &Step, tile: Tile<'_>, memory: &Memory<'_>, args: [&[u8]; 4], result: &mut [u8]) {
-        let (dtype, run_bytes, source) = (step.dtype, tile.run_bytes(step), || &self.steps[step.args[0]]);
+        let (simd, dtype, run_bytes) = (self.setting.simd, step.dtype, tile.run_bytes(step));
+        let source = || &self.steps[step.args[0]];
         match step.action {
-            Action::Load(ref view) => {
-                tile.runs(step).zip(result.chunks_mut(run_bytes)).for_each(|(run, to)| memory.load(view, run, to));
-            }
+            Action::Load(ref view) => memory.load(simd, view, tile.runs(step), result),
             Action::Seed => {
                 for (to, from) in result.chunks_mut(run_bytes).zip(tile.seed.0.chunks(tile.seed.1)) {
-                    // A cast to the same dtype makes NaNs canonical.
-                    if dtype == wide(dtype) {
-                        cast(dtype, dtype, from, to)
-                    } else {
-                        to.copy_from_slice(&from[..run_bytes])
-                    }
+                    if dtype == wide(dtype) { canonicalise(simd, dtype, from, to) } else { to.copy_from_slice(&from[..run_bytes]) }
                 }
             }
             Action::Iota => {
@@ -156,41 +149,19 @@ impl Tape {
                 }
             }
             Action::Map(op) => elementwise::map(self.setting, op, [source().dtype, dtype], args, result),
-            Action::Reduce(reduction) => {
-                reduce::rows(self.setting.simd, reduction, dtype, source().columns, args[0], result);
-            }
+            Action::Reduce(reduction) => reduce::rows(simd, reduction, dtype, source().columns, args[0], result),
             Action::Spread => with_type!(T = bits dtype, {
                 let rows = cast_slice_mut::<_, T>(result).chunks_mut(step.columns).zip(cast_slice(args[0]));
-                self.setting.simd.run(#[inline(always)] || rows.for_each(|(row, &value)| row.fill(value)))
+                rows.for_each(|(row, &value)| fill(simd, row, value))
             }),
-            Action::Store(ref view) => {
-                for (run, values) in tile.runs(step).zip(args[0].chunks(run_bytes)) {
-                    // SAFETY: the caller's promise.
-                    unsafe { memory.store(view, run, values) };
-                }
-            }
+            // SAFETY: the caller's promise.
+            Action::Store(ref view) => unsafe { memory.store(view, tile.runs(step), args[0]) },
         }
     }
-}
 
-/// The stage of maps and row kernels: a tape over so many rows.
-pub struct Sweep {
-    pub tape: Tape,
-    pub rows: usize,
-}
-
-impl Stage for Sweep {
-    fn scratch_bytes(&self) -> usize {
-        self.tape.scratch_bytes()
-    }
-
-    fn run(&self, memory: &Memory<'_>, crew: Crew<'_>) {
-        let share = (self.tape.rows * (TASK / TILE)).min(self.rows.div_ceil(crew.threads).max(self.tape.rows * 8));
-        crew.share_pieces(self.rows, share, &|rows, scratch| {
-            for rows in pieces(rows, self.tape.rows) {
-                // SAFETY: each task has rows of its own.
-                unsafe { self.tape.run(Tile::unseeded(&[rows.start], rows.len()), memory, scratch) };
-            }
-        });
+    /// The positions between neighbours in memory, for a view that is read against its grain.
+    pub fn transposed_pitch(&self) -> Option<usize> {
+        let pitch = |step: &Step| if let Action::Load(view) = &step.action { view.layout.transposed_pitch() } else { None };
+        self.steps.iter().find_map(pitch).filter(|_| self.rows == TILE)
     }
 }

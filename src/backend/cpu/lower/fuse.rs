@@ -2,7 +2,8 @@
 
 use super::Lowering;
 use crate::backend::cpu::memory::View;
-use crate::backend::cpu::tape::{Action, Step, Sweep, Tape};
+use crate::backend::cpu::sweep::Sweep;
+use crate::backend::cpu::tape::{Action, Step, Tape};
 use gradloom_ir::{Formula, Graph, Id, Node, Op};
 use indexmap::{IndexMap, IndexSet};
 

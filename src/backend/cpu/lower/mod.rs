@@ -14,7 +14,8 @@ use super::memory::{Buffer, View};
 use super::reduce::Reduce;
 use super::scattered::{Fold, Gather};
 use super::stage::Stages;
-use super::tape::{Action, Step, Sweep, Tape};
+use super::sweep::Sweep;
+use super::tape::{Action, Step, Tape};
 use gradloom_ir::interpreter::order::BLOCK;
 use gradloom_ir::{Array, Formula, Graph, Id, Op, Reduction, Scalar, Span, Type};
 

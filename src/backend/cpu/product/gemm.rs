@@ -38,8 +38,13 @@ impl Gemm {
     pub fn new(product: Product) -> Gemm {
         let ([_, rows, columns, depth], size) = (product.sizes(), product.dtype().size());
         let panel = product.setting.simd.dispatch(product.dtype(), PanelWidth);
-        // One group uses each packed block only once, so there is no point in keeping more.
-        let chunk = depth.min(if rows <= GROUP { BLOCK } else { CHUNK });
+        let chunk = depth.min(match rows {
+            // One group uses each packed block only once, so there is no point in keeping more.
+            ..=GROUP => BLOCK,
+            // Each task stages its rows anew, so tasks should be wide.
+            _ if !product.left.is_ready() => 2 * BLOCK,
+            _ => CHUNK,
+        });
         let width = (PACKED_BYTES / size / chunk).min(WIDTH) / panel * panel;
         let height = if chunk < depth { rows.min(WAITING_ROWS) } else { rows };
         Gemm { panel, width: width.clamp(panel, columns.next_multiple_of(panel)), height, chunk, product }
@@ -113,11 +118,8 @@ impl Gemm {
         let (mut majors, mut minors) = ([0; BLOCK], [0; BLOCK]);
         let (source, start) = (memory.read(buffer), batch.offset(task.batch));
         let (majors, minors) = (depth.offsets(block, &mut majors), lines.offsets(task.columns.clone(), &mut minors));
-        let panel_bytes = majors.len() * self.panel * self.product.dtype().size();
-        for (minors, target) in minors.chunks(self.panel).zip(packed.chunks_mut(panel_bytes)) {
-            let job = Pack { source, start, majors, minors, target, pitch: self.panel };
-            self.product.setting.simd.dispatch(*dtype, job);
-        }
+        let job = Pack { source, start, majors, minors, target: packed, panel: self.panel };
+        self.product.setting.simd.dispatch(*dtype, job);
     }
 
     /// A block of a group's rows, in place or staged. `starts` gets the offset of each.
@@ -139,7 +141,7 @@ impl Gemm {
         }
         let mut minors = [0; BLOCK];
         let minors = depth.offsets(block, &mut minors);
-        let job = Pack { source, start, majors, minors, target: staged, pitch: STAGED_PITCH };
+        let job = Pack { source, start, majors, minors, target: staged, panel: STAGED_PITCH };
         self.product.setting.simd.dispatch(*dtype, job);
         *starts = std::array::from_fn(|row| (row * STAGED_PITCH) as isize);
         staged

@@ -1,0 +1,40 @@
+//! The stage of maps and row kernels: a tape over all rows.
+
+use super::memory::Memory;
+use super::stage::{Crew, Stage, TASK, piece, pieces};
+use super::tape::{TILE, Tape, Tile};
+
+/// The lines in a tile of a transpose. It reads that many neighbours, which is a cache line of f32.
+const LINES: usize = 16;
+
+pub struct Sweep {
+    pub tape: Tape,
+    pub rows: usize,
+}
+
+impl Stage for Sweep {
+    fn scratch_bytes(&self) -> usize {
+        self.tape.scratch_bytes()
+    }
+
+    fn run(&self, memory: &Memory<'_>, crew: Crew<'_>) {
+        // SAFETY: the tiles below do not overlap.
+        let run = |starts: &[usize], length, scratch: &mut [u8]| unsafe {
+            self.tape.run(Tile::unseeded(starts, length), memory, scratch);
+        };
+        if let Some(pitch) = self.tape.transposed_pitch().filter(|&pitch| pitch > TILE / LINES) {
+            let across = pitch.div_ceil(TILE);
+            return crew.share((self.rows / pitch).div_ceil(LINES) * across, &|task, scratch| {
+                let lines = piece(self.rows / pitch, LINES, task / across);
+                for columns in pieces(piece(pitch, TILE, task % across), TILE / LINES) {
+                    let starts: [usize; LINES] = std::array::from_fn(|line| (lines.start + line) * pitch + columns.start);
+                    run(&starts[..lines.len()], columns.len(), scratch);
+                }
+            });
+        }
+        let tiles = self.rows.div_ceil(self.tape.rows).div_ceil(4 * crew.threads).min(TASK / TILE);
+        crew.share_pieces(self.rows, tiles * self.tape.rows, &|rows, scratch| {
+            pieces(rows, self.tape.rows).for_each(|rows| run(&[rows.start], rows.len(), scratch));
+        });
+    }
+}
