@@ -3,5 +3,6 @@
 #[cfg(feature = "cli")]
 mod commands;
 mod compiler;
+mod cpu;
 mod language;
 mod rewriting;

@@ -2,7 +2,7 @@
 
 use super::{cpu, eager, function, named, normal};
 use gradloom::DType::{F32, F64};
-use gradloom::{Graph, Numerics, Parameter, Tensor, grad};
+use gradloom::{Attention, Graph, Numerics, Parameter, Tensor, grad};
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::process::Command;
 use std::sync::LazyLock;
@@ -18,11 +18,13 @@ struct Counting;
 static ALLOCATOR: Counting = Counting;
 static IS_COUNTING: AtomicBool = AtomicBool::new(false);
 static HELD: AtomicIsize = AtomicIsize::new(0);
+static CALLS: AtomicUsize = AtomicUsize::new(0);
 static LARGEST: AtomicUsize = AtomicUsize::new(0);
 
 fn count(layout: Layout, sign: isize) {
     if IS_COUNTING.load(Relaxed) {
         HELD.fetch_add(sign * layout.size() as isize, Relaxed);
+        CALLS.fetch_add(1, Relaxed);
         LARGEST.fetch_max(layout.size(), Relaxed);
     }
 }
@@ -93,6 +95,33 @@ fn a_warm_run_on_the_cpu_allocates_no_tensor() {
             run(3);
             let (_, largest) = measure(|| run(10));
             assert!(largest < 4096, "{largest} bytes at once, where a tensor has {}", 256 * 256 * 4);
+        }
+    });
+}
+
+/// A run allocates its list of results, so what must not add anything is more kernels.
+#[test]
+fn warm_cpu_kernels_allocate_nothing() {
+    alone(|| {
+        let calls = |layers: usize, numerics| {
+            let graph = function([&[2, 64, 64], &[64, 64]], |[x, w]| {
+                (0..layers).fold(x, |x, _| {
+                    let y = x.matmul(w).gelu().layer_norm(1e-5);
+                    let y = y.attention(y, x, Attention::new().causal()).pad(2, 1, 0, 0.0).slice(2, ..64);
+                    (y + y.sum([0, 1]).matmul(w)).take(1, x.tracer().arange(64) / 2).tanh()
+                })
+            });
+            let (program, inputs) =
+                (graph.compile(&cpu().threads(3).open().unwrap(), numerics).unwrap(), normal(&graph));
+            let run = |_| {
+                measure(|| drop(program.run(named(&graph, &inputs)).unwrap()));
+                CALLS.swap(0, Relaxed)
+            };
+            // The pool's queue takes a new block now and then.
+            (0..8).map(run).min().unwrap()
+        };
+        for numerics in [Numerics::default(), Numerics::Exact] {
+            assert_eq!(calls(6, numerics), calls(2, numerics));
         }
     });
 }

@@ -5,6 +5,7 @@ use super::{Setting, Simd, functions};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use gradloom_ir::interpreter::threefry;
 use gradloom_ir::{Binary, Compare, DType, Elementwise, Unary};
+use std::ops::{BitXor, Mul};
 
 /// Runs `$body` at a SIMD level, compiled once for each listed variant of `$op` and once for all the others.
 macro_rules! specialised {
@@ -23,8 +24,8 @@ macro_rules! specialised {
 pub(super) use specialised;
 
 /// `y = op(args)`, where the first operand is of dtype `from` and the result of dtype `to`.
-pub fn map(setting: Setting, op: Elementwise, [from, to]: [DType; 2], args: [&[u8]; 4], y: &mut [u8]) {
-    let (simd, [a, b, c, _]) = (setting.simd, args);
+pub fn map(setting: Setting, op: Elementwise, [from, to]: [DType; 2], args: &[&[u8]; 4], y: &mut [u8]) {
+    let (simd, [a, b, c, _]) = (setting.simd, *args);
     match op {
         Elementwise::Unary(op) => match functions::approximation(op) {
             Some(kernel) if from == DType::F32 && !setting.is_exact => kernel(simd, a, y),
@@ -71,13 +72,17 @@ fn each_pair<A: Pod, B: Pod>(a: &[u8], b: &[u8], y: &mut [u8], function: impl Fn
     }
 }
 
-fn select<T: Pod>(simd: Simd, condition: &[u8], if_true: &[u8], if_false: &[u8], y: &mut [u8]) {
+/// In arithmetic, because the compiler turns a choice between two loads into a gather.
+fn select<T>(simd: Simd, condition: &[u8], if_true: &[u8], if_false: &[u8], y: &mut [u8])
+where
+    T: Pod + From<u8> + BitXor<Output = T> + Mul<Output = T>,
+{
     let choices = cast_slice::<_, T>(if_true).iter().zip(cast_slice(if_false));
     simd.run(
         #[inline(always)]
         || {
             for ((y, &holds), (&a, &b)) in cast_slice_mut(y).iter_mut().zip(condition).zip(choices) {
-                *y = if holds != 0 { a } else { b };
+                *y = b ^ ((a ^ b) * T::from(holds));
             }
         },
     );

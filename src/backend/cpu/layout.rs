@@ -126,7 +126,8 @@ impl Layout {
 
     /// The positions between neighbours in memory, if neighbouring positions are far apart there.
     pub fn transposed_pitch(&self) -> Option<usize> {
-        let grain = self.axes.iter().rposition(|axis| axis.stride == 1).filter(|_| self.innermost().stride.abs() >= 16)?;
+        let grain =
+            self.axes.iter().rposition(|axis| axis.stride == 1).filter(|_| self.innermost().stride.abs() >= 16)?;
         Some(self.axes[grain + 1..].iter().map(|axis| axis.length).product())
     }
 

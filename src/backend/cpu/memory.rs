@@ -104,6 +104,7 @@ impl<'r> Memory<'r> {
     }
 
     /// The whole of a buffer that the running stage reads.
+    #[inline]
     pub fn read<'m>(&'m self, buffer: &'m Buffer) -> &'m [u8] {
         match buffer {
             &Buffer::Input(position) => self.inputs[position],
@@ -114,6 +115,7 @@ impl<'r> Memory<'r> {
     }
 
     /// The `positions` of a dense view.
+    #[inline]
     pub fn slice<'m>(&'m self, view: &'m View, positions: Range<usize>) -> &'m [u8] {
         &self.read(&view.buffer)[view.bytes(positions)]
     }
@@ -138,7 +140,7 @@ impl<'r> Memory<'r> {
                 view.layout.runs(positions, |places, offset, stride| match (&mut values[places], stride) {
                     (run, 0) => fill(simd, run, source[offset as usize]),
                     (run, 1) => run.copy_from_slice(&source[offset as usize..][..run.len()]),
-                    (run, _) => run.iter_mut().zip(0..).for_each(|(x, at)| *x = source[(offset + at * stride) as usize]),
+                    (run, _) => (0..run.len()).for_each(|at| run[at] = source[(offset + at as isize * stride) as usize]),
                 })
             }
         })
@@ -180,5 +182,8 @@ unsafe fn part<'m>(buffer: *mut [u8], start: usize, length: usize) -> &'m mut [u
 
 /// `slice::fill`, in the widest stores.
 pub fn fill<T: Copy>(simd: Simd, slots: &mut [T], value: T) {
-    simd.run(#[inline(always)] || slots.fill(value));
+    simd.run(
+        #[inline(always)]
+        || slots.fill(value),
+    );
 }

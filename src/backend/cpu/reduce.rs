@@ -53,7 +53,14 @@ pub fn rows(simd: Simd, op: Reduction, dtype: DType, columns: usize, x: &[u8], y
     }
     if (op, dtype) == (Reduction::Max, DType::F32) {
         let rows = cast_slice_mut(y).iter_mut().zip(cast_slice(x).chunks(columns));
-        return simd.run(#[inline(always)] || for (y, row) in rows { *y = greatest(row) });
+        return simd.run(
+            #[inline(always)]
+            || {
+                for (y, row) in rows {
+                    *y = greatest(row)
+                }
+            },
+        );
     }
     with_type!(N = wide dtype, typed::<N>(simd, op, columns, cast_slice(x), cast_slice_mut(y)));
 }
@@ -200,7 +207,9 @@ impl Stage for Reduce {
                 }
                 let start = row * inner + columns.start;
                 // SAFETY: each task has results of its own.
-                canonicalise(self.simd, dtype, stack, unsafe { memory.slice_mut(&self.result, start..start + columns.len()) });
+                canonicalise(self.simd, dtype, stack, unsafe {
+                    memory.slice_mut(&self.result, start..start + columns.len())
+                });
             }
         });
     }

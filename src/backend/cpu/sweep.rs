@@ -27,7 +27,8 @@ impl Stage for Sweep {
             return crew.share((self.rows / pitch).div_ceil(LINES) * across, &|task, scratch| {
                 let lines = piece(self.rows / pitch, LINES, task / across);
                 for columns in pieces(piece(pitch, TILE, task % across), TILE / LINES) {
-                    let starts: [usize; LINES] = std::array::from_fn(|line| (lines.start + line) * pitch + columns.start);
+                    let starts: [usize; LINES] =
+                        std::array::from_fn(|line| (lines.start + line) * pitch + columns.start);
                     run(&starts[..lines.len()], columns.len(), scratch);
                 }
             });

@@ -62,6 +62,7 @@ impl<'t> Tile<'t> {
     }
 
     /// A step's values, if they lie in memory as they would in a register.
+    #[inline(always)]
     fn in_place<'m>(self, step: &'m Step, memory: &'m Memory<'_>) -> Option<&'m [u8]> {
         match (&step.action, self.starts) {
             (Action::Load(view), [_]) if view.layout.is_dense() => Some(memory.slice(view, self.runs(step).next()?)),
@@ -122,10 +123,10 @@ impl Tape {
                 let (source, start) = (&self.steps[arg], self.registers[arg]);
                 let held =
                     start.checked_sub(register + result.len()).map_or_else(|| &before[start..], |at| &after[at..]);
-                *slot = tile.in_place(source, memory).unwrap_or(&held[..bytes(source)]);
+                *slot = tile.in_place(source, memory).unwrap_or_else(|| &held[..bytes(source)]);
             }
             // SAFETY: the caller's promise.
-            unsafe { self.take(step, tile, memory, args, &mut result[..bytes(step)]) };
+            unsafe { self.take(step, tile, memory, &args, &mut result[..bytes(step)]) };
         }
         let (last, register) = (&self.steps[self.steps.len() - 1], self.registers[self.steps.len() - 1]);
         tile.in_place(last, memory).unwrap_or(&scratch[register..][..bytes(last)])
@@ -133,14 +134,18 @@ impl Tape {
 
     /// # Safety
     /// That of `run`.
-    unsafe fn take(&self, step: &Step, tile: Tile<'_>, memory: &Memory<'_>, args: [&[u8]; 4], result: &mut [u8]) {
+    unsafe fn take(&self, step: &Step, tile: Tile<'_>, memory: &Memory<'_>, args: &[&[u8]; 4], result: &mut [u8]) {
         let (simd, dtype, run_bytes) = (self.setting.simd, step.dtype, tile.run_bytes(step));
         let source = || &self.steps[step.args[0]];
         match step.action {
             Action::Load(ref view) => memory.load(simd, view, tile.runs(step), result),
             Action::Seed => {
                 for (to, from) in result.chunks_mut(run_bytes).zip(tile.seed.0.chunks(tile.seed.1)) {
-                    if dtype == wide(dtype) { canonicalise(simd, dtype, from, to) } else { to.copy_from_slice(&from[..run_bytes]) }
+                    if dtype == wide(dtype) {
+                        canonicalise(simd, dtype, from, to)
+                    } else {
+                        to.copy_from_slice(&from[..run_bytes])
+                    }
                 }
             }
             Action::Iota => {
@@ -161,7 +166,8 @@ impl Tape {
 
     /// The positions between neighbours in memory, for a view that is read against its grain.
     pub fn transposed_pitch(&self) -> Option<usize> {
-        let pitch = |step: &Step| if let Action::Load(view) = &step.action { view.layout.transposed_pitch() } else { None };
+        let pitch =
+            |step: &Step| if let Action::Load(view) = &step.action { view.layout.transposed_pitch() } else { None };
         self.steps.iter().find_map(pitch).filter(|_| self.rows == TILE)
     }
 }

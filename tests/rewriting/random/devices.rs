@@ -14,7 +14,7 @@ fn gpu(limits: Limits) -> gradloom::DeviceBuilder {
 }
 
 /// A random graph and how many kernels the GPU ran for it, once each region and the whole keep their bounds.
-fn faithfully(dice: &Dice, device: &Device, numerics: Numerics) -> (Graph, usize) {
+pub(super) fn faithfully(dice: &Dice, device: &Device, numerics: Numerics) -> (Graph, usize) {
     let (graph, leaves) = sample(dice);
     let tensor =
         |leaf: &gradloom_ir::Array| Tensor::from_bytes(leaf.ty().dtype, &leaf.ty().shape, leaf.view()).unwrap();

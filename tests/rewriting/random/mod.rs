@@ -1,5 +1,6 @@
 //! Properties of seeded random graphs. `GRADLOOM_SEEDS=1000..5000` tries those seeds instead.
 
+mod cpu;
 mod devices;
 mod dice;
 mod generator;

@@ -1,0 +1,98 @@
+//! Each kind of stage, at sizes that are shared among threads and that end in ragged tiles.
+
+use super::{CPUS, assert_within_envelope, exact_bytes, seeded};
+use gradloom::DType::{self, BF16, Bool, F16, F32, F64, I8, I32};
+use gradloom::{Attention, Conv, Device, Graph, Numerics, Pool, Processor, Value, trace, vjp};
+
+/// A function of inputs of one dtype.
+fn function<const N: usize>(
+    dtype: DType,
+    shapes: [&[usize]; N],
+    body: impl for<'t> FnOnce([Value<'t>; N]) -> Value<'t>,
+) -> Graph {
+    trace(|t| t.output("y", body(std::array::from_fn(|at| t.input(&at.to_string(), dtype, shapes[at]))))).unwrap()
+}
+
+#[track_caller]
+fn assert_exact(graph: &Graph) {
+    let inputs = seeded(graph);
+    let expected = exact_bytes(graph, &Device::reference(), &inputs);
+    for (name, device) in CPUS.iter() {
+        let plan = device.plan(graph, Numerics::Exact).unwrap();
+        assert!(plan.kernels().iter().all(|kernel| kernel.backend() == Processor::Cpu), "{plan}");
+        assert!(exact_bytes(graph, device, &inputs) == expected, "{name} differs on\n{graph}");
+    }
+}
+
+#[test]
+fn products_keep_the_order_in_every_layout() {
+    // The depths take one block, an uneven tree, and several packings.
+    for [rows, columns, depth] in [[103, 75, 40], [9, 300, 700], [51, 19, 1801], [530, 3, 60]] {
+        let (left, right) = ([rows, depth], [depth, columns]);
+        let (turned_left, turned_right) = ([depth, rows], [columns, depth]);
+        assert_exact(&function(F32, [&left, &right], |[a, b]| a.matmul(b)));
+        assert_exact(&function(F32, [&turned_left, &turned_right], |[a, b]| a.transpose(0, 1).linear(b)));
+    }
+    assert_exact(&function(F32, [&[3, 5, 21, 33], &[5, 33, 18]], |[a, b]| a.matmul(b.flip(1)).permute([2, 0, 3, 1])));
+}
+
+#[test]
+fn products_take_every_numeric_dtype_and_an_epilogue() {
+    for dtype in [F16, BF16, F64, I32, I8] {
+        assert_exact(&function(dtype, [&[15, 300], &[37, 300], &[37]], |[x, w, bias]| (x.linear(w) + bias).relu()));
+    }
+}
+
+#[test]
+fn matrices_times_vectors_are_exact_or_within_their_error() {
+    for dtype in [F32, F16, BF16] {
+        let by_columns = function(dtype, [&[2, 515], &[515, 117]], |[x, w]| x.matmul(w));
+        let by_rows = function(dtype, [&[35, 4201], &[4201]], |[w, x]| w.matmul(x));
+        assert_exact(&by_columns);
+        assert_exact(&by_rows);
+        assert_within_envelope(&by_rows, &seeded(&by_rows));
+    }
+}
+
+#[test]
+fn convolutions_pools_and_their_gradients_are_exact() {
+    for options in [Conv::new().padding([1]), Conv::new().stride([2]).dilation([1, 2]).padding([2])] {
+        assert_exact(&function(F32, [&[2, 5, 18, 37], &[7, 5, 3, 3]], |[x, filters]| {
+            let y = x.conv(filters, options).relu().max_pool(Pool::new([2, 2]));
+            let [by_x, by_filters] = vjp(y, [x, filters], y);
+            x.tracer().output("by_filters", by_filters);
+            by_x
+        }));
+    }
+}
+
+#[test]
+fn attention_and_its_gradients_are_exact_across_blocks() {
+    let shapes: [&[usize]; 4] = [&[2, 97, 3], &[1, 700, 3], &[1, 700, 2], &[700]];
+    assert_exact(&function(F32, shapes, |[query, key, value, hidden]| {
+        let y = query.attention(key, value, Attention::new().causal().mask(hidden.less(1.0)).bias(hidden));
+        for (name, gradient) in ["query", "key", "value"].into_iter().zip(vjp(y, [query, key, value], y)) {
+            y.tracer().output(name, gradient);
+        }
+        y
+    }));
+}
+
+#[test]
+fn reductions_keep_the_order_along_any_axes() {
+    assert_exact(&function(F32, [&[90_001]], |[x]| (x * x).sum(..)));
+    assert_exact(&function(F32, [&[20_011, 3]], |[x]| x.sum(0) + x.max(0)));
+    assert_exact(&function(F32, [&[35, 2100]], |[x]| x.sum(0)));
+    assert_exact(&function(F16, [&[30, 7, 300]], |[x]| x.sum([0, 2])));
+    assert_exact(&function(F32, [&[700, 50]], |[x]| x.softmax(-1).layer_norm(1e-5)));
+    assert_exact(&function(F32, [&[13, 2900]], |[x]| x.log_softmax(-1) + x.rms_norm(1e-5)));
+}
+
+#[test]
+fn maps_read_through_any_view() {
+    assert_exact(&function(F32, [&[1030, 41], &[41, 1030]], |[a, b]| a.transpose(0, 1) * b));
+    assert_exact(&function(F16, [&[100, 333], &[400]], |[table, ids]| {
+        let rows = table.cast(F32).take(0, (ids * 60.0).cast(I32));
+        table.tracer().concat(&[rows.flip(1), rows.cast(Bool).cast(F32).step_by(1, 2)], 1).pad(1, 3, 2, 7.0)
+    }));
+}
