@@ -31,7 +31,7 @@ pub use schedule::Schedule;
 
 use crate::nn::Weights;
 use crate::trace::require;
-use crate::{DType, Parameter, Result, Value, grad};
+use crate::{DType, Parameter, Result, Tracer, Value, grad};
 use rule::Rule;
 
 /// Updates the parameters that were trainable when it was built. Clones, and all programs that use it, share its state.
@@ -62,27 +62,35 @@ impl Optimiser {
     /// Records a step against the gradient of `loss`.
     #[track_caller]
     pub fn minimise(&self, loss: Value<'_>) {
-        self.update(&grad(loss, &self.parameters));
+        self.record(loss.tracer(), || grad(loss, &self.parameters));
     }
 
     /// Records a step against `gradients`, one for each of [`Optimiser::parameters`].
     #[track_caller]
     pub fn update<'t>(&self, gradients: &[Value<'t>]) {
-        let Some(t) = gradients.first().map(|gradient| gradient.tracer()) else { return };
-        t.attempt("optimiser", &[], || {
-            let (given, count) = (gradients.len(), self.parameters.len());
-            require!(given == count, "it has {count} parameters, and was given {given} gradients");
-            for (parameter, gradient) in self.parameters.iter().zip(gradients) {
-                require!(gradient.ty() == parameter.ty, "the gradient of {:?} is {}", parameter.name(), gradient.ty());
-            }
-            let runs = t.parameter(&self.runs);
-            t.update(&self.runs, runs + 1);
-            let is_due = (self.accumulation > 1).then(|| ((runs + 1) % self.accumulation).equal(0));
-            let gradients = gradients.iter().zip(&self.states).map(|(&new, state)| self.gather(new, state, is_due));
-            let gradients = clip::by_norm(gradients.collect(), self.clip_norm);
+        if let Some(first) = gradients.first() {
+            self.record(first.tracer(), || gradients.into());
+        }
+    }
 
+    #[track_caller]
+    fn record<'t>(&self, t: &'t Tracer, gradients: impl FnOnce() -> Vec<Value<'t>>) {
+        t.attempt("optimiser", &[], || {
+            // What all updates share comes first, so that each can join the kernel that makes its gradient.
+            let runs = t.parameter(&self.runs);
+            let is_due = (self.accumulation > 1).then(|| ((runs + 1) % self.accumulation).equal(0));
             let done = (runs / self.accumulation).cast(DType::F32);
             let step = self.rule.step(done, self.schedule.rate(done));
+            t.update(&self.runs, runs + 1);
+
+            let gradients = gradients();
+            let (given, count) = (gradients.len(), self.parameters.len());
+            require!(given == count, "it has {count} parameters, and was given {given} gradients");
+            for (parameter, gradient) in self.parameters.iter().zip(&gradients) {
+                require!(gradient.ty() == parameter.ty, "the gradient of {:?} is {}", parameter.name(), gradient.ty());
+            }
+            let gradients = gradients.iter().zip(&self.states).map(|(&new, state)| self.gather(new, state, is_due));
+            let gradients = clip::by_norm(gradients.collect(), self.clip_norm);
             for ((parameter, state), gradient) in self.parameters.iter().zip(&self.states).zip(gradients) {
                 let stored = || [parameter].into_iter().chain(&state.moments);
                 let old: Vec<Value<'t>> = stored().map(|stored| t.parameter(stored)).collect();

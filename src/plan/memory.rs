@@ -76,16 +76,27 @@ impl Memory {
         let [resident, returned] = [Vec::from_iter(resident), Vec::from_iter(returned)];
         resident.iter().for_each(|&id| hold(&mut on_gpu, id, makers[&id], kernels.len()));
 
-        let overwritten: HashMap<Id, Id> = (kernels.iter())
-            .flat_map(|kernel| kernel.overwrites.iter().map(|write| (kernel.region.outputs[write.output], write.old)))
-            .collect();
+        // Each value that takes over a buffer, with the first value that had it.
+        let mut overwritten: IndexMap<Id, Id> = IndexMap::new();
+        for (kernel, write) in
+            kernels.iter().flat_map(|kernel| kernel.overwrites.iter().map(move |write| (kernel, write)))
+        {
+            overwritten
+                .insert(kernel.region.outputs[write.output], overwritten.get(&write.old).copied().unwrap_or(write.old));
+        }
+        let heirs = Vec::from_iter(overwritten.iter().filter(|(_, first)| !graph[**first].op.is_stored()));
+        for &(heir, &first) in &heirs {
+            let end = on_gpu.swap_remove(heir).map_or(0, |span| *span.end());
+            hold(&mut on_gpu, first, end, end);
+        }
         let home = |id: Id, outputs: &HashSet<Id>| match graph[id].op.is_stored() {
             true => Some(Home::Leaf(id)),
             false => outputs.contains(&id).then_some(Home::Output(id)),
         };
         let [resident, returned] = [resident, returned].map(HashSet::from_iter);
         let home_on_gpu = |id| overwritten.get(&id).map(|&old| Home::Leaf(old)).or_else(|| home(id, &resident));
-        let gpu = Side::new(graph, &on_gpu, home_on_gpu, kernels);
+        let mut gpu = Side::new(graph, &on_gpu, home_on_gpu, kernels);
+        gpu.values.extend(Vec::from_iter(heirs.into_iter().map(|(&heir, first)| (heir, gpu.values[first]))));
         let host = Side::new(graph, &on_host, |id| home(id, &returned), &[]);
         Memory { gpu, host, downloads, ports }
     }

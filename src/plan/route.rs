@@ -18,7 +18,7 @@ pub(super) struct Routes {
 }
 
 pub(super) fn route(graph: &Graph, regions: Vec<Region>, setting: &Setting) -> Result<Routes> {
-    let overwrites = in_place::find(graph, &regions);
+    let overwrites = in_place::find(graph, &regions, setting.gpu.as_ref().map_or(usize::MAX, |gpu| gpu.binding_bytes));
 
     // Layers repeat, so most regions have been seen before.
     let mut distinct = IndexMap::new();

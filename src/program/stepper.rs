@@ -90,7 +90,11 @@ impl<'e> Stepper<'e> {
 
     /// Whether a kernel that overwrites a parameter may have started.
     pub(super) fn has_overwritten(&self) -> bool {
-        self.edition.plan.kernels[..self.next].iter().any(|kernel| !kernel.overwrites.is_empty())
+        let plan = &self.edition.plan;
+        plan.kernels[..self.next]
+            .iter()
+            .flat_map(|kernel| &kernel.overwrites)
+            .any(|write| plan.graph[write.old].op.is_stored())
     }
 
     /// The tensor of each of the graph's outputs, once all steps are taken. It does not wait for the GPU.

@@ -39,8 +39,9 @@ impl fmt::Display for Plan {
         }
         // Most kernels are declined for the same few reasons, so those are footnotes.
         let mut notes: IndexMap<String, usize> = IndexMap::new();
+        let width = self.kernels.iter().map(|kernel| kernel.link().len() + 2).fold(18, usize::max);
         for (step, kernel) in self.kernels.iter().enumerate() {
-            write!(f, "\n{step:4}  {:18}{}", kernel.link(), kernel.name())?;
+            write!(f, "\n{step:4}  {:width$}{}", kernel.link(), kernel.name())?;
             if kernel.dispatches() > 1 {
                 write!(f, " ({} dispatches)", kernel.dispatches())?;
             }

@@ -4,6 +4,7 @@ use gradloom_codegen::Lowered;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 /// The file for one region on one adapter and driver.
 pub(super) struct Entry(PathBuf);
@@ -27,6 +28,24 @@ impl Entry {
         let mut file = tempfile::NamedTempFile::new_in(folder)?;
         write!(file, "{choice} {}", digest(&sources(lowered)))?;
         file.persist(&self.0).map(drop).map_err(|error| error.error)
+    }
+}
+
+/// An empty file, which says that a budget was spent before these kernels had their turn.
+pub(super) struct Receipt(PathBuf);
+
+impl Receipt {
+    pub fn new<'l>(folder: &Path, adapter: &str, budget: Duration, left: impl Iterator<Item = &'l Lowered>) -> Receipt {
+        Receipt(folder.join(digest(&(adapter, budget, Vec::from_iter(left.map(sources))))))
+    }
+
+    pub fn exists(&self) -> bool {
+        self.0.exists()
+    }
+
+    pub fn store(&self) -> io::Result<()> {
+        std::fs::create_dir_all(self.0.parent().unwrap_or(&self.0))?;
+        std::fs::write(&self.0, "")
     }
 }
 

@@ -5,7 +5,7 @@ mod samples;
 
 use crate::backend::gpu::{Gpu, Rival, Trial};
 use crate::{Kernel, Plan, Result};
-use cache::Entry;
+use cache::{Entry, Receipt};
 use gradloom_codegen::Lowered;
 use gradloom_ir::{Array, Id};
 use indexmap::IndexMap;
@@ -25,6 +25,8 @@ const MARGIN: f64 = 0.98;
 const COMPILING: f64 = 0.6;
 /// The time of a kernel with less weight is that of its dispatch.
 const LIGHTEST: u64 = 4_000_000;
+/// A trial of a kernel with more traffic would take seconds to set up, and raise the peak of memory.
+const MOST_TRAFFIC: usize = 768 << 20;
 /// Tuning for longer than this logs its progress.
 const QUIET: Duration = Duration::from_secs(2);
 
@@ -32,7 +34,9 @@ const QUIET: Duration = Duration::from_secs(2);
 pub(crate) fn tune(plan: &mut Plan, gpu: &Gpu, budget: Duration, folder: Option<&Path>) {
     let mut distinct: IndexMap<*const Lowered, (&Kernel, &Lowered, Vec<usize>)> = IndexMap::new();
     for (step, kernel) in plan.kernels.iter().enumerate() {
-        if let Some(lowered) = kernel.lowered().filter(|lowered| lowered.choices > 1 && kernel.weight() >= LIGHTEST) {
+        let is_worth_it =
+            kernel.weight() >= LIGHTEST && (kernel.traffic() <= MOST_TRAFFIC || std::env::var("XALL").is_ok());
+        if let Some(lowered) = kernel.lowered().filter(|lowered| lowered.choices > 1 && is_worth_it) {
             distinct.entry(lowered).or_insert((kernel, lowered, Vec::new())).2.push(step);
         }
     }
@@ -44,23 +48,36 @@ pub(crate) fn tune(plan: &mut Plan, gpu: &Gpu, budget: Duration, folder: Option<
         .map(|(kernel, default, _)| entry(default)?.load(|choice| kernel.lower(&gpu.target, choice)))
         .collect();
 
-    // All is compiled before anything is timed, as the GPU's clock falls while it waits.
-    let (began, mut chosen, mut entrants) = (Instant::now(), Vec::new(), Vec::new());
-    for (number, (&(kernel, default, ref steps), cached)) in distinct.iter().zip(cached).enumerate() {
-        if let Some(cached) = cached {
-            chosen.push((steps, cached));
-        } else if began.elapsed() < budget.mul_f64(COMPILING) {
-            if began.elapsed() > QUIET {
-                tracing::info!("tuning kernel {} of {}: {}", number + 1, distinct.len(), kernel.name());
-            }
-            entrants.push((kernel, default, steps, layouts(kernel, default, gpu)));
+    let (mut chosen, mut open) = (Vec::new(), Vec::new());
+    for (entrant @ (.., steps), cached) in distinct.iter().zip(cached) {
+        match cached {
+            Some(cached) => chosen.push((steps, cached)),
+            None => open.push(entrant),
         }
     }
-    for (number, (kernel, default, steps, layouts)) in entrants.into_iter().enumerate() {
-        // The first is always timed, so that each compilation gets further than the last.
+    // What one compilation had no time for, the next with the same budget leaves too, so that it starts quickly.
+    let receipt = |open: &[&(_, &Lowered, _)]| {
+        Some(Receipt::new(folder?, &gpu.description, budget, open.iter().map(|entrant| entrant.1)))
+    };
+    if receipt(&open).is_some_and(|receipt| receipt.exists()) {
+        open.clear();
+    }
+
+    // All is compiled before anything is timed, as the GPU's clock falls while it waits.
+    let (began, mut entrants, mut timed) = (Instant::now(), Vec::new(), 0);
+    for few in open.chunks(rayon::current_num_threads().div_ceil(4)) {
+        if began.elapsed() >= budget.mul_f64(COMPILING) {
+            break;
+        } else if began.elapsed() > QUIET {
+            tracing::info!("tuning kernel {} of {}: {}", entrants.len() + 1, open.len(), few[0].0.name());
+        }
+        entrants.par_extend(few.par_iter().map(|(kernel, default, _)| layouts(kernel, default, gpu)));
+    }
+    for (number, (&(kernel, default, steps), layouts)) in open.iter().zip(entrants).enumerate() {
         if number > 0 && began.elapsed() > budget {
             break;
         }
+        timed += 1;
         let warm_up = if number == 0 && !gpu.target.is_software { WARM_UP } else { Duration::ZERO };
         match fastest(kernel, layouts, gpu, warm_up) {
             Ok((choice, best)) => {
@@ -71,6 +88,9 @@ pub(crate) fn tune(plan: &mut Plan, gpu: &Gpu, budget: Duration, folder: Option<
             }
             Err(cause) => tracing::warn!("cannot tune {}: {cause}", kernel.name()),
         }
+    }
+    if let Some(Err(cause)) = receipt(&open[timed..]).filter(|_| timed < open.len()).map(|receipt| receipt.store()) {
+        tracing::warn!("cannot keep the tuner's progress: {cause}");
     }
     let shared = chosen.into_iter().map(|(steps, best)| (steps, Arc::new(best)));
     let shaders = shared.flat_map(|(steps, best)| steps.iter().map(move |&step| (step, best.clone()))).collect();
@@ -96,9 +116,12 @@ fn fastest(
     let graph = &kernel.region.graph;
     let sample = |id: Id| samples::sample(&graph[id].ty, id.index());
     let inputs: Vec<Array> = graph.inputs().map(|(id, ..)| sample(id)).collect();
-    let trial = Trial::new(gpu, &inputs, &Vec::from_iter(graph.outputs.iter().map(|output| sample(output.value))))?;
+    let outputs: Vec<Array> = graph.outputs.iter().map(|output| sample(output.value)).collect();
+    let largest = |at| layouts.iter().filter_map(|(_, lowered)| lowered.scratch.get(at).copied()).max();
+    let trial = Trial::new(gpu, &inputs, &outputs, &Vec::from_iter((0..).map_while(largest)))?;
     let rivals: Vec<Rival<'_>> = layouts.iter().map(|(_, lowered)| trial.enter(lowered)).collect::<Result<_>>()?;
 
+    tracing::debug!("{}", kernel.name());
     let times = race(&rivals, warm_up)?;
     let mut order: Vec<usize> = (0..rivals.len()).collect();
     order.sort_by_key(|&at| times[at]);

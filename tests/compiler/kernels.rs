@@ -2,7 +2,7 @@
 
 use super::{assert_passes, function, gpu, gpus, links, named, normal, run};
 use gradloom::DType::{Bool, F32, I32};
-use gradloom::{Attention, Combine, Graph, Limits, Numerics, Target, Tensor, grad, trace};
+use gradloom::{Attention, Combine, Device, Graph, Limits, Numerics, Target, Tensor, grad, trace};
 use std::collections::HashSet;
 
 /// `tensor`, with each element replaced by what `change` makes of its position and value.
@@ -12,19 +12,26 @@ fn changed(tensor: &Tensor, change: impl Fn(usize, f32) -> f32) -> Tensor {
 }
 
 #[test]
-fn matrix_units_recover_from_a_wrong_guess_at_the_scale() {
+fn matrix_units_scale_operands_that_grow_late_whether_they_guess_or_measure() {
     let graph = function([&[40, 300], &[300, 24]], |[a, b]| a.matmul(b));
-    let (device, inputs) = (gpu().open().unwrap(), normal(&graph));
+    let (inputs, guessing) = (normal(&graph), gpu().open().unwrap());
+    let converts = |device: &Device| device.plan(&graph, Numerics::default()).unwrap().wgsl().contains("// convert");
+    let converting = (1..8).map(|number| gpu().layout(number).open().unwrap()).find(converts);
+    let has_units = std::env::var_os("GRADLOOM_EXPECT_MATRIX_UNITS").is_some();
+    assert!(converting.is_some() || !has_units);
     let late: [fn(usize, f32) -> f32; 4] = [
         |depth, value| if depth < 200 { value * 1e-9 } else { value * 1e9 },
         |depth, value| if depth < 200 { 0.0 } else { value * 1e-12 },
         |depth, value| if depth == 299 { value * 3e4 } else { value },
         |depth, value| if depth == 250 && value > 1.0 { f32::INFINITY } else { value },
     ];
-    for (numerics, link) in [(Numerics::default(), "gpu matrices"), (Numerics::RELAXED, "gpu f16 matrices")] {
-        let program = graph.compile(&device, numerics).unwrap();
+    let postures = [(Numerics::default(), "gpu matrices"), (Numerics::RELAXED, "gpu f16 matrices")];
+    for (device, (numerics, link)) in
+        [&guessing].into_iter().chain(&converting).flat_map(|device| postures.map(|posture| (device, posture)))
+    {
+        let program = graph.compile(device, numerics).unwrap();
         // On another adapter the same operands go to the tiles.
-        if std::env::var_os("GRADLOOM_EXPECT_MATRIX_UNITS").is_some() {
+        if has_units {
             assert_eq!(links(&program.plan()), [link]);
         }
         for change in late {

@@ -63,6 +63,12 @@ impl<'s> Evaluator<'s> {
 
     /// Stores a value at each place that is inside. Four neighbours go as one.
     pub fn store(&self, slot: Slot, dtype: DType, places: &[Place<'s>], values: &[Val<'s>]) {
+        if places.len() > 4 {
+            return places
+                .chunks(4)
+                .zip(values.chunks(4))
+                .for_each(|(places, values)| self.store(slot, dtype, places, values));
+        }
         let (shader, (memory, per_word)) = (self.shader, self.memory(slot, dtype));
         let encoded: Vec<Val<'s>> = values.iter().map(|&value| self.encode(value, dtype)).collect();
         let (first, bits) = (places[0], 32 / per_word);

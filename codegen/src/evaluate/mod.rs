@@ -113,9 +113,9 @@ impl<'s> Evaluator<'s> {
             graph.outputs.iter().enumerate().filter(|(_, output)| is_wanted(graph[output.value].ty.elements()));
         let computed = outputs.map(|(position, output)| {
             let mut values: Vec<Val<'s>> = (0..places.len()).map(|lane| value(lane, output.value)).collect();
-            // An output may overwrite what another is computed from.
-            if !self.work.job.in_place.is_empty() {
-                values = self.shader.keep_lanes(&values);
+            // An output may overwrite what another is computed from, and a driver moves no load ahead of a store.
+            if !self.work.job.in_place.is_empty() || places.len() > 4 {
+                values = values.chunks(4).flat_map(|quad| self.shader.keep_lanes(quad)).collect();
             }
             (Slot::Output(position), graph[output.value].ty.dtype, values)
         });

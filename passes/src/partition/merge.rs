@@ -7,6 +7,7 @@ use super::groups::{Class, Group};
 use crate::cut::overwritten;
 use gradloom_ir::{Formula, Graph, Id, Op};
 use indexmap::{IndexMap, IndexSet};
+use std::collections::HashMap;
 
 /// A region that may still grow.
 #[derive(Clone)]
@@ -31,12 +32,16 @@ pub(super) fn merge(graph: &Graph, groups: &[Group], buffers: usize) -> Vec<Draf
     let mut drafts: Vec<Draft> = Vec::new();
     let mut made_in: Vec<Option<usize>> = vec![None; graph.nodes.len()];
     let mut last_read_in = made_in.clone();
+    // The last region that updates a parameter of each size. Others can share its dispatch.
+    let mut updating: HashMap<usize, usize> = HashMap::new();
     for group in groups {
         let producer = group.reads.keys().filter_map(|id| made_in[id.index()]).max();
         // An update waits for the old value's readers, so that it can be written in place.
         let earliest = producer.max(overwritten.get(&group.root).and_then(|old| last_read_in[old.index()]));
         let readers = readers[group.root.index()];
-        let grown = [earliest, drafts.len().checked_sub(1)].into_iter().flatten().find_map(|at| {
+        let update = overwritten.contains_key(&group.root).then(|| graph[group.root].ty.elements());
+        let alike = update.and_then(|elements| updating.get(&elements).copied()).filter(|&at| Some(at) >= earliest);
+        let grown = [earliest, alike, drafts.len().checked_sub(1)].into_iter().flatten().find_map(|at| {
             let draft = drafts[at].joined(graph, group, readers, producer == Some(at))?;
             (draft.size <= MAX_NODES && draft.inputs.len() + draft.outputs.len() <= buffers).then_some((at, draft))
         });
@@ -51,6 +56,7 @@ pub(super) fn merge(graph: &Graph, groups: &[Group], buffers: usize) -> Vec<Draf
             }
         };
         made_in[group.root.index()] = Some(at);
+        updating.extend(update.map(|elements| (elements, at)));
         group.reads.keys().for_each(|id| last_read_in[id.index()] = last_read_in[id.index()].max(Some(at)));
     }
     drafts

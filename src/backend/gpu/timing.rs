@@ -41,26 +41,29 @@ pub(crate) struct Trial<'g> {
     inputs: Vec<Buffer>,
     /// Each output's type, what it holds before an attempt, and its buffer.
     outputs: Vec<(Type, Buffer, Buffer)>,
+    scratch: Vec<Buffer>,
 }
 
 impl<'g> Trial<'g> {
     /// `outputs` are what the outputs hold beforehand, which a kernel that works in place reads.
-    pub fn new(gpu: &'g Gpu, inputs: &[Array], outputs: &[Array]) -> Result<Trial<'g>> {
+    ///
+    /// All rivals share the `scratch`, whose sizes must suit each.
+    pub fn new(gpu: &'g Gpu, inputs: &[Array], outputs: &[Array], scratch: &[usize]) -> Result<Trial<'g>> {
         let upload = |array: &Array| gpu.upload(array.view());
         let output = |array: &Array| Ok((array.ty().clone(), upload(array)?, gpu.allocate(array.ty().bytes())?));
         let inputs = inputs.iter().map(upload).collect::<Result<_>>()?;
-        Ok(Trial { gpu, inputs, outputs: outputs.iter().map(output).collect::<Result<_>>()? })
+        let scratch = scratch.iter().map(|&bytes| gpu.allocate(bytes)).collect::<Result<_>>()?;
+        Ok(Trial { gpu, inputs, scratch, outputs: outputs.iter().map(output).collect::<Result<_>>()? })
     }
 
     pub fn enter(&self, lowered: &Lowered) -> Result<Rival<'_>> {
         let gpu = self.gpu;
-        let scratch: Vec<Buffer> = lowered.scratch.iter().map(|&bytes| gpu.allocate(bytes)).collect::<Result<_>>()?;
         let mut bound = Vec::new();
         for kernel in &lowered.kernels {
             let buffers = kernel.bindings.iter().map(|binding| match binding.slot {
                 Slot::Input(position) => self.inputs[position].clone(),
                 Slot::Output(position) => self.outputs[position].2.clone(),
-                Slot::Scratch(position) => scratch[position].clone(),
+                Slot::Scratch(position) => self.scratch[position].clone(),
             });
             let buffers: Vec<Buffer> = buffers.collect();
             let dispatch =

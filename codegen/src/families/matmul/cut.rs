@@ -39,7 +39,10 @@ impl Product {
     pub fn part_counts(&self, work: &Work<'_>, deepest: usize) -> impl Iterator<Item = usize> + use<> {
         let most = (work.scratch_limit() / (4 * self.elements())).max(1);
         let fewest = self.depth.div_ceil(deepest).min(most);
-        (0..8).map(move |doubled| fewest << doubled).filter(move |&parts| parts <= most)
+        (0..8)
+            .map(move |more| fewest + more)
+            .chain((1..8).map(move |doubled| fewest << doubled))
+            .filter(move |&parts| parts <= most)
     }
 
     pub fn cut(&self, work: &Work<'_>, sides: [usize; 2], step: usize, parts: usize) -> Result<Cut<'_>, Refusal> {
@@ -53,6 +56,11 @@ impl Product {
 impl Cut<'_> {
     fn grid(&self) -> [usize; 2] {
         [self.product.rows.div_ceil(self.sides[0]), self.product.columns.div_ceil(self.sides[1])]
+    }
+
+    /// The depth of all parts, with the zeros that fill the last.
+    pub fn depth(&self) -> usize {
+        self.parts * self.steps * self.step
     }
 
     pub fn groups(&self) -> usize {
@@ -70,20 +78,29 @@ impl Cut<'_> {
     }
 
     /// The function that [`Sheet::finish`] calls. It stores the outputs, or else the partial sums.
-    pub fn epilogue<'s>(&self, values: &Evaluator<'s>) -> Function<'s> {
+    ///
+    /// It takes a quad of sums for each of `offsets`, in rows and quads, so that their loads overlap.
+    pub fn epilogue<'s>(&self, values: &Evaluator<'s>, offsets: &[[usize; 2]]) -> Function<'s> {
         let (shader, product) = (values.shader, self.product);
-        let parameters = [("sheet", U32), ("row", U32), ("quad", U32), ("sums", Kind::F32.wide(4))];
+        let names = ["sums", "second", "third", "fourth", "fifth", "sixth"];
+        let sums = names.into_iter().take(offsets.len()).map(|name| (name, Kind::F32.wide(4)));
+        let parameters = Vec::from_iter([("sheet", U32), ("row", U32), ("quad", U32)].into_iter().chain(sums));
         shader.function("finish", &parameters, |args| {
-            let sheet = args[0].below(self.parts * product.batch);
-            let row = shader.only_below("row", args[1].any_position(), product.rows);
-            let quad = shader.only_below("quad", args[2].any_position(), product.columns.div_ceil(4));
-            let columns = families::quad(quad, product.columns);
-            let start = sheet / product.batch * product.elements();
-            let at = |column| start + offset(&product.result, [sheet % product.batch, row, column]);
-            let places: Vec<_> = columns.into_iter().map(|column| Place { at: at(column.at), ..column }).collect();
+            let (sheet, last) = (args[0].below(self.parts * product.batch), offsets[offsets.len() - 1]);
+            let [row, quad] = [0, 1]
+                .map(|side| args[1 + side].below(self.grid()[side] * self.sides[side] / [1, 4][side] - last[side]));
+            let places = offsets.iter().flat_map(|&[down, across]| {
+                let row = Place::below(row + down, product.rows);
+                families::quad(quad + across, product.columns).into_iter().map(move |column| {
+                    let at = offset(&product.result, [sheet % product.batch, row.at, column.at]);
+                    Place { at: sheet / product.batch * product.elements() + at, inside: row.inside & column.inside }
+                })
+            });
+            let (places, sums) =
+                (Vec::from_iter(places), Vec::from_iter(args[3..].iter().flat_map(|sums| sums.lanes())));
             match self.partials {
-                Some(slot) => values.store(slot, DType::F32, &places, &args[3].lanes()),
-                None => values.finish(product.anchor, &places, &args[3].lanes()),
+                Some(slot) => values.store(slot, DType::F32, &places, &sums),
+                None => values.finish(product.anchor, &places, &sums),
             }
             None
         })
@@ -109,23 +126,15 @@ impl fmt::Display for Cut<'_> {
 }
 
 impl<'s> Sheet<'s> {
-    /// An operand's element at a line and a depth of the sheet. Depths past the end are zero, and lines repeat others.
-    pub fn value(
-        &self,
-        values: &Evaluator<'s>,
-        operand: &Operand,
-        side: usize,
-        line: Index<'s>,
-        k: Index<'s>,
-    ) -> Val<'s> {
-        let line = (self.corner[side] + line).clamped(operand.axes[1].length()).1;
-        let k = Place::below(self.start + k, operand.axes[2].length());
-        let value = values.widened(operand.id, offset(&operand.axes, [self.batch, line, k.at]));
-        k.inside.select(value, values.shader.float(0.0))
+    /// An operand's batch, line and depth for a line and a depth of the sheet. Lines past the last repeat others.
+    pub fn locate(&self, operand: &Operand, side: usize, line: Index<'s>, k: Index<'s>) -> [Index<'s>; 3] {
+        [self.batch, (self.corner[side] + line).clamped(operand.lines()).1, self.start + k]
     }
 
-    /// Hands the four sums at a row and a quad of columns of the tile to the epilogue.
-    pub fn finish(&self, epilogue: Function<'s>, row: Index<'s>, quad: Index<'s>, sums: Val<'s>) {
-        epilogue.run(&[self.number.val(), (self.corner[0] + row).val(), (self.corner[1] / 4 + quad).val(), sums]);
+    /// Hands the sums from a row and a quad of columns of the tile to the epilogue.
+    pub fn finish(&self, epilogue: Function<'s>, row: Index<'s>, quad: Index<'s>, sums: &[Val<'s>]) {
+        epilogue.run(
+            &[&[self.number.val(), (self.corner[0] + row).val(), (self.corner[1] / 4 + quad).val()], sums].concat(),
+        );
     }
 }

@@ -6,8 +6,9 @@ pub mod matvec;
 pub mod tiles;
 
 use crate::Refusal;
+use crate::evaluate::{Evaluator, Place};
 use crate::kernel::require;
-use crate::shader::{Index, Strided};
+use crate::shader::{Index, Strided, Val};
 use crate::work::Work;
 use cut::Sheet;
 use gradloom_ir::{DType, Id, Op};
@@ -34,6 +35,18 @@ pub struct Operand {
     axes: [Strided; 3],
     /// Whether its memory runs along the depth, and not across the lines.
     runs_deep: bool,
+}
+
+impl Operand {
+    fn lines(&self) -> usize {
+        self.axes[1].length()
+    }
+
+    /// The element at a batch, a line and a depth. Depths past the end are zero.
+    fn value<'s>(&self, values: &Evaluator<'s>, [batch, line, k]: [Index<'s>; 3]) -> Val<'s> {
+        let k = Place::below(k, self.axes[2].length());
+        k.inside.select(values.widened(self.id, offset(&self.axes, [batch, line, k.at])), values.shader.float(0.0))
+    }
 }
 
 fn offset<'s>(axes: &[Strided; 3], position: [Index<'s>; 3]) -> Index<'s> {

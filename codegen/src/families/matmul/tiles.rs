@@ -63,13 +63,15 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
         Launch { name: "matmul_tiles", layout: cut.to_string(), groups: cut.groups(), threads: tile.threads() };
 
     work.kernel(launch, |values, group, thread| {
-        let (shader, sheet, finish, steps) = (values.shader, &cut.sheet(group), cut.epilogue(values), cut.steps);
+        let (shader, sheet, finish, steps) =
+            (values.shader, &cut.sheet(group), cut.epilogue(values, &[[0, 0]]), cut.steps);
         let panels = [0, 1].map(|side| Panel::new(["rows", "columns"][side], tile.sides[side], tile.depth, thread));
         let teams = [0, 1].map(|side| tile.sides[side] / tile.own[side]);
         let quads = [panels[0].quads(thread / teams[1], teams[0]), panels[1].quads(thread % teams[1], teams[1])];
         let fetch = |side: usize, step| {
             let operand = &product.operands[side];
-            panels[side].fetch(operand.runs_deep, |line, k| sheet.value(values, operand, side, line, k + step))
+            panels[side]
+                .fetch(operand.runs_deep, |line, k| operand.value(values, sheet.locate(operand, side, line, k + step)))
         };
         let sums = zeros(shader, "sum", tile.own[0] * quads[1].len());
         let next = [0, 1]
@@ -90,7 +92,7 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
 
         let rows = quads[0].iter().flat_map(|&quad| (0..4).map(move |lane| quad * 4 + lane));
         let places = rows.flat_map(|row| quads[1].iter().map(move |&quad| (row, quad)));
-        sums.iter().zip(places).for_each(|(sum, (row, quad))| sheet.finish(finish, row, quad, sum.settled()));
+        sums.iter().zip(places).for_each(|(sum, (row, quad))| sheet.finish(finish, row, quad, &[sum.settled()]));
     })?;
     cut.combine(work)
 }

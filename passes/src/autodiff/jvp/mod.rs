@@ -44,7 +44,9 @@ pub(super) fn rule<'b>(y: Expr<'b>, tangents: Tangents<'_, 'b>) -> Option<Expr<'
         Op::Barrier => tangents[0]?,
 
         Op::Dot(dot) => {
-            sum(tangents[0].map(|dx| dx.dot(dot.clone(), args[1])), tangents[1].map(|dx| args[0].dot(dot, dx)))?
+            // Reverse mode then comes to a weight's gradient last, whose kernel can so update the weight in place.
+            let by_weight = tangents[1].map(|dx| args[0].dot(dot.clone(), dx));
+            sum(tangents[0].map(|dx| dx.dot(dot, args[1])), by_weight)?
         }
         Op::Reduce(Reduction::Product, axes) => combining::product(y, &axes, tangents[0]?),
         Op::Reduce(Reduction::Max | Reduction::Min, axes) => combining::extreme(y, &axes, tangents[0]?),

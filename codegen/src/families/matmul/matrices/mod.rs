@@ -4,18 +4,21 @@
 //! three products are summed. That is as accurate as f32, and faster.
 
 mod layout;
+mod prepare;
 mod scales;
 mod stage;
 
+use super::cut::Cut;
 use super::{Product, Sheet};
 use crate::Refusal;
 use crate::evaluate::Evaluator;
 use crate::families::halves;
 use crate::kernel::require;
-use crate::shader::{Function, Index, Kind, Role, Ty, Val, Var, pack};
+use crate::shader::{Index, Kind, Role, Ty, Val, Var, pack};
 use crate::work::{Launch, Work};
 use gradloom_ir::DType;
-use layout::Layout;
+use layout::{Feed, Layout};
+use prepare::Prepared;
 use scales::Scales;
 use stage::Stage;
 
@@ -55,13 +58,16 @@ pub fn lower(work: &Work<'_>, may_round: bool) -> Result<(), Refusal> {
     };
     let layout = work.choose(layout::candidates(work, &product, form, side, subgroup))?;
     let cut = product.cut(work, layout.sides(), layout.depth(), layout.parts)?;
-    let text = format!("{cut}, {}x{} subgroups", layout.teams[0], layout.teams[1]);
+    let prepared =
+        (layout.feed != Feed::Direct).then(|| Prepared::new(work, &product, layout, cut.depth())).transpose()?;
+    let text = format!("{cut}, {}x{} subgroups{}", layout.teams[0], layout.teams[1], layout.feed);
     let launch = Launch { name, layout: text, groups: cut.groups(), threads: layout.threads() };
 
     work.kernel(launch, |values, group, thread| {
-        let (shader, sheet, finish) = (values.shader, cut.sheet(group), cut.epilogue(values));
-        let stages = [0, 1].map(|side| Stage::new(values, &product.operands[side], layout, side, thread, &sheet));
-        let scales = (form != Form::Plain).then(|| Scales::guess(&stages, thread));
+        let (shader, sheet, prepared) = (values.shader, cut.sheet(group), prepared.as_ref());
+        let stages =
+            [0, 1].map(|side| Stage::new(values, (&product.operands[side], prepared), layout, side, thread, &sheet));
+        let scales = (form != Form::Plain).then(|| Scales::new(layout, thread));
         let team = (thread / subgroup).hint("team");
         let firsts = [team / layout.teams[1] * layout.own[0], team % layout.teams[1] * layout.own[1]];
         let zero = shader.construct(Ty::Matrix(Kind::F32, side, Role::C), &[]);
@@ -70,11 +76,15 @@ pub fn lower(work: &Work<'_>, may_round: bool) -> Result<(), Refusal> {
 
         let Some(scales) = scales else {
             block.accumulate(cut.steps, None);
-            return block.finish(&sheet, finish, None);
+            return block.finish(values, &cut, &sheet, None);
         };
-        let is_finite = scales.attempt(&stages, || block.accumulate(cut.steps, Some(&scales)));
-        shader.when(is_finite, || block.finish(&sheet, finish, Some(&scales)));
-        shader.when(!is_finite, || plainly(values, &product, layout, thread, &sheet, finish));
+        let accumulate = || block.accumulate(cut.steps, Some(&scales));
+        let is_finite = match prepared {
+            Some(prepared) => scales.known(|side, line| prepared.scale(&sheet, side, line), accumulate),
+            None => scales.guessed(&stages, accumulate),
+        };
+        shader.when(is_finite, || block.finish(values, &cut, &sheet, Some(&scales)));
+        shader.when(!is_finite, || plainly(values, &product, layout, thread, &cut, &sheet));
     })?;
     cut.combine(work)
 }
@@ -94,7 +104,10 @@ impl<'s> Block<'_, 's> {
     /// Sums all steps, of which the stages hold the first. Each step's loads run during the products before it.
     fn accumulate(&self, steps: usize, scales: Option<&Scales<'s>>) {
         let shader = self.zero.shader;
-        let factors = self.stages.each_ref().map(|stage| scales.map(|scales| scales.factors(stage)));
+        let factors = self
+            .stages
+            .each_ref()
+            .map(|stage| scales.filter(|_| !stage.is_converted()).map(|scales| scales.factors(stage)));
         self.sums.iter().for_each(|sum| sum.set(self.zero));
         shader.repeat("step", steps, |step| {
             self.stages.iter().zip(&factors).for_each(|(stage, factors)| stage.put(factors.as_deref()));
@@ -131,24 +144,30 @@ impl<'s> Block<'_, 's> {
     }
 
     /// Runs the epilogue. Threads reach a matrix's elements only through workgroup memory.
-    fn finish(&self, sheet: &Sheet<'s>, finish: Function<'s>, scales: Option<&Scales<'s>>) {
-        let (shader, Layout { side, subgroup, own, .. }) = (self.zero.shader, self.layout);
-        let (width, quads) = (side / 4, side * side / 4);
+    fn finish(&self, values: &Evaluator<'s>, cut: &Cut<'_>, sheet: &Sheet<'s>, scales: Option<&Scales<'s>>) {
+        let (shader, Layout { side, subgroup, own, .. }) = (values.shader, self.layout);
+        let (width, quads, together) = (side / 4, side * side / 4, if own[1] == 3 { 3 } else { own[1].min(2) });
+        let downs = || (0..side).step_by(subgroup / width);
+        let offsets = Vec::from_iter((0..together).flat_map(|matrix| downs().map(move |down| [down, matrix * width])));
+        let finish = cut.epilogue(values, &offsets);
         let results = shader.shared("results", Kind::F32.wide(4), self.layout.threads() / subgroup * quads);
         let (start, member) = (self.thread / subgroup * quads, self.thread % subgroup);
-        shader.repeat("matrix", self.sums.len(), |at| {
-            for (number, sum) in self.sums.iter().enumerate() {
-                shader.when(at.within(number, 1).0, || results.store_matrix(start, width, sum.settled()));
+        shader.repeat("turn", self.sums.len() / together, |turn| {
+            let mut sums = Vec::new();
+            for matrix in 0..together {
+                for (number, sum) in self.sums.iter().skip(matrix).step_by(together).enumerate() {
+                    shader.when(turn.within(number, 1).0, || results.store_matrix(start, width, sum.settled()));
+                }
+                shader.subgroup_barrier();
+                sums.extend(downs().map(|down| results.read("sums", start + member + down * width)));
+                shader.subgroup_barrier();
             }
-            shader.subgroup_barrier();
-            shader.repeat("turn", quads / subgroup, |turn| {
-                let place = turn * subgroup + member;
-                let row = (self.firsts[0] + at / own[1]) * side + place / width;
-                let quad = (self.firsts[1] + at % own[1]) * width + place % width;
-                let sums = results.read("sums", start + place);
-                sheet.finish(finish, row, quad, scales.map_or(sums, |scales| scales.undo(sums, row, quad)));
-            });
-            shader.subgroup_barrier();
+            let row = (self.firsts[0] + turn * together / own[1]) * side + member / width;
+            let quad = (self.firsts[1] + turn * together % own[1]) * width + member % width;
+            let undo = |(sums, &[down, across]): (Val<'s>, &[usize; 2])| {
+                scales.map_or(sums, |scales| scales.undo(sums, row + down, quad + across))
+            };
+            sheet.finish(finish, row, quad, &Vec::from_iter(sums.into_iter().zip(&offsets).map(undo)));
         });
     }
 }
@@ -159,24 +178,26 @@ fn plainly<'s>(
     product: &Product,
     layout: Layout,
     thread: Index<'s>,
+    cut: &Cut<'_>,
     sheet: &Sheet<'s>,
-    finish: Function<'s>,
 ) {
     let (shader, [rows, columns]) = (values.shader, layout.sides());
-    let (threads, width) = (layout.threads(), columns / 4);
+    let (threads, width, finish) = (layout.threads(), columns / 4, cut.epilogue(values, &[[0, 0]]));
     shader.repeat("turn", rows * width / threads, |turn| {
         let (row, quad) = ((turn * threads + thread) / width, (turn * threads + thread) % width);
         let total = shader.var("total", shader.construct(Kind::F32.wide(4), &[]));
         shader.repeat("run", sheet.depth / layout.depth(), |run| {
             let sum = shader.var("sum", shader.construct(Kind::F32.wide(4), &[]));
             shader.repeat("k", layout.depth(), |k| {
-                let value =
-                    |side, line| sheet.value(values, &product.operands[side], side, line, run * layout.depth() + k);
+                let value = |side: usize, line| {
+                    let operand = &product.operands[side];
+                    operand.value(values, sheet.locate(operand, side, line, run * layout.depth() + k))
+                };
                 let columns = pack([0, 1, 2, 3].map(|lane| value(1, quad * 4 + lane)));
                 sum.update(|sum| pack([value(0, row); 4]).fma(columns, sum));
             });
             total.update(|total| total + sum.settled());
         });
-        sheet.finish(finish, row, quad, total.settled());
+        sheet.finish(finish, row, quad, &[total.settled()]);
     });
 }

@@ -1,13 +1,16 @@
 //! A power of two for each row and column of a tile, which brings it into f16's range.
 //!
-//! Finding each line's greatest magnitude first would read the operands twice. So the scales are
-//! guessed from the first step, and the true maxima are found on the way. A tile whose guess proves
-//! wrong by hundreds of times is computed again.
+//! Finding each line's greatest magnitude first reads the operands twice, which only a large product can afford. In
+//! others the scales are guessed from the first step, and the true maxima are found on the way. A tile whose guess
+//! proves wrong by hundreds of times is computed again.
 
+use super::layout::Layout;
 use super::stage::Stage;
 use crate::shader::{F32, Index, Kind, Memory, U32, Val, pack};
 
 const WRONG: i32 = 1;
+/// The scale of a line with an infinity.
+const INFINITE: i32 = 255;
 
 /// The rows come first, and then the columns.
 pub struct Scales<'s> {
@@ -20,24 +23,41 @@ pub struct Scales<'s> {
 }
 
 impl<'s> Scales<'s> {
-    pub fn guess(stages: &[Stage<'_, 's>; 2], thread: Index<'s>) -> Scales<'s> {
-        let (shader, [rows, columns]) = (thread.val().shader, stages[0].layout.sides());
+    pub fn new(layout: Layout, thread: Index<'s>) -> Scales<'s> {
+        let (shader, [rows, columns]) = (thread.val().shader, layout.sides());
         let lines = rows + columns;
         let (scales, greatest) = (shader.shared("scales", U32, lines), shader.shared("maxima", U32, lines + 1));
         let this = Scales { thread, rows, lines, scales, greatest };
-        shader.comment("Guess each line's scale from the first step.");
         this.each(lines + 1, |line| greatest.store(line, shader.word(0)));
-        shader.barrier();
-        stages.iter().for_each(Stage::measure);
-        this.publish(stages);
-        this.each(lines, |line| scales.store(line, greatest.read("greatest", line).library("scale_for", &[])));
         shader.barrier();
         this
     }
 
-    /// Runs `accumulate`, and again if a scale was wrong. Gives whether all operands are finite.
-    pub fn attempt(&self, stages: &[Stage<'_, 's>; 2], accumulate: impl FnOnce()) -> Val<'s> {
+    /// Takes the `scale` of each line of each side, and runs `accumulate`. Gives whether all operands are finite.
+    pub fn known(&self, scale: impl Fn(usize, Index<'s>) -> Val<'s>, accumulate: impl FnOnce()) -> Val<'s> {
+        let (shader, counts) = (self.thread.val().shader, [self.rows, self.lines - self.rows]);
+        let worst = shader.index(self.lines);
+        for (side, count) in counts.into_iter().enumerate() {
+            self.each(count, |line| {
+                self.scales.store(line + side * self.rows, scale(side, line));
+                shader.when(scale(side, line).is(INFINITE), || self.greatest.raise(worst, shader.word(1)));
+            });
+        }
+        let is_finite = self.greatest.read_uniformly("worst", worst).is(0);
+        accumulate();
+        is_finite
+    }
+
+    /// Guesses the scales and runs `accumulate`, and again if one was wrong. Gives whether all operands are finite.
+    pub fn guessed(&self, stages: &[Stage<'_, 's>; 2], accumulate: impl FnOnce()) -> Val<'s> {
         let shader = self.thread.val().shader;
+        shader.comment("Guess each line's scale from the first step.");
+        stages.iter().for_each(Stage::measure);
+        self.publish(stages);
+        self.each(self.lines, |line| {
+            self.scales.store(line, self.greatest.read("greatest", line).library("scale_for", &[]))
+        });
+        shader.barrier();
         let worst = shader.index(self.lines);
         let verdict = shader.var("verdict", shader.word(0));
         shader.repeat("attempt", 2, |_| {

@@ -1,6 +1,7 @@
 //! One operand's way from memory, through registers and workgroup memory, into matrices.
 
-use super::layout::Layout;
+use super::layout::{Feed, Layout};
+use super::prepare::Prepared;
 use crate::evaluate::Evaluator;
 use crate::families::halves;
 use crate::families::matmul::{Operand, Sheet};
@@ -11,14 +12,16 @@ use crate::shader::{Index, Kind, Lanes, Memory, Role, Ty, Val, Var, pack};
 pub struct Stage<'a, 's> {
     values: &'a Evaluator<'s>,
     operand: &'a Operand,
+    prepared: Option<&'a Prepared<'a>>,
+    runs_deep: bool,
     sheet: &'a Sheet<'s>,
-    pub layout: Layout,
+    layout: Layout,
     pub side: usize,
     thread: Index<'s>,
     memory: Memory<'s>,
     /// This thread's quads of the next step.
     next: Vec<Var<'s>>,
-    /// The greatest magnitude that it has seen in each of its [`Stage::lines`], if they are scaled.
+    /// The greatest magnitude that it has seen in each of its [`Stage::lines`], if their scales are guessed.
     pub greatest: Option<Lanes<'s>>,
 }
 
@@ -26,25 +29,41 @@ impl<'a, 's> Stage<'a, 's> {
     /// A stage that holds the first step.
     pub fn new(
         values: &'a Evaluator<'s>,
-        operand: &'a Operand,
+        (operand, prepared): (&'a Operand, Option<&'a Prepared<'a>>),
         layout: Layout,
         side: usize,
         thread: Index<'s>,
         sheet: &'a Sheet<'s>,
     ) -> Stage<'a, 's> {
-        let (shader, [height, width]) = (values.shader, layout.staged(side, operand.runs_deep));
+        let runs_deep = layout.runs_deep(side, operand);
+        let (shader, [height, width]) = (values.shader, layout.staged(side, runs_deep));
         let memory = shader.shared(["rows", "columns"][side], Kind::F16.wide(4), height * layout.stride(width));
-        let mut stage =
-            Stage { values, operand, sheet, layout, side, thread, memory, next: Vec::new(), greatest: None };
+        let mut stage = Stage {
+            values,
+            operand,
+            prepared,
+            runs_deep,
+            sheet,
+            layout,
+            side,
+            thread,
+            memory,
+            next: Vec::new(),
+            greatest: None,
+        };
         stage.next = stage.quads(shader.index(0)).map(|quad| shader.var("next", quad)).collect();
         let zeros = vec![shader.float(0.0); stage.lines().len()];
-        stage.greatest = layout.is_scaled().then(|| shader.vars("greatest", &zeros));
+        stage.greatest = (layout.is_scaled() && layout.feed == Feed::Direct).then(|| shader.vars("greatest", &zeros));
         stage
+    }
+
+    pub fn is_converted(&self) -> bool {
+        self.layout.feed.converts(self.side)
     }
 
     /// The row and the quad in workgroup memory of each part that this thread moves.
     fn shares(&self) -> impl Iterator<Item = (Index<'s>, Index<'s>)> {
-        let ([height, width], threads) = (self.layout.staged(self.side, self.operand.runs_deep), self.layout.threads());
+        let ([height, width], threads) = (self.layout.moved(self.side, self.runs_deep), self.layout.threads());
         let shares = (0..height * width / threads).map(move |turn| self.thread + turn * threads);
         // Sixteen threads store at once. Where they cover several rows, those are spread so as to miss each other's banks.
         let together = (16 / width).clamp(1, 8);
@@ -54,7 +73,7 @@ impl<'a, 's> Stage<'a, 's> {
 
     /// The lines of the tile that this thread moves parts of.
     pub fn lines(&self) -> Vec<Index<'s>> {
-        match self.operand.runs_deep {
+        match self.runs_deep {
             true => self.shares().map(|(line, _)| line).collect(),
             false => self.shares().take(1).flat_map(|(_, quad)| (0..4).map(move |lane| quad * 4 + lane)).collect(),
         }
@@ -62,10 +81,15 @@ impl<'a, 's> Stage<'a, 's> {
 
     fn quads(&self, step: Index<'s>) -> impl Iterator<Item = Val<'s>> {
         self.shares().map(move |(row, quad)| {
+            if let Some(halves) =
+                self.prepared.and_then(|prepared| prepared.quad(self.sheet, self.side, [step, row, quad]))
+            {
+                return halves.hint("halves");
+            }
             let quad = pack([0, 1, 2, 3].map(|lane| {
-                let (line, k) = if self.operand.runs_deep { (row, quad * 4 + lane) } else { (quad * 4 + lane, row) };
-                let value =
-                    self.sheet.value(self.values, self.operand, self.side, line, step * self.layout.depth() + k);
+                let (line, k) = if self.runs_deep { (row, quad * 4 + lane) } else { (quad * 4 + lane, row) };
+                let at = self.sheet.locate(self.operand, self.side, line, step * self.layout.depth() + k);
+                let value = self.operand.value(self.values, at);
                 if self.layout.is_scaled() { value } else { value.convert(Kind::F16) }
             }));
             quad.hint("quad")
@@ -81,7 +105,7 @@ impl<'a, 's> Stage<'a, 's> {
         let Some(greatest) = &self.greatest else { return };
         let quads: Vec<Val<'s>> = self.next.iter().map(Var::settled).collect();
         greatest.update(|line, old| {
-            let values: Vec<Val<'s>> = match self.operand.runs_deep {
+            let values: Vec<Val<'s>> = match self.runs_deep {
                 true => quads[line].lanes(),
                 false => quads.iter().map(|quad| quad.lane(line)).collect(),
             };
@@ -95,10 +119,13 @@ impl<'a, 's> Stage<'a, 's> {
         for (turn, ((row, quad), next)) in self.shares().zip(&self.next).enumerate() {
             let scaled = match factors {
                 None => next.settled(),
-                Some(factors) if self.operand.runs_deep => next.settled() * factors[turn],
+                Some(factors) if self.runs_deep => next.settled() * factors[turn],
                 Some(factors) => next.settled() * pack([0, 1, 2, 3].map(|lane| factors[lane])),
             };
-            for (half, value) in halves::split(scaled, self.layout.form.halves()).into_iter().enumerate() {
+            for (half, value) in halves::split(scaled, if self.is_converted() { 1 } else { self.layout.form.halves() })
+                .into_iter()
+                .enumerate()
+            {
                 self.memory.store(self.place(half, row, quad), value);
             }
         }
@@ -106,7 +133,7 @@ impl<'a, 's> Stage<'a, 's> {
 
     /// One half of the matrix at a line and a depth, both counted in matrices.
     pub fn get(&self, line: Index<'s>, k: usize, half: usize) -> Val<'s> {
-        let (side, runs_deep, k) = (self.layout.side, self.operand.runs_deep, self.values.shader.index(k));
+        let (side, runs_deep, k) = (self.layout.side, self.runs_deep, self.values.shader.index(k));
         let (row, column) = if runs_deep { (line, k) } else { (k, line) };
         let (stem, role) = [("a", Role::A), ("b", Role::B)][self.side];
         let (at, [_, width]) =
@@ -116,7 +143,7 @@ impl<'a, 's> Stage<'a, 's> {
     }
 
     fn place(&self, half: usize, row: Index<'s>, quad: Index<'s>) -> Index<'s> {
-        let [_, width] = self.layout.staged(self.side, self.operand.runs_deep);
+        let [_, width] = self.layout.staged(self.side, self.runs_deep);
         row * self.layout.stride(width) + half * width + quad
     }
 }
