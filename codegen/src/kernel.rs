@@ -8,6 +8,8 @@ use gradloom_ir::Graph;
 pub struct Job<'a> {
     /// The work. Its inputs and outputs go by position.
     pub region: &'a Graph,
+    /// Whether a line's first elements may be far smaller than its greatest. It affects only speed.
+    pub has_outliers: bool,
     /// The device.
     pub target: &'a Target,
     /// Pairs of an input and the output that overwrites it. The input is read only where the output is written.

@@ -10,7 +10,7 @@ use std::cell::RefCell;
 /// The threads in a workgroup that every device allows.
 pub const THREADS: usize = 256;
 /// Workgroups that give each core of a large GPU something to do.
-pub const CORES: usize = 128;
+pub const CORES: usize = 132;
 /// Workgroups that keep a large GPU busy.
 pub const ENOUGH_GROUPS: usize = 512;
 /// Workgroups along one axis of a grid.

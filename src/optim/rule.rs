@@ -51,7 +51,7 @@ impl<'t> Step<'t> {
         let (weight, factor) = (old[0], |which| self.factors.at(0, which).cast(gradient.dtype()));
         let (weight, gradient) = match self.rule {
             _ if decay == 0.0 => (weight, gradient),
-            Rule::Adam { is_decoupled: true, .. } => (weight * (1.0 - factor(0) * decay), gradient),
+            Rule::Adam { is_decoupled: true, .. } => (weight - weight * decay * factor(0), gradient),
             _ => (weight, gradient + weight * decay),
         };
         match self.rule {

@@ -136,7 +136,13 @@ fn build(link: &Link, region: &Region, in_place: &[(usize, usize)], setting: &Se
     match link.engine {
         Engine::Gpu(family) => {
             let target = setting.gpu.as_ref().map_err(barred)?;
-            match family.lower(Job { region: &region.graph, target, in_place, choice: 0 }) {
+            match family.lower(Job {
+                region: &region.graph,
+                has_outliers: region.has_outliers,
+                target,
+                in_place,
+                choice: 0,
+            }) {
                 Ok(lowered) => Ok(Code::Shaders(Arc::new(lowered))),
                 Err(Refusal::Unsupported(reason)) => Err(Objection::Unable(reason)),
                 Err(refusal @ Refusal::Invalid(_)) => Err(Objection::Faulty(refusal.to_string())),

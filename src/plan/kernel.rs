@@ -106,7 +106,8 @@ impl Kernel {
     /// Its shaders in another of their layouts.
     pub(crate) fn lower(&self, target: &codegen::Target, choice: usize) -> Option<Lowered> {
         let Engine::Gpu(family) = self.link.engine else { return None };
-        family.lower(Job { region: &self.region.graph, target, in_place: &pairs(&self.overwrites), choice }).ok()
+        let (Region { graph, has_outliers, .. }, in_place) = (&self.region, &pairs(&self.overwrites));
+        family.lower(Job { region: graph, has_outliers: *has_outliers, target, in_place, choice }).ok()
     }
 
     pub(crate) fn shaders(&self) -> &[codegen::Kernel] {

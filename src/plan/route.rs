@@ -24,7 +24,12 @@ pub(super) fn route(graph: &Graph, regions: Vec<Region>, setting: &Setting) -> R
     let mut distinct = IndexMap::new();
     let kinds: Vec<usize> = (regions.iter().zip(&overwrites))
         .map(|(region, overwrites)| {
-            let key = (region.graph.to_string(), region.numerics.to_string(), in_place::pairs(overwrites));
+            let key = (
+                region.graph.to_string(),
+                region.numerics.to_string(),
+                region.has_outliers,
+                in_place::pairs(overwrites),
+            );
             let entry = distinct.entry(key);
             let kind = entry.index();
             entry.or_insert(region);

@@ -34,8 +34,7 @@ const QUIET: Duration = Duration::from_secs(2);
 pub(crate) fn tune(plan: &mut Plan, gpu: &Gpu, budget: Duration, folder: Option<&Path>) {
     let mut distinct: IndexMap<*const Lowered, (&Kernel, &Lowered, Vec<usize>)> = IndexMap::new();
     for (step, kernel) in plan.kernels.iter().enumerate() {
-        let is_worth_it =
-            kernel.weight() >= LIGHTEST && (kernel.traffic() <= MOST_TRAFFIC || std::env::var("XALL").is_ok());
+        let is_worth_it = kernel.weight() >= LIGHTEST && kernel.traffic() <= MOST_TRAFFIC;
         if let Some(lowered) = kernel.lowered().filter(|lowered| lowered.choices > 1 && is_worth_it) {
             distinct.entry(lowered).or_insert((kernel, lowered, Vec::new())).2.push(step);
         }
@@ -155,8 +154,9 @@ fn race(rivals: &[Rival<'_>], warm_up: Duration) -> Result<Vec<Duration>> {
     Ok(least)
 }
 
-/// The first line of a shader's header.
+/// The first line of the header of the longest shader, which does the main work.
 fn layout(lowered: &Lowered) -> &str {
-    let header = lowered.kernels.first().and_then(|shader| shader.wgsl.lines().next());
+    let header =
+        lowered.kernels.iter().max_by_key(|shader| shader.wgsl.len()).and_then(|shader| shader.wgsl.lines().next());
     header.unwrap_or_default().trim_matches(['/', ' ', '.'])
 }

@@ -13,32 +13,31 @@ fn changed(tensor: &Tensor, change: impl Fn(usize, f32) -> f32) -> Tensor {
 
 #[test]
 fn matrix_units_scale_operands_that_grow_late_whether_they_guess_or_measure() {
-    let graph = function([&[40, 300], &[300, 24]], |[a, b]| a.matmul(b));
-    let (inputs, guessing) = (normal(&graph), gpu().open().unwrap());
-    let converts = |device: &Device| device.plan(&graph, Numerics::default()).unwrap().wgsl().contains("// convert");
-    let converting = (1..8).map(|number| gpu().layout(number).open().unwrap()).find(converts);
-    let has_units = std::env::var_os("GRADLOOM_EXPECT_MATRIX_UNITS").is_some();
-    assert!(converting.is_some() || !has_units);
+    let plain = function([&[40, 300], &[300, 24]], |[a, b]| a.matmul(b));
+    // The planner expects outliers in whatever a softmax multiplies.
+    let expected = function([&[40, 300], &[300, 24], &[2]], |[a, b, p]| (a * p.softmax(0).at(0, 0)).matmul(b));
+    let (inputs, device) = (normal(&expected), gpu().open().unwrap());
+    let converts = |device: &Device| device.plan(&plain, Numerics::RELAXED).unwrap().wgsl().contains("// convert");
+    let converting = (1..8).map(|number| gpu().layout(number).open().unwrap()).find(converts).unwrap_or(device.clone());
     let late: [fn(usize, f32) -> f32; 4] = [
         |depth, value| if depth < 200 { value * 1e-9 } else { value * 1e9 },
         |depth, value| if depth < 200 { 0.0 } else { value * 1e-12 },
         |depth, value| if depth == 299 { value * 3e4 } else { value },
         |depth, value| if depth == 250 && value > 1.0 { f32::INFINITY } else { value },
     ];
-    let postures = [(Numerics::default(), "gpu matrices"), (Numerics::RELAXED, "gpu f16 matrices")];
-    for (device, (numerics, link)) in
-        [&guessing].into_iter().chain(&converting).flat_map(|device| postures.map(|posture| (device, posture)))
-    {
+    for (graph, device, numerics, first) in [
+        (&plain, &device, Numerics::default(), "// matmul_split"),
+        (&expected, &device, Numerics::default(), "// measure"),
+        (&plain, &device, Numerics::RELAXED, "// matmul_rounded"),
+        (&plain, &converting, Numerics::RELAXED, "// convert"),
+    ] {
         let program = graph.compile(device, numerics).unwrap();
         // On another adapter the same operands go to the tiles.
-        if has_units {
-            assert_eq!(links(&program.plan()), [link]);
-        }
-        for change in late {
-            let (a, b) =
-                (changed(&inputs[0], |at, x| change(at % 300, x)), changed(&inputs[1], |at, x| change(at / 24, x)));
-            assert_passes(program.check([("0", &a), ("1", &inputs[1])]).unwrap());
-            assert_passes(program.check([("0", &inputs[0]), ("1", &b)]).unwrap());
+        assert!(program.plan().wgsl().contains(first) || std::env::var_os("GRADLOOM_EXPECT_MATRIX_UNITS").is_none());
+        for (change, operand) in late.into_iter().flat_map(|change| [(change, 0), (change, 1)]) {
+            let mut inputs = inputs.clone();
+            inputs[operand] = changed(&inputs[operand], |at, x| change([at % 300, at / 24][operand], x));
+            assert_passes(program.check(named(graph, &inputs)).unwrap());
         }
     }
 }
@@ -106,6 +105,19 @@ fn every_layout_of_a_product_keeps_its_bound() {
     for limits in [Limits::Adapter, Limits::WebGpu] {
         assert!(check_every_layout(&small, limits) >= 4 && check_every_layout(&large, limits) >= 4);
     }
+}
+
+#[test]
+fn a_large_result_takes_the_buffer_of_an_operand_that_nothing_reads_again() {
+    let graph =
+        |rows| function([&[rows, 16], &[16, 512], &[512, 8]], |[x, w, v]| x.matmul(w).log_softmax(-1).matmul(v));
+    let peak = graph(1 << 16).plan(Target::Subgroups, Numerics::default()).unwrap().peak_bytes();
+    assert!((128 << 20..192 << 20).contains(&peak), "{peak}");
+
+    let (small, device) = (graph(24), gpu().binding_limit(24 * 512 * 4).open().unwrap());
+    let (program, inputs) = (small.compile(&device, Numerics::default()).unwrap(), normal(&small));
+    assert!(program.plan().wgsl().contains("= output0["));
+    assert_passes(program.check(named(&small, &inputs)).unwrap());
 }
 
 #[test]

@@ -57,3 +57,11 @@ fn without_a_budget_the_default_layout_runs() {
     assert_eq!(compile(cache.path(), Duration::ZERO), (1, default));
     assert!(files(cache.path()).is_empty());
 }
+
+#[test]
+fn what_a_budget_did_not_reach_waits_for_another_budget() {
+    let cache = tempfile::tempdir().unwrap();
+    assert_eq!(compile(cache.path(), Duration::from_nanos(1)).0, 1);
+    assert_eq!(files(cache.path()).len(), 1);
+    assert!(compile(cache.path(), AMPLE).0 > 1);
+}

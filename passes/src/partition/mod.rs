@@ -8,7 +8,7 @@ mod groups;
 mod merge;
 mod views;
 
-use gradloom_ir::{Graph, Id, Node, Numerics, Op, Output, Port};
+use gradloom_ir::{Composite, Formula, Graph, Id, Node, Numerics, Op, Output, Port};
 use indexmap::IndexSet;
 use std::collections::BTreeSet;
 
@@ -26,15 +26,29 @@ pub struct Region {
     pub outputs: Vec<Id>,
     /// Its posture.
     pub numerics: Numerics,
+    /// Whether it is a product of probabilities, which differ by many orders of magnitude within a line.
+    pub has_outliers: bool,
 }
 
 /// The regions of `graph`, in an order in which they can run. None has more than `buffers` inputs and outputs.
 pub fn partition(graph: &Graph, numerics: Numerics, buffers: usize) -> Vec<Region> {
     let groups = groups::groups(graph, numerics, buffers);
-    merge::merge(graph, &groups, buffers).into_iter().map(|draft| extract(graph, draft)).collect()
+    let probabilities = probabilities(graph);
+    merge::merge(graph, &groups, buffers).into_iter().map(|draft| extract(graph, draft, &probabilities)).collect()
 }
 
-fn extract(graph: &Graph, draft: merge::Draft) -> Region {
+/// For each node, whether it is a softmax, or follows from one element by element, as a cross-entropy's gradient does.
+fn probabilities(graph: &Graph) -> Vec<bool> {
+    let mut found: Vec<bool> = Vec::with_capacity(graph.nodes.len());
+    for node in &graph.nodes {
+        let follows =
+            (node.op.is_view() || matches!(node.op, Op::Map(_))) && node.args.iter().any(|arg| found[arg.index()]);
+        found.push(follows || matches!(node.op, Op::Composite(Composite::Softmax(_) | Composite::LogSoftmax(_))));
+    }
+    found
+}
+
+fn extract(graph: &Graph, draft: merge::Draft, probabilities: &[bool]) -> Region {
     let inputs: Vec<Id> = draft.inputs.iter().copied().collect::<BTreeSet<_>>().into_iter().collect();
     let outputs: Vec<Id> = draft.outputs.keys().copied().collect();
     let mut members = BTreeSet::new();
@@ -54,9 +68,12 @@ fn extract(graph: &Graph, draft: merge::Draft) -> Region {
     };
     let output =
         |(position, id): (usize, &Id)| Output { port: Port::Result(position.to_string().into()), value: local(id) };
+    let is_product = |id: &&Id| Formula::of(graph, &graph[**id]) == Formula::Matmul;
+    let mut operands = order.iter().skip(inputs.len()).filter(is_product).flat_map(|&id| graph[id].args.iter().take(2));
+    let has_outliers = operands.any(|operand| probabilities[operand.index()]);
     let graph = Graph {
         nodes: order.iter().enumerate().map(node).collect(),
         outputs: outputs.iter().enumerate().map(output).collect(),
     };
-    Region { graph, inputs, outputs, numerics: draft.class.numerics }
+    Region { graph, inputs, outputs, numerics: draft.class.numerics, has_outliers }
 }

@@ -40,6 +40,8 @@ impl Connection {
             // SAFETY: cooperative matrices are the only experimental feature asked for. Shaders use only a shape
             // that the adapter lists, in uniform control flow, on workgroup memory that is sized for it.
             experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
+            // A program allocates once, so large blocks would only leave memory unused.
+            memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()
         };
         let (device, queue) = pollster::block_on(adapter.request_device(&descriptor)).map_err(|error| {

@@ -3,6 +3,7 @@
 mod cut;
 pub mod matrices;
 pub mod matvec;
+mod runs;
 pub mod tiles;
 
 use crate::Refusal;

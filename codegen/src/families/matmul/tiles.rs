@@ -1,9 +1,10 @@
 //! A dot in f32 registers. A workgroup owns a tile of the result, and each thread a few quads of it.
 
 use super::Product;
+use super::runs::in_runs;
 use crate::Refusal;
 use crate::families::panel::{Panel, multiply, zeros};
-use crate::shader::{Index, Kind, Var};
+use crate::shader::{Kind, Var};
 use crate::work::{CORES, Launch, Work};
 
 /// The most terms that are added one after another. Where they are equal, each loses up to 2e-8 of the sum.
@@ -76,7 +77,7 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
         let sums = zeros(shader, "sum", tile.own[0] * quads[1].len());
         let next = [0, 1]
             .map(|side| Vec::from_iter(fetch(side, shader.index(0)).into_iter().map(|quad| shader.var("next", quad))));
-        in_runs(&sums, steps, LONGEST_CHAIN / tile.depth, |step| {
+        in_runs(&sums, shader.construct(Kind::F32.wide(4), &[]), steps, LONGEST_CHAIN / tile.depth, |step| {
             (0..2).for_each(|side| {
                 panels[side].put(product.operands[side].runs_deep, next[side].iter().map(Var::settled))
             });
@@ -95,24 +96,4 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
         sums.iter().zip(places).for_each(|(sum, (row, quad))| sheet.finish(finish, row, quad, &[sum.settled()]));
     })?;
     cut.combine(work)
-}
-
-/// Takes `steps` that add to `sums`, and sets the sums aside after each `run` of them.
-///
-/// In one loop with a test, a driver would issue those additions in every step.
-fn in_runs<'s>(sums: &[Var<'s>], steps: usize, run: usize, take: impl FnOnce(Index<'s>)) {
-    let shader = sums[0].settled().shader;
-    if steps <= run {
-        return shader.repeat("step", steps, take);
-    }
-    let totals = zeros(shader, "total", sums.len());
-    shader.repeat("run", steps.div_ceil(run), |number| {
-        let left = (number * run).mirrored(steps).val().builtin("min", &[shader.word(run as u32)]).below(run + 1);
-        shader.repeat_until("step", left, |step| take(number * run + step));
-        for (total, sum) in totals.iter().zip(sums) {
-            total.update(|total| total + sum.settled());
-            sum.set(shader.construct(Kind::F32.wide(4), &[]));
-        }
-    });
-    sums.iter().zip(&totals).for_each(|(sum, total)| sum.set(total.settled()));
 }

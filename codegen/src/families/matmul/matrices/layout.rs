@@ -10,40 +10,20 @@ use std::fmt;
 const LONGEST_CHAIN: usize = 48;
 /// The most terms under one scale.
 const DEEPEST: usize = 1 << 14;
-/// The most steps of a split product. Ordinary additions of equal terms each lose up to 2e-8 of their sum.
-const MOST_STEPS: usize = 256;
+/// The most runs of a split product. Ordinary additions of equal terms each lose up to 2e-8 of their sum.
+const MOST_RUNS: usize = 256;
 
-/// The most bytes of one converted operand. A larger one would set a program's peak memory.
+/// The most bytes of converted operands. More would set a program's peak memory.
 const LARGEST_CONVERTED: usize = 512 << 20;
 
 /// What is done to the operands before the product's own kernel.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Feed {
     Direct,
-    /// Both are measured, and these are converted too.
-    Measured([bool; 2]),
-}
-
-const FEEDS: [Feed; 5] = [
-    Feed::Direct,
-    Feed::Measured([true, true]),
-    Feed::Measured([false, true]),
-    Feed::Measured([true, false]),
-    Feed::Measured([false, false]),
-];
-
-impl Feed {
-    pub fn converts(self, side: usize) -> bool {
-        matches!(self, Feed::Measured(converted) if converted[side])
-    }
-}
-
-impl fmt::Display for Feed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Feed::Measured(converted) = self else { return Ok(()) };
-        let [rows, columns] = converted.map(|is_converted| if is_converted { "converted" } else { "measured" });
-        write!(f, ", rows {rows}, columns {columns}")
-    }
+    /// Their scales are found.
+    Measured,
+    /// They are scaled and rounded too. That gains nothing for split operands, whose products are the bottleneck.
+    Converted,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -61,39 +41,41 @@ pub struct Layout {
     pub deep: usize,
     /// The parts that the depth is cut into.
     pub parts: usize,
-    /// Whether each step starts from zero, and is added to the sums by an ordinary addition.
-    pub adds_outside: bool,
+    /// After so many steps the sums start from zero, and join the totals by an ordinary addition.
+    pub run: Option<usize>,
 }
 
-/// Teams, own matrices and depth, then the relative time for each term when operands are split and when they are not.
-type Shape = ([usize; 2], [usize; 2], usize, [usize; 2]);
+/// Teams, own matrices, depth and the steps of a run, then the relative time for each term of operands that are split,
+/// f16 and converted. A run of several steps needs registers for a second set of sums.
+type Shape = ([usize; 2], [usize; 2], usize, usize, [usize; 3]);
 
 /// The times are tens of microseconds for a product of side 4096 on an H100.
 const SHAPES: &[Shape] = &[
-    ([4, 2], [2, 4], 2, [175, 73]),
-    ([2, 4], [4, 2], 2, [180, 74]),
-    ([2, 2], [4, 4], 2, [400, 57]),
-    ([2, 2], [4, 4], 4, [500, 58]),
-    ([2, 4], [4, 4], 2, [400, 60]),
-    ([2, 2], [4, 4], 1, [300, 60]),
-    ([4, 2], [2, 3], 2, [190, 78]),
-    ([2, 2], [4, 3], 2, [400, 61]),
-    ([2, 2], [3, 3], 2, [230, 68]),
-    ([2, 2], [2, 4], 1, [215, 75]),
-    ([2, 4], [2, 2], 2, [225, 75]),
-    ([4, 2], [2, 2], 2, [235, 82]),
-    ([2, 2], [2, 2], 2, [230, 95]),
-    ([2, 2], [2, 2], 1, [240, 98]),
-    ([2, 4], [1, 1], 4, [400, 200]),
-    ([2, 2], [1, 1], 4, [450, 240]),
-    ([1, 4], [1, 1], 4, [600, 300]),
+    ([4, 2], [2, 4], 2, 1, [175, 73, 73]),
+    ([2, 4], [4, 2], 2, 4, [158, 74, 74]),
+    ([2, 4], [3, 2], 2, 4, [185, 80, 80]),
+    ([2, 2], [4, 4], 2, 1, [400, 57, 76]),
+    ([2, 2], [4, 4], 4, 1, [500, 58, 61]),
+    ([2, 4], [4, 4], 2, 1, [400, 60, 58]),
+    ([2, 2], [4, 4], 1, 1, [300, 60, 60]),
+    ([4, 2], [2, 3], 2, 1, [195, 78, 78]),
+    ([2, 2], [4, 3], 2, 1, [400, 61, 61]),
+    ([2, 2], [3, 3], 2, 1, [250, 68, 68]),
+    ([2, 2], [2, 4], 1, 1, [215, 75, 75]),
+    ([2, 4], [2, 2], 2, 1, [225, 75, 75]),
+    ([4, 2], [2, 2], 2, 1, [235, 82, 82]),
+    ([2, 2], [2, 2], 2, 1, [230, 95, 95]),
+    ([2, 2], [2, 2], 1, 1, [240, 98, 98]),
+    ([2, 4], [1, 1], 4, 1, [400, 200, 200]),
+    ([2, 2], [1, 1], 4, 1, [450, 240, 240]),
+    ([1, 4], [1, 1], 4, 1, [600, 300, 300]),
 ];
 /// An emulator takes a good part of a second to compile each multiplication.
 const EMULATED_SHAPES: &[Shape] = &[
-    ([2, 2], [1, 1], 1, [1, 1]),
-    ([2, 2], [1, 1], 2, [1 << 16; 2]),
-    ([2, 2], [2, 1], 1, [1 << 16; 2]),
-    ([4, 2], [1, 2], 1, [1 << 16; 2]),
+    ([2, 2], [1, 1], 1, 1, [1; 3]),
+    ([2, 2], [1, 1], 2, 2, [1 << 16; 3]),
+    ([2, 2], [2, 1], 1, 1, [1 << 16; 3]),
+    ([4, 2], [1, 2], 1, 1, [1 << 16; 3]),
 ];
 /// How many layouts the tuner gets to try.
 const CANDIDATES: usize = 6;
@@ -116,14 +98,8 @@ impl Layout {
     }
 
     /// Whether workgroup memory has a row for each line of an operand, and not for each depth.
-    pub fn runs_deep(self, side: usize, operand: &Operand) -> bool {
-        operand.runs_deep || self.feed.converts(side)
-    }
-
-    /// The rows, and the quads in each, that are read for one step of an operand.
-    pub fn moved(self, side: usize, runs_deep: bool) -> [usize; 2] {
-        let [height, width] = self.staged(side, runs_deep);
-        [height, if self.feed.converts(side) { width * self.form.halves() } else { width }]
+    pub fn runs_deep(self, operand: &Operand) -> bool {
+        operand.runs_deep || self.feed == Feed::Converted
     }
 
     /// The rows, and the quads in each, of one half of one step of an operand.
@@ -137,35 +113,31 @@ impl Layout {
 
     fn fits(self, product: &Product, workgroup_bytes: usize) -> bool {
         let (threads, matrix) = (self.threads(), self.side * self.side);
-        let runs_deep = |side| self.runs_deep(side, &product.operands[side]);
-        let (staged, moved) = (
-            [0, 1].map(|side| self.staged(side, runs_deep(side))),
-            [0, 1].map(|side| self.moved(side, runs_deep(side))),
-        );
+        let staged = [0, 1].map(|side| self.staged(side, self.runs_deep(&product.operands[side])));
         let scales = if self.is_scaled() { 8 * (self.sides()[0] + self.sides()[1]) + 16 } else { 0 };
         let bytes: usize = staged.iter().map(|&[height, width]| 8 * height * self.stride(width)).sum();
         threads <= THREADS
             && (matrix / 4).is_multiple_of(self.subgroup)
-            && (0..2).all(|side| self.converted_bytes(product, side) <= LARGEST_CONVERTED)
-            && moved
+            && self.converted_bytes(product) <= LARGEST_CONVERTED
+            && staged
                 .iter()
                 .all(|[height, width]| (height * width).is_multiple_of(threads) && threads.is_multiple_of(*width))
             && bytes + scales + threads / self.subgroup * matrix * 4 <= workgroup_bytes
     }
 
-    fn converted_bytes(self, product: &Product, side: usize) -> usize {
-        let elements = product.batch * product.operands[side].lines() * product.depth;
-        if self.feed.converts(side) { 2 * self.form.halves() * elements } else { 0 }
+    fn converted_bytes(self, product: &Product) -> usize {
+        let elements = product.batch * (product.rows + product.columns) * product.depth;
+        if self.feed == Feed::Converted { 2 * elements } else { 0 }
     }
 
     /// A guess at the time in nanoseconds, given the shape's times in [`SHAPES`].
-    fn cost(self, product: &Product, [split, plain]: [usize; 2]) -> usize {
-        let [raw, converted] = match self.form {
-            Form::Plain => [plain; 2],
-            Form::Rounded => [split * 85 / 100, plain],
-            Form::Split => [split, split * 88 / 100],
+    fn cost(self, product: &Product, [split, plain, converted]: [usize; 3]) -> usize {
+        let time = match self.form {
+            Form::Plain => plain,
+            Form::Rounded if self.feed == Feed::Converted => converted,
+            Form::Rounded => split * 70 / 100,
+            Form::Split => split,
         };
-        let time = (0..2).map(|side| if self.feed.converts(side) { converted } else { raw }).sum::<usize>() / 2;
         let [rows, columns] = self.sides();
         let groups = product.batch * product.rows.div_ceil(rows) * product.columns.div_ceil(columns) * self.parts;
         let steps = product.depth.div_ceil(self.depth() * self.parts);
@@ -174,27 +146,45 @@ impl Layout {
         let combining = if self.parts > 1 { 3000 + product.elements() * self.parts / 300 } else { 0 };
         let multiplying = (tile * groups.div_ceil(CORES)).max(2000 + 700 * steps);
         let read = 4 * product.batch * (product.rows + product.columns) * product.depth;
-        let passes = 7000 + (read + self.converted_bytes(product, 0) + self.converted_bytes(product, 1)) / 2400;
-        // Wrong guesses double the time, and gradients have the outliers that cause them.
-        multiplying + combining + if self.feed == Feed::Direct { multiplying / 10 } else { passes }
+        let passes = if self.feed == Feed::Direct { 0 } else { 7000 + (read + self.converted_bytes(product)) / 2400 };
+        multiplying + combining + passes
+    }
+}
+
+impl fmt::Display for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}x{} subgroups", self.teams[0], self.teams[1])?;
+        self.run.filter(|&run| run > 1).map_or(Ok(()), |run| write!(f, ", {run} steps a run"))?;
+        f.write_str(match self.feed {
+            Feed::Direct => "",
+            Feed::Measured => ", operands measured",
+            Feed::Converted => ", operands converted",
+        })
     }
 }
 
 /// The layouts that fit, the likely fastest first.
 pub fn candidates(work: &Work<'_>, product: &Product, form: Form, side: usize, subgroup: usize) -> Vec<Layout> {
     let target = work.job.target;
-    let layout = |(&(teams, own, deep, times), &feed): (&Shape, &Feed)| {
-        let deepest = if form == Form::Split { MOST_STEPS * deep * side } else { DEEPEST };
+    let layout = |(&(teams, own, deep, run, times), &feed): (&Shape, &Feed)| {
+        let deepest = if form == Form::Split { DEEPEST.min(MOST_RUNS * run * deep * side) } else { DEEPEST };
         let layouts = product.part_counts(work, deepest).map(|parts| {
             let chain = 3 * product.depth.div_ceil(parts * side);
             // Unsplit operands, or their result, are rounded far more coarsely than any chain drifts.
-            let adds_outside = form == Form::Split && chain > LONGEST_CHAIN;
-            let layout = Layout { form, feed, side, subgroup, teams, own, deep, parts, adds_outside };
+            let run = (form == Form::Split && chain > LONGEST_CHAIN).then_some(run);
+            let layout = Layout { form, feed, side, subgroup, teams, own, deep, parts, run };
             (layout.cost(product, times), layout)
         });
         layouts.min_by_key(|layout| layout.0).filter(|(_, layout)| layout.fits(product, target.workgroup_bytes))
     };
-    let feeds = if form == Form::Plain { &FEEDS[..1] } else { &FEEDS[..] };
+    // An outlier makes a guess at the scale wrong, which doubles the time.
+    let feeds: &[Feed] = match (form, work.job.has_outliers) {
+        (Form::Plain, _) => &[Feed::Direct],
+        (Form::Rounded, false) => &[Feed::Direct, Feed::Converted],
+        (Form::Rounded, true) => &[Feed::Measured, Feed::Converted],
+        (Form::Split, false) => &[Feed::Direct],
+        (Form::Split, true) => &[Feed::Measured],
+    };
     let mut layouts: Vec<_> = match target.is_software {
         true => EMULATED_SHAPES.iter().zip(feeds.iter().cycle()).filter_map(layout).collect(),
         false => {
@@ -202,23 +192,7 @@ pub fn candidates(work: &Work<'_>, product: &Product, form: Form, side: usize, s
         }
     };
     layouts.sort_by_key(|layout| layout.0);
-    let layouts = Vec::from_iter(layouts.into_iter().map(|layout| layout.1));
-    if std::env::var("XALL").is_ok() {
-        let few = |feed: &Feed| {
-            Vec::from_iter(layouts.iter().copied().filter(|layout| layout.feed == *feed).take(
-                if feed.converts(0) && feed.converts(1) {
-                    8
-                } else if *feed == Feed::Direct {
-                    3
-                } else {
-                    1
-                },
-            ))
-        };
-        return layouts.first().copied().into_iter().chain(feeds.iter().flat_map(few)).collect();
-    }
-    let Some(feed) = layouts.first().map(|layout| layout.feed).filter(|_| !target.is_software) else { return layouts };
-    // The tuner's samples have no outliers, so it may choose to measure, but never to guess.
-    let alike = layouts.iter().filter(|layout| layout.feed == feed).take(CANDIDATES);
-    alike.chain(layouts.iter().find(|layout| layout.feed != feed && layout.feed == FEEDS[1])).copied().collect()
+    let best = Vec::from_iter(layouts.iter().take(CANDIDATES).map(|layout| layout.1));
+    let other_feed = layouts.iter().map(|layout| layout.1).find(|layout| layout.feed != best[0].feed);
+    best.into_iter().chain(other_feed).collect()
 }

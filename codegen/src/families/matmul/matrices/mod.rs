@@ -9,6 +9,7 @@ mod scales;
 mod stage;
 
 use super::cut::Cut;
+use super::runs::in_runs;
 use super::{Product, Sheet};
 use crate::Refusal;
 use crate::evaluate::Evaluator;
@@ -60,7 +61,7 @@ pub fn lower(work: &Work<'_>, may_round: bool) -> Result<(), Refusal> {
     let cut = product.cut(work, layout.sides(), layout.depth(), layout.parts)?;
     let prepared =
         (layout.feed != Feed::Direct).then(|| Prepared::new(work, &product, layout, cut.depth())).transpose()?;
-    let text = format!("{cut}, {}x{} subgroups{}", layout.teams[0], layout.teams[1], layout.feed);
+    let text = format!("{cut}, {layout}");
     let launch = Launch { name, layout: text, groups: cut.groups(), threads: layout.threads() };
 
     work.kernel(launch, |values, group, thread| {
@@ -104,12 +105,10 @@ impl<'s> Block<'_, 's> {
     /// Sums all steps, of which the stages hold the first. Each step's loads run during the products before it.
     fn accumulate(&self, steps: usize, scales: Option<&Scales<'s>>) {
         let shader = self.zero.shader;
-        let factors = self
-            .stages
-            .each_ref()
-            .map(|stage| scales.filter(|_| !stage.is_converted()).map(|scales| scales.factors(stage)));
+        let scales = scales.filter(|_| self.layout.feed != Feed::Converted);
+        let factors = self.stages.each_ref().map(|stage| scales.map(|scales| scales.factors(stage)));
         self.sums.iter().for_each(|sum| sum.set(self.zero));
-        shader.repeat("step", steps, |step| {
+        in_runs(&self.sums, self.zero, steps, self.layout.run.filter(|&run| run > 1).unwrap_or(steps), |step| {
             self.stages.iter().zip(&factors).for_each(|(stage, factors)| stage.put(factors.as_deref()));
             shader.barrier();
             if steps > 1 {
@@ -121,7 +120,7 @@ impl<'s> Block<'_, 's> {
     }
 
     fn multiply(&self) {
-        let Layout { form, own, deep, adds_outside, .. } = self.layout;
+        let (Layout { form, own, deep, .. }, adds_outside) = (self.layout, self.layout.run == Some(1));
         // One line of matrices of an operand, by depth and half.
         let line = |side: usize, line: usize, depths: &std::ops::Range<usize>| -> Vec<Vec<Val<'s>>> {
             let get = |k, half| self.stages[side].get(self.firsts[side] + line, k, half);

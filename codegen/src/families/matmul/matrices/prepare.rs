@@ -1,7 +1,6 @@
 //! A pass over each operand before a large product. It finds exact scales, and may convert the operand once for all tiles.
 
-use super::layout::Layout;
-use crate::families::halves;
+use super::layout::{Feed, Layout};
 use crate::families::matmul::{Operand, Product, Sheet};
 use crate::families::team::Team;
 use crate::shader::{F32, Index, Kind, Val, pack};
@@ -19,17 +18,18 @@ pub struct Prepared<'p> {
     /// The depth, with zeros up to the end of the last step.
     depth: usize,
     scales: Slot,
-    /// By batch, step, line, half and depth, so that what a tile needs in one step lies together.
-    halves: Option<Slot>,
+    /// The f16s by batch, step, line and depth, so that what a tile needs in one step lies together.
+    converted: Option<Slot>,
 }
 
 impl<'p> Prepared<'p> {
     /// Adds the passes' kernels.
     pub fn new(work: &Work<'_>, product: &'p Product, layout: Layout, depth: usize) -> Result<Prepared<'p>, Refusal> {
-        let scales = work.scratch(DType::U32, product.batch * (product.rows + product.columns))?;
-        let mut prepared = Prepared { product, layout, depth, scales, halves: None };
-        let size = prepared.size(0) + prepared.size(1);
-        prepared.halves = (size > 0).then(|| work.scratch(DType::F16, size)).transpose()?;
+        let lines = product.batch * (product.rows + product.columns);
+        let scales = work.scratch(DType::U32, lines)?;
+        let converted =
+            (layout.feed == Feed::Converted).then(|| work.scratch(DType::F16, lines * depth)).transpose()?;
+        let prepared = Prepared { product, layout, depth, scales, converted };
         (0..2).try_for_each(|side| prepared.pass(work, side))?;
         Ok(prepared)
     }
@@ -41,32 +41,22 @@ impl<'p> Prepared<'p> {
         shader.storage(self.scales, Kind::U32).load(self.scale_place(side, batch, line))
     }
 
-    /// A quad of the halves of a line in one step of a sheet, if the operand is converted.
+    /// A quad of a line in one step of a sheet, if the operand is converted.
     pub fn quad<'s>(&self, sheet: &Sheet<'s>, side: usize, [step, line, quad]: [Index<'s>; 3]) -> Option<Val<'s>> {
-        let memory = line.val().shader.storage(self.converted(side)?, Kind::F16);
+        let memory = line.val().shader.storage(self.converted?, Kind::F16);
         let first =
             self.place(side, sheet.locate(&self.product.operands[side], side, line, step * self.layout.depth()));
         Some(pack([0, 1, 2, 3].map(|lane| memory.load(first + quad * 4 + lane))))
-    }
-
-    fn converted(&self, side: usize) -> Option<Slot> {
-        self.halves.filter(|_| self.layout.feed.converts(side))
-    }
-
-    fn size(&self, side: usize) -> usize {
-        let elements = self.product.batch * self.product.operands[side].lines() * self.depth;
-        if self.layout.feed.converts(side) { elements * self.layout.form.halves() } else { 0 }
     }
 
     fn scale_place<'s>(&self, side: usize, batch: Index<'s>, line: Index<'s>) -> Index<'s> {
         batch * (self.product.rows + self.product.columns) + side * self.product.rows + line
     }
 
-    /// Where an element's high half lies. Its low half is one step's depth further on.
     fn place<'s>(&self, side: usize, [batch, line, k]: [Index<'s>; 3]) -> Index<'s> {
         let (step, lines) = (self.layout.depth(), self.product.operands[side].lines());
         let row = (batch * (self.depth / step) + k / step) * lines + line;
-        row * (step * self.layout.form.halves()) + k % step + side * self.size(0)
+        row * step + k % step + side * self.product.batch * self.product.rows * self.depth
     }
 
     /// A team takes four lines. Where memory runs across the lines, teams interleave, so as to read whole sectors.
@@ -80,7 +70,7 @@ impl<'p> Prepared<'p> {
         };
         let size = quads.div_ceil(HELD).next_power_of_two().min(target.threads / stride);
         let (threads, turns) = ((size * stride).max(128), quads.div_ceil(size));
-        let (teams, name) = (threads / size, if self.converted(side).is_some() { "convert" } else { "measure" });
+        let (teams, name) = (threads / size, if self.converted.is_some() { "convert" } else { "measure" });
         let layout = format!("the {} of {}, {size} threads for four", ["rows", "columns"][side], self.product);
         let groups = lines.div_ceil(teams);
 
@@ -107,14 +97,11 @@ impl<'p> Prepared<'p> {
                     .for_each(|(&line, &scale)| memory.store(self.scale_place(side, batch, line), scale));
             });
 
-            let Some(memory) = self.converted(side).map(|slot| shader.storage(slot, Kind::F16)) else { return };
+            let Some(memory) = self.converted.map(|slot| shader.storage(slot, Kind::F16)) else { return };
             shader.repeat_or_unroll("turn", turns, turns <= HELD, |turn| {
                 for (&line, &scale) in own.iter().zip(&scales) {
                     let scaled = quad(line, turn * size) * shader.library("scale_factor", F32, &[scale]);
-                    for (half, value) in halves::split(scaled, self.layout.form.halves()).into_iter().enumerate() {
-                        let first = self.place(side, [batch, line, depth(turn * size)]) + half * self.layout.depth();
-                        memory.store(first / 4, value);
-                    }
+                    memory.store(self.place(side, [batch, line, depth(turn * size)]) / 4, scaled.convert(Kind::F16));
                 }
             });
         })

@@ -35,7 +35,7 @@ impl<'a, 's> Stage<'a, 's> {
         thread: Index<'s>,
         sheet: &'a Sheet<'s>,
     ) -> Stage<'a, 's> {
-        let runs_deep = layout.runs_deep(side, operand);
+        let runs_deep = layout.runs_deep(operand);
         let (shader, [height, width]) = (values.shader, layout.staged(side, runs_deep));
         let memory = shader.shared(["rows", "columns"][side], Kind::F16.wide(4), height * layout.stride(width));
         let mut stage = Stage {
@@ -57,13 +57,9 @@ impl<'a, 's> Stage<'a, 's> {
         stage
     }
 
-    pub fn is_converted(&self) -> bool {
-        self.layout.feed.converts(self.side)
-    }
-
     /// The row and the quad in workgroup memory of each part that this thread moves.
     fn shares(&self) -> impl Iterator<Item = (Index<'s>, Index<'s>)> {
-        let ([height, width], threads) = (self.layout.moved(self.side, self.runs_deep), self.layout.threads());
+        let ([height, width], threads) = (self.layout.staged(self.side, self.runs_deep), self.layout.threads());
         let shares = (0..height * width / threads).map(move |turn| self.thread + turn * threads);
         // Sixteen threads store at once. Where they cover several rows, those are spread so as to miss each other's banks.
         let together = (16 / width).clamp(1, 8);
@@ -81,10 +77,10 @@ impl<'a, 's> Stage<'a, 's> {
 
     fn quads(&self, step: Index<'s>) -> impl Iterator<Item = Val<'s>> {
         self.shares().map(move |(row, quad)| {
-            if let Some(halves) =
+            if let Some(converted) =
                 self.prepared.and_then(|prepared| prepared.quad(self.sheet, self.side, [step, row, quad]))
             {
-                return halves.hint("halves");
+                return converted.hint("quad");
             }
             let quad = pack([0, 1, 2, 3].map(|lane| {
                 let (line, k) = if self.runs_deep { (row, quad * 4 + lane) } else { (quad * 4 + lane, row) };
@@ -122,10 +118,7 @@ impl<'a, 's> Stage<'a, 's> {
                 Some(factors) if self.runs_deep => next.settled() * factors[turn],
                 Some(factors) => next.settled() * pack([0, 1, 2, 3].map(|lane| factors[lane])),
             };
-            for (half, value) in halves::split(scaled, if self.is_converted() { 1 } else { self.layout.form.halves() })
-                .into_iter()
-                .enumerate()
-            {
+            for (half, value) in halves::split(scaled, self.layout.form.halves()).into_iter().enumerate() {
                 self.memory.store(self.place(half, row, quad), value);
             }
         }
