@@ -15,7 +15,7 @@ fn changed(tensor: &Tensor, change: impl Fn(usize, f32) -> f32) -> Tensor {
 fn matrix_units_scale_operands_that_grow_late_whether_they_guess_or_measure() {
     let plain = function([&[40, 300], &[300, 24]], |[a, b]| a.matmul(b));
     // The planner expects outliers in whatever a softmax multiplies.
-    let expected = function([&[40, 300], &[300, 24], &[2]], |[a, b, p]| (a * p.softmax(0).at(0, 0)).matmul(b));
+    let expected = function([&[40, 300], &[300, 24], &[300]], |[a, b, p]| (a * p.softmax(0)).matmul(b));
     let (inputs, device) = (normal(&expected), gpu().open().unwrap());
     let converts = |device: &Device| device.plan(&plain, Numerics::RELAXED).unwrap().wgsl().contains("// convert");
     let converting = (1..8).map(|number| gpu().layout(number).open().unwrap()).find(converts).unwrap_or(device.clone());
