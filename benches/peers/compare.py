@@ -3,7 +3,8 @@
 
 The modes are PyTorch's three and, on the CPU, ONNX Runtime on PyTorch's export. Needs torch, transformers and
 torchvision for the models, and onnxruntime and onnxscript for that mode. All report the median wall time of one
-call after warm-up, with the inputs resident and the device drained. TF32 is off, and all have the same threads.
+call after warm-up, with the inputs resident and the device drained. All have the same threads. TF32 is off, except
+in a row whose name ends in `_relaxed`.
 """
 
 import argparse
@@ -16,7 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from rows import ROWS, Function, Workload
+from rows import ROWS, Function, Training, Workload
 
 WARM_UP_SECONDS = 1.0
 TIMED_SECONDS = 0.25
@@ -48,6 +49,9 @@ def graphed(workload: Workload) -> Call:
 def compiled(workload: Workload) -> Call:
     function, inputs = workload
     torch.compiler.reset()
+    if isinstance(function, Training):
+        function.loss = torch.compile(function.loss, dynamic=False)
+        return eager(workload)
     return eager((torch.compile(function, dynamic=False), inputs))
 
 
@@ -92,6 +96,7 @@ def median_ms(call: Call, drain: Call) -> float:
 
 def time_peers(name: str, modes: list[str], device: str) -> dict[str, float]:
     torch.manual_seed(0)
+    torch.backends.cuda.matmul.allow_tf32 = name.endswith("_relaxed")
     with torch.device(device):
         workload = ROWS[name]()
     drain: Call = torch.cuda.synchronize if device == "cuda" else lambda: None
@@ -140,7 +145,6 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> int:
     arguments = parse_arguments()
     names = arguments.names or list(ROWS)
-    torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = True

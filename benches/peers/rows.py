@@ -74,6 +74,31 @@ def resnet18(batch: int) -> Workload:
     return models.resnet18().eval(), [torch.randn(batch, 3, 224, 224)]
 
 
+class Training:
+    """A step of GPT-2 124M with no dropout. `torch.compile` takes its `loss`, and derives the backward pass."""
+
+    def __init__(self) -> None:
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        model = GPT2LMHeadModel(GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False)).train()
+        self.optimiser = torch.optim.AdamW(model.parameters(), 1e-4, fused=True, capturable=True)
+        self.loss: Callable[..., Tensor] = lambda ids, labels: functional.cross_entropy(
+            model(ids).logits.flatten(0, 1), labels.flatten()
+        )
+
+    def __call__(self, ids: Tensor, labels: Tensor) -> Tensor:
+        self.optimiser.zero_grad()
+        with torch.enable_grad():
+            loss = self.loss(ids, labels)
+            torch.autograd.backward(loss)
+        self.optimiser.step()
+        return loss.detach()
+
+
+def gpt2_train(*shape: int) -> Workload:
+    return Training(), [torch.randint(50257, shape), torch.randint(50257, shape)]
+
+
 ROWS: dict[str, Callable[[], Workload]] = {
     "copy": on(torch.clone, (32768, 4096)),
     "gemm_f32_4096": gemm(4096, 4096, 4096),
@@ -102,4 +127,6 @@ ROWS: dict[str, Callable[[], Workload]] = {
     "minilm_1x128": partial(minilm, 1, 128),
     "minilm_64x128": partial(minilm, 64, 128),
     "resnet18_32": partial(resnet18, 32),
+    "gpt2_train_8x512": partial(gpt2_train, 8, 512),
+    "gpt2_train_8x512_relaxed": partial(gpt2_train, 8, 512),
 }
