@@ -5,10 +5,10 @@ use gradloom::DType::F32;
 use gradloom::{Device, Tensor, trace};
 
 #[test]
-fn approximations_keep_their_error_from_the_least_float_to_the_greatest() {
+fn vectorised_functions_are_exact_or_within_their_error_from_the_least_float_to_the_greatest() {
     let everywhere = (0..=u32::MAX).step_by(400_009).map(f32::from_bits);
     let densely = (-4000..4000).map(|step| step as f32 / 40.0);
-    let edges = [0.0, 3.92, 9.0, 87.33654, 87.33655, 88.72283, 88.72284, f32::MAX, f32::INFINITY];
+    let edges = [0.0, 0.84375, 1.25, 3.92, 9.0, 87.33654, 87.33655, 88.72283, 88.72284, f32::MAX, f32::INFINITY];
     let values = Vec::from_iter(everywhere.chain(densely).chain(edges).chain(edges.map(|x| -x)));
     let graph = trace(|t| {
         let x = t.input("x", F32, [values.len()]);
@@ -16,7 +16,10 @@ fn approximations_keep_their_error_from_the_least_float_to_the_greatest() {
             t.output(name, y);
         }
     });
-    assert_within_envelope(&graph.unwrap(), &[Tensor::new(&values, [values.len()]).unwrap()]);
+    let (graph, inputs) = (graph.unwrap(), [Tensor::new(&values, [values.len()]).unwrap()]);
+    assert_within_envelope(&graph, &inputs);
+    let expected = exact_bytes(&graph, &Device::reference(), &inputs);
+    CPUS.iter().for_each(|(name, device)| assert!(exact_bytes(&graph, device, &inputs) == expected, "{name}"));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Elementwise ops on a tile. The arithmetic is the interpreter's own, in loops that the compiler vectorises.
 
 use super::element::{Wide, cast, each, with_type};
-use super::{Setting, Simd, functions};
+use super::{Setting, Simd, functions, twins};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use gradloom_ir::interpreter::threefry;
 use gradloom_ir::{Binary, Compare, DType, Elementwise, Unary};
@@ -27,8 +27,8 @@ pub(super) use specialised;
 pub fn map(setting: Setting, op: Elementwise, [from, to]: [DType; 2], args: &[&[u8]; 4], y: &mut [u8]) {
     let (simd, [a, b, c, _]) = (setting.simd, *args);
     match op {
-        Elementwise::Unary(op) => match functions::approximation(op) {
-            Some(kernel) if from == DType::F32 && !setting.is_exact => kernel(simd, a, y),
+        Elementwise::Unary(op) => match if setting.is_exact { twins::twin(op) } else { functions::approximation(op) } {
+            Some(kernel) if from == DType::F32 => kernel(simd, a, y),
             _ => with_type!(N = wide from, unary::<N>(simd, op, a, y)),
         },
         Elementwise::Binary(op) => with_type!(N = wide from, binary::<N>(simd, op, a, b, y)),

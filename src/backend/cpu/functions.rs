@@ -7,7 +7,11 @@ use super::element::{Wide, each};
 use gradloom_ir::Unary;
 use std::f32::consts::LOG2_E;
 
-type Kernel = fn(Simd, &[u8], &mut [u8]);
+/// Adding it to a small number leaves the nearest whole one in the lowest bits.
+pub const ROUNDER: f32 = (3 << 22) as f32;
+
+/// A function of each f32 in a tile.
+pub type Kernel = fn(Simd, &[u8], &mut [u8]);
 
 /// The kernel that approximates `op`, if there is one.
 pub fn approximation(op: Unary) -> Option<Kernel> {
@@ -51,8 +55,6 @@ fn polynomial<const TERMS: usize>(x: f32, coefficients: [f32; TERMS]) -> f32 {
 #[inline(always)]
 fn exp(x: f32) -> f32 {
     const LEAST: f32 = -87.33654;
-    /// Adding it leaves a whole number in the lowest bits.
-    const ROUNDER: f32 = (3 << 22) as f32;
     const LN_2: [f32; 2] = [0.693_359_4, -2.121_944_4e-4];
     let bounded = x.clamp(LEAST, 89.0);
     let shifted = bounded.mul_add(LOG2_E, ROUNDER);

@@ -17,6 +17,7 @@ mod simd;
 mod stage;
 mod sweep;
 mod tape;
+mod twins;
 mod vector;
 
 pub use memory::Scratch;
