@@ -1,6 +1,6 @@
 //! Traced programs, before they are compiled.
 
-use crate::{DType, Parameter};
+use crate::{DType, Error, Parameter, Result};
 use gradloom_ir::{self as ir, Port};
 use indexmap::IndexMap;
 use std::fmt;
@@ -31,6 +31,15 @@ impl Graph {
     /// The parameters that the graph reads or updates.
     pub fn parameters(&self) -> impl Iterator<Item = &Parameter> {
         self.parameters.values()
+    }
+
+    /// The graph as a StableHLO module in MLIR's text form, for XLA and other compilers. Postures are left out.
+    ///
+    /// The function `main` takes the inputs and then the parameters, and gives the outputs and the updates. Each
+    /// argument and result has an attribute `gradloom.name`: `input/NAME`, `output/NAME`, or `parameter/NAME` as in
+    /// the weights that [`Graph::save`] writes.
+    pub fn stablehlo(&self) -> Result<String> {
+        gradloom_codegen::stablehlo::module(&self.ir).map_err(Error::graph)
     }
 }
 

@@ -50,4 +50,6 @@ mod manual {
     struct Transforms;
     #[doc = include_str!("../docs/onnx.md")]
     struct Onnx;
+    #[doc = include_str!("../docs/stablehlo.md")]
+    struct StableHlo;
 }

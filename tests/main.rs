@@ -6,3 +6,4 @@ mod compiler;
 mod cpu;
 mod language;
 mod rewriting;
+mod stablehlo;

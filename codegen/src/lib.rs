@@ -9,6 +9,7 @@ mod evaluate;
 mod families;
 mod kernel;
 mod shader;
+pub mod stablehlo;
 mod target;
 mod work;
 

@@ -17,8 +17,7 @@ impl Graph {
     /// `path` with `.safetensors` added. Neither file is replaced until both are complete.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        let keys = self.parameters().map(|parameter| parameter_key(parameter.name()));
-        let mut weights = Vec::from_iter(keys.zip(Parameter::snapshot(self.parameters())?));
+        let mut weights = self.weights()?;
         for (id, node) in self.ir.iter() {
             if let Op::Constant(array) = &node.op {
                 weights.push((constant_key(id), Tensor::host(array.clone())));
@@ -29,6 +28,13 @@ impl Graph {
             tensors::stage(&weights_path(path), weights.iter().map(|(key, tensor)| (&**key, tensor)), &[])?.commit()?;
         }
         text.commit()
+    }
+
+    /// For Gradloom's own commands: the parameters' present values, under the names that they are saved by.
+    #[doc(hidden)]
+    pub fn weights(&self) -> Result<Vec<(String, Tensor)>> {
+        let keys = self.parameters().map(|parameter| parameter_key(parameter.name()));
+        Ok(keys.zip(Parameter::snapshot(self.parameters())?).collect())
     }
 
     /// For Gradloom's own commands: the files of the graph that is saved at `path`.

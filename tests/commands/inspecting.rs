@@ -49,6 +49,16 @@ fn emit_prints_shaders_and_the_rewritten_graph() {
 }
 
 #[test]
+fn emit_prints_stablehlo_and_writes_the_weights_that_it_takes() {
+    let folder = Folder::with_model();
+    let module = folder.succeeds("emit model --format stablehlo --weights out");
+    assert_eq!(module, super::affine().stablehlo().unwrap());
+    assert!(module.contains("\"parameter/weight\""), "{module}");
+    assert_eq!(folder.read("out", "parameter/weight"), [1.0, 2.0, 3.0, 4.0, -5.0, -6.0]);
+    folder.fails("emit model --format stablehlo --weights model.safetensors", 1, "one of the model's own files");
+}
+
+#[test]
 fn check_takes_a_model_or_the_kernel_families() {
     let folder = Folder::with_model();
     assert!(folder.succeeds("check model --backend gpu").contains("kernels keep their bounds"));

@@ -7,7 +7,7 @@ mod mistakes;
 mod onnx;
 mod ops;
 mod recomputation;
-mod support;
+pub mod support;
 mod table;
 mod transforms;
 mod windows;

@@ -53,7 +53,7 @@ fn parse(text: &str) -> Graph {
 }
 
 /// The graph as a user would hold it.
-fn public(graph: &Graph) -> gradloom::Graph {
+pub fn public(graph: &Graph) -> gradloom::Graph {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, format!("gradloom 1\n{graph}end")).unwrap();
     gradloom::Graph::load(file).unwrap()

@@ -49,6 +49,9 @@ pub enum Command {
         /// Which code to print
         #[arg(long, default_value = "wgsl")]
         format: Code,
+        /// With `--format stablehlo`: a safetensors file to write the parameters to, under their names in the module
+        #[arg(long, value_name = "FILE")]
+        weights: Option<PathBuf>,
     },
     /// Compare a model's kernels with the reference interpreter, or with no model, every kernel family
     Check {
@@ -127,6 +130,8 @@ pub enum Code {
     Wgsl,
     /// The graph after rewriting
     Ir,
+    /// A module for XLA and other compilers
+    Stablehlo,
 }
 
 #[derive(Args)]
@@ -217,6 +222,12 @@ impl Arguments {
         let is_host = matches!(backend, BackendName::Cpu | BackendName::Reference);
         match self.command {
             _ if is_host && adapter.is_some() => Some("--adapter picks a GPU, so --backend must be auto or gpu"),
+            Command::Emit { format: Code::Wgsl | Code::Ir, weights: Some(_), .. } => {
+                Some("--weights goes with --format stablehlo")
+            }
+            Command::Emit { format: Code::Stablehlo, .. } if self.options.numerics == Numerics::Exact => {
+                Some("StableHLO leaves the order of sums to its compiler, so --numerics cannot be exact")
+            }
             Command::Explain { .. } | Command::Emit { .. } if !is_described => None,
             Command::Explain { .. } | Command::Emit { .. } if is_host => {
                 Some("`emit` and --target plan for a GPU, so --backend must be auto or gpu")

@@ -2,8 +2,9 @@
 
 use crate::arguments::{Code, Options, Report, Sample};
 use crate::inputs::named;
-use crate::model::sampled;
+use crate::model::{Model, sampled};
 use crate::{Outcome, say};
+use gradloom::files::write_tensors;
 use gradloom::{Device, Target};
 use std::path::Path;
 
@@ -19,12 +20,18 @@ pub fn explain(model: &Path, sample: &Sample, format: Report, options: &Options)
     })
 }
 
-pub fn emit(model: &Path, sample: &Sample, format: Code, options: &Options) -> Outcome {
-    let plan = sampled(model, sample)?.0.plan(options.target().unwrap_or(Target::WebGpu), options.numerics)?;
-    say(match format {
-        Code::Wgsl => plan.wgsl(),
-        Code::Ir => plan.ir(),
-    })
+pub fn emit(model: &Path, sample: &Sample, format: Code, weights: Option<&Path>, options: &Options) -> Outcome {
+    let (graph, _) = Model::open_sparing(model, weights)?.sampled(sample)?;
+    let plan = || graph.plan(options.target().unwrap_or(Target::WebGpu), options.numerics);
+    let code = match format {
+        Code::Wgsl => plan()?.wgsl(),
+        Code::Ir => plan()?.ir(),
+        Code::Stablehlo => graph.stablehlo()?,
+    };
+    if let Some(file) = weights {
+        write_tensors(file, graph.weights()?.iter().map(|(name, tensor)| (&**name, tensor)))?;
+    }
+    say(code)
 }
 
 pub fn profile(model: &Path, sample: &Sample, options: &Options) -> Outcome {

@@ -31,7 +31,9 @@ fn main() -> ExitCode {
         Command::Run(job) => running::run(&job, &options),
         Command::Grad { job, wrt } => running::grad(&job, &wrt, &options),
         Command::Explain { model, sample, format } => inspecting::explain(&model, &sample, format, &options),
-        Command::Emit { model, sample, format } => inspecting::emit(&model, &sample, format, &options),
+        Command::Emit { model, sample, format, weights } => {
+            inspecting::emit(&model, &sample, format, weights.as_deref(), &options)
+        }
         Command::Check { model: Some(model), sample, .. } => check::model(&model, &sample, &options),
         Command::Check { model: None, only, .. } => check::device(only.as_deref().unwrap_or(""), &options),
         Command::Profile { model, sample } => inspecting::profile(&model, &sample, &options),

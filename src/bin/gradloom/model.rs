@@ -39,6 +39,18 @@ impl Model {
         Ok((Model::Checkpoint(models::Model::load(&checkpoint)?), checkpoint.files()))
     }
 
+    /// The model, unless writing `output` would replace a part of it.
+    pub fn open_sparing(path: &Path, output: Option<&Path>) -> Outcome<Model> {
+        let (model, files) = Model::open(path)?;
+        let is_own = |real: PathBuf| files.iter().any(|file| real_path(file).as_ref() == Some(&real));
+        match output.filter(|output| real_path(output).is_some_and(is_own)) {
+            Some(output) => {
+                Err(format!("{}: this is one of the model's own files; choose another", output.display()).into())
+            }
+            None => Ok(model),
+        }
+    }
+
     /// The model with these weights as parameters, even those that it would take for constants.
     #[cfg_attr(not(feature = "onnx"), allow(unused))]
     pub fn trainable(mut self, names: &[String]) -> Model {
@@ -61,6 +73,22 @@ impl Model {
             }
             Model::Saved(graph) => graph.clone(),
         })
+    }
+
+    /// The graph of a model that is only inspected, and inputs for it.
+    pub fn sampled(&self, sample: &Sample) -> Outcome<(Graph, Inputs)> {
+        let mut lengths = Lengths::new(&sample.dims);
+        let mut inputs = match &sample.input {
+            Some(file) => read_tensors(file)?,
+            None => self.seeded_inputs(&mut lengths)?,
+        };
+        lengths.finish()?;
+        let given = Vec::from_iter(inputs.keys().cloned());
+        let graph = self.graph(&mut inputs);
+        match given.iter().find(|&name| sample.input.is_none() && !inputs.contains_key(name)) {
+            Some(name) => Err(format!("the values of input {name:?} determine a shape, so --input is needed").into()),
+            None => Ok((graph?, inputs)),
+        }
     }
 
     fn seeded_inputs(&self, lengths: &mut Lengths<'_>) -> Outcome<Inputs> {
@@ -90,20 +118,14 @@ impl Model {
     }
 }
 
-/// The graph of a model that is only inspected, and inputs for it.
+/// The graph of the model at `path`, which is only inspected, and inputs for it.
 pub fn sampled(path: &Path, sample: &Sample) -> Outcome<(Graph, Inputs)> {
-    let ((model, _), mut lengths) = (Model::open(path)?, Lengths::new(&sample.dims));
-    let mut inputs = match &sample.input {
-        Some(file) => read_tensors(file)?,
-        None => model.seeded_inputs(&mut lengths)?,
-    };
-    lengths.finish()?;
-    let given = Vec::from_iter(inputs.keys().cloned());
-    let graph = model.graph(&mut inputs);
-    match given.iter().find(|&name| sample.input.is_none() && !inputs.contains_key(name)) {
-        Some(name) => Err(format!("the values of input {name:?} determine a shape, so --input is needed").into()),
-        None => Ok((graph?, inputs)),
-    }
+    Model::open(path)?.0.sampled(sample)
+}
+
+/// Where a file is, or would be if it were written.
+fn real_path(path: &Path) -> Option<PathBuf> {
+    path.canonicalize().ok().or_else(|| Some(path.with_file_name(".").canonicalize().ok()?.join(path.file_name()?)))
 }
 
 /// Only `owner/name` goes to the hub, and only if it cannot be a mistyped path.

@@ -7,33 +7,16 @@ use crate::model::Model;
 use gradloom::files::{read_tensors, write_tensors};
 use gradloom::{Error, Graph, Value, trace};
 use indexmap::{IndexMap, IndexSet};
-use std::path::{Path, PathBuf};
 
 pub fn run(job: &Job, options: &Options) -> Outcome {
     let mut inputs = read_tensors(&job.input)?;
-    execute(&open(job)?.graph(&mut inputs)?, &inputs, job, options)
+    execute(&Model::open_sparing(&job.model, Some(&job.output))?.graph(&mut inputs)?, &inputs, job, options)
 }
 
 pub fn grad(job: &Job, wrt: &[String], options: &Options) -> Outcome {
     let mut inputs = read_tensors(&job.input)?;
-    let model = open(job)?.trainable(wrt);
+    let model = Model::open_sparing(&job.model, Some(&job.output))?.trainable(wrt);
     execute(&gradients(&model.graph(&mut inputs)?, wrt)?, &inputs, job, options)
-}
-
-/// The job's model, unless its output would replace a part of that.
-fn open(job: &Job) -> Outcome<Model> {
-    let ((model, files), output) = (Model::open(&job.model)?, real_path(&job.output));
-    if output.is_some() && files.iter().any(|file| real_path(file) == output) {
-        return Err(
-            format!("{}: this is one of the model's own files; choose another --output", job.output.display()).into()
-        );
-    }
-    Ok(model)
-}
-
-/// Where a file is, or would be if it were written.
-fn real_path(path: &Path) -> Option<PathBuf> {
-    path.canonicalize().ok().or_else(|| Some(path.with_file_name(".").canonicalize().ok()?.join(path.file_name()?)))
 }
 
 fn execute(graph: &Graph, inputs: &Inputs, job: &Job, options: &Options) -> Outcome {

@@ -4,7 +4,7 @@ use super::{cases, loss};
 use crate::language::support::{DEVICES, assert_close, exactly, graph, numbers, run, vector};
 use gradloom::{DType, Numerics, Processor, Value, grad};
 
-fn with_gradient<'t>(x: Value<'t>, y: Value<'t>) -> [Value<'t>; 2] {
+pub(super) fn with_gradient<'t>(x: Value<'t>, y: Value<'t>) -> [Value<'t>; 2] {
     [y, grad(loss(y), x)]
 }
 

@@ -4,6 +4,7 @@ mod batching;
 mod cases;
 mod devices;
 mod differences;
+mod export;
 
 use super::support::{numbers, tensor};
 use gradloom::{DType, Tensor, Tracer, Value, trace};

@@ -3,6 +3,7 @@
 mod cpu;
 mod devices;
 mod dice;
+mod export;
 mod generator;
 mod gradients;
 mod steps;

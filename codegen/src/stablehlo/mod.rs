@@ -1,0 +1,120 @@
+//! A graph as a StableHLO module, in MLIR's text form.
+//!
+//! Where StableHLO leaves a result to the implementation and the IR does not, the module spells the IR's out. Fusion,
+//! layout and the order of sums are left to the compiler that reads it.
+
+mod convolution;
+mod elementwise;
+mod function;
+mod indexing;
+mod sums;
+mod syntax;
+mod windows;
+
+use convolution::Convolution;
+use function::{Function, Value};
+use gradloom_ir::{DType, Error, Graph, Id, Node, Op, Port, Span, Type};
+use syntax::{Quoted, TensorType};
+
+/// The module of a valid graph. Its function `main` takes the inputs and then the parameters, and gives the outputs.
+///
+/// Each argument and result has an attribute `gradloom.name`: `input/NAME`, `parameter/NAME` or `output/NAME`.
+pub fn module(graph: &Graph) -> Result<String, Error> {
+    let (graph, function) = (graph.decomposed(|_| false)?, Function::default());
+    let named = |ty: &Type, name: String| format!("{} {{gradloom.name = {}}}", TensorType(ty), Quoted(&name));
+    let mut values: Vec<Option<Value<'_>>> = vec![None; graph.nodes.len()];
+
+    let inputs = graph.inputs().map(|(id, name, ty)| (id, format!("input/{name}"), ty));
+    let parameters = graph.parameters().map(|(id, name, ty)| (id, format!("parameter/{name}"), ty));
+    let arguments = one_a_line(inputs.chain(parameters).map(|(id, name, ty)| {
+        format!("{}: {}", values[id.index()].insert(function.declare(ty.clone())), named(ty, name))
+    }));
+    let results = one_a_line(graph.outputs.iter().map(|output| match &output.port {
+        Port::Result(name) => named(&graph[output.value].ty, format!("output/{name}")),
+        Port::Update(name) => named(&graph[output.value].ty, format!("parameter/{name}")),
+    }));
+
+    let known = |values: &[Option<_>], id: &Id| values[id.index()].expect("operands are printed first");
+    for Step { id, operands, convolution } in steps(&graph) {
+        let args = Vec::from_iter(operands.iter().map(|id| known(&values, id)));
+        values[id.index()] = Some(match convolution {
+            Some(convolution) => convolution.lower(args[0], args[1], &graph[id].ty),
+            None => lower(&function, &graph[id], &args)?,
+        });
+    }
+    let returned = Vec::from_iter(graph.outputs.iter().map(|output| known(&values, &output.value)));
+    let body = function.finish(&returned);
+    Ok(format!("module @gradloom {{\n  func.func public @main({arguments}) -> ({results}) {{\n{body}  }}\n}}\n"))
+}
+
+fn one_a_line(items: impl Iterator<Item = String>) -> String {
+    Vec::from_iter(items.map(|item| format!("\n    {item}"))).join(",") + "\n  "
+}
+
+/// A node to print, and the nodes that it reads.
+struct Step {
+    id: Id,
+    operands: Vec<Id>,
+    convolution: Option<Convolution>,
+}
+
+/// What the outputs need, in order. The windows that a convolution absorbs are not among it.
+fn steps(graph: &Graph) -> Vec<Step> {
+    let mut is_needed = vec![false; graph.nodes.len()];
+    graph.outputs.iter().for_each(|output| is_needed[output.value.index()] = true);
+    let mut steps = Vec::new();
+    for (id, node) in graph.iter().rev() {
+        if is_needed[id.index()] && !matches!(node.op, Op::Input(..) | Op::Parameter(..)) {
+            let convolution = Convolution::find(graph, node);
+            let operands = convolution.as_ref().map_or(node.args.to_vec(), |found| found.operands.to_vec());
+            operands.iter().for_each(|operand| is_needed[operand.index()] = true);
+            steps.push(Step { id, operands, convolution });
+        }
+    }
+    steps.reverse();
+    steps
+}
+
+fn lower<'f>(function: &'f Function, node: &Node, args: &[Value<'f>]) -> Result<Value<'f>, Error> {
+    let ty = &node.ty;
+    let reads_nothing = args.iter().any(|arg| arg.ty().elements() == 0);
+    Ok(match &node.op {
+        Op::Input(..) | Op::Parameter(..) | Op::Composite(_) | Op::Pullback(_) => {
+            let message = format!("{} has no form in StableHLO", node.op.name());
+            return Err(Error { message, origin: node.origin.clone() });
+        }
+        // StableHLO refuses many ops on empty tensors.
+        _ if ty.elements() == 0 => function.zeros(ty),
+        Op::Dot(_) | Op::Fold(..) | Op::Gather(_) if reads_nothing => function.zeros(ty),
+        Op::Scatter(..) if reads_nothing => args[0],
+
+        // How MLIR packs the bytes of an i1 constant differs between its versions.
+        Op::Constant(array) if ty.dtype == DType::Bool => function.constant(&array.cast(DType::U8)).convert(ty.dtype),
+        Op::Constant(array) => function.constant(array),
+        Op::Fill(value, shape) => function.fill(*value, shape),
+        Op::Iota(_) => function.iota(ty, 0),
+        &Op::Map(op) => elementwise::map(op, args),
+
+        Op::Reshape(shape) => args[0].reshape(shape),
+        Op::Transpose(order) => args[0].transpose(order),
+        Op::Broadcast(shape) => args[0].broadcast(shape),
+        Op::Slice(spans) => args[0].slice(spans),
+        &Op::Reverse(axis) => args[0].reverse(&[axis]),
+        Op::Pad(edges, value) => args[0].pad(edges, *value),
+        &Op::Unfold(window) => windows::unfold(args[0], window, ty),
+        &Op::Fold(window, _) => windows::fold(args[0], window, ty),
+        &Op::Concat(axis) => function.concatenate(args, axis),
+
+        Op::Reduce(reduction, axes) => sums::reduce(args[0], *reduction, axes).reshape(&ty.shape),
+        &Op::CumSum(axis) => sums::cumsum(args[0], axis),
+        Op::Dot(contraction) => sums::dot(args[0], args[1], contraction),
+
+        &Op::Gather(axis) => indexing::gather(args[0], args[1], axis),
+        &Op::Scatter(axis, reduction) => indexing::scatter(args[0], args[1], args[2], axis, reduction),
+        &Op::ArgSort { axis, descending } => indexing::argsort(args[0], axis, descending),
+
+        Op::StopGradient | Op::Custom(..) => args[0],
+        Op::Barrier => args[0].apply("optimization_barrier", &[]),
+        &Op::Page { start, length } => args[0].reshape(&[args[0].ty().elements()]).slice(&[Span::new(start, length)]),
+    })
+}
