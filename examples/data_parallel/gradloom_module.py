@@ -12,7 +12,7 @@ from jax.extend.mlir.dialects import func
 from jax.interpreters import mlir
 
 # Otherwise JAX narrows i64 and f64 arguments to 32 bits.
-jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_enable_x64", True)  # type: ignore[no-untyped-call]
 
 # For `jax.jit`. Otherwise XLA may skip a rounding to f16 or bf16.
 COMPILER_OPTIONS = {"xla_allow_excess_precision": False}
@@ -33,7 +33,7 @@ class Module:
             self.results = named(main, "res_attrs", main.type.results)
         self.primitive = Primitive("gradloom")
         self.primitive.multiple_results = True
-        self.primitive.def_abstract_eval(lambda *_: list(self.results.values()))
+        self.primitive.def_abstract_eval(lambda *_: list(self.results.values()))  # type: ignore[no-untyped-call]
         mlir.register_lowering(self.primitive, self.lower)
 
     def __call__(self, tensors: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
@@ -42,9 +42,10 @@ class Module:
                 raise ValueError(f"{name} is missing")
             if (tensors[name].dtype, tensors[name].shape) != (wanted.dtype, wanted.shape):
                 raise ValueError(f"{name} must be {wanted}, not {jax.typeof(tensors[name])}")
-        return dict(zip(self.results, self.primitive.bind(*(tensors[name] for name in self.arguments)), strict=True))
+        results = self.primitive.bind(*(tensors[name] for name in self.arguments))  # type: ignore[no-untyped-call]
+        return dict(zip(self.results, results, strict=True))
 
-    def lower(self, context: mlir.LoweringRuleContext, *arguments: ir.Value) -> list[ir.Value]:
+    def lower(self, context: mlir.LoweringRuleContext, *arguments: "ir.Value[Any]") -> "list[ir.Value[Any]]":
         """Copies the module into the one that JAX is building, and calls it."""
         module, outer = ir.Module.parse(self.text), context.module_context
         main: Any = module.body.operations[0]

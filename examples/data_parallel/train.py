@@ -44,7 +44,7 @@ def main() -> None:
             cluster_detection_method="deactivate",
         )
     mesh = Mesh(jax.devices(), ["batch"])
-    whole, split = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec("batch"))
+    whole, split = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in ([], ["batch"]))  # type: ignore[no-untyped-call]
 
     def step(parameters: Tensors, inputs: Tensors) -> tuple[Tensors, Tensors]:
         results = module(parameters | inputs)
