@@ -13,35 +13,39 @@ const VERSION: &str = "1";
 
 impl Weights {
     /// Writes every parameter here, as a state dict that PyTorch loads. An existing file is replaced whole or not at all.
+    ///
+    /// As in a submodule's state dict, the names leave out the prefix that [`Weights::at`] gave.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        save(path.as_ref(), &self.all())
+        save(path.as_ref(), &self.all(), self.prefix())
     }
 
-    /// Sets every parameter here from a state dict or a training checkpoint. Other float dtypes are converted.
+    /// Sets every parameter here from a state dict or a training checkpoint, by the names of [`Weights::save`].
     ///
+    /// Other float dtypes are converted.
     /// If any tensor is missing, misshapen or left over, the error names each, and nothing is set.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<()> {
-        load(path.as_ref(), &self.all(), |name| name.starts_with(self.prefix()) && !is_training_state(name))
+        load(path.as_ref(), &self.all(), self.prefix(), |name| !is_training_state(name))
     }
 }
 
 impl Optimiser {
-    /// Writes all that training needs to go on: the weights, the optimiser's state, the step and the random state.
+    /// Writes all that training needs to go on: the whole model, the optimiser's state, the step and the random state.
     ///
     /// All come from one step. An existing file is replaced whole or not at all, even if the process is killed.
     pub fn save_checkpoint(&self, path: impl AsRef<Path>) -> Result<()> {
-        save(path.as_ref(), &self.checkpointed())
+        save(path.as_ref(), &self.checkpointed(), "")
     }
 
     /// Goes back to a checkpoint. [`Optimiser::steps`] then says how far training had come.
     ///
     /// If any tensor is missing, misshapen or left over, the error names each, and nothing is set.
     pub fn load_checkpoint(&self, path: impl AsRef<Path>) -> Result<()> {
-        load(path.as_ref(), &self.checkpointed(), |_| true)
+        load(path.as_ref(), &self.checkpointed(), "", |_| true)
     }
 
+    /// A step may change more than the part that it trains, such as a batch norm's statistics.
     fn checkpointed(&self) -> Vec<Parameter> {
-        self.weights.all().iter().chain(self.state()).chain([self.weights.key()]).cloned().collect()
+        self.weights.root().all().iter().chain(self.state()).chain([self.weights.key()]).cloned().collect()
     }
 }
 
@@ -49,22 +53,26 @@ fn is_training_state(name: &str) -> bool {
     name.starts_with("optimiser/") || name.starts_with("training/")
 }
 
-fn save(path: &Path, parameters: &[Parameter]) -> Result<()> {
+fn save(path: &Path, parameters: &[Parameter], prefix: &str) -> Result<()> {
     let values = Parameter::snapshot(parameters.iter())?;
     // transformers refuses a file whose metadata names no format.
     let metadata = [("format", "pt"), (FORMAT, VERSION)];
-    tensors::stage(path, parameters.iter().map(Parameter::name).zip(&values), &metadata)?.commit()
+    let names = parameters.iter().map(|parameter| &parameter.name()[prefix.len()..]);
+    tensors::stage(path, names.zip(&values), &metadata)?.commit()
 }
 
 /// Each tensor in the file that `is_due` must be one of `parameters`.
-fn load(path: &Path, parameters: &[Parameter], is_due: impl Fn(&str) -> bool) -> Result<()> {
+fn load(path: &Path, parameters: &[Parameter], prefix: &str, is_due: impl Fn(&str) -> bool) -> Result<()> {
     let file = TensorFile::open(path)?;
     if let Some(other) = file.note(FORMAT).filter(|&version| version != VERSION) {
         return Err(Error::file(path, format!("it has format version {other}, and this release reads {VERSION}")));
     }
-    let (mut values, mut faults) = (Vec::new(), Vec::new());
+    let (mut values, mut faults, mut known) = (Vec::new(), Vec::new(), HashSet::new());
     for parameter in parameters {
-        let (name, ty) = (parameter.name(), &parameter.ty);
+        let (name, ty) = (&parameter.name()[prefix.len()..], &parameter.ty);
+        // PyTorch's `save_model` stores a tied tensor under one of its names, and notes that one under the others.
+        let name = file.note(name).filter(|tied| !file.contains(name) && file.contains(tied)).unwrap_or(name);
+        known.insert(name);
         match file.contains(name).then(|| file.get(name)).transpose()? {
             None => faults.push(format!("{name:?} is missing")),
             Some(value) if value.ty() == ty => values.push(value),
@@ -74,11 +82,14 @@ fn load(path: &Path, parameters: &[Parameter], is_due: impl Fn(&str) -> bool) ->
             Some(value) => faults.push(format!("{name:?} is {} in the file, and {ty} in the model", value.ty())),
         }
     }
-    let known: HashSet<&str> = parameters.iter().map(Parameter::name).collect();
     let unknown = file.names().into_iter().filter(|name| is_due(name) && !known.contains(&**name));
     faults.extend(unknown.map(|name| format!("{name:?} is in the file, but not in the model")));
     if !faults.is_empty() {
         return Err(Error::file(path, format!("it does not fit the model:\n  {}", faults.join("\n  "))));
     }
-    parameters.iter().zip(values).try_for_each(|(parameter, value)| parameter.set(value))
+    // All at once, so that a step on another thread sees no mixture.
+    for (lock, value) in Parameter::lock_all(parameters.iter()).iter_mut().zip(values) {
+        **lock = Ok(value);
+    }
+    Ok(())
 }

@@ -13,10 +13,13 @@ pub use checkpoint::Checkpoint;
 pub use hub::Repository;
 pub use tokens::Tokens;
 
+use crate::files::Staged;
 use crate::nn::Weights;
+use crate::trace::require;
 use crate::{Error, Result, Value};
 use serde::de::DeserializeOwned;
 use std::fmt;
+use std::path::Path;
 use std::sync::Arc;
 
 type Maker = fn(Source<'_>) -> Result<Model>;
@@ -27,6 +30,7 @@ const ARCHITECTURES: &[(&str, Maker)] = &[("bert", Model::new::<bert::Bert>), ("
 /// A model of any supported architecture, with f32 parameters. Clones share them.
 #[derive(Clone)]
 pub struct Model {
+    config: Arc<serde_json::Value>,
     weights: Weights,
     outline: Outline,
     forward: Arc<dyn for<'t> Fn(Tokens<'t>) -> Value<'t> + Send + Sync>,
@@ -107,7 +111,17 @@ impl Model {
         let root = checkpoint.map_or(weights.clone(), |checkpoint| weights.reading(checkpoint));
         let has_head = checkpoint.map_or(outline.output == "logits", |checkpoint| checkpoint.has_part(A::BASE));
         let model = A::new(config, &if has_head { root.at(A::BASE) } else { root.clone() }, &root)?;
-        Ok(Model { weights, outline, forward: Arc::new(move |tokens| model.forward(tokens)) })
+        let config = Arc::new(source.config()?);
+        Ok(Model { config, weights, outline, forward: Arc::new(move |tokens| model.forward(tokens)) })
+    }
+
+    /// Writes its config and its weights into `folder`, as a checkpoint that transformers opens too.
+    pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
+        let folder = folder.as_ref();
+        std::fs::create_dir_all(folder).map_err(|cause| Error::file(folder, cause))?;
+        let config = Staged::new(&folder.join(checkpoint::CONFIG), format!("{:#}\n", self.config).as_bytes())?;
+        self.weights.save(folder.join(checkpoint::WEIGHTS))?;
+        config.commit()
     }
 
     /// Its parameters, to train, freeze or save. A new head's can be added to them.
@@ -131,14 +145,15 @@ impl Model {
     #[track_caller]
     pub fn forward<'t>(&self, tokens: Tokens<'t>) -> Value<'t> {
         let [_, length] = tokens.ids.dims();
-        let fits = || {
-            if length <= self.max_length() {
-                Ok(())
-            } else {
-                Err(format!("it takes {} tokens at most", self.max_length()))
-            }
-        };
-        tokens.ids.tracer().attempt("model", &[tokens.ids], fits);
+        tokens.ids.tracer().attempt("model", &[tokens.ids], || {
+            require!(length <= self.max_length(), "it takes {} tokens at most", self.max_length());
+            let mut others = tokens.mask.iter().chain(&tokens.types);
+            require!(
+                others.all(|other| other.shape() == tokens.ids.shape()),
+                "a mask or types must be shaped as the ids"
+            );
+            Ok(())
+        });
         (self.forward)(tokens)
     }
 }

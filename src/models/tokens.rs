@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 #[must_use]
 pub struct Tokens<'t> {
     pub(super) ids: Value<'t>,
-    mask: Option<Value<'t>>,
+    pub(super) mask: Option<Value<'t>>,
     pub(super) types: Option<Value<'t>>,
 }
 

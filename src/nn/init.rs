@@ -1,6 +1,6 @@
 //! The values that parameters start from.
 
-use crate::{DType, Result, Tensor};
+use crate::{DType, Error, Result, Tensor};
 
 /// How a new f32 parameter is filled. Fans are those of a weight whose axes are outputs, inputs and then any window.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -29,6 +29,9 @@ impl Init {
         let [fan_out, fan_in] =
             [0, 1].map(|axis| (window * shape.get(axis).map_or(1.0, |&length| length as f64)).max(1.0));
         match self {
+            Init::Normal(spread) | Init::Uniform(spread) if !(0.0..f32::INFINITY).contains(&(spread as f32)) => {
+                Err(Error::Input(format!("{self:?} must be finite and not negative")))
+            }
             Init::Constant(value) => Tensor::full(DType::F32, shape, value),
             Init::Normal(deviation) => Tensor::normal(shape, deviation as f32, seed),
             Init::Uniform(bound) => Tensor::uniform(shape, -bound as f32..bound as f32, seed),

@@ -18,7 +18,7 @@ pub fn cross_entropy<'t>(logits: Value<'t>, labels: Value<'t>) -> Value<'t> {
 /// The cross-entropy of logits against probabilities of being true.
 #[track_caller]
 pub fn binary_cross_entropy<'t>(logits: Value<'t>, targets: Value<'t>) -> Value<'t> {
-    mean("binary_cross_entropy", logits, targets, || logits.softplus() - logits * targets)
+    mean("binary_cross_entropy", logits, targets, || Ok(logits.softplus() - logits * targets))
 }
 
 /// The squared error.
@@ -26,29 +26,35 @@ pub fn binary_cross_entropy<'t>(logits: Value<'t>, targets: Value<'t>) -> Value<
 pub fn squared_error<'t>(predictions: Value<'t>, targets: Value<'t>) -> Value<'t> {
     mean("squared_error", predictions, targets, || {
         let error = predictions - targets;
-        error * error
+        Ok(error * error)
     })
 }
 
 /// The absolute error.
 #[track_caller]
 pub fn absolute_error<'t>(predictions: Value<'t>, targets: Value<'t>) -> Value<'t> {
-    mean("absolute_error", predictions, targets, || (predictions - targets).abs())
+    mean("absolute_error", predictions, targets, || Ok((predictions - targets).abs()))
 }
 
 /// Half the squared error up to an error of `delta`, and a straight line beyond it.
 #[track_caller]
 pub fn huber<'t>(predictions: Value<'t>, targets: Value<'t>, delta: f64) -> Value<'t> {
     mean("huber", predictions, targets, || {
+        require!(delta > 0.0, "delta must be positive, unlike {delta}");
         let error = (predictions - targets).abs();
-        error.less(delta).select(0.5 * error * error, delta * (error - 0.5 * delta))
+        Ok(error.less(delta).select(0.5 * error * error, delta * (error - 0.5 * delta)))
     })
 }
 
 #[track_caller]
-fn mean<'t>(name: &str, predictions: Value<'t>, targets: Value<'t>, each: impl FnOnce() -> Value<'t>) -> Value<'t> {
+fn mean<'t>(
+    name: &str,
+    predictions: Value<'t>,
+    targets: Value<'t>,
+    each: impl FnOnce() -> Result<Value<'t>, String>,
+) -> Value<'t> {
     predictions.tracer().op(name, &[predictions, targets], || {
         require!(predictions.shape() == targets.shape(), "the shapes differ");
-        Ok(each().widened()?.mean(..))
+        Ok(each()?.widened()?.mean(..))
     })
 }

@@ -146,12 +146,14 @@ impl BatchNorm {
         BatchNorm { momentum, ..self }
     }
 
-    /// From `[batch, channels, ..]` to the same. In training it updates its buffers, so a trace can call it once there.
+    /// From `[batch, channels, ..]` to the same. In training, each call updates its buffers in turn.
     #[track_caller]
     pub fn forward<'t>(&self, x: Value<'t>) -> Value<'t> {
         let t = x.tracer();
         t.op("batch norm", &[x], || {
             let channels = self.affine.require_channels(x)?;
+            require!((0.0..=1.0).contains(&self.momentum), "the momentum {} is not in 0..=1", self.momentum);
+            require!(self.epsilon >= 0.0, "epsilon must not be negative, unlike {}", self.epsilon);
             let [mean, variance] = match t.is_training() {
                 true => self.track(x, x.ty().elements() / channels.max(1))?,
                 false => [&self.mean, &self.variance].map(|running| t.parameter(running)),
@@ -170,9 +172,9 @@ impl BatchNorm {
         let variance = (centred * centred).mean(&others[..]);
         let unbiased = variance * (count as f64 / (count - 1) as f64);
         for (running, new) in [(&self.mean, mean), (&self.variance, unbiased)] {
-            t.update(running, t.parameter(running) * (1.0 - self.momentum) + new * self.momentum);
+            t.revise(running, |old| old * (1.0 - self.momentum) + new * self.momentum);
         }
-        t.update(&self.batches, t.parameter(&self.batches) + 1);
+        t.revise(&self.batches, |count| count + 1);
         Ok([mean, variance])
     }
 }

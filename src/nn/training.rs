@@ -2,7 +2,10 @@
 
 use super::Weights;
 use crate::{Parameter, Tracer, Value};
+use gradloom_ir::Id;
+use indexmap::IndexMap;
 use std::cell::{Cell, RefCell};
+use std::sync::Arc;
 
 /// What a trace knows of training.
 #[derive(Default)]
@@ -11,6 +14,8 @@ pub(crate) struct Training {
     key: RefCell<Option<Parameter>>,
     /// The keys that have been drawn. Number zero is the next run's state.
     draws: Cell<u32>,
+    /// The latest value of each buffer that layers have revised.
+    revisions: RefCell<IndexMap<Arc<str>, (Parameter, Id)>>,
 }
 
 impl Tracer {
@@ -40,6 +45,20 @@ impl Tracer {
             }
             Ok(key.fold_in(number))
         })
+    }
+
+    /// Like [`Tracer::update`], for a layer that may be called again: each `change` starts from the last one's result.
+    pub(super) fn revise<'t>(&'t self, buffer: &Parameter, change: impl FnOnce(Value<'t>) -> Value<'t>) {
+        let (stored, mut revisions) = (self.parameter(buffer), self.training.revisions.borrow_mut());
+        let (_, latest) = revisions.entry(buffer.name.clone()).or_insert((buffer.clone(), stored.expr().id));
+        *latest = change(self.value(self.builder.expr(*latest))).expr().id;
+    }
+
+    /// Call it at the end of the trace.
+    pub(crate) fn store_revisions(&self) {
+        for (buffer, latest) in self.training.revisions.take().into_values() {
+            self.update(&buffer, self.value(self.builder.expr(latest)));
+        }
     }
 }
 

@@ -60,8 +60,7 @@ impl MultiHeadAttention {
 
     fn attend<'t>(&self, projected: [Value<'t>; 3], options: Attention<'t>) -> Value<'t> {
         let [query, key, value] = projected.map(|x| by_head(x, self.heads));
-        let turn =
-            |x: Value<'t>| self.rotary.as_ref().map_or(x, |rotary| rotary.forward(x, x.tracer().arange(x.dim(-2))));
+        let turn = |x: Value<'t>| self.rotary.map_or(x, |rotary| rotary.forward(x, x.tracer().arange(x.dim(-2))));
         self.output.forward(turn(query).attention(turn(key), value, options).transpose(1, 2).flatten(2))
     }
 }

@@ -51,7 +51,10 @@ impl Weights {
             .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3));
         let parameter = match &self.checkpoint {
             Some(checkpoint) => checkpoint.parameter(&name, shape)?,
-            None => Parameter::new(&name, init.tensor(shape, seed)?),
+            None => {
+                let blame = |cause| Error::Input(format!("parameter {name:?}: {cause}"));
+                Parameter::new(&name, init.tensor(shape, seed).map_err(blame)?)
+            }
         };
         self.insert(parameter, true)
     }
@@ -100,6 +103,11 @@ impl Weights {
     /// The same place, whose new parameters are read from `checkpoint`.
     pub(crate) fn reading(&self, checkpoint: &Checkpoint) -> Weights {
         Weights { checkpoint: Some(Arc::new(checkpoint.clone())), ..self.clone() }
+    }
+
+    /// The whole model that this is part of.
+    pub(crate) fn root(&self) -> Weights {
+        Weights { prefix: String::new(), ..self.clone() }
     }
 
     pub(crate) fn prefix(&self) -> &str {

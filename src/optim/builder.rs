@@ -129,7 +129,9 @@ impl OptimiserBuilder {
         if let Some(share) = shares.into_iter().find(|share| !(0.0..1.0).contains(share)) {
             return Err(format!("a momentum or a beta must be in 0..1, and {share} is not"));
         }
-        for (option, value) in [("epsilon", epsilon), ("weight_decay", self.weight_decay)] {
+        require!(!matches!(self.rule, Rule::Sgd { momentum: 0.0, is_nesterov: true }), "nesterov needs a momentum");
+        let rates = self.schedule.numbers.iter().map(|&number| ("the rate", number));
+        for (option, value) in rates.chain([("epsilon", epsilon), ("weight_decay", self.weight_decay)]) {
             require!((0.0..f64::INFINITY).contains(&value), "{option} must be finite and not negative, unlike {value}");
         }
         require!(self.clip_norm.is_none_or(|limit| limit > 0.0), "clip_norm must be positive");

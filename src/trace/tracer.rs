@@ -29,6 +29,7 @@ use std::sync::Arc;
 pub fn trace(body: impl FnOnce(&Tracer)) -> Result<Graph> {
     let tracer = Tracer::new();
     body(&tracer);
+    tracer.store_revisions();
     tracer.finish().map_err(Error::graph)
 }
 
