@@ -1,8 +1,7 @@
 //! What `check` finds.
 
 use super::{cpu, function, gpu, named, normal};
-use gradloom::DType::F32;
-use gradloom::{Device, Numerics, Tensor, trace};
+use gradloom::{Device, Fault, Numerics, Tensor};
 
 #[test]
 fn the_first_nan_is_traced_to_the_line_that_makes_it() {
@@ -27,19 +26,18 @@ fn the_first_nan_is_traced_to_the_line_that_makes_it() {
 
 #[test]
 fn the_first_kernel_that_leaves_its_bound_is_named() {
-    // Tiles rely on roundings that cancel, and those of equal terms do not.
     let line = line!() + 3;
-    let graph = trace(|t| {
-        let (a, b) = (t.input("a", F32, [256, 5, 4096]), t.input("b", F32, [256, 4096, 6]));
-        t.output("y", a.cumsum(1).matmul(b).cumsum(2));
+    let graph = function([&[4, 8]], |[x]| {
+        let sums = x.cumsum(0);
+        let shares = sums.softmax(1);
+        shares.cumsum(0)
     });
-    let (graph, device) =
-        (graph.unwrap(), gpu().chain(["gpu tiles", "cpu exact"]).tuning(Default::default()).open().unwrap());
-    let tenths = Vec::from_iter(graph.inputs().map(|(.., shape)| Tensor::full(F32, shape, 0.1).unwrap()));
-    let check = graph.compile(&device, Numerics::default()).unwrap().check(named(&graph, &tenths)).unwrap();
-    let first = check.failures().next().unwrap_or_else(|| panic!("{check}"));
-    assert_eq!((first.step, &first.origin), (1, &format!("{}:{line}", file!())));
-    assert!(!check.passed() && check.to_string().starts_with("1 of 1 kernels leave their bounds"), "{check}");
+    let device = gpu().fault(Fault::Omission(1)).open().unwrap();
+    let check = graph.compile(&device, Numerics::default()).unwrap().check(named(&graph, &normal(&graph))).unwrap();
+    // The kernel after it is right on its own inputs.
+    let failures = Vec::from_iter(check.failures().map(|finding| (finding.step, finding.origin.clone())));
+    assert_eq!(failures, [(1, format!("{}:{line}", file!()))], "{check}");
+    assert!(!check.passed() && check.to_string().starts_with("1 of 3 kernels leave their bounds"), "{check}");
 }
 
 #[test]

@@ -138,10 +138,11 @@ fn outputs_come_back_in_one_submit_and_large_ones_in_chunks() {
     assert_eq!((got, device.counters().submits - before), (vec![vec![1], vec![1, 2], vec![1, 2, 3]], 1));
 
     // More chunks than are ever in flight, and a ragged end.
-    let bytes = Vec::from_iter((0..19_000_003).map(|at| (at % 251) as u8));
-    let graph = trace(|t| t.output("y", t.input("x", gradloom::DType::U8, [bytes.len()]))).unwrap();
-    let (program, x) = (graph.compile(&device, Numerics::Exact).unwrap(), Tensor::new(&bytes, [bytes.len()]).unwrap());
-    assert!(program.run([("x", &x)]).unwrap().get("y").unwrap().to_bytes().unwrap() == bytes);
+    let numbers = Vec::from_iter(0..4_300_001);
+    let graph = trace(|t| t.output("y", t.input("x", gradloom::DType::I32, [numbers.len()]))).unwrap();
+    let (program, x) =
+        (graph.compile(&device, Numerics::Exact).unwrap(), Tensor::new(&numbers, [numbers.len()]).unwrap());
+    assert!(program.run([("x", &x)]).unwrap().get("y").unwrap().to_vec::<i32>().unwrap() == numbers);
 }
 
 #[test]

@@ -187,7 +187,9 @@ impl Run<'_> {
         gpu.counters().dispatches += due.len() as u64;
         self.last = Some(gpu.submit("run a program", |encoder| {
             let mut pass = encoder.begin_compute_pass(&Default::default());
-            due.for_each(|at| self.executable.dispatches[at].encode(&mut pass, &self.frame.groups[at]));
+            for at in due.filter(|_| !gpu.countdown.omits_dispatch()) {
+                self.executable.dispatches[at].encode(&mut pass, &self.frame.groups[at]);
+            }
         })?);
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Failures on request, for tests. Each makes wgpu itself fail, so that what follows is what a real one causes.
+//! Failures on request, for tests. Errors come from wgpu itself, so that what follows is what a real one causes.
 
 use std::str::FromStr;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -13,6 +13,8 @@ pub enum Fault {
     Memory(u64),
     /// The device is destroyed right after a submit.
     Loss(u64),
+    /// One dispatch is left out without a word, which only a check can find.
+    Omission(u64),
 }
 
 impl FromStr for Fault {
@@ -24,7 +26,8 @@ impl FromStr for Fault {
             Some(("compilation", Ok(count))) => Ok(Fault::Compilation(count)),
             Some(("memory", Ok(count))) => Ok(Fault::Memory(count)),
             Some(("loss", Ok(count))) => Ok(Fault::Loss(count)),
-            _ => Err("write compilation:N, memory:N or loss:N".into()),
+            Some(("omission", Ok(count))) => Ok(Fault::Omission(count)),
+            _ => Err("write compilation:N, memory:N, loss:N or omission:N".into()),
         }
     }
 }
@@ -49,6 +52,10 @@ impl Countdown {
 
     pub fn loses_device(&self) -> bool {
         matches!(self.fault, Some(Fault::Loss(count)) if self.next() == count)
+    }
+
+    pub fn omits_dispatch(&self) -> bool {
+        matches!(self.fault, Some(Fault::Omission(count)) if self.next() == count)
     }
 
     fn next(&self) -> u64 {
