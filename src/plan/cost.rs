@@ -20,7 +20,7 @@ pub struct Load {
 
 const GPU: Load = Load { products: 40e12, operations: 10e12, functions: 2e12, bytes: 2500e9 };
 /// These three are of one core.
-const CPU: Load = Load { products: 55e9, operations: 2e9, functions: 1e9, bytes: 9e9 };
+const CPU: Load = Load { products: 80e9, operations: 4e9, functions: 2e9, bytes: 15e9 };
 const EXACT_CPU: Load = Load { functions: 0.025e9, ..CPU };
 const REFERENCE: Load = Load { products: 4e9, operations: 0.2e9, functions: 0.025e9, bytes: 2e9 };
 
@@ -30,14 +30,14 @@ const DISPATCH: f64 = 4e-6;
 pub(super) const ROUND_TRIP: f64 = 30e-6;
 /// What each transfer takes to start, and its bytes a second.
 const UPLOAD: (f64, f64) = (8e-6, 8e9);
-const DOWNLOAD: (f64, f64) = (15e-6, 7e9);
+const DOWNLOAD: (f64, f64) = (20e-6, 7e9);
 
 /// Starting a kernel on the host.
 const CALL: f64 = 1e-6;
 /// Sharing a kernel out among threads.
-const FORK: f64 = 20e-6;
+const FORK: f64 = 45e-6;
 /// What each thread after the first adds to the rate of one.
-const SCALING: f64 = 0.5;
+const SCALING: f64 = 0.8;
 
 impl Load {
     pub(crate) fn of(region: &Graph) -> Load {

@@ -180,6 +180,6 @@ fn heavy_kernels_do_not_share_a_submit() {
         device.counters().submits - before
     };
     // What is heavy depends on the adapter.
-    let heavy = if device.to_string().contains("software") { 512 } else { 3072 };
+    let heavy = if device.to_string().contains("software") { 512 } else { 4096 };
     assert!(submits(16) == 1 && submits(heavy) >= 3);
 }

@@ -27,7 +27,7 @@ fn assert_exact(graph: &Graph) {
 #[test]
 fn products_keep_the_order_in_every_layout() {
     // The depths take one block, an uneven tree, and several packings.
-    for [rows, columns, depth] in [[103, 75, 40], [9, 300, 700], [51, 19, 1801], [530, 3, 60]] {
+    for [rows, columns, depth] in [[353, 175, 40], [9, 300, 700], [71, 19, 1801], [4100, 3, 60]] {
         let (left, right) = ([rows, depth], [depth, columns]);
         let (turned_left, turned_right) = ([depth, rows], [columns, depth]);
         assert_exact(&function(F32, [&left, &right], |[a, b]| a.matmul(b)));
@@ -39,15 +39,15 @@ fn products_keep_the_order_in_every_layout() {
 #[test]
 fn products_take_every_numeric_dtype_and_an_epilogue() {
     for dtype in [F16, BF16, F64, I32, I8] {
-        assert_exact(&function(dtype, [&[15, 300], &[37, 300], &[37]], |[x, w, bias]| (x.linear(w) + bias).relu()));
+        assert_exact(&function(dtype, [&[67, 300], &[117, 300], &[117]], |[x, w, bias]| (x.linear(w) + bias).relu()));
     }
 }
 
 #[test]
 fn matrices_times_vectors_are_exact_or_within_their_error() {
     for dtype in [F32, F16, BF16] {
-        let by_columns = function(dtype, [&[2, 515], &[515, 117]], |[x, w]| x.matmul(w));
-        let by_rows = function(dtype, [&[35, 4201], &[4201]], |[w, x]| w.matmul(x));
+        let by_columns = function(dtype, [&[2, 515], &[515, 777]], |[x, w]| x.matmul(w));
+        let by_rows = function(dtype, [&[117, 4201], &[4201]], |[w, x]| w.matmul(x));
         assert_exact(&by_columns);
         assert_exact(&by_rows);
         assert_within_envelope(&by_rows, &seeded(&by_rows));
@@ -57,7 +57,7 @@ fn matrices_times_vectors_are_exact_or_within_their_error() {
 #[test]
 fn convolutions_pools_and_their_gradients_are_exact() {
     for options in [Conv::new().padding([1]), Conv::new().stride([2]).dilation([1, 2]).padding([2])] {
-        assert_exact(&function(F32, [&[2, 5, 18, 37], &[7, 5, 3, 3]], |[x, filters]| {
+        assert_exact(&function(F32, [&[11, 5, 18, 37], &[7, 5, 3, 3]], |[x, filters]| {
             let y = x.conv(filters, options).relu().max_pool(Pool::new([2, 2]));
             let [by_x, by_filters] = vjp(y, [x, filters], y);
             x.tracer().output("by_filters", by_filters);

@@ -23,7 +23,7 @@ mod vector;
 pub use memory::Scratch;
 pub use simd::Simd;
 
-use gradloom_ir::{Graph, Op};
+use gradloom_ir::{Formula, Graph, Op};
 use memory::{Buffer, View};
 use stage::Stages;
 
@@ -32,6 +32,8 @@ pub const ERROR: f64 = 5e-6;
 
 /// The flops and bytes together under which waking a thread costs more than it saves.
 const SHARED_WORK: f64 = 3e5;
+/// How many times as fast as other kernels a product gets through flops, and through bytes.
+const PRODUCT_SPEEDS: [f64; 2] = [16.0, 4.0];
 
 /// What the kernels of a routine may use.
 #[derive(Clone, Copy)]
@@ -62,7 +64,8 @@ impl Routine {
         let stages = lower::lower(region, views.collect(), Setting { simd, is_exact });
         let outputs = region.outputs.iter().map(|output| &region[output.value].ty);
         let sizes: Vec<usize> = inputs().chain(outputs).map(|ty| ty.bytes()).collect();
-        let is_serial = region.total_flops() + (sizes.iter().sum::<usize>() as f64) < SHARED_WORK;
+        let speeds = if region.formula() == Formula::Matmul { PRODUCT_SPEEDS } else { [1.0; 2] };
+        let is_serial = region.total_flops() / speeds[0] + sizes.iter().sum::<usize>() as f64 / speeds[1] < SHARED_WORK;
         Ok(Routine { stages, sizes, is_serial })
     }
 

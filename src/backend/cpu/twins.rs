@@ -1,6 +1,6 @@
 //! `exp` and `erf` in f32 with the bits of `libm`'s, but without branches, so that Exact runs them in vectors.
 //!
-//! They round where FreeBSD's algorithms, which `libm` follows, round, and have the same coefficients. They give NaN
+//! They round where Sun Microsystems' fdlibm, which `libm` follows, rounds, and have its coefficients. They give NaN
 //! for the arguments that they leave to `libm` itself.
 
 use super::Simd;
