@@ -8,7 +8,7 @@ use crate::backend::gpu::{Resident, Run, lock};
 use crate::backend::host::zeros;
 use crate::plan::{Code, Home};
 use crate::{Error, Result, Tensor};
-use gradloom_ir::{Array, Id, Type, interpreter};
+use gradloom_ir::{Array, Graph, Id, Type, interpreter};
 use smallvec::SmallVec;
 use std::time::{Duration, Instant};
 
@@ -146,9 +146,10 @@ impl<'e> Stepper<'e> {
             Code::Shaders(_) => return running(&mut self.gpu).dispatch(step),
             Code::Routine(routine) => self.host.write(&region.outputs, |host, outputs| {
                 let inputs: SmallVec<[_; 8]> = region.inputs.iter().map(|&id| host.bytes(id)).collect();
-                routine.run(&inputs, outputs, &mut self.scratch);
-            }),
+                routine.run(&inputs, outputs, &mut self.scratch).map_err(Error::Device)
+            })?,
             Code::Interpreter => {
+                require_room(&region.graph)?;
                 let inputs = Vec::from_iter(region.inputs.iter().map(|&id| self.host.array(id)));
                 let arrays = interpreter::run(&region.graph, &inputs).map_err(Error::graph)?;
                 self.host.write(&region.outputs, |_, outputs| {
@@ -161,6 +162,16 @@ impl<'e> Stepper<'e> {
         }
         Ok(())
     }
+}
+
+/// The interpreter's allocations cannot fail gently, so this first tries what it holds at once: about three values.
+fn require_room(region: &Graph) -> Result<()> {
+    let computed = region.nodes.iter().filter(|node| !node.op.is_stored());
+    let bytes = computed.map(|node| node.ty.bytes()).max().unwrap_or(0).saturating_mul(3);
+    let mut room = Vec::<u8>::new();
+    let outcome = room.try_reserve_exact(bytes);
+    std::hint::black_box(room);
+    outcome.map_err(|_| Error::Device(format!("the host cannot allocate the {bytes} bytes that the reference needs")))
 }
 
 fn running<'a, 'e>(gpu: &'a mut Option<Run<'e>>) -> &'a mut Run<'e> {

@@ -27,10 +27,10 @@ impl Program {
     pub fn profile<'a>(&self, inputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>) -> Result<Profile> {
         let kernels = self.times(&self.ordered(inputs)?, WARM_UP)?;
         let ceilings = match kernels.iter().any(|(kernel, _)| kernel.is_on_gpu()) {
-            true => Some([
-                ceiling(&self.device, 8192, |x| x, |kernel| kernel.traffic() as f64)?,
-                ceiling(&self.device, 4096, |x| x.matmul(x), Kernel::flops)?,
-            ]),
+            true => {
+                let copy = ceiling(&self.device, 8192, |x| x, |kernel| kernel.traffic() as f64)?;
+                copy.zip(ceiling(&self.device, 4096, |x| x.matmul(x), Kernel::flops)?).map(Into::into)
+            }
             false => None,
         };
         Ok(Profile { kernels, ceilings })
@@ -50,23 +50,25 @@ impl Program {
 }
 
 /// The rate at which `function` of a square matrix gets its `amount` done, at the first size that takes long enough.
+///
+/// There is none if the chain keeps that work off the GPU.
 fn ceiling(
     device: &Device,
     largest: usize,
     function: fn(Value<'_>) -> Value<'_>,
     amount: fn(&Kernel) -> f64,
-) -> Result<f64> {
-    let mut rate = 0.0;
+) -> Result<Option<f64>> {
+    let mut rate = None;
     for side in [512, largest / 2, largest] {
         let graph = trace(|t: &Tracer| t.output("y", function(t.input("x", DType::F32, [side; 2]))))?;
         let (program, x) =
             (graph.compile(device, Numerics::default())?, device.upload(&Tensor::uniform([side; 2], -1.0..1.0, 0)?)?);
-        let kernels = program.times(&[&x], if side > 512 { WARM_UP } else { Duration::ZERO })?;
-        if !kernels.iter().all(|(kernel, _)| kernel.is_on_gpu()) {
+        if !program.edition(&[&x])?.plan.kernels.iter().all(Kernel::is_on_gpu) {
             continue;
         }
+        let kernels = program.times(&[&x], if side > 512 { WARM_UP } else { Duration::ZERO })?;
         let time: Duration = kernels.iter().map(|(_, time)| time).sum();
-        rate = kernels.iter().map(|(kernel, _)| amount(kernel)).sum::<f64>() / time.as_secs_f64();
+        rate = Some(kernels.iter().map(|(kernel, _)| amount(kernel)).sum::<f64>() / time.as_secs_f64());
         if time >= LONG_ENOUGH {
             break;
         }

@@ -10,6 +10,7 @@ use gradloom_codegen::Lowered;
 use gradloom_ir::{Array, Id};
 use indexmap::IndexMap;
 use rayon::prelude::*;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -68,17 +69,24 @@ pub(crate) fn tune(plan: &mut Plan, gpu: &Gpu, budget: Duration, folder: Option<
         if began.elapsed() >= budget.mul_f64(COMPILING) {
             break;
         } else if began.elapsed() > QUIET {
-            tracing::info!("tuning kernel {} of {}: {}", entrants.len() + 1, open.len(), few[0].0.name());
+            tracing::info!(
+                "compiling layouts for kernel {} of {}: {}",
+                entrants.len() + 1,
+                open.len(),
+                few[0].0.name()
+            );
         }
         entrants.par_extend(few.par_iter().map(|(kernel, default, _)| layouts(kernel, default, gpu)));
     }
     for (number, (&(kernel, default, steps), layouts)) in open.iter().zip(entrants).enumerate() {
         if number > 0 && began.elapsed() > budget {
             break;
+        } else if began.elapsed() > QUIET {
+            tracing::info!("timing kernel {} of {}: {}", number + 1, open.len(), kernel.name());
         }
         timed += 1;
         let warm_up = if number == 0 && !gpu.target.is_software { WARM_UP } else { Duration::ZERO };
-        match fastest(kernel, layouts, gpu, warm_up) {
+        match fastest(kernel, layouts, gpu, warm_up..budget.saturating_sub(began.elapsed())) {
             Ok((choice, best)) => {
                 if let Some(Err(cause)) = entry(default).map(|entry| entry.store(choice, &best)) {
                     tracing::warn!("cannot keep the tuner's choice: {cause}");
@@ -110,7 +118,7 @@ fn fastest(
     kernel: &Kernel,
     mut layouts: Vec<(usize, Lowered)>,
     gpu: &Gpu,
-    warm_up: Duration,
+    period: Range<Duration>,
 ) -> Result<(usize, Lowered)> {
     let graph = &kernel.region.graph;
     let sample = |id: Id| samples::sample(&graph[id].ty, id.index());
@@ -121,12 +129,16 @@ fn fastest(
     let rivals: Vec<Rival<'_>> = layouts.iter().map(|(_, lowered)| trial.enter(lowered)).collect::<Result<_>>()?;
 
     tracing::debug!("{}", kernel.name());
-    let times = race(&rivals, warm_up)?;
+    let times = race(&rivals, period)?;
     let mut order: Vec<usize> = (0..rivals.len()).collect();
     order.sort_by_key(|&at| times[at]);
     order.iter().for_each(|&at| tracing::debug!("{:>10.2?} {at:2} {}", times[at], layout(&layouts[at].1)));
     for at in order.into_iter().take_while(|&at| times[at] < times[0].mul_f64(MARGIN)) {
         let (expected, got) = (rivals[0].outputs()?, rivals[at].outputs()?);
+        // Where the samples are outside a function's domain, agreement shows nothing.
+        if !expected.iter().all(|output| output.scalars().any(|value| value.to_f64().is_finite())) {
+            break;
+        }
         if expected.iter().zip(&got).all(|(expected, got)| samples::agree(expected, got, kernel.link.error)) {
             return Ok(layouts.swap_remove(at));
         }
@@ -136,9 +148,11 @@ fn fastest(
 }
 
 /// The least time of each rival. They take turns until none improves, so that a rising clock favours none.
-fn race(rivals: &[Rival<'_>], warm_up: Duration) -> Result<Vec<Duration>> {
+///
+/// That lasts at least until the start of `period`, and no round begins after its end.
+fn race(rivals: &[Rival<'_>], period: Range<Duration>) -> Result<Vec<Duration>> {
     let (began, mut least) = (Instant::now(), vec![Duration::MAX; rivals.len()]);
-    least[0] = rivals[0].time(4)?;
+    least[0] = rivals[0].time(1)?;
     for round in 1.. {
         let runs = (MEASUREMENT.as_secs_f64() / least[0].as_secs_f64()).clamp(1.0, 200.0) as u32;
         let mut has_improved = false;
@@ -147,7 +161,8 @@ fn race(rivals: &[Rival<'_>], warm_up: Duration) -> Result<Vec<Duration>> {
             has_improved |= time.div_duration_f64(*least) < MARGIN;
             *least = time.min(*least);
         }
-        if (!has_improved || round >= MOST_ROUNDS) && began.elapsed() >= warm_up {
+        let is_over = !has_improved || round >= MOST_ROUNDS || began.elapsed() >= period.end;
+        if is_over && began.elapsed() >= period.start {
             break;
         }
     }

@@ -1,6 +1,6 @@
 //! A GPU that fails, at every point at which it can.
 
-use super::{eager, function, gpu, is_on_gpu, links, named, product, reason, run, values};
+use super::{eager, function, gpu, is_on_gpu, links, named, normal, product, reason, run, values};
 use gradloom::DType::{F32, F64};
 use gradloom::{Backend, Device, Error, Fault, Graph, Numerics, Parameter, Result, Tensor, trace};
 
@@ -182,4 +182,12 @@ fn heavy_kernels_do_not_share_a_submit() {
     // What is heavy depends on the adapter.
     let heavy = if device.to_string().contains("software") { 512 } else { 4096 };
     assert!(submits(16) == 1 && submits(heavy) >= 3);
+}
+
+#[test]
+fn a_kernel_too_large_for_the_hosts_memory_is_an_error() {
+    let graph = function([&[1 << 22]], |[x]| (x.unsqueeze(0) + x.unsqueeze(1)).exp().sum(..));
+    let (program, x) = (graph.compile(&gradloom::Device::reference(), Numerics::Exact).unwrap(), normal(&graph));
+    let error = program.run(named(&graph, &x)).unwrap_err().to_string();
+    assert!(error.contains("the host cannot allocate"), "{error}");
 }

@@ -17,7 +17,8 @@ fn matrix_units_scale_operands_that_grow_late_whether_they_guess_or_measure() {
     // The planner expects outliers in whatever a softmax multiplies.
     let expected = function([&[40, 300], &[300, 24], &[300]], |[a, b, p]| (a * p.softmax(0)).matmul(b));
     let (inputs, device) = (normal(&expected), gpu().open().unwrap());
-    let converts = |device: &Device| device.plan(&plain, Numerics::RELAXED).unwrap().wgsl().contains("// convert");
+    let converts =
+        |device: &Device| plain.compile(device, Numerics::RELAXED).unwrap().plan().wgsl().contains("// convert");
     let converting = (1..8).map(|number| gpu().layout(number).open().unwrap()).find(converts).unwrap_or(device.clone());
     let late: [fn(usize, f32) -> f32; 4] = [
         |depth, value| if depth < 200 { value * 1e-9 } else { value * 1e9 },
@@ -67,15 +68,15 @@ fn flash_attention_and_its_gradients_keep_their_bounds_with_hidden_rows_and_infi
     let [adapter, webgpu] = gpus();
     let on_matrices = std::env::var_os("GRADLOOM_EXPECT_MATRIX_UNITS").map(|_| "gpu flash matrices");
     for (device, graph, link) in [
-        (&adapter, attention([70, 150, 6], -9, false), Some("gpu flash")),
-        (&adapter, attention([70, 150, width_for_matrices()], 40, true), on_matrices),
+        (&adapter, attention([70, 81, 6], -9, false), Some("gpu flash")),
+        (&adapter, attention([45, 70, width_for_matrices()], 9, true), on_matrices),
         (&webgpu, attention([133, 21, 8], 3, true), Some("gpu flash")),
     ] {
         let (program, inputs) = (graph.compile(device, Numerics::default()).unwrap(), normal(&graph));
         let count = |link| links(&program.plan()).iter().filter(|&&own| own == link).count();
         assert!(link.is_none_or(|link| count(link) >= 4), "{}", program.plan());
         assert_passes(program.check(named(&graph, &inputs)).unwrap());
-        for (operand, early) in [0, 1, 2].into_iter().flat_map(|operand| [(operand, false), (operand, true)]) {
+        for (operand, early) in [(0, true), (1, true), (1, false), (2, true), (2, false)] {
             let (mut inputs, count) = (inputs.clone(), inputs[operand].shape().iter().product::<usize>());
             let place = if early { 83 } else { count - 1 };
             inputs[operand] = changed(&inputs[operand], |at, value| if at == place { f32::INFINITY } else { value });

@@ -6,6 +6,7 @@ use super::layout::Layout;
 use bytemuck::{cast_slice, cast_slice_mut};
 use gradloom_ir::{Array, DType, Type};
 use smallvec::SmallVec;
+use std::collections::TryReserveError;
 use std::marker::PhantomData;
 use std::ops::Range;
 
@@ -17,10 +18,13 @@ pub const LINE: usize = 64;
 pub struct Scratch(Vec<u8>);
 
 impl Scratch {
+    /// Grows to at least `count` bytes.
+    pub(super) fn reserve(&mut self, count: usize) -> Result<(), TryReserveError> {
+        let more = count.saturating_add(LINE).saturating_sub(self.0.len());
+        self.0.try_reserve_exact(more).map(|()| self.0.resize(self.0.len() + more, 0))
+    }
+
     pub(super) fn bytes(&mut self, count: usize) -> &mut [u8] {
-        if self.0.len() < count + LINE {
-            self.0 = vec![0; count + LINE];
-        }
         let skipped = self.0.as_ptr().addr().wrapping_neg() % LINE;
         &mut self.0[skipped..][..count]
     }

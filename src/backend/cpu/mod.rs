@@ -74,13 +74,16 @@ impl Routine {
         self.is_serial
     }
 
-    /// Overwrites `outputs`, on the caller's rayon pool. It allocates only if `scratch` has to grow.
+    /// Overwrites `outputs`, on the caller's rayon pool. It allocates, and so can fail, only if `scratch` has to grow.
     ///
     /// Tensors are dense, and aligned for their dtypes.
-    pub fn run(&self, inputs: &[&[u8]], outputs: &mut [&mut [u8]], scratch: &mut Scratch) {
+    pub fn run(&self, inputs: &[&[u8]], outputs: &mut [&mut [u8]], scratch: &mut Scratch) -> Result<(), String> {
         let sizes = inputs.iter().map(|input| input.len()).chain(outputs.iter().map(|output| output.len()));
         assert!(sizes.eq(self.sizes.iter().copied()), "a routine gets tensors of its region's types");
         let threads = if self.is_serial { 1 } else { rayon::current_num_threads() };
-        self.stages.run(inputs, outputs, scratch.bytes(self.stages.scratch_bytes(threads)), threads);
+        let bytes = self.stages.scratch_bytes(threads);
+        scratch.reserve(bytes).map_err(|_| format!("the host cannot allocate {bytes} bytes"))?;
+        self.stages.run(inputs, outputs, scratch.bytes(bytes), threads);
+        Ok(())
     }
 }

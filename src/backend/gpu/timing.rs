@@ -99,7 +99,11 @@ impl Rival<'_> {
 
     /// The outputs of one run from the trial's first state.
     pub fn outputs(&self) -> Result<Vec<Array>> {
-        let Trial { gpu, outputs, .. } = self.trial;
+        let Trial { gpu, outputs, scratch, .. } = self.trial;
+        // A rival must not pass on what another left there.
+        gpu.submit("clear a buffer", |encoder| {
+            scratch.iter().for_each(|buffer| encoder.clear_buffer(buffer, 0, None))
+        })?;
         outputs.iter().try_for_each(|(_, before, buffer)| gpu.copy(before, buffer))?;
         self.time(1)?;
         outputs.iter().map(|(ty, _, buffer)| gpu.array(ty, buffer)).collect()
