@@ -48,6 +48,8 @@ mod manual {
     struct Ops;
     #[doc = include_str!("../docs/transforms.md")]
     struct Transforms;
+    #[doc = include_str!("../docs/training.md")]
+    struct Training;
     #[doc = include_str!("../docs/onnx.md")]
     struct Onnx;
     #[doc = include_str!("../docs/stablehlo.md")]

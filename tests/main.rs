@@ -7,3 +7,4 @@ mod cpu;
 mod language;
 mod rewriting;
 mod stablehlo;
+mod training;

@@ -4,7 +4,7 @@ mod attention;
 mod edges;
 mod mistakes;
 #[cfg(feature = "onnx")]
-mod onnx;
+pub mod onnx;
 mod ops;
 mod recomputation;
 pub mod support;

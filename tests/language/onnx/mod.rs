@@ -2,5 +2,5 @@
 
 mod files;
 mod graphs;
-mod model;
+pub mod model;
 mod operators;
