@@ -164,7 +164,7 @@ def layers() -> Tensors:
 
 
 def main() -> None:
-    results = {}
+    results: Tensors = {}
     for case in [gpt2, cnn, optimisers, layers]:
         torch.manual_seed(0)
         results |= {f"{case.__name__}/{name}": tensor.detach().contiguous() for name, tensor in case().items()}

@@ -33,7 +33,9 @@ fn main() -> Result<()> {
         Some(other) => return Err(format!("the only argument is `gpu`, not `{other}`").into()),
     };
     let device = Device::builder().backend(backend).open()?;
-    let (batches, held_out) = data::load(128)?;
+    let (mut batches, held_out) = data::load(128)?;
+    // The last batch is smaller, and would have a second plan.
+    batches.pop();
 
     let mut results = Vec::new();
     for numerics in [Numerics::default(), Numerics::Exact] {
