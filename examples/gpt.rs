@@ -39,6 +39,9 @@ struct Options {
     /// The bytes in a passage.
     #[arg(long, default_value_t = 64)]
     length: usize,
+    /// The greatest learning rate. By default it falls with the width.
+    #[arg(long)]
+    rate: Option<f64>,
     /// exact, envelope, relaxed or a tolerance.
     #[arg(long, default_value = "envelope")]
     numerics: Numerics,
@@ -50,7 +53,7 @@ fn main() -> ExitCode {
         .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
-fn train(Options { file, out, steps, layers, heads, batch, length, numerics }: Options) -> Result<()> {
+fn train(Options { file, out, steps, layers, heads, batch, length, rate, numerics }: Options) -> Result<()> {
     let bytes = std::fs::read(&file).map_err(|cause| format!("{}: {cause}", file.display()))?;
     let text = Text::new(bytes.into_iter().map(i32::from).collect(), length)?;
     let width = 64 * u32::from(heads.get());
@@ -59,8 +62,7 @@ fn train(Options { file, out, steps, layers, heads, batch, length, numerics }: O
     });
     let model = Model::seeded(&config.to_string(), 0)?;
 
-    // A wider model needs a lower rate.
-    let (rate, warm_up) = (0.2 / f64::from(width), steps / 10);
+    let (rate, warm_up) = (rate.unwrap_or(0.2 / f64::from(width)), steps / 10);
     let optimiser = Optimiser::adamw(Schedule::cosine(rate, rate / 10.0, steps - warm_up).warm_up(warm_up))
         .weight_decay(0.1)
         .decay_where(|parameter| parameter.shape().len() > 1)

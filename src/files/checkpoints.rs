@@ -1,5 +1,6 @@
 //! Parameters in one safetensors file, each under its own name.
 
+use super::graphs::parameter_key;
 use super::{TensorFile, tensors};
 use crate::nn::Weights;
 use crate::optim::Optimiser;
@@ -19,7 +20,7 @@ impl Weights {
         save(path.as_ref(), &self.all(), self.prefix())
     }
 
-    /// Sets every parameter here from a state dict or a training checkpoint, by the names of [`Weights::save`].
+    /// Sets every parameter here from a state dict, a training checkpoint or the weights of a saved graph.
     ///
     /// Other float dtypes are converted.
     /// If any tensor is missing, misshapen or left over, the error names each, and nothing is set.
@@ -49,7 +50,7 @@ impl Optimiser {
     }
 }
 
-fn is_training_state(name: &str) -> bool {
+pub(crate) fn is_training_state(name: &str) -> bool {
     name.starts_with("optimiser/") || name.starts_with("training/")
 }
 
@@ -67,12 +68,19 @@ fn load(path: &Path, parameters: &[Parameter], prefix: &str, is_due: impl Fn(&st
     if let Some(other) = file.note(FORMAT).filter(|&version| version != VERSION) {
         return Err(Error::file(path, format!("it has format version {other}, and this release reads {VERSION}")));
     }
+    // A state dict's names leave out the prefix. The others hold a whole model, under whole names.
+    let names = file.names();
+    let lead = match parameter_key("") {
+        lead if names.iter().any(|name| name.starts_with(&lead)) => lead + prefix,
+        _ if names.iter().any(|name| is_training_state(name)) => prefix.into(),
+        _ => String::new(),
+    };
     let (mut values, mut faults, mut known) = (Vec::new(), Vec::new(), HashSet::new());
     for parameter in parameters {
-        let (name, ty) = (&parameter.name()[prefix.len()..], &parameter.ty);
+        let (name, ty) = (&*format!("{lead}{}", &parameter.name()[prefix.len()..]), &parameter.ty);
         // PyTorch's `save_model` stores a tied tensor under one of its names, and notes that one under the others.
         let name = file.note(name).filter(|tied| !file.contains(name) && file.contains(tied)).unwrap_or(name);
-        known.insert(name);
+        known.insert(name.to_string());
         match file.contains(name).then(|| file.get(name)).transpose()? {
             None => faults.push(format!("{name:?} is missing")),
             Some(value) if value.ty() == ty => values.push(value),
@@ -82,7 +90,7 @@ fn load(path: &Path, parameters: &[Parameter], prefix: &str, is_due: impl Fn(&st
             Some(value) => faults.push(format!("{name:?} is {} in the file, and {ty} in the model", value.ty())),
         }
     }
-    let unknown = file.names().into_iter().filter(|name| is_due(name) && !known.contains(&**name));
+    let unknown = names.iter().filter(|&name| name.strip_prefix(&lead).is_some_and(&is_due) && !known.contains(name));
     faults.extend(unknown.map(|name| format!("{name:?} is in the file, but not in the model")));
     if !faults.is_empty() {
         return Err(Error::file(path, format!("it does not fit the model:\n  {}", faults.join("\n  "))));

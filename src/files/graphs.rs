@@ -97,7 +97,7 @@ fn weights_path(path: &Path) -> PathBuf {
     name.into()
 }
 
-fn parameter_key(name: &str) -> String {
+pub(super) fn parameter_key(name: &str) -> String {
     format!("parameter/{name}")
 }
 

@@ -4,6 +4,7 @@ mod checkpoints;
 mod graphs;
 mod tensors;
 
+pub(crate) use checkpoints::is_training_state;
 pub(crate) use tensors::TensorFile;
 pub use tensors::{read_tensors, write_tensors};
 

@@ -56,13 +56,17 @@ impl Checkpoint {
     pub(crate) fn parameter(&self, name: &str, shape: &[usize]) -> Result<Parameter> {
         // Checkpoints that were converted from TensorFlow have other names for a norm's two parts.
         let old = name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta");
-        let stored = if self.shards.iter().any(|shard| shard.contains(&old)) { &old } else { name };
+        let stored = if self.contains(&old) { &old } else { name };
         let tensor = self.tensor(stored)?;
         if tensor.shape() != shape || !tensor.dtype().is_float() {
             let cause = format!("tensor {stored:?} is {}, but the config needs floats of shape {shape:?}", tensor.ty());
             return Err(self.fault(cause));
         }
         Ok(Parameter::new(name, tensor.cast(DType::F32)?))
+    }
+
+    pub(crate) fn contains(&self, name: &str) -> bool {
+        self.shards.iter().any(|shard| shard.contains(name))
     }
 
     /// Whether any weight's name is under `prefix`.

@@ -105,10 +105,10 @@ impl Model {
         let config = source.config()?;
         let outline = A::outline(&config).map_err(|cause| source.fault(cause))?;
         let (weights, checkpoint) = match source {
-            Source::Stored(checkpoint) => (Weights::seeded(0), Some(checkpoint)),
+            Source::Stored(checkpoint) => (Weights::seeded(0).reading(checkpoint, false), Some(checkpoint)),
             Source::Seeded { seed, .. } => (Weights::seeded(seed), None),
         };
-        let root = checkpoint.map_or(weights.clone(), |checkpoint| weights.reading(checkpoint));
+        let root = checkpoint.map_or(weights.clone(), |checkpoint| weights.reading(checkpoint, true));
         let has_head = checkpoint.map_or(outline.output == "logits", |checkpoint| checkpoint.has_part(A::BASE));
         let model = A::new(config, &if has_head { root.at(A::BASE) } else { root.clone() }, &root)?;
         let config = Arc::new(source.config()?);
@@ -124,7 +124,7 @@ impl Model {
         config.commit()
     }
 
-    /// Its parameters, to train, freeze or save. A new head's can be added to them.
+    /// Its parameters, to train, freeze or save. A head's can be added to them, and start from the checkpoint if it has them.
     pub fn weights(&self) -> &Weights {
         &self.weights
     }

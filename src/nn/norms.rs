@@ -32,6 +32,12 @@ impl Affine {
     }
 }
 
+/// A width of one would otherwise broadcast.
+fn require_width(x: Value<'_>, weight: &Parameter) -> Result<(), String> {
+    require!(x.shape().last() == weight.shape().last(), "it takes [.., {}]", weight.shape()[0]);
+    Ok(())
+}
+
 macro_rules! epsilon {
     () => {
         /// With another number than 1e-5 added under the root.
@@ -60,7 +66,10 @@ impl LayerNorm {
     /// From `[.., width]` to the same.
     #[track_caller]
     pub fn forward<'t>(&self, x: Value<'t>) -> Value<'t> {
-        x.layer_norm(self.epsilon) * &self.affine.weight + &self.affine.bias
+        x.tracer().op("layer norm", &[x], || {
+            require_width(x, &self.affine.weight)?;
+            Ok(x.layer_norm(self.epsilon) * &self.affine.weight + &self.affine.bias)
+        })
     }
 }
 
@@ -82,7 +91,8 @@ impl RmsNorm {
     /// From `[.., width]` to the same.
     #[track_caller]
     pub fn forward<'t>(&self, x: Value<'t>) -> Value<'t> {
-        x.rms_norm(self.epsilon) * &self.weight
+        x.tracer()
+            .op("RMS norm", &[x], || require_width(x, &self.weight).map(|()| x.rms_norm(self.epsilon) * &self.weight))
     }
 }
 

@@ -1,6 +1,7 @@
 //! A model's parameters, by name.
 
 use super::Init;
+use crate::files::is_training_state;
 use crate::models::Checkpoint;
 use crate::{Error, Parameter, Result, Tensor};
 use indexmap::IndexMap;
@@ -17,6 +18,8 @@ pub struct Weights {
     prefix: String,
     /// Where new parameters come from, in place of the seed.
     checkpoint: Option<Arc<Checkpoint>>,
+    /// Whether one that the checkpoint lacks is an error.
+    is_stored: bool,
 }
 
 struct Store {
@@ -35,7 +38,7 @@ impl Weights {
     pub fn seeded(seed: u64) -> Weights {
         let key = Tensor::new(&[seed as u32, (seed >> 32) as u32], [2]).expect("a key has two words");
         let store = Store { seed, key: Parameter::new("training/key", key), entries: Mutex::default() };
-        Weights { store: Arc::new(store), prefix: String::new(), checkpoint: None }
+        Weights { store: Arc::new(store), prefix: String::new(), checkpoint: None, is_stored: false }
     }
 
     /// The part under `name`, such as `"encoder"` or a layer's number.
@@ -49,7 +52,8 @@ impl Weights {
         // FNV-1a, since the standard library's hash may change between releases.
         let seed = (self.store.seed.to_le_bytes().into_iter().chain(name.bytes()))
             .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3));
-        let parameter = match &self.checkpoint {
+        let parameter = match self.checkpoint.as_ref().filter(|checkpoint| self.is_stored || checkpoint.contains(&name))
+        {
             Some(checkpoint) => checkpoint.parameter(&name, shape)?,
             None => {
                 let blame = |cause| Error::Input(format!("parameter {name:?}: {cause}"));
@@ -66,9 +70,12 @@ impl Weights {
 
     /// Takes in parameters that exist already, such as those of a loaded [`Graph`](crate::Graph), under their own names.
     ///
-    /// Those of a float dtype are trainable.
+    /// Floats are trainable, but for a batch norm's running statistics. The state of an earlier optimiser is left out.
     pub fn adopt<'p>(&self, parameters: impl IntoIterator<Item = &'p Parameter>) -> Result<()> {
-        parameters.into_iter().try_for_each(|one| self.insert(one.clone(), one.dtype().is_float()).map(drop))
+        parameters.into_iter().filter(|one| !is_training_state(one.name())).try_for_each(|one| {
+            let is_statistic = matches!(one.name().rsplit('.').next(), Some("running_mean" | "running_var"));
+            self.insert(one.clone(), one.dtype().is_float() && !is_statistic).map(drop)
+        })
     }
 
     /// The parameter called `name` here.
@@ -100,9 +107,9 @@ impl Weights {
         if frozen.is_empty() { Err(Error::Input(format!("{self:?} has nothing to freeze"))) } else { Ok(()) }
     }
 
-    /// The same place, whose new parameters are read from `checkpoint`.
-    pub(crate) fn reading(&self, checkpoint: &Checkpoint) -> Weights {
-        Weights { checkpoint: Some(Arc::new(checkpoint.clone())), ..self.clone() }
+    /// The same place, whose new parameters are read from `checkpoint`. If `is_stored`, they must be there.
+    pub(crate) fn reading(&self, checkpoint: &Checkpoint, is_stored: bool) -> Weights {
+        Weights { checkpoint: Some(Arc::new(checkpoint.clone())), is_stored, ..self.clone() }
     }
 
     /// The whole model that this is part of.

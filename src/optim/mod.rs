@@ -30,8 +30,8 @@ pub use builder::OptimiserBuilder;
 pub use schedule::Schedule;
 
 use crate::nn::Weights;
-use crate::trace::require;
-use crate::{DType, Parameter, Result, Tracer, Value, grad};
+use crate::trace::{reached, require};
+use crate::{DType, Parameter, Result, Tracer, Value};
 use rule::Rule;
 
 /// Updates the parameters that were trainable when it was built. Clones, and all programs that use it, share its state.
@@ -59,22 +59,32 @@ struct State {
 }
 
 impl Optimiser {
-    /// Records a step against the gradient of `loss`.
+    /// Records a step against the gradient of `loss`. A parameter that it does not depend on stays as it is.
     #[track_caller]
     pub fn minimise(&self, loss: Value<'_>) {
-        self.record(loss.tracer(), || grad(loss, &self.parameters));
+        let t = loss.tracer();
+        self.record(t, || {
+            let gradients = reached(loss, &Vec::from_iter(self.parameters.iter().map(|one| t.parameter(one))))?;
+            require!(gradients.iter().any(Option::is_some), "the loss depends on none of its parameters");
+            Ok(gradients.into_iter().map(|gradient| Some(t.value(gradient?))).collect())
+        });
     }
 
     /// Records a step against `gradients`, one for each of [`Optimiser::parameters`].
     #[track_caller]
-    pub fn update<'t>(&self, gradients: &[Value<'t>]) {
-        if let Some(first) = gradients.first() {
-            self.record(first.tracer(), || gradients.into());
-        }
+    pub fn update<'t>(&self, t: &'t Tracer, gradients: &[Value<'t>]) {
+        self.record(t, || {
+            let (given, count) = (gradients.len(), self.parameters.len());
+            require!(given == count, "it has {count} parameters, and was given {given} gradients");
+            for (parameter, gradient) in self.parameters.iter().zip(gradients) {
+                require!(gradient.ty() == parameter.ty, "the gradient of {:?} is {}", parameter.name(), gradient.ty());
+            }
+            Ok(gradients.iter().copied().map(Some).collect())
+        });
     }
 
     #[track_caller]
-    fn record<'t>(&self, t: &'t Tracer, gradients: impl FnOnce() -> Vec<Value<'t>>) {
+    fn record<'t>(&self, t: &'t Tracer, gradients: impl FnOnce() -> Result<Vec<Option<Value<'t>>>, String>) {
         t.attempt("optimiser", &[], || {
             // What all updates share comes first, so that each can join the kernel that makes its gradient.
             let runs = t.parameter(&self.runs);
@@ -83,15 +93,10 @@ impl Optimiser {
             let step = self.rule.step(done, self.schedule.rate(done));
             t.update(&self.runs, runs + 1);
 
-            let gradients = gradients();
-            let (given, count) = (gradients.len(), self.parameters.len());
-            require!(given == count, "it has {count} parameters, and was given {given} gradients");
-            for (parameter, gradient) in self.parameters.iter().zip(&gradients) {
-                require!(gradient.ty() == parameter.ty, "the gradient of {:?} is {}", parameter.name(), gradient.ty());
-            }
-            let gradients = gradients.iter().zip(&self.states).map(|(&new, state)| self.gather(new, state, is_due));
-            let gradients = clip::by_norm(gradients.collect(), self.clip_norm);
-            for ((parameter, state), gradient) in self.parameters.iter().zip(&self.states).zip(gradients) {
+            let all = self.parameters.iter().zip(&self.states).zip(gradients()?);
+            let (trained, gradients): (Vec<_>, Vec<_>) =
+                all.filter_map(|(own, gradient)| Some((own, self.gather(gradient?, own.1, is_due)))).unzip();
+            for ((parameter, state), gradient) in trained.into_iter().zip(clip::by_norm(gradients, self.clip_norm)) {
                 let stored = || [parameter].into_iter().chain(&state.moments);
                 let old: Vec<Value<'t>> = stored().map(|stored| t.parameter(stored)).collect();
                 for ((stored, new), old) in stored().zip(step.take(&old, gradient, state.weight_decay)).zip(&old) {

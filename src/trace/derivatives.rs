@@ -22,12 +22,15 @@ use gradloom_passes::autodiff;
 #[track_caller]
 pub fn grad<'t, G: Group<'t>>(loss: Value<'t>, wrt: G) -> G::Values {
     let (t, sources) = (loss.tracer, loss.tracer.members(&wrt));
-    let gradients = t.attempt("grad", &[loss], || {
-        require!(loss.ty().elements() == 1, "it is not a single number; reduce it, or use vjp");
-        t.check_floats(&[&[loss], &sources[..]].concat())?;
-        Ok(t.or_zeros(autodiff::vjp(&[(loss.expr(), loss.expr().like(1.0))], &exprs(&sources)), &sources))
-    });
+    let gradients = t.attempt("grad", &[loss], || Ok(t.or_zeros(reached(loss, &sources)?, &sources)));
     t.shaped_like(&wrt, gradients)
+}
+
+/// The gradient with respect to each of `sources` that `loss` depends on.
+pub(crate) fn reached<'t>(loss: Value<'t>, sources: &[Value<'t>]) -> Result<Vec<Option<Expr<'t>>>, String> {
+    require!(loss.ty().elements() == 1, "it is not a single number; reduce it, or use vjp");
+    loss.tracer.check_floats(&[&[loss], sources].concat())?;
+    Ok(autodiff::vjp(&[(loss.expr(), loss.expr().like(1.0))], &exprs(sources)))
 }
 
 /// Reverse mode: the gradient of `(y * cotangent).sum(..)` with respect to each of `wrt`, for a fixed `cotangent`.

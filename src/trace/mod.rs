@@ -37,6 +37,7 @@ mod windows;
 pub use attention::Attention;
 pub use axes::{Axes, Keep};
 pub use convolution::Conv;
+pub(crate) use derivatives::reached;
 pub use derivatives::{grad, hvp, jacobian, jacobian_forward, jvp, vjp};
 pub use group::Group;
 pub use indexing::Combine;

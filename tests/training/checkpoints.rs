@@ -97,3 +97,39 @@ fn a_saved_model_is_a_checkpoint_folder() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_head_that_was_saved_with_a_model_comes_back() -> Result<()> {
+    let config = r#"{"model_type": "gpt2", "vocab_size": 9, "n_embd": 4, "n_head": 1, "n_layer": 1}"#;
+    let (model, folder) = (Model::seeded(config, 3)?, tempdir().unwrap());
+    let head = |model: &Model, name| Linear::new(&model.weights().at(name), 4, 2).map(|head| values(head.weight()));
+    let trained = head(&model, "score")?;
+    model.save(folder.path())?;
+    let loaded = Model::load(&Checkpoint::open(folder.path())?)?;
+    assert_eq!(head(&loaded, "score")?, trained);
+    assert_ne!(head(&loaded, "new")?, trained);
+    Ok(())
+}
+
+#[test]
+fn a_part_loads_from_a_checkpoint_or_a_saved_step_and_adopting_that_trains_only_weights() -> Result<()> {
+    let (trained, folder, part) = (Run::new(0), tempdir().unwrap(), Run::new(1).weights.at("output"));
+    trained.until(5);
+    part.load(fixture("version_1"))?;
+    assert_eq!(bits(&part), bits(&trained.weights.at("output")));
+
+    let norm = gradloom::nn::BatchNorm::new(&trained.weights.at("extra"), 2)?;
+    let optimiser = Optimiser::adamw(0.1).build(&trained.weights)?;
+    let step = gradloom::trace(|t| optimiser.minimise(norm.forward(t.input("x", DType::F32, [3, 2])).sum(..)))?;
+    step.save(folder.path().join("step"))?;
+    let adopted = Weights::seeded(0);
+    adopted.adopt(gradloom::Graph::load(folder.path().join("step"))?.parameters())?;
+    let mut names = Vec::from_iter(adopted.trainable().iter().map(|one| one.name().to_string()));
+    names.sort();
+    assert_eq!(names, ["extra.bias", "extra.weight"], "what the loss does not use is not in the step");
+
+    adopted.get("extra.weight")?.set(Tensor::full(DType::F32, [2], 7.0)?)?;
+    adopted.load(folder.path().join("step.safetensors"))?;
+    assert_eq!(values(&adopted.get("extra.weight")?), [1.0; 2]);
+    Ok(())
+}

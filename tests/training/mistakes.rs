@@ -59,6 +59,9 @@ fn a_misuse_in_a_trace_names_its_cause_and_its_line() -> Result<()> {
     refuses("the momentum 2 is not in", &|x| norm.clone().momentum(2.0).forward(x));
     refuses("do not fall into 3 groups", &|x| groups.forward(x));
     refuses("does not have 3 axes", &|x| block.forward(x, Attention::new()));
+    let (layer, rms) = (nn::LayerNorm::new(&weights.at("layer"), 4)?, nn::RmsNorm::new(&weights.at("rms"), 1)?);
+    refuses("it takes [.., 4]", &|x| layer.forward(x.slice(1, ..1)));
+    refuses("it takes [.., 1]", &|x| rms.forward(x));
     refuses("cannot turn 3 features", &|x| Rotary::new(3, 1e4).forward(x, x.tracer().arange(2)));
     refuses("the rate 1.5 is not in", &|x| nn::dropout(x, 1.5));
     refuses("the shapes differ", &|x| loss::squared_error(x, x.slice(1, ..1)));
@@ -68,6 +71,7 @@ fn a_misuse_in_a_trace_names_its_cause_and_its_line() -> Result<()> {
 
     assert_refused(trace(|t| t.output("key", t.random_key())), "outside `training`");
     assert_refused(trace(|t| optimiser.minimise(t.input("x", DType::F32, [2]))), "not a single number");
-    assert_refused(trace(|t| optimiser.update(&[t.input("x", DType::F32, [4])])), "2 parameters, and was given 1");
+    assert_refused(trace(|t| optimiser.update(t, &[])), "2 parameters, and was given 0");
+    assert_refused(trace(|t| optimiser.minimise(t.input("x", DType::F32, [1]))), "depends on none of its parameters");
     Ok(())
 }

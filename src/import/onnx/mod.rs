@@ -152,13 +152,20 @@ impl Onnx {
         outputs.unwrap_or_else(|| vec![t.stand_in(); self.outputs.len()])
     }
 
-    /// A new collection of its parameters, to fine-tune. Batch norms' statistics and integers are not trainable.
+    /// A new collection of its parameters, to fine-tune.
+    ///
+    /// Integers, batch norms' statistics, and the scales of resizing and of quantising are not trainable.
     pub fn weights(&self) -> Result<Weights> {
-        let norms = self.nodes.iter().filter(|node| node.op_type == "BatchNormalization");
-        let (statistics, weights) =
-            (IndexSet::<&String>::from_iter(norms.flat_map(|node| node.input.iter().skip(3))), Weights::seeded(0));
+        let learnt = |node: &proto::Node| match &*node.op_type {
+            "BatchNormalization" => 3,
+            "Resize" | "QuantizeLinear" | "DequantizeLinear" => 1,
+            _ => node.input.len(),
+        };
+        let settings: IndexSet<&String> =
+            self.nodes.iter().flat_map(|node| node.input.iter().skip(learnt(node))).collect();
+        let weights = Weights::seeded(0);
         for (name, parameter) in self.initializers.iter().filter(|(name, _)| self.trainable.contains(*name)) {
-            weights.insert(parameter.clone(), parameter.dtype().is_float() && !statistics.contains(name))?;
+            weights.insert(parameter.clone(), parameter.dtype().is_float() && !settings.contains(name))?;
         }
         Ok(weights)
     }
