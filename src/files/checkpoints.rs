@@ -11,13 +11,15 @@ use std::path::Path;
 /// The key in the file's metadata, and its value.
 const FORMAT: &str = "gradloom_checkpoint";
 const VERSION: &str = "1";
+/// The key of the runs in an update, without which the step and the gathered gradients mean something else.
+const ACCUMULATION: &str = "gradloom_accumulation";
 
 impl Weights {
     /// Writes every parameter here, as a state dict that PyTorch loads. An existing file is replaced whole or not at all.
     ///
     /// As in a submodule's state dict, the names leave out the prefix that [`Weights::at`] gave.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        save(path.as_ref(), &self.all(), self.prefix())
+        save(path.as_ref(), &self.all(), self.prefix(), &[])
     }
 
     /// Sets every parameter here from a state dict, a training checkpoint or the weights of a saved graph.
@@ -25,7 +27,7 @@ impl Weights {
     /// Other float dtypes are converted.
     /// If any tensor is missing, misshapen or left over, the error names each, and nothing is set.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<()> {
-        load(path.as_ref(), &self.all(), self.prefix(), |name| !is_training_state(name))
+        load(&TensorFile::open(path.as_ref())?, &self.all(), self.prefix(), |name| !is_training_state(name))
     }
 }
 
@@ -34,14 +36,18 @@ impl Optimiser {
     ///
     /// All come from one step. An existing file is replaced whole or not at all, even if the process is killed.
     pub fn save_checkpoint(&self, path: impl AsRef<Path>) -> Result<()> {
-        save(path.as_ref(), &self.checkpointed(), "")
+        save(path.as_ref(), &self.checkpointed(), "", &[(ACCUMULATION, &self.accumulation.to_string())])
     }
 
     /// Goes back to a checkpoint. [`Optimiser::steps`] then says how far training had come.
     ///
     /// If any tensor is missing, misshapen or left over, the error names each, and nothing is set.
     pub fn load_checkpoint(&self, path: impl AsRef<Path>) -> Result<()> {
-        load(path.as_ref(), &self.checkpointed(), "", |_| true)
+        let (file, own) = (TensorFile::open(path.as_ref())?, self.accumulation.to_string());
+        if let Some(other) = file.note(ACCUMULATION).filter(|&runs| runs != own) {
+            return Err(Error::file(path, format!("it accumulates {other} runs, and this optimiser {own}")));
+        }
+        load(&file, &self.checkpointed(), "", |_| true)
     }
 
     /// A step may change more than the part that it trains, such as a batch norm's statistics.
@@ -54,17 +60,17 @@ pub(crate) fn is_training_state(name: &str) -> bool {
     name.starts_with("optimiser/") || name.starts_with("training/")
 }
 
-fn save(path: &Path, parameters: &[Parameter], prefix: &str) -> Result<()> {
+fn save(path: &Path, parameters: &[Parameter], prefix: &str, notes: &[(&str, &str)]) -> Result<()> {
     let values = Parameter::snapshot(parameters.iter())?;
     // transformers refuses a file whose metadata names no format.
-    let metadata = [("format", "pt"), (FORMAT, VERSION)];
+    let metadata = [&[("format", "pt"), (FORMAT, VERSION)], notes].concat();
     let names = parameters.iter().map(|parameter| &parameter.name()[prefix.len()..]);
     tensors::stage(path, names.zip(&values), &metadata)?.commit()
 }
 
 /// Each tensor in the file that `is_due` must be one of `parameters`.
-fn load(path: &Path, parameters: &[Parameter], prefix: &str, is_due: impl Fn(&str) -> bool) -> Result<()> {
-    let file = TensorFile::open(path)?;
+fn load(file: &TensorFile, parameters: &[Parameter], prefix: &str, is_due: impl Fn(&str) -> bool) -> Result<()> {
+    let path = &file.path;
     if let Some(other) = file.note(FORMAT).filter(|&version| version != VERSION) {
         return Err(Error::file(path, format!("it has format version {other}, and this release reads {VERSION}")));
     }

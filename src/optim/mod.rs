@@ -42,7 +42,7 @@ pub struct Optimiser {
     schedule: Schedule,
     clip_norm: Option<f64>,
     /// The runs whose gradients make one update.
-    accumulation: u32,
+    pub(crate) accumulation: u32,
     /// Counts runs, and not updates.
     runs: Parameter,
     parameters: Vec<Parameter>,

@@ -133,3 +133,12 @@ fn a_part_loads_from_a_checkpoint_or_a_saved_step_and_adopting_that_trains_only_
     assert_eq!(values(&adopted.get("extra.weight")?), [1.0; 2]);
     Ok(())
 }
+
+#[test]
+fn a_checkpoint_that_accumulates_other_runs_is_refused() -> Result<()> {
+    let (run, folder) = (Run::new(0), tempdir().unwrap());
+    run.optimiser.save_checkpoint(folder.path().join("checkpoint"))?;
+    let other = Optimiser::adamw(0.1).accumulate(3).build(&run.weights)?;
+    assert_refused(other.load_checkpoint(folder.path().join("checkpoint")), "accumulates 2 runs, and this optimiser 3");
+    Ok(())
+}
