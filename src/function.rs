@@ -1,10 +1,11 @@
 //! A traced function that compiles itself for each shape of its inputs.
 
+use crate::backend::gpu::lock;
 use crate::{Device, Error, Numerics, Outputs, Program, Result, Tensor, Tracer, Value, trace};
 use gradloom_ir::Type;
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 type Signature = BTreeMap<String, Type>;
 type Body<'f> = dyn for<'t> Fn(&'t Tracer, &Arguments<'t>) + Send + Sync + 'f;
@@ -47,7 +48,7 @@ impl<'f> Function<'f> {
                 return Err(Error::Input(format!("input {name:?} is given twice")));
             }
         }
-        let mut programs = self.programs.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut programs = lock(&self.programs);
         if let Some(program) = programs.get(&signature) {
             return Ok(program.clone());
         }

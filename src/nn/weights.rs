@@ -1,12 +1,13 @@
 //! A model's parameters, by name.
 
 use super::Init;
+use crate::backend::gpu::lock;
 use crate::files::is_training_state;
 use crate::models::Checkpoint;
 use crate::{Error, Parameter, Result, Tensor};
 use indexmap::IndexMap;
 use std::fmt::{self, Display};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 /// The parameters of a model, or of the part of it under one prefix. Clones share them.
 ///
@@ -141,7 +142,7 @@ impl Weights {
     }
 
     fn entries(&self) -> MutexGuard<'_, IndexMap<Arc<str>, Entry>> {
-        self.store.entries.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.store.entries)
     }
 }
 

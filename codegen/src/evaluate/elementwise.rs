@@ -57,7 +57,7 @@ fn integer_unary(op: Unary, dtype: DType, x: Val<'_>) -> Val<'_> {
         (Unary::Abs, _) => x.builtin("abs", &[]),
         (Unary::Sign, _) if x.ty() == I32 => x.builtin("sign", &[]),
         (Unary::Sign, _) => x.builtin("min", &[x.like(1)]),
-        (Unary::Relu, _) => x.builtin("max", &[x.like(0)]),
+        (Unary::Relu, _) => x.max(x.like(0)),
         _ => unreachable!("the typing rules refuse {op:?} of integers"),
     }
 }

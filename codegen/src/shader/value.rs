@@ -124,6 +124,11 @@ impl<'s> Val<'s> {
         self.shader.library(name, self.ty(), &[&[self], rest].concat())
     }
 
+    /// WGSL's maximum, which drops NaN.
+    pub fn max(self, other: Val<'s>) -> Val<'s> {
+        self.builtin("max", &[other])
+    }
+
     /// `self * factor + addend`.
     pub fn fma(self, factor: Val<'s>, addend: Val<'s>) -> Val<'s> {
         self.builtin("fma", &[factor, addend])

@@ -60,7 +60,7 @@ impl<'a, 's> Softmax<'a, 's> {
             .map(|key| shader.keep_lanes(&key.map(|(score, visible)| visible.select(score, hidden))))
             .collect();
         let max = |a: Val<'s>, b| {
-            if self.is_reported { binary(Binary::Max, DType::F32, a, b) } else { a.builtin("max", &[b]) }
+            if self.is_reported { binary(Binary::Max, DType::F32, a, b) } else { a.max(b) }
         };
         let old = self.greatest.settled();
         let own: Vec<_> =

@@ -18,7 +18,7 @@ impl<'s> Scales<'s> {
 
     /// The power above each line, of whose values each member of `team` has some.
     pub fn powers(&self, team: &Team<'s>, lines: &[Vec<Val<'s>>]) -> Vec<Val<'s>> {
-        let (shader, max) = (lines[0][0].shader, |a: Val<'s>, b| a.builtin("max", &[b]));
+        let (shader, max) = (lines[0][0].shader, Val::max);
         let own = |line: &Vec<Val<'s>>| line.iter().map(|value| value.builtin("abs", &[])).fold(shader.float(0.0), max);
         let greatest = team.combine_lanes("greatest", &Vec::from_iter(lines.iter().map(own)), max);
         self.largest.update(|largest| greatest.iter().copied().fold(largest, max));
@@ -28,6 +28,6 @@ impl<'s> Scales<'s> {
     /// Whether any thread of the workgroup has met an infinity, whose halves do not add up to it.
     pub fn met_infinity(&self, thread: Index<'s>, subgroup: usize) -> Val<'s> {
         let everyone = Team::new(thread, thread.bound(), 1, Some(subgroup));
-        !super::plain::is_finite(everyone.combine("largest", self.largest.settled(), |a, b| a.builtin("max", &[b])))
+        !super::plain::is_finite(everyone.combine("largest", self.largest.settled(), Val::max))
     }
 }

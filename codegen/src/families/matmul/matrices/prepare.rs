@@ -81,13 +81,14 @@ impl<'p> Prepared<'p> {
             let quad =
                 |line, past| pack([0, 1, 2, 3].map(|lane| operand.value(values, [batch, line, depth(past) + lane])));
 
+            // A NaN is left out of the scale. The product's own arithmetic passes it on.
             let greatest = shader.vars("greatest", &[shader.float(0.0); 4]);
             shader.repeat_or_unroll("turn", turns, turns <= HELD, |turn| {
                 greatest.update(|line, old| {
-                    quad(own[line], turn * size).builtin("abs", &[]).lanes().into_iter().fold(old, max)
+                    quad(own[line], turn * size).builtin("abs", &[]).lanes().into_iter().fold(old, Val::max)
                 });
             });
-            let greatest = team.combine_lanes("greatest", &greatest.settled(), max);
+            let greatest = team.combine_lanes("greatest", &greatest.settled(), Val::max);
             let scales = greatest.into_iter().map(|greatest| greatest.bitcast(Kind::U32).library("scale_for", &[]));
             let scales = shader.keep_lanes(&Vec::from_iter(scales));
             shader.when(team.member().is_zero(), || {
@@ -116,9 +117,4 @@ fn first_depth<'s>(team: &Team<'s>, past: Index<'s>, quads: usize) -> Index<'s> 
 /// The lines of a quad. Past the last, others repeat.
 fn four_lines<'s>(operand: &Operand, quad: Index<'s>) -> [Index<'s>; 4] {
     [0, 1, 2, 3].map(|lane| (quad * 4 + lane).clamped(operand.lines()).1)
-}
-
-/// WGSL's maximum, which drops NaN. The product's own arithmetic passes that on.
-fn max<'s>(a: Val<'s>, b: Val<'s>) -> Val<'s> {
-    a.builtin("max", &[b])
 }

@@ -105,7 +105,7 @@ impl<'a, 's> Stage<'a, 's> {
                 true => quads[line].lanes(),
                 false => quads.iter().map(|quad| quad.lane(line)).collect(),
             };
-            values.into_iter().fold(old, |old, value| old.builtin("max", &[value.builtin("abs", &[])]))
+            values.into_iter().fold(old, |old, value| old.max(value.builtin("abs", &[])))
         });
     }
 
