@@ -10,6 +10,9 @@ use crate::{Refusal, Slot};
 use gradloom_ir::{DType, Reduction};
 use std::fmt;
 
+/// The names of the quads that an epilogue can take at once.
+pub const QUADS: [&str; 8] = ["sums", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth"];
+
 pub struct Cut<'p> {
     product: &'p Product,
     sides: [usize; 2],
@@ -82,8 +85,7 @@ impl Cut<'_> {
     /// It takes a quad of sums for each of `offsets`, in rows and quads, so that their loads overlap.
     pub fn epilogue<'s>(&self, values: &Evaluator<'s>, offsets: &[[usize; 2]]) -> Function<'s> {
         let (shader, product) = (values.shader, self.product);
-        let names = ["sums", "second", "third", "fourth", "fifth", "sixth"];
-        let sums = names.into_iter().take(offsets.len()).map(|name| (name, Kind::F32.wide(4)));
+        let sums = QUADS.into_iter().take(offsets.len()).map(|name| (name, Kind::F32.wide(4)));
         let parameters = Vec::from_iter([("sheet", U32), ("row", U32), ("quad", U32)].into_iter().chain(sums));
         shader.function("finish", &parameters, |args| {
             let (sheet, last) = (args[0].below(self.parts * product.batch), offsets[offsets.len() - 1]);

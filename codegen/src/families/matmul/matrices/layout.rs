@@ -2,6 +2,7 @@
 
 use super::Form;
 use crate::families::halves;
+use crate::families::matmul::cut::QUADS;
 use crate::families::matmul::{Operand, Product};
 use crate::work::{CORES, THREADS, Work};
 use std::fmt;
@@ -49,7 +50,7 @@ pub struct Layout {
 /// f16 and converted. A run of several steps needs registers for a second set of sums.
 type Shape = ([usize; 2], [usize; 2], usize, usize, [usize; 3]);
 
-/// The times are tens of microseconds for a product of side 4096 on an H100.
+/// The times are tens of microseconds for a product of side 4096 on an H100, partly estimated from other sizes.
 const SHAPES: &[Shape] = &[
     ([4, 2], [2, 4], 2, 1, [175, 73, 73]),
     ([2, 4], [4, 2], 2, 4, [158, 74, 74]),
@@ -118,6 +119,7 @@ impl Layout {
         let bytes: usize = staged.iter().map(|&[height, width]| 8 * height * self.stride(width)).sum();
         threads <= THREADS
             && (matrix / 4).is_multiple_of(self.subgroup)
+            && matrix / 4 / self.subgroup <= QUADS.len()
             && self.converted_bytes(product) <= LARGEST_CONVERTED
             && staged
                 .iter()

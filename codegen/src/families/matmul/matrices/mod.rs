@@ -8,7 +8,7 @@ mod prepare;
 mod scales;
 mod stage;
 
-use super::cut::Cut;
+use super::cut::{Cut, QUADS};
 use super::runs::in_runs;
 use super::{Product, Sheet};
 use crate::Refusal;
@@ -145,7 +145,9 @@ impl<'s> Block<'_, 's> {
     /// Runs the epilogue. Threads reach a matrix's elements only through workgroup memory.
     fn finish(&self, values: &Evaluator<'s>, cut: &Cut<'_>, sheet: &Sheet<'s>, scales: Option<&Scales<'s>>) {
         let (shader, Layout { side, subgroup, own, .. }) = (values.shader, self.layout);
-        let (width, quads, together) = (side / 4, side * side / 4, if own[1] == 3 { 3 } else { own[1].min(2) });
+        let (width, quads) = (side / 4, side * side / 4);
+        let fits = |&together: &usize| own[1].is_multiple_of(together) && together * quads / subgroup <= QUADS.len();
+        let together = [2, 3].into_iter().find(fits).unwrap_or(1);
         let downs = || (0..side).step_by(subgroup / width);
         let offsets = Vec::from_iter((0..together).flat_map(|matrix| downs().map(move |down| [down, matrix * width])));
         let finish = cut.epilogue(values, &offsets);
