@@ -14,6 +14,9 @@ mod parameter;
 mod plan;
 mod program;
 mod report;
+#[cfg(feature = "suite")]
+#[doc(hidden)]
+pub mod suite;
 mod tensor;
 mod trace;
 mod tune;

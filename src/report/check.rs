@@ -142,6 +142,12 @@ impl Check {
         self.first_nan.as_ref()
     }
 
+    /// For Gradloom's own suite: the most that any kernel uses of its bound.
+    #[doc(hidden)]
+    pub fn share_of_bound(&self) -> f64 {
+        self.kernels.iter().map(|(share, _)| *share).fold(0.0, f64::max)
+    }
+
     /// The errors in each output, in the graph's order.
     pub fn outputs(&self) -> &[Difference] {
         &self.outputs

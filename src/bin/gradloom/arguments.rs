@@ -1,8 +1,8 @@
 //! The command line's grammar.
 
-use crate::bench::ROWS;
 use clap::builder::PossibleValuesParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
+use gradloom::suite::ROWS;
 use gradloom::{Backend, Device, DeviceBuilder, Fault, Limits, Numerics, Target};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;

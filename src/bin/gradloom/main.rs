@@ -12,12 +12,10 @@ mod sweep;
 use arguments::{Arguments, Command};
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
+use gradloom::suite::Outcome;
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
-
-/// A command's result. The error is shown to the user as it is.
-type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 fn main() -> ExitCode {
     let arguments = Arguments::parse();

@@ -1,9 +1,9 @@
 //! Making sure that what is timed is right.
 
 use super::rows::Workload;
-use crate::Outcome;
-use crate::inputs::{Inputs, named};
-use gradloom::{DType, Device, Graph, Numerics, Outputs, Tensor, trace};
+use crate::suite::Outcome;
+use crate::suite::inputs::{Inputs, named};
+use crate::{DType, Device, Graph, Numerics, Outputs, Tensor, trace};
 
 /// Holds each kernel to its bound.
 pub fn kernels(workload: &Workload, device: &Device, numerics: Numerics) -> Outcome {

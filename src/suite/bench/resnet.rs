@@ -1,9 +1,9 @@
 //! ResNet-18 (He et al., 2016) at inference, with seeded weights that are constants of the graph.
 
 use super::rows::{self, Work, Workload};
-use crate::Outcome;
-use gradloom::DType::F32;
-use gradloom::{Conv, Pool, Tensor, Value};
+use crate::DType::F32;
+use crate::suite::Outcome;
+use crate::{Conv, Pool, Tensor, Value};
 
 const CLASSES: usize = 1000;
 

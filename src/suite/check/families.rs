@@ -1,7 +1,7 @@
 //! Small graphs that between them reach every kernel family. Most lengths fit no tile, vector or workgroup.
 
-use gradloom::DType::{self, BF16, Bool, F16, F32, I8, I32, I64, U8, U32};
-use gradloom::{Attention, Combine, Conv, Graph, Keep, Pool, Tracer, Value, grad, trace};
+use crate::DType::{self, BF16, Bool, F16, F32, I8, I32, I64, U8, U32};
+use crate::{Attention, Combine, Conv, Graph, Keep, Pool, Tracer, Value, grad, trace};
 use std::cell::Cell;
 
 pub struct Family {
@@ -10,7 +10,7 @@ pub struct Family {
 }
 
 impl Family {
-    pub fn graph(&self) -> gradloom::Result<Graph> {
+    pub fn graph(&self) -> crate::Result<Graph> {
         trace(|t| {
             for (number, output) in (self.outputs)(&Leaves { t, count: Cell::new(0) }).into_iter().enumerate() {
                 t.output(&format!("y{number}"), output);

@@ -1,8 +1,8 @@
 //! The kinds of operand on which kernels go wrong.
 
-use crate::Outcome;
-use crate::inputs::Inputs;
-use gradloom::{DType, Graph, Tensor};
+use crate::suite::Outcome;
+use crate::suite::inputs::Inputs;
+use crate::{DType, Graph, Tensor};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Operands {

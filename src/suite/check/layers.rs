@@ -1,8 +1,8 @@
 //! Whole layers, held to a plain tolerance. Unlike a kernel's bound, it does not grow with the operands.
 
-use crate::Outcome;
-use gradloom::DType::F32;
-use gradloom::{Device, Numerics, Program, Tensor, Value, trace};
+use crate::DType::F32;
+use crate::suite::{Outcome, Passed};
+use crate::{Device, Numerics, Program, Tensor, Value, trace};
 use std::ops::Range;
 
 const ABSOLUTE: f32 = 1e-5;
@@ -35,7 +35,7 @@ pub fn apply_to(numerics: Numerics) -> bool {
 }
 
 impl Layer {
-    pub fn check(&self, device: &Device, numerics: Numerics) -> Outcome<Program> {
+    pub fn check(&self, device: &Device, numerics: Numerics) -> Outcome<Passed> {
         let width = self.shape[1];
         let x = Tensor::uniform(self.shape, self.range.clone(), 0)?;
         let weight = Tensor::uniform(Vec::from_iter(self.outputs.into_iter().chain([width])), CENTRED, 1)?;
@@ -49,10 +49,15 @@ impl Layer {
         let (program, reference) =
             (graph.compile(device, numerics)?, graph.compile(&Device::reference(), Numerics::Exact)?);
         let values = |program: &Program| program.run(inputs)?.get("y")?.to_vec::<f32>();
-        let is_close = |(got, wanted): (f32, f32)| (got - wanted).abs() <= ABSOLUTE + RELATIVE * wanted.abs();
-        match values(&program)?.into_iter().zip(values(&reference)?).enumerate().find(|&(_, pair)| !is_close(pair)) {
-            Some((at, (got, wanted))) => Err(format!("element {at} is {got}, and the reference has {wanted}").into()),
-            None => Ok(program),
+        let (mut largest, mut magnitude, mut share_of_bound) = (0f32, 0f32, 0f32);
+        for (at, (got, wanted)) in values(&program)?.into_iter().zip(values(&reference)?).enumerate() {
+            let (error, bound) = ((got - wanted).abs(), ABSOLUTE + RELATIVE * wanted.abs());
+            if error.is_nan() || error > bound {
+                return Err(format!("element {at} is {got}, and the reference has {wanted}").into());
+            }
+            (largest, magnitude) = (largest.max(error), magnitude.max(wanted.abs()));
+            share_of_bound = share_of_bound.max(error / bound);
         }
+        Ok(Passed::new(&program, (largest / magnitude).into(), share_of_bound.into()))
     }
 }

@@ -1,11 +1,11 @@
 //! The suite. `benches/peers` has the same rows in PyTorch.
 
 use super::{resnet, training};
-use crate::Outcome;
-use crate::inputs::{self, Inputs, named};
-use gradloom::DType::{self, F16, F32};
-use gradloom::models::Model;
-use gradloom::{Attention, Conv, Graph, Tensor, Tracer, Value, grad, trace};
+use crate::DType::{self, F16, F32};
+use crate::models::Model;
+use crate::suite::Outcome;
+use crate::suite::inputs::{self, Inputs, named};
+use crate::{Attention, Conv, Graph, Tensor, Tracer, Value, grad, trace};
 
 /// A benchmark, with the sizes at which it is timed and at which it is first checked.
 pub struct Row {
@@ -30,7 +30,8 @@ pub struct Workload {
 
 /// What one run achieves.
 pub enum Work {
-    Flops(usize),
+    /// Not a `usize`, which has 32 bits in a browser.
+    Flops(f64),
     /// The least that must be read and written.
     Bytes(usize),
     /// So many things, and the name of their rate.
@@ -88,6 +89,10 @@ fn streaming(shape: &[usize], function: fn(Value<'_>) -> Value<'_>) -> Outcome<W
     workload(traffic, |t| function(t.input("x", F32, shape)))
 }
 
+fn volume(lengths: &[usize]) -> f64 {
+    lengths.iter().map(|&length| length as f64).product()
+}
+
 fn row<'t>(name: &str, x: Value<'t>) -> Value<'t> {
     x.tracer().input(name, F32, [x.dim(-1)])
 }
@@ -108,7 +113,7 @@ fn depthwise(x: Value<'_>) -> Value<'_> {
 fn gemm(dtype: DType, size: &[usize]) -> Outcome<Workload> {
     let (batch, &[rows, columns, depth]) = size.split_last_chunk().ok_or("a product has three lengths")?;
     workload(
-        |_| Work::Flops(2 * size.iter().product::<usize>()),
+        |_| Work::Flops(2.0 * volume(size)),
         |t| {
             t.input("a", dtype, [batch, &[rows, depth]].concat()).matmul(t.input(
                 "b",
@@ -122,7 +127,7 @@ fn gemm(dtype: DType, size: &[usize]) -> Outcome<Workload> {
 fn transposed_gemm(size: &[usize]) -> Outcome<Workload> {
     let [rows, columns, depth] = size.try_into()?;
     workload(
-        |_| Work::Flops(2 * rows * columns * depth),
+        |_| Work::Flops(2.0 * volume(size)),
         |t| {
             t.input("a", F32, [depth, rows]).transpose(0, 1).matmul(t.input("b", F32, [columns, depth]).transpose(0, 1))
         },
@@ -132,7 +137,7 @@ fn transposed_gemm(size: &[usize]) -> Outcome<Workload> {
 /// Causality halves the flops of the two products.
 fn attention(dtype: DType, shape: &[usize]) -> Outcome<Workload> {
     workload(
-        |_| Work::Flops(2 * shape.iter().product::<usize>() * shape[2]),
+        |_| Work::Flops(2.0 * volume(shape) * shape[2] as f64),
         |t| {
             let [query, key, value] = ["query", "key", "value"].map(|name| t.input(name, dtype, shape));
             query.attention(key, value, Attention::new().causal())
@@ -149,7 +154,7 @@ fn attention_gradients(shape: &[usize]) -> Outcome<Workload> {
         let gradients = grad((attended * t.input("cotangent", F32, shape)).sum(..), operands);
         names.into_iter().zip(gradients).for_each(|(name, gradient)| t.output(&format!("{name}_gradient"), gradient));
     })?;
-    let work = Work::Flops(7 * shape.iter().product::<usize>() * shape[2]);
+    let work = Work::Flops(7.0 * volume(shape) * shape[2] as f64);
     Ok(Workload { inputs: inputs::seeded(graph.inputs())?, work, graph })
 }
 

@@ -1,12 +1,12 @@
 //! A training step of GPT-2: forward, backward and AdamW.
 
 use super::rows::{Work, Workload};
-use crate::Outcome;
-use crate::inputs::Inputs;
-use gradloom::models::{Model, Tokens};
-use gradloom::nn::loss::cross_entropy;
-use gradloom::optim::Optimiser;
-use gradloom::{DType::I32, Tensor, trace};
+use crate::models::{Model, Tokens};
+use crate::nn::loss::cross_entropy;
+use crate::optim::Optimiser;
+use crate::suite::Outcome;
+use crate::suite::inputs::Inputs;
+use crate::{DType::I32, Tensor, trace};
 
 /// The size is the batch, the length, the layers, the heads and the vocabulary. There is no dropout.
 pub fn workload(size: &[usize]) -> Outcome<Workload> {

@@ -1,0 +1,80 @@
+//! Every kernel family against the reference interpreter.
+
+mod families;
+mod layers;
+mod operands;
+
+use super::{Outcome, named};
+use crate::{Device, Numerics, Program};
+use families::{FAMILIES, Family};
+use indexmap::IndexSet;
+use layers::{LAYERS, Layer};
+use operands::Operands;
+use serde::Serialize;
+
+/// A graph to compile and hold to its bounds.
+#[derive(Clone, Copy)]
+pub enum Trial {
+    Family(&'static Family),
+    Layer(&'static Layer),
+}
+
+/// A trial that kept its bounds.
+#[derive(Serialize)]
+pub struct Passed {
+    /// The links that its kernels ran on.
+    pub links: String,
+    /// The largest error in an output on ordinary operands, as a share of that output's largest value.
+    pub error: f64,
+    /// The most that any element used of its bound.
+    pub share_of_bound: f64,
+}
+
+impl Trial {
+    /// Each family's graphs, and then whole layers, if their names contain `only`.
+    pub fn all(only: &str, numerics: Numerics) -> Outcome<Vec<Trial>> {
+        let layers = LAYERS.iter().filter(|_| layers::apply_to(numerics)).map(Trial::Layer);
+        let all = FAMILIES.iter().map(Trial::Family).chain(layers);
+        let trials = Vec::from_iter(all.filter(|trial| trial.name().contains(only)));
+        if trials.is_empty() { Err(format!("no kernel family's name contains {only:?}").into()) } else { Ok(trials) }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Trial::Family(family) => family.name,
+            Trial::Layer(layer) => layer.name,
+        }
+    }
+
+    pub fn run(self, device: &Device, numerics: Numerics) -> Outcome<Passed> {
+        match self {
+            Trial::Family(family) => on_every_operand(family, device, numerics),
+            Trial::Layer(layer) => layer.check(device, numerics),
+        }
+    }
+}
+
+fn on_every_operand(family: &Family, device: &Device, numerics: Numerics) -> Outcome<Passed> {
+    let graph = family.graph()?;
+    let program = graph.compile(device, numerics)?;
+    let (mut error, mut share_of_bound) = (0f64, 0f64);
+    for operands in Operands::ALL {
+        let check = program.check(named(&operands.inputs(&graph)?))?;
+        if !check.passed() {
+            return Err(format!("on {operands:?} operands\n{check}").into());
+        }
+        share_of_bound = share_of_bound.max(check.share_of_bound());
+        if matches!(operands, Operands::Normal) {
+            error = check.outputs().iter().map(|output| output.absolute / output.magnitude).fold(0.0, f64::max);
+        }
+    }
+    Ok(Passed::new(&program, error, share_of_bound))
+}
+
+impl Passed {
+    fn new(program: &Program, error: f64, share_of_bound: f64) -> Passed {
+        let plan = program.plan();
+        let links: IndexSet<&str> = plan.kernels().iter().map(|kernel| kernel.link()).collect();
+        Passed { links: Vec::from_iter(links).join(", "), error, share_of_bound }
+    }
+}

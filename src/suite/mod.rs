@@ -1,0 +1,12 @@
+//! For Gradloom's own command line and web page: the benchmarks, and the checks of every kernel family.
+
+mod bench;
+mod check;
+mod inputs;
+
+pub use bench::{ROWS, Row, Timing};
+pub use check::{Passed, Trial};
+pub use inputs::{Inputs, named, seeded};
+
+/// A result whose error is shown to the user as it is.
+pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
