@@ -62,6 +62,9 @@ fn product<'b>(a: Expr<'b>, b: Expr<'b>, transposed: bool) -> Expr<'b> {
 }
 
 impl Attention {
+    /// With at most this many queries, attention is a step of decoding: its time is that of reading the keys and values.
+    pub const FEW_QUERIES: usize = 4;
+
     /// How many operands attention itself has.
     pub fn arity(&self) -> usize {
         3 + usize::from(self.bias) + usize::from(self.mask)

@@ -4,7 +4,8 @@
 
 use crate::infer::{along, require};
 use crate::{
-    Attention, AttentionPart, Compare, Contraction, DType, Error, Expr, Graph, Op, Reduction, Scalar, Type, Unary,
+    Attention, AttentionPart, Compare, Contraction, DType, Delta, Error, Expr, Graph, Int4, Op, Reduction, Scalar,
+    Type, Unary,
 };
 use std::f64::consts::FRAC_1_SQRT_2;
 
@@ -32,6 +33,10 @@ pub enum Composite {
     Attention(Attention),
     /// See [`AttentionPart`].
     AttentionPart(Attention, AttentionPart),
+    /// See [`Int4`].
+    Int4(Int4),
+    /// See [`Delta`].
+    Delta(Delta),
 }
 
 impl Composite {
@@ -48,6 +53,9 @@ impl Composite {
             Composite::Dense(..) => "dense",
             Composite::Attention(_) => "attention",
             Composite::AttentionPart(_, part) => part.name(),
+            Composite::Int4(_) => "linear_int4",
+            Composite::Delta(Delta::Outputs) => "delta_rule",
+            Composite::Delta(Delta::State) => "delta_rule_state",
         }
     }
 
@@ -104,6 +112,8 @@ impl Composite {
             }
             Composite::Attention(attention) => return attention.decompose(None, args),
             Composite::AttentionPart(attention, part) => return attention.decompose(Some(*part), args),
+            Composite::Int4(int4) => int4.decompose(args),
+            Composite::Delta(part) => part.decompose(args),
         };
         result.cast(dtype)
     }
@@ -129,6 +139,10 @@ impl Composite {
             }
             (Composite::Attention(attention), _) => attention.infer(None, operands),
             (Composite::AttentionPart(attention, part), _) => attention.infer(Some(*part), operands),
+            (Composite::Int4(int4), &[words, scales, zeros]) => int4.infer([x, words, scales, zeros]),
+            (Composite::Delta(part), &[key, value, decay, strength, state]) => {
+                part.infer([x, key, value, decay, strength, state])
+            }
             _ => Err(format!("it does not take {} operands", operands.len())),
         }
     }

@@ -19,8 +19,15 @@ pub enum Formula {
     Reduce,
     /// A dot.
     Matmul,
+    /// Dots of vectors with matrices, after any work on one row that is as long as the vectors.
+    Vector {
+        /// The length of the vectors.
+        depth: usize,
+    },
     /// Attention.
     Attention,
+    /// The delta rule.
+    Recurrence,
     /// A scatter.
     Scatter,
     /// Running sums.
@@ -41,15 +48,33 @@ impl Formula {
                     along(&[node.ty.rank() - 1])
                 }
                 Composite::Gelu | Composite::GeluTanh => Formula::Map,
-                Composite::Dense(..) => Formula::Matmul,
+                Composite::Dense(..) | Composite::Int4(_) => Formula::multiplying(graph, node),
+                Composite::Delta(_) => Formula::Recurrence,
                 Composite::Attention(_) | Composite::AttentionPart(..) => Formula::Attention,
             },
-            Op::Dot(_) => Formula::Matmul,
+            Op::Dot(_) => Formula::multiplying(graph, node),
             Op::Scatter(..) => Formula::Scatter,
             Op::CumSum(_) => Formula::CumSum,
             Op::ArgSort { .. } => Formula::Sort,
             _ => Formula::Map,
         }
+    }
+
+    /// A vector must be long enough to share out among threads, and short enough for one group of them to add up.
+    fn multiplying(graph: &Graph, node: &Node) -> Formula {
+        match node.op.product(&graph.operand_types(node)) {
+            Some([1, 1, columns, depth @ 16..=0x1_0000] | [1, columns, 1, depth @ 16..=0x1_0000])
+                if columns >= 4 && node.ty.dtype.is_float() =>
+            {
+                Formula::Vector { depth }
+            }
+            _ => Formula::Matmul,
+        }
+    }
+
+    /// Whether it sums products.
+    pub fn is_product(self) -> bool {
+        matches!(self, Formula::Matmul | Formula::Vector { .. })
     }
 
     /// A row is the work of one group of threads, so rows must be short, or many enough to fill a device.
@@ -82,9 +107,10 @@ impl Graph {
         })
     }
 
-    /// The first node of a fused region that is more than a map.
+    /// The first node of a fused region that is more than a map, unless it only prepares a dot's vector.
     pub fn anchor(&self) -> Option<(crate::Id, &Node)> {
-        self.iter().find(|(_, node)| Formula::of(self, node) != Formula::Map)
+        let first = |suits: fn(Formula) -> bool| self.iter().find(|(_, node)| suits(Formula::of(self, node)));
+        first(Formula::is_product).or_else(|| first(|formula| formula != Formula::Map))
     }
 }
 
@@ -95,6 +121,8 @@ impl fmt::Display for Formula {
             Formula::Rows { .. } => "rows",
             Formula::Reduce => "reduce",
             Formula::Matmul => "matmul",
+            Formula::Vector { .. } => "vector",
+            Formula::Recurrence => "recurrence",
             Formula::Attention => "attention",
             Formula::Scatter => "scatter",
             Formula::CumSum => "cumsum",

@@ -1,6 +1,6 @@
 //! The ops. Their doc comments, with the interpreter, are the IR's specification.
 
-use crate::{Array, Axes, Composite, Contraction, Elementwise, Graph, Reduction, Scalar, Shape, Type};
+use crate::{Array, Axes, Composite, Contraction, Elementwise, Graph, Int4, Reduction, Scalar, Shape, Type};
 use smallvec::SmallVec;
 use std::sync::Arc;
 
@@ -201,12 +201,28 @@ impl Op {
         matches!(self, Reshape(_) | Transpose(_) | Broadcast(_) | Slice(_) | Reverse(_) | Pad(..) | Unfold(_))
     }
 
+    /// The batch, rows, columns and depth, if the op is a matrix product.
+    pub fn product(&self, operands: &[&Type]) -> Option<[usize; 4]> {
+        match self {
+            Op::Dot(dot) | Op::Composite(Composite::Dense(dot, _)) => Some(dot.sizes(operands[0], operands[1])),
+            Op::Composite(Composite::Int4(int4)) => {
+                let (x, words) = (operands[0], operands[1]);
+                let weights = words.with_length(0, words.shape[0] * Int4::PER_WORD);
+                Some(int4.contraction(x.rank()).sizes(x, &weights))
+            }
+            _ => None,
+        }
+    }
+
     /// The arithmetic operations that the op needs, roughly.
     pub fn flops(&self, operands: &[&Type], result: &Type) -> f64 {
         let largest = operands.iter().map(|ty| ty.elements()).chain([result.elements()]).max().unwrap_or(0) as f64;
+        if let Some(sizes) = self.product(operands) {
+            return 2.0 * sizes.iter().map(|&size| size as f64).product::<f64>();
+        }
         match self {
-            Op::Dot(dot) | Op::Composite(Composite::Dense(dot, _)) => {
-                2.0 * dot.sizes(operands[0], operands[1]).iter().map(|&size| size as f64).product::<f64>()
+            Op::Composite(Composite::Delta(_)) => {
+                4.0 * operands[0].elements() as f64 * result.shape[result.rank() - 1] as f64
             }
             Op::Composite(Composite::Attention(attention) | Composite::AttentionPart(attention, _)) => {
                 let [queries, keys] = [0, 1].map(|operand| operands[operand].shape[result.rank() - 2] as f64);

@@ -39,7 +39,7 @@ pub(crate) const LINKS: &[Link] = links! {
     "gpu f16 matrices"       Matmul      => Gpu(Family::RoundedMatrices),      1.1e-3;
     "gpu matrices"           Matmul      => Gpu(Family::Matrices),             8e-6;
     "gpu tiles"              Matmul      => Gpu(Family::Tiles),                8e-6;
-    "gpu matvec"             Matmul      => Gpu(Family::Matvec),               GPU_ERROR;
+    "gpu matvec"             Matmul | Vector { .. } => Gpu(Family::Matvec),               GPU_ERROR;
     "gpu flash f16 matrices" Attention   => Gpu(Family::RoundedFlashMatrices), 1.1e-3;
     "gpu flash matrices"     Attention   => Gpu(Family::FlashMatrices),        FLASH_ERROR;
     "gpu flash"              Attention   => Gpu(Family::Flash),                FLASH_ERROR;
@@ -49,8 +49,8 @@ pub(crate) const LINKS: &[Link] = links! {
     "gpu scatter"            Scatter     => Gpu(Family::Scatter),              GPU_ERROR;
     "gpu cumsum"             CumSum      => Gpu(Family::CumSum),               GPU_ERROR;
     "gpu sort"               Sort        => Gpu(Family::Sort),                 GPU_ERROR;
-    "cpu simd"  Matmul | Attention | Map | Rows { .. } | Reduce => Cpu { is_exact: false }, cpu::ERROR;
-    "cpu exact" Matmul | Attention | Map | Rows { .. } | Reduce => Cpu { is_exact: true },  0.0;
+    "cpu simd"  Matmul | Vector { .. } | Attention | Map | Rows { .. } | Reduce => Cpu { is_exact: false }, cpu::ERROR;
+    "cpu exact" Matmul | Vector { .. } | Attention | Map | Rows { .. } | Reduce => Cpu { is_exact: true },  0.0;
     "reference" _                                               => Reference,               0.0;
 };
 

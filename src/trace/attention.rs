@@ -1,7 +1,7 @@
-//! Scaled dot-product attention.
+//! Attention: scaled dot products, and the delta rule.
 
 use super::Value;
-use gradloom_ir::{self as ir, Composite, Op, Scalar};
+use gradloom_ir::{self as ir, Composite, Delta, Op, Scalar};
 
 /// The options of [`Value::attention`]. By default every query sees every key.
 #[derive(Clone, Copy, Debug, Default)]
@@ -80,5 +80,32 @@ impl<'t> Value<'t> {
             };
             Ok(self.tracer.builder.add(Op::Composite(Composite::Attention(attention)), &args))
         })
+    }
+
+    /// The gated delta rule of these `[.., steps, width]` queries: the output of each step, and the last state.
+    ///
+    /// `key` has this shape, `value` is `[.., steps, features]` and `state` is `[.., width, features]`. `decay` and
+    /// `strength` are `[.., steps]`. A step with decay one and strength zero leaves the state as it is. Each computes:
+    ///
+    /// ```text
+    /// state = state * decay
+    /// state = state + outer(key, (value - key . state) * strength)
+    /// output = query . state
+    /// ```
+    #[track_caller]
+    pub fn delta_rule(
+        self,
+        key: Value<'t>,
+        value: Value<'t>,
+        decay: Value<'t>,
+        strength: Value<'t>,
+        state: Value<'t>,
+    ) -> (Value<'t>, Value<'t>) {
+        let operands = [self, key, value, decay, strength, state];
+        let [decay, strength] = [decay, strength].map(|gate| gate.unsqueeze(-1));
+        let args = [self, key, value, decay, strength, state].map(Value::expr);
+        let add = |part| self.tracer.builder.add(Op::Composite(Composite::Delta(part)), &args);
+        let outputs = self.tracer.op("delta_rule", &operands, || Ok(add(Delta::Outputs)));
+        (outputs, self.tracer.op("delta_rule", &operands, || Ok(add(Delta::State))))
     }
 }

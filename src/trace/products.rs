@@ -1,7 +1,7 @@
 //! Sums of products.
 
 use super::{Operand, Tracer, Value};
-use gradloom_ir::Contraction;
+use gradloom_ir::{Composite, Contraction, Int4, Op};
 
 /// The labels of an einsum's `...` are below this, and those of its letters are not.
 const LETTERS: usize = 'A' as usize;
@@ -41,6 +41,23 @@ impl<'t> Value<'t> {
             let lhs = (0..last).chain([last + 1]).collect();
             Ok(self.expr().dot(Contraction { lhs, rhs: [last, last + 1][..].into(), rank: last + 1 }, weight.expr()))
         })
+    }
+
+    /// `[.., inputs]` times `[inputs, outputs]` weights of four bits, each `(nibble - zero) * scale`, which stay packed.
+    ///
+    /// `words` is i32 `[inputs / 8, outputs]`, with the first input in the lowest bits, as GPTQ stores them. `scales`
+    /// is of any float and `zeros` is u8, and both are `[groups, outputs]`: a row for every `group` inputs.
+    #[track_caller]
+    pub fn linear_int4(
+        self,
+        words: impl Operand<'t>,
+        scales: impl Operand<'t>,
+        zeros: impl Operand<'t>,
+        group: usize,
+    ) -> Value<'t> {
+        let operands = [self, words.traced(self.tracer, None), self.beside(scales), zeros.traced(self.tracer, None)];
+        let op = Op::Composite(Composite::Int4(Int4 { group, transposed: false }));
+        self.tracer.op("linear_int4", &operands, || Ok(self.tracer.builder.add(op, &operands.map(Value::expr))))
     }
 }
 

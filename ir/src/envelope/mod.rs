@@ -127,6 +127,8 @@ fn composite(op: &Composite, args: &[Enclosure], precision: Precision) -> Result
         Composite::Gelu
         | Composite::GeluTanh
         | Composite::Dense(..)
+        | Composite::Int4(_)
+        | Composite::Delta(_)
         | Composite::Attention(_)
         | Composite::AttentionPart(..) => {
             return Ok(enclose(&definition, args, precision)?.remove(0));

@@ -3,8 +3,8 @@
 use super::fields::{Fields, list};
 use crate::infer::require;
 use crate::{
-    Array, Attention, AttentionPart, Axes, Composite, Contraction, DType, Edge, Elementwise, Mode, Op, Reduction,
-    Scalar, Span, Window,
+    Array, Attention, AttentionPart, Axes, Composite, Contraction, DType, Delta, Edge, Elementwise, Int4, Mode, Op,
+    Reduction, Scalar, Span, Window,
 };
 
 /// `stored` gives the value of a constant that lists none.
@@ -74,6 +74,11 @@ pub(super) fn read(f: &mut Fields<'_>, stored: impl FnOnce() -> Result<Array, St
             let activation = f.has("activation").then(|| f.with("activation", plain)).transpose()?;
             Op::Composite(Composite::Dense(f.with("axes", contraction)?, activation.map(Box::new)))
         }
+        "linear_int4" => {
+            Op::Composite(Composite::Int4(Int4 { group: f.get("group")?, transposed: f.get("transposed")? }))
+        }
+        "delta_rule" => Op::Composite(Composite::Delta(Delta::Outputs)),
+        "delta_rule_state" => Op::Composite(Composite::Delta(Delta::State)),
         name if name.starts_with("attention") => {
             let (scale, causal) = (Scalar::real(f.get("scale")?), f.optional("causal")?);
             let attention = Attention { scale, causal, bias: f.get("bias")?, mask: f.get("mask")? };

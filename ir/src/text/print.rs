@@ -88,7 +88,8 @@ fn composite_attributes(f: &mut Formatter<'_>, composite: &Composite) -> fmt::Re
     match composite {
         Composite::Softmax(axis) | Composite::LogSoftmax(axis) => write!(f, " axis={axis}"),
         Composite::LayerNorm(epsilon) | Composite::RmsNorm(epsilon) => write!(f, " epsilon={epsilon}"),
-        Composite::Gelu | Composite::GeluTanh | Composite::CrossEntropy => Ok(()),
+        Composite::Gelu | Composite::GeluTanh | Composite::CrossEntropy | Composite::Delta(_) => Ok(()),
+        Composite::Int4(int4) => write!(f, " group={} transposed={}", int4.group, int4.transposed),
         Composite::Dense(contraction, activation) => {
             write!(f, " axes={contraction}")?;
             activation.iter().try_for_each(|op| write!(f, " activation={}", op.name()))

@@ -3,7 +3,7 @@
 use super::Seeds;
 use super::path::{self, ALWAYS};
 use gradloom_ir::{
-    AttentionPart, Binary, Compare, Composite, Contraction, Edge, Elementwise, Expr, Op, Reduction, Scalar, Span,
+    AttentionPart, Binary, Compare, Composite, Contraction, Edge, Elementwise, Expr, Int4, Op, Reduction, Scalar, Span,
     Unary, inverse,
 };
 
@@ -60,6 +60,10 @@ fn rule<'b>(y: Expr<'b>, c: Expr<'b>, linear: &[bool]) -> Vec<Option<Expr<'b>>> 
         (Op::Dot(dot), [true, false]) => all(&[c.dot(Contraction::new(&dot.result(), &dot.rhs, &dot.lhs), args[1])]),
         (Op::Dot(dot), [false, true]) => {
             vec![None, Some(x.dot(Contraction::new(&dot.lhs, &dot.result(), &dot.rhs), c))]
+        }
+        (&Op::Composite(Composite::Int4(int4)), [true, false, false, false]) => {
+            let back = Composite::Int4(Int4 { transposed: !int4.transposed, ..int4 });
+            all(&[y.builder.add(Op::Composite(back), &[&[c], &args[1..]].concat())])
         }
 
         (&Op::Gather(axis), [true, false]) => all(&[x.like(0.0).scatter(axis, Some(Reduction::Sum), args[1], c)]),

@@ -51,7 +51,16 @@ fn rule<'b>(size: usize, y: Expr<'b>, batches: &[Option<Expr<'b>>]) -> Option<Ex
                 let sum = given(0).dot(sum, given(1)) + spread(2);
                 activation.map_or(sum, |op| sum.apply(*op))
             }
-            Composite::LayerNorm(_)
+            Composite::Int4(_) if batches[1..].iter().all(Option::is_none) => {
+                y.builder.add(Op::Composite(op), &Vec::from_iter((0..args.len()).map(given)))
+            }
+            Composite::Int4(_) => {
+                let singles = Vec::from_iter(args.iter().map(|arg| placeholder(y.builder, arg.ty())));
+                let seeds = Vec::from_iter((0..args.len()).map(|operand| (singles[operand], spread(operand))));
+                vmap(size, &seeds, &[op.decompose(&singles)])[0]?
+            }
+            Composite::Delta(_)
+            | Composite::LayerNorm(_)
             | Composite::RmsNorm(_)
             | Composite::Gelu
             | Composite::GeluTanh

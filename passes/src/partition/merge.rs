@@ -76,13 +76,15 @@ impl Draft {
 
     /// The region with `group` in it, if one loop nest can compute both.
     fn joined(&self, graph: &Graph, group: &Group, readers: usize, is_producer: bool) -> Option<Draft> {
-        use Formula::{Attention, CumSum, Map, Matmul, Reduce, Rows};
+        use Formula::{Attention, CumSum, Map, Matmul, Reduce, Rows, Vector};
         let root = &graph[group.root];
         let elements = root.ty.elements();
         let formula = match (self.formula?, group.formula) {
             _ if self.class != group.class || root.op == Op::Barrier => return None,
             (Map, Map) if elements == self.elements => Map,
-            (anchor @ (Matmul | Reduce | Attention | CumSum), Map) if is_producer && elements == self.elements => {
+            (anchor @ (Matmul | Vector { .. } | Reduce | Attention | CumSum), Map)
+                if is_producer && elements == self.elements =>
+            {
                 anchor
             }
             (own @ Rows { rows, columns }, Map) if elements == rows || elements == rows * columns => own,

@@ -68,7 +68,7 @@ fn extract(graph: &Graph, draft: merge::Draft, probabilities: &[bool]) -> Region
     };
     let output =
         |(position, id): (usize, &Id)| Output { port: Port::Result(position.to_string().into()), value: local(id) };
-    let is_product = |id: &&Id| Formula::of(graph, &graph[**id]) == Formula::Matmul;
+    let is_product = |id: &&Id| Formula::of(graph, &graph[**id]).is_product();
     let mut operands = order.iter().skip(inputs.len()).filter(is_product).flat_map(|&id| graph[id].args.iter().take(2));
     let has_outliers = operands.any(|operand| probabilities[operand.index()]);
     let graph = Graph {

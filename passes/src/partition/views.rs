@@ -65,12 +65,14 @@ impl<'g> Views<'g> {
     }
 
     fn step(&mut self, node: &'g Node, operand: usize, frame: Frame) -> Frame {
-        use gradloom_ir::Composite::{Attention, AttentionPart, CrossEntropy, Dense};
+        use gradloom_ir::Composite::{Attention, AttentionPart, CrossEntropy, Delta, Dense, Int4};
         let from = &self.graph[node.args[operand]].ty;
         let (aligned, repeats) = match &node.op {
             Op::Composite(CrossEntropy) if operand == 1 => (true, true),
             Op::Composite(Dense(..)) if operand == 2 => (false, false),
-            Op::Dot(_) | Op::Composite(Dense(..) | Attention(_) | AttentionPart(..)) => (false, true),
+            Op::Dot(_) | Op::Composite(Dense(..) | Int4(_) | Delta(_) | Attention(_) | AttentionPart(..)) => {
+                (false, true)
+            }
             Op::Map(_) | Op::Reshape(_) | Op::Reduce(..) | Op::Composite(_) | Op::Barrier => return frame,
             Op::Broadcast(shape) => {
                 let mut tail = from.shape.iter().zip(shape).skip_while(|(from, to)| from == to);

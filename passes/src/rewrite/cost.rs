@@ -17,7 +17,9 @@ const EPILOGUE: i128 = 4;
 /// The cost of a form alone, without its operands.
 pub(super) fn cost(forms: &Forms, form: Id) -> i128 {
     let (term, ty) = (forms.term(form), &forms.facts(form).ty);
-    let is_dot = |&form: &Id| matches!(forms.term(form).op, Op::Dot(_) | Op::Composite(Composite::Dense(..)));
+    let is_dot = |&form: &Id| {
+        matches!(forms.term(form).op, Op::Dot(_) | Op::Composite(Composite::Dense(..) | Composite::Int4(_)))
+    };
     match &term.op {
         op if op.is_view() || term.args.is_empty() => INDEXING,
         Op::Map(_) | Op::Composite(Composite::Gelu | Composite::GeluTanh)

@@ -23,7 +23,7 @@ mod vector;
 pub use memory::Scratch;
 pub use simd::Simd;
 
-use gradloom_ir::{Formula, Graph, Op};
+use gradloom_ir::{Graph, Op};
 use memory::{Buffer, View};
 use stage::Stages;
 
@@ -64,7 +64,7 @@ impl Routine {
         let stages = lower::lower(region, views.collect(), Setting { simd, is_exact });
         let outputs = region.outputs.iter().map(|output| &region[output.value].ty);
         let sizes: Vec<usize> = inputs().chain(outputs).map(|ty| ty.bytes()).collect();
-        let speeds = if region.formula() == Formula::Matmul { PRODUCT_SPEEDS } else { [1.0; 2] };
+        let speeds = if region.formula().is_product() { PRODUCT_SPEEDS } else { [1.0; 2] };
         let is_serial = region.total_flops() / speeds[0] + sizes.iter().sum::<usize>() as f64 / speeds[1] < SHARED_WORK;
         Ok(Routine { stages, sizes, is_serial })
     }

@@ -12,6 +12,7 @@ use std::ops::Range;
 const ANY: Range<f64> = -2.0..2.0;
 const ZERO: Range<f64> = 0.0..0.0;
 const UNIT: Range<f64> = -0.9..0.9;
+const SMALL: Range<f64> = -0.1..0.1;
 const POSITIVE: Range<f64> = 0.3..2.5;
 const ABOVE_ONE: Range<f64> = 1.3..3.0;
 
@@ -211,6 +212,18 @@ table! {
             dq + dk * dv
         };
         attention_tangent(q [3, 2], k [3, 2]) = gradloom::jvp(q.attention(k, k, Attention::new()), [q, k], [k, q]);
+    }
+    Composite(C::Int4(_)) => {
+        linear_int4(x [2, 16] UNIT, scales [3, 2] SMALL) = {
+            let words = tensor(&[0x7654_3210, -0x0123_4568, 0x1f2e_3d4c, 0x0a0b_0c0d], &[2, 2]);
+            x.linear_int4(&words, scales, &tensor(&[8u8, 0, 16, 7, 3, 9], &[3, 2]), 6)
+        };
+    }
+    Composite(C::Delta(_)) => {
+        delta_rule(key [3, 2] UNIT, value [3, 2], gates [3] UNIT, state [2, 2]) = {
+            let (outputs, state) = key.flip(0).delta_rule(key, value, gates, gates.flip(0), state);
+            t.concat(&[outputs, state], 0)
+        };
     }
 
     Barrier => { barrier(x [6]) = written("barrier %0", &[x]); }

@@ -41,10 +41,15 @@ pub(super) fn rule<'b>(op: &Composite, y: Expr<'b>, tangents: Tangents<'_, 'b>) 
             let operands: Vec<Expr<'b>> = args.iter().copied().chain([y]).chain(tangents).collect();
             y.builder.add(Op::Composite(Composite::AttentionPart(attention.clone(), AttentionPart::Tangent)), &operands)
         }
+        Composite::Int4(_) if tangents[1..].iter().all(Option::is_none) => {
+            y.builder.add(y.op(), &[&[tangents[0]?], &args[1..]].concat())
+        }
         // Differentiating a new decomposition recomputes attention's weights, instead of storing them for every layer.
         Composite::Gelu
         | Composite::GeluTanh
         | Composite::Dense(..)
+        | Composite::Int4(_)
+        | Composite::Delta(_)
         | Composite::Attention(_)
         | Composite::AttentionPart(..) => {
             let own = |(&x, tangent): (&Expr<'b>, &Option<_>)| if tangent.is_some() { alias(x) } else { x };
