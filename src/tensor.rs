@@ -4,6 +4,7 @@ use crate::backend::gpu::{Gpu, Resident};
 use crate::{DType, Error, Result};
 use gradloom_ir::{Array, Scalar, Type};
 use half::{bf16, f16};
+use rayon::prelude::*;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
@@ -34,12 +35,16 @@ elements!(f32: F32, f16: F16, bf16: BF16, f64: F64, i32: I32, i64: I64, u32: U32
 #[derive(Clone)]
 pub struct Tensor(Arc<Copies>);
 
-/// A value in one or both places.
+/// A value in one or more places.
 struct Copies {
     ty: Type,
     host: OnceLock<Array>,
     device: Option<Resident>,
+    source: Option<Source>,
 }
+
+/// Makes a tensor's elements, the same each time: from a file, say, or from a seed.
+type Source = Arc<dyn Fn() -> Result<Array> + Send + Sync>;
 
 impl Tensor {
     /// A tensor of `shape` with a copy of `values`.
@@ -99,15 +104,29 @@ impl Tensor {
 
     /// The tensor in another dtype, converted on the host as the `cast` op does.
     pub fn cast(&self, dtype: DType) -> Result<Tensor> {
-        if dtype == self.dtype() { Ok(self.clone()) } else { Ok(Tensor::host(self.array()?.cast(dtype))) }
+        match self.0.source.clone() {
+            _ if dtype == self.dtype() => Ok(self.clone()),
+            Some(source) => Tensor::deferred(dtype, self.shape(), move || Ok(cast(&source()?, dtype))),
+            None => Ok(Tensor::host(cast(&self.array()?, dtype))),
+        }
+    }
+
+    /// A tensor that takes no memory until it is used. One that only a GPU uses takes none on the host.
+    pub(crate) fn deferred(
+        dtype: DType,
+        shape: &[usize],
+        source: impl Fn() -> Result<Array> + Send + Sync + 'static,
+    ) -> Result<Tensor> {
+        let (ty, source) = (checked(dtype, shape)?, Some(Arc::new(source) as Source));
+        Ok(Tensor(Arc::new(Copies { ty, host: OnceLock::new(), device: None, source })))
     }
 
     pub(crate) fn host(array: Array) -> Tensor {
-        Tensor(Arc::new(Copies { ty: array.ty().clone(), host: array.into(), device: None }))
+        Tensor(Arc::new(Copies { ty: array.ty().clone(), host: array.into(), device: None, source: None }))
     }
 
     pub(crate) fn resident(ty: Type, resident: Resident) -> Tensor {
-        Tensor(Arc::new(Copies { ty, host: OnceLock::new(), device: Some(resident) }))
+        Tensor(Arc::new(Copies { ty, host: OnceLock::new(), device: Some(resident), source: None }))
     }
 
     pub(crate) fn ty(&self) -> &Type {
@@ -120,10 +139,20 @@ impl Tensor {
         Ok(self.on_host().expect("it was downloaded").clone())
     }
 
+    /// The same, but what a source makes is not kept.
+    pub(crate) fn passing_array(&self) -> Result<Array> {
+        self.0.source.as_ref().filter(|_| self.on_host().is_none()).map_or_else(|| self.array(), |source| source())
+    }
+
     /// Gives each tensor a copy on the host, in one wait for each GPU.
     pub(crate) fn download<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<()> {
-        let absent = tensors.into_iter().filter(|tensor| tensor.on_host().is_none());
-        let absent = Vec::from_iter(absent.filter_map(|tensor| Some((tensor, tensor.0.device.as_ref()?))));
+        let mut absent = Vec::new();
+        for tensor in tensors.into_iter().filter(|tensor| tensor.on_host().is_none()) {
+            match &tensor.0.source {
+                Some(source) => drop(tensor.0.host.set(source()?)),
+                None => absent.extend(tensor.0.device.as_ref().map(|memory| (tensor, memory))),
+            }
+        }
         for together in absent.chunk_by(|a, b| Arc::ptr_eq(&a.1.gpu, &b.1.gpu)) {
             let parts = Vec::from_iter(together.iter().map(|(tensor, memory)| (tensor.ty(), &memory.pages[..])));
             for ((tensor, _), array) in together.iter().zip(together[0].1.gpu.download(&parts)?) {
@@ -148,20 +177,39 @@ impl Tensor {
         if self.memory(gpu).is_some() {
             return Ok(self.clone());
         }
-        let array = self.array()?;
-        let device = Some(Resident::upload(gpu, &array)?);
-        Ok(Tensor(Arc::new(Copies { ty: self.ty().clone(), host: array.into(), device })))
+        Ok(self.with(Some(Resident::upload(gpu, &self.passing_array()?)?)))
+    }
+
+    /// The same value with no memory on a GPU, unless that is its only copy.
+    pub(crate) fn off_device(&self) -> Option<Tensor> {
+        (self.on_host().is_some() || self.0.source.is_some()).then(|| self.with(None))
+    }
+
+    fn with(&self, device: Option<Resident>) -> Tensor {
+        let Copies { ty, host, source, .. } = &*self.0;
+        Tensor(Arc::new(Copies { ty: ty.clone(), host: host.clone(), device, source: source.clone() }))
     }
 
     /// Makes sure that no other handle sees its memory on a GPU, which may then be overwritten.
     pub(crate) fn unshare(&mut self) -> Result<()> {
         let Some(resident) = &self.0.device else { return Ok(()) };
         if Arc::strong_count(&self.0) > 1 || resident.pages.iter().any(|page| Arc::strong_count(page) > 1) {
-            let device = Some(resident.unshared()?);
-            self.0 = Arc::new(Copies { ty: self.ty().clone(), host: self.0.host.clone(), device });
+            *self = self.with(Some(resident.unshared()?));
         }
         Ok(())
     }
+}
+
+/// In parallel, since a model's table of tokens can have half a billion elements.
+fn cast(array: &Array, dtype: DType) -> Array {
+    const CHUNK: usize = 1 << 16;
+    Array::build(array.ty().with_dtype(dtype), |bytes: &mut [u8]| {
+        bytes.par_chunks_mut(CHUNK * dtype.size()).enumerate().for_each(|(number, chunk)| {
+            let count = chunk.len() / dtype.size();
+            let scalars = (0..count).map(|at| array.get(number * CHUNK + at).cast(dtype));
+            chunk.copy_from_slice(Array::from_scalars(Type::new(dtype, &[count]), scalars).view());
+        });
+    })
 }
 
 fn checked(dtype: DType, shape: &[usize]) -> Result<Type> {
@@ -174,6 +222,7 @@ impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.on_host() {
             Some(array) => array.fmt(f),
+            None if self.0.device.is_none() => write!(f, "{}, not yet read", self.ty()),
             None => write!(f, "{} on the GPU", self.ty()),
         }
     }

@@ -109,7 +109,7 @@ impl Edition {
         for ((lock, old), state) in locks.iter_mut().zip(values).zip(self.leaves.parameters.values()) {
             if let Some(lock) = lock.as_mut().filter(|_| state.is_overwritten) {
                 let lost = || Error::Lost(format!("its only copy is gone, as a run failed while updating it: {cause}"));
-                **lock = old.on_host().cloned().map(Tensor::host).ok_or_else(|| state.parameter.blame(lost()));
+                **lock = old.off_device().ok_or_else(|| state.parameter.blame(lost()));
                 first_loss = first_loss.or(lock.as_ref().err().cloned());
             }
         }

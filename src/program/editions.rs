@@ -106,8 +106,8 @@ fn retreat(graph: &Graph, device: &Device, cause: &str) -> Result<String> {
     }
     tracing::warn!("the GPU's work goes down the chain: {cause}");
     for mut value in graph.parameters().map(|parameter| parameter.lock()) {
-        if let Some(array) = value.as_ref().ok().and_then(Tensor::on_host) {
-            *value = Ok(Tensor::host(array.clone()));
+        if let Some(tensor) = value.as_ref().ok().and_then(Tensor::off_device) {
+            *value = Ok(tensor);
         }
     }
     Ok(cause.into())
