@@ -5,6 +5,7 @@ mod commands;
 mod compiler;
 mod cpu;
 mod language;
+mod models;
 mod rewriting;
 mod stablehlo;
 mod training;

@@ -3,11 +3,12 @@
 use super::Staged;
 use crate::{DType, Error, Result, Tensor};
 use memmap2::Mmap;
-use safetensors::tensor::{Metadata, TensorView};
+use safetensors::tensor::{Metadata, TensorInfo, TensorView};
 use safetensors::{Dtype, SafeTensors};
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 const DTYPES: [(DType, Dtype); 10] = [
     (DType::F32, Dtype::F32),
@@ -100,12 +101,26 @@ impl TensorFile {
     }
 
     pub fn get(&self, name: &str) -> Result<Tensor> {
-        let fail = |cause: &str| Error::file(&self.path, format!("tensor {name:?} {cause}"));
-        let info = self.metadata.info(name).ok_or_else(|| fail("is missing"))?;
-        let known = DTYPES.iter().find(|(_, stored)| *stored == info.dtype);
-        let &(dtype, _) = known.ok_or_else(|| fail(&format!("is {}, which is not a supported dtype", info.dtype)))?;
+        let (dtype, info) = self.info(name)?;
         let data = &self.bytes[self.bytes.len() - self.metadata.data_len()..];
         Tensor::from_bytes(dtype, &info.shape, &data[info.data_offsets.0..info.data_offsets.1])
-            .map_err(|cause| fail(&format!("is invalid: {cause}")))
+            .map_err(|cause| self.fault(name, &format!("is invalid: {cause}")))
+    }
+
+    /// The same, but it is read only when it is used.
+    pub fn deferred(self: &Arc<Self>, name: &str) -> Result<Tensor> {
+        let ((dtype, info), file, own) = (self.info(name)?, self.clone(), name.to_string());
+        Tensor::deferred(dtype, &info.shape, move || file.get(&own)?.array())
+            .map_err(|cause| self.fault(name, &format!("is invalid: {cause}")))
+    }
+
+    fn info(&self, name: &str) -> Result<(DType, &TensorInfo)> {
+        let info = self.metadata.info(name).ok_or_else(|| self.fault(name, "is missing"))?;
+        let unknown = || self.fault(name, &format!("is {}, which is not a supported dtype", info.dtype));
+        Ok((DTYPES.iter().find(|(_, stored)| *stored == info.dtype).ok_or_else(unknown)?.0, info))
+    }
+
+    fn fault(&self, name: &str, cause: &str) -> Error {
+        Error::file(&self.path, format!("tensor {name:?} {cause}"))
     }
 }

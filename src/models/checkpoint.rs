@@ -1,9 +1,10 @@
 //! Checkpoint folders, as `save_pretrained` writes them.
 
 use crate::files::{TensorFile, read_text, stays_inside};
-use crate::{DType, Error, Parameter, Result, Tensor};
+use crate::{DType, Error, Result, Tensor};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value as Json;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -15,78 +16,94 @@ pub(super) const INDEX: &str = "model.safetensors.index.json";
 /// A model's `config.json` and its weights, in one safetensors file or in shards.
 #[derive(Clone, Debug)]
 pub struct Checkpoint {
-    folder: PathBuf,
-    model_type: String,
-    shards: Arc<[TensorFile]>,
+    /// None for one that was made in memory.
+    folder: Option<PathBuf>,
+    shards: Arc<[PathBuf]>,
+    pub(super) config: Arc<Json>,
+    /// A tensor of an unknown dtype is an error only if it is asked for.
+    tensors: Arc<BTreeMap<String, Result<Tensor>>>,
 }
 
 impl Checkpoint {
-    /// Opens the checkpoint in `folder`. Weights are read when they are asked for.
+    /// Opens the checkpoint in `folder`. Its files are mapped, and a weight is read when it is first used.
     pub fn open(folder: impl AsRef<Path>) -> Result<Checkpoint> {
         let folder = folder.as_ref();
-        let Kind { model_type } = read_json(&folder.join(CONFIG))?;
+        let config = read_json(&folder.join(config_name(&folder.join(CONFIG))?))?;
         let names = match (folder.join(WEIGHTS).exists(), folder.join(INDEX).exists()) {
             (true, _) => [WEIGHTS.into()].into(),
             (_, true) => shard_names(&folder.join(INDEX))?,
             _ => return Err(Error::file(folder, format!("it has neither {WEIGHTS} nor {INDEX}"))),
         };
-        let shards = names.iter().map(|name| TensorFile::open(&folder.join(name))).collect::<Result<_>>()?;
-        Ok(Checkpoint { folder: folder.into(), model_type, shards })
+        let (shards, mut tensors) = (Arc::from_iter(names.iter().map(|name| folder.join(name))), BTreeMap::new());
+        for shard in shards.iter() {
+            let file = Arc::new(TensorFile::open(shard)?);
+            tensors.extend(file.names().into_iter().map(|name| (name.clone(), file.deferred(&name))));
+        }
+        Ok(Checkpoint { folder: Some(folder.into()), shards, config: Arc::new(config), tensors: Arc::new(tensors) })
     }
 
-    /// The architecture's name in `config.json`, such as `bert`.
+    /// A checkpoint of tensors that are at hand. `config` is the text of a `config.json`.
+    pub fn new(config: &str, tensors: impl IntoIterator<Item = (String, Tensor)>) -> Result<Checkpoint> {
+        let config = serde_json::from_str(config.trim_start_matches('\u{feff}'));
+        let config = config.map_err(|cause| Error::Input(format!("the config is invalid: {cause}")))?;
+        let tensors = tensors.into_iter().map(|(name, tensor)| (name, Ok(tensor))).collect();
+        Ok(Checkpoint { folder: None, shards: Arc::default(), config: Arc::new(config), tensors: Arc::new(tensors) })
+    }
+
+    /// The same with every float in f32, as training needs.
+    pub fn widened(&self) -> Checkpoint {
+        let widen = |tensor: Tensor| if tensor.dtype().is_float() { tensor.cast(DType::F32) } else { Ok(tensor) };
+        let tensors = self.tensors.iter().map(|(name, tensor)| (name.clone(), tensor.clone().and_then(widen)));
+        Checkpoint { tensors: Arc::new(tensors.collect()), ..self.clone() }
+    }
+
+    /// The architecture's name in `config.json`, such as `bert`. It is empty if there is none.
     pub fn model_type(&self) -> &str {
-        &self.model_type
+        self.config["model_type"].as_str().unwrap_or("")
     }
 
     /// The weight called `name`, in the dtype in which it is stored.
     pub fn tensor(&self, name: &str) -> Result<Tensor> {
-        let shard = self.shards.iter().find(|shard| shard.contains(name));
-        shard.ok_or_else(|| self.fault(format!("tensor {name:?} is missing")))?.get(name)
+        self.tensors.get(name).ok_or_else(|| self.fault(format!("tensor {name:?} is missing")))?.clone()
     }
 
     /// For Gradloom's own commands: the files that it was read from, or would be if they were there.
     #[doc(hidden)]
     pub fn files(&self) -> Vec<PathBuf> {
-        let shards = self.shards.iter().map(|shard| shard.path.clone());
-        shards.chain([CONFIG, WEIGHTS, INDEX].map(|name| self.folder.join(name))).collect()
+        let others = self.folder.iter().flat_map(|folder| [CONFIG, WEIGHTS, INDEX].map(|name| folder.join(name)));
+        self.shards.iter().cloned().chain(others).collect()
     }
 
-    /// The weight called `name` as an f32 parameter, which must have `shape`.
-    pub(crate) fn parameter(&self, name: &str, shape: &[usize]) -> Result<Parameter> {
+    /// The weight called `name`, which must have `shape` and a dtype of the same `kind`. Otherwise, what is wrong.
+    pub(crate) fn fitting(&self, name: &str, kind: DType, shape: &[usize]) -> Result<Tensor, String> {
         // Checkpoints that were converted from TensorFlow have other names for a norm's two parts.
         let old = name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta");
-        let stored = if self.contains(&old) { &old } else { name };
-        let tensor = self.tensor(stored)?;
-        if tensor.shape() != shape || !tensor.dtype().is_float() {
-            let cause = format!("tensor {stored:?} is {}, but the config needs floats of shape {shape:?}", tensor.ty());
-            return Err(self.fault(cause));
-        }
-        Ok(Parameter::new(name, tensor.cast(DType::F32)?))
+        let name = if self.contains(&old) { &old } else { name };
+        let tensor = self.tensors.get(name).ok_or_else(|| format!("tensor {name:?} is missing"))?;
+        let tensor = tensor.clone().map_err(|error| error.to_string())?;
+        let fits = tensor.shape() == shape && (tensor.dtype() == kind || tensor.dtype().is_float() && kind.is_float());
+        let kind = if kind.is_float() { "floats".into() } else { kind.to_string() };
+        let cause = || format!("tensor {name:?} is {}, but the config needs {kind} of shape {shape:?}", tensor.ty());
+        if fits { Ok(tensor.clone()) } else { Err(cause()) }
     }
 
     pub(crate) fn contains(&self, name: &str) -> bool {
-        self.shards.iter().any(|shard| shard.contains(name))
+        self.tensors.contains_key(name)
     }
 
-    /// Whether any weight's name is under `prefix`.
-    pub(super) fn has_part(&self, prefix: &str) -> bool {
-        self.shards.iter().flat_map(TensorFile::names).any(|name| name.starts_with(&format!("{prefix}.")))
+    pub(super) fn names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().map(String::as_str)
     }
 
-    pub(super) fn config<T: DeserializeOwned>(&self) -> Result<T> {
-        read_json(&self.folder.join(CONFIG))
-    }
-
-    pub(super) fn fault(&self, cause: String) -> Error {
-        Error::file(&self.folder, cause)
+    pub(crate) fn fault(&self, cause: String) -> Error {
+        self.folder.as_ref().map_or_else(|| Error::Input(cause.clone()), |folder| Error::file(folder, &cause))
     }
 }
 
-/// The part of a config that every architecture has.
-#[derive(Deserialize)]
-pub(super) struct Kind {
-    pub model_type: String,
+/// The file that describes the transformer. GLiNER's own `config` describes its heads.
+pub(super) fn config_name(config: &Path) -> Result<&'static str> {
+    let is_gliner = read_json::<Json>(config)?["model_type"] == "extractor";
+    Ok(if is_gliner { "encoder_config/config.json" } else { CONFIG })
 }
 
 /// The files that an index names, all of which lie beside it.
@@ -102,6 +119,11 @@ pub(super) fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
     }
 }
 
-fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+pub(super) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     serde_json::from_str(&read_text(path)?).map_err(|cause| Error::file(path, cause))
+}
+
+/// Settings from a config, or a message that names the one that is wrong.
+pub(super) fn settings<T: DeserializeOwned>(config: &Json) -> Result<T, String> {
+    serde_path_to_error::deserialize(config).map_err(|cause| format!("in the config, {cause}"))
 }

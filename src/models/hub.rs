@@ -1,6 +1,6 @@
 //! Files from the Hugging Face hub, kept in the cache that its Python client uses.
 
-use super::checkpoint::{CONFIG, Checkpoint, INDEX, WEIGHTS, shard_names};
+use super::checkpoint::{CONFIG, Checkpoint, INDEX, WEIGHTS, config_name, shard_names};
 use crate::files::{Staged, stays_inside};
 use crate::{Error, Result};
 use std::path::{Path, PathBuf};
@@ -72,7 +72,7 @@ impl Checkpoint {
     /// Opens the checkpoint in a [`Repository`] such as `sentence-transformers/all-MiniLM-L6-v2`.
     pub fn from_hub(id: &str) -> Result<Checkpoint> {
         let repository = Repository::open(id)?;
-        repository.file(CONFIG)?;
+        repository.file(config_name(&repository.file(CONFIG)?)?)?;
         // A cached index saves asking the hub for a single file that is not there.
         let single = (!repository.snapshot.join(INDEX).exists()).then(|| repository.file(WEIGHTS));
         if !matches!(single, Some(Ok(_))) {

@@ -1,21 +1,109 @@
-//! The parts that architectures share.
+//! The parts that architectures share. Each computes in f32, however its weights are stored.
 
-use crate::nn::{Init, Linear, Weights};
-use crate::{Parameter, Result, Value};
+use super::gptq::Packed;
+use super::loader::Loader;
+use crate::DType::F32;
+use crate::nn::{Init, LayerNorm};
+use crate::{Parameter, Result, Tracer, Value};
 use serde::Deserialize;
+use std::ops::Range;
 
 /// The standard deviation of an untrained weight in transformers.
 pub(super) const DEVIATION: f64 = 0.02;
 
-pub(super) fn matrix(weights: &Weights, shape: [usize; 2]) -> Result<Parameter> {
-    weights.parameter("weight", shape, Init::Normal(DEVIATION))
+/// A `[count, width]` table.
+#[derive(Clone, Debug)]
+pub(super) struct Table(Parameter);
+
+impl Table {
+    pub fn new(loader: &Loader<'_>, count: usize, width: usize) -> Result<Table> {
+        loader.matrix([count, width], DEVIATION).map(Table)
+    }
+
+    pub fn rows<'t>(&self, ids: Value<'t>) -> Value<'t> {
+        ids.embedding(&self.0).cast(F32)
+    }
+
+    /// Rows that are known when tracing.
+    pub fn range<'t>(&self, t: &'t Tracer, rows: Range<usize>) -> Value<'t> {
+        t.parameter(&self.0).slice(0, rows).cast(F32)
+    }
 }
 
-pub(super) fn linear(weights: &Weights, inputs: usize, outputs: usize) -> Result<Linear> {
-    Ok(Linear::of(
-        matrix(weights, [outputs, inputs])?,
-        Some(weights.parameter("bias", [outputs], Init::Constant(0.0))?),
-    ))
+/// A linear layer.
+#[derive(Clone, Debug)]
+pub(super) struct Dense {
+    weight: Weight,
+    bias: Option<Parameter>,
+}
+
+#[derive(Clone, Debug)]
+enum Weight {
+    /// `[outputs, inputs]`.
+    Rows(Parameter),
+    /// `[inputs, outputs]`.
+    Columns(Parameter),
+    Packed(Packed),
+}
+
+impl Dense {
+    pub fn new(loader: &Loader<'_>, inputs: usize, outputs: usize, has_bias: bool) -> Result<Dense> {
+        let floats = || loader.matrix([outputs, inputs], DEVIATION).map(Weight::Rows);
+        Dense::packed_or(loader, [inputs, outputs], has_bias, floats)
+    }
+
+    /// GPT-2's, which stores the transpose and has a bias.
+    pub fn transposed(loader: &Loader<'_>, shape: [usize; 2], deviation: f64) -> Result<Dense> {
+        Dense::packed_or(loader, shape, true, || loader.matrix(shape, deviation).map(Weight::Columns))
+    }
+
+    /// A language model's last layer. If it `is_tied` it is the table of `words`, unless it was quantised apart.
+    pub fn head(root: &Loader<'_>, words: &Table, is_tied: bool) -> Result<Dense> {
+        let (head, supply, shape) = (root.at("lm_head"), root.supply, [words.0.shape()[0], words.0.shape()[1]]);
+        let is_asked = supply.checkpoint.is_none() && supply.quantisation.as_ref().is_some_and(|own| own.has_head);
+        if is_asked || head.has("qweight") {
+            return Dense::new(&head, shape[1], shape[0], false);
+        }
+        let weight = if is_tied { words.0.clone() } else { head.matrix(shape, DEVIATION)? };
+        Ok(Dense { weight: Weight::Rows(weight), bias: None })
+    }
+
+    /// Quantisers leave some layers as they were, so it is the checkpoint that says which are packed.
+    fn packed_or(
+        loader: &Loader<'_>,
+        [inputs, outputs]: [usize; 2],
+        has_bias: bool,
+        floats: impl FnOnce() -> Result<Weight>,
+    ) -> Result<Dense> {
+        let weight = match &loader.supply.quantisation {
+            Some(quantisation) if !loader.has("weight") || loader.has("qweight") => {
+                Weight::Packed(Packed::new(loader, quantisation, inputs, outputs)?)
+            }
+            _ => floats()?,
+        };
+        let bias = has_bias.then(|| loader.vector("bias", [outputs], Init::Constant(0.0))).transpose()?;
+        Ok(Dense { weight, bias })
+    }
+
+    pub fn forward<'t>(&self, x: Value<'t>) -> Value<'t> {
+        let widened = |weight| x.tracer().parameter(weight).cast(F32);
+        let y = match &self.weight {
+            Weight::Rows(weight) => x.linear(widened(weight)),
+            Weight::Columns(weight) => x.matmul(widened(weight)),
+            Weight::Packed(weight) => weight.forward(x),
+        };
+        self.bias.as_ref().map_or(y, |bias| y + bias)
+    }
+}
+
+pub(super) fn layer_norm(loader: &Loader<'_>, width: usize, epsilon: f64) -> Result<LayerNorm> {
+    let weight = loader.vector("weight", [width], Init::Constant(1.0))?;
+    Ok(LayerNorm::of(weight, loader.vector("bias", [width], Init::Constant(0.0))?).epsilon(epsilon))
+}
+
+/// The heads of `[batch, heads, length, width]`, side by side again.
+pub(super) fn joined(heads: Value<'_>) -> Value<'_> {
+    heads.transpose(1, 2).flatten(2)
 }
 
 /// An activation, by its names in transformers' configs.

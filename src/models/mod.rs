@@ -1,14 +1,22 @@
-//! Architectures that load from Hugging Face checkpoints.
+//! Architectures that load from Hugging Face checkpoints, and decoding with those that are language models.
 
+mod architecture;
 mod bert;
 mod checkpoint;
+mod deberta;
+mod decoding;
 mod gpt2;
+mod gptq;
 #[cfg(feature = "hub")]
 mod hub;
 mod layers;
+mod llama;
+mod loader;
+mod pass;
 mod tokens;
 
 pub use checkpoint::Checkpoint;
+pub use decoding::{Continuation, Decoder, Generation};
 #[cfg(feature = "hub")]
 pub use hub::Repository;
 pub use tokens::Tokens;
@@ -17,107 +25,47 @@ use crate::files::Staged;
 use crate::nn::Weights;
 use crate::trace::require;
 use crate::{Error, Result, Value};
-use serde::de::DeserializeOwned;
+use architecture::{Network, Outline, Source};
+use pass::Pass;
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-type Maker = fn(Source<'_>) -> Result<Model>;
-
-/// Each `model_type` that is supported.
-const ARCHITECTURES: &[(&str, Maker)] = &[("bert", Model::new::<bert::Bert>), ("gpt2", Model::new::<gpt2::Gpt2>)];
-
-/// A model of any supported architecture, with f32 parameters. Clones share them.
+/// A model of any supported architecture. Clones share its parameters.
+///
+/// It computes in f32. Its matrices stay as the checkpoint stores them: f32, f16, bf16 or packed int4.
 #[derive(Clone)]
 pub struct Model {
     config: Arc<serde_json::Value>,
     weights: Weights,
     outline: Outline,
-    forward: Arc<dyn for<'t> Fn(Tokens<'t>) -> Value<'t> + Send + Sync>,
-}
-
-/// What a model takes and gives.
-#[derive(Clone, Copy, Debug)]
-struct Outline {
-    vocabulary: usize,
-    token_types: usize,
-    max_length: usize,
-    output: &'static str,
-}
-
-trait Architecture: Sized + Send + Sync + 'static {
-    type Config: DeserializeOwned;
-    /// The prefix of its names in a checkpoint that was saved with a task's head.
-    const BASE: &'static str;
-
-    /// Refuses any setting that it does not support.
-    fn outline(config: &Self::Config) -> Result<Outline, String>;
-    /// Its head's weights, if it has any, are under `root`, and the others under `base`.
-    fn new(config: Self::Config, base: &Weights, root: &Weights) -> Result<Self>;
-    fn forward<'t>(&self, tokens: Tokens<'t>) -> Value<'t>;
-}
-
-#[derive(Clone, Copy)]
-enum Source<'a> {
-    Stored(&'a Checkpoint),
-    Seeded { config: &'a str, seed: u64 },
-}
-
-impl Source<'_> {
-    fn config<T: DeserializeOwned>(self) -> Result<T> {
-        match self {
-            Source::Stored(checkpoint) => checkpoint.config(),
-            Source::Seeded { config, .. } => {
-                serde_json::from_str(config).map_err(|cause| self.fault(cause.to_string()))
-            }
-        }
-    }
-
-    fn fault(self, cause: String) -> Error {
-        match self {
-            Source::Stored(checkpoint) => checkpoint.fault(cause),
-            Source::Seeded { .. } => Error::Input(format!("the config is invalid: {cause}")),
-        }
-    }
-
-    fn model(self) -> Result<Model> {
-        let checkpoint::Kind { model_type } = self.config()?;
-        let known = Vec::from_iter(ARCHITECTURES.iter().map(|(name, _)| name));
-        match ARCHITECTURES.iter().find(|(name, _)| *name == model_type) {
-            Some((_, make)) => make(self),
-            None => Err(self.fault(format!("model_type {model_type:?} is not supported, only {known:?}"))),
-        }
-    }
+    network: Arc<dyn Network>,
+    is_quantised: bool,
 }
 
 impl Model {
     /// The model in a checkpoint. Its parameters have the names that they have there.
+    ///
+    /// To train one that is stored in half precision, load [`Checkpoint::widened`].
     pub fn load(checkpoint: &Checkpoint) -> Result<Model> {
-        Source::Stored(checkpoint).model()
+        Source { checkpoint, seed: None }.model()
     }
 
     /// An untrained model for `config`, the text of a `config.json`. Only its `model_type` has no default.
+    ///
+    /// Its matrices are stored as the config's `dtype` and `quantization_config` say.
     pub fn seeded(config: &str, seed: u64) -> Result<Model> {
-        Source::Seeded { config, seed }.model()
-    }
-
-    fn new<A: Architecture>(source: Source<'_>) -> Result<Model> {
-        let config = source.config()?;
-        let outline = A::outline(&config).map_err(|cause| source.fault(cause))?;
-        let (weights, checkpoint) = match source {
-            Source::Stored(checkpoint) => (Weights::seeded(0).reading(checkpoint, false), Some(checkpoint)),
-            Source::Seeded { seed, .. } => (Weights::seeded(seed), None),
-        };
-        let root = checkpoint.map_or(weights.clone(), |checkpoint| weights.reading(checkpoint, true));
-        let has_head = checkpoint.map_or(outline.output == "logits", |checkpoint| checkpoint.has_part(A::BASE));
-        let model = A::new(config, &if has_head { root.at(A::BASE) } else { root.clone() }, &root)?;
-        let config = Arc::new(source.config()?);
-        Ok(Model { config, weights, outline, forward: Arc::new(move |tokens| model.forward(tokens)) })
+        Source { checkpoint: &Checkpoint::new(config, [])?, seed: Some(seed) }.model()
     }
 
     /// Writes its config and its weights into `folder`, as a checkpoint that transformers opens too.
+    ///
+    /// A quantised model is refused, since its weights are rearranged as they load.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
         let folder = folder.as_ref();
+        if self.is_quantised {
+            return Err(Error::file(folder, "a quantised model cannot be saved as a checkpoint"));
+        }
         std::fs::create_dir_all(folder).map_err(|cause| Error::file(folder, cause))?;
         let config = Staged::new(&folder.join(checkpoint::CONFIG), format!("{:#}\n", self.config).as_bytes())?;
         self.weights.save(folder.join(checkpoint::WEIGHTS))?;
@@ -139,6 +87,11 @@ impl Model {
         self.outline.max_length
     }
 
+    /// Whether it predicts the next token, as opposed to an encoder.
+    pub fn is_language_model(&self) -> bool {
+        self.network.head().is_some()
+    }
+
     /// A language model's `[batch, length, vocabulary]` logits, or an encoder's `[batch, length, width]` last hidden state.
     ///
     /// In training it applies the config's dropout, except to attention's weights.
@@ -154,7 +107,12 @@ impl Model {
             );
             Ok(())
         });
-        (self.forward)(tokens)
+        self.finish(self.network.hidden(&Pass::whole(tokens)))
+    }
+
+    /// The logits for a hidden state, if it has a head.
+    fn finish<'t>(&self, hidden: Value<'t>) -> Value<'t> {
+        self.network.head().map_or(hidden, |head| head.forward(hidden))
     }
 }
 

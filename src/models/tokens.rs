@@ -49,7 +49,8 @@ impl Model {
             let ids = declare("input_ids", inputs["input_ids"]);
             let [mask, types] = ["attention_mask", "token_type_ids"].map(|name| Some(declare(name, inputs.get(name)?)));
             let index = |ids| if Value::dtype(ids) == DType::I64 { ids } else { ids.cast(DType::I32) };
-            t.output(self.outline.output, self.forward(Tokens { ids: index(ids), mask, types: types.map(index) }));
+            let output = if self.is_language_model() { "logits" } else { "last_hidden_state" };
+            t.output(output, self.forward(Tokens { ids: index(ids), mask, types: types.map(index) }));
         })
     }
 
@@ -60,7 +61,7 @@ impl Model {
         for (&name, tensor) in inputs {
             let count = match name {
                 "input_ids" => self.vocabulary(),
-                "token_type_ids" => self.outline.token_types,
+                "token_type_ids" => self.outline.token_types.unwrap_or(usize::MAX),
                 "attention_mask" => 2,
                 _ => {
                     return Err(format!(

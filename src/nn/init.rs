@@ -24,7 +24,7 @@ impl Init {
         Init::Uniform(1.0 / (fan_in.max(1) as f64).sqrt())
     }
 
-    pub(super) fn tensor(self, shape: &[usize], seed: u64) -> Result<Tensor> {
+    pub(crate) fn tensor(self, shape: &[usize], seed: u64) -> Result<Tensor> {
         let window: f64 = shape.iter().skip(2).map(|&length| length as f64).product();
         let [fan_out, fan_in] =
             [0, 1].map(|axis| (window * shape.get(axis).map_or(1.0, |&length| length as f64)).max(1.0));

@@ -43,6 +43,7 @@ pub use init::Init;
 pub use linear::{Convolution, Embedding, Linear};
 pub use norms::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
 pub use rotary::Rotary;
+pub(crate) use rotary::turn;
 pub(crate) use training::Training;
 pub use training::dropout;
 pub(crate) use transformer::by_head;

@@ -61,6 +61,10 @@ impl LayerNorm {
         Ok(LayerNorm { affine: Affine::new(weights, width)?, epsilon: EPSILON })
     }
 
+    pub(crate) fn of(weight: Parameter, bias: Parameter) -> LayerNorm {
+        LayerNorm { affine: Affine { weight, bias }, epsilon: EPSILON }
+    }
+
     epsilon!();
 
     /// From `[.., width]` to the same.

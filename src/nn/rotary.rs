@@ -25,13 +25,25 @@ impl Rotary {
         t.op("rotary", &[x, positions], || {
             require!(width % 2 == 0 && width <= x.dim(-1), "it cannot turn {width} features in pairs");
             require!(base > 0.0, "the base must be positive, unlike {base}");
-            let frequency = |pair| base.binary(Binary::Pow, -(pair as f64) / pairs as f64, DType::F64) as f32;
-            let frequencies = Vec::from_iter((0..pairs).map(frequency));
+            let frequencies = Vec::from_iter(self.frequencies().map(|frequency| frequency as f32));
             let frequencies = Tensor::new(&frequencies, [pairs]).map_err(|error| error.to_string())?;
             let angles = positions.cast(DType::F32).unsqueeze(-1) * &frequencies;
-            let [cos, sin] = [angles.cos(), angles.sin()].map(|factor| factor.cast(x.dtype()));
-            let (first, second) = (x.slice(-1, ..pairs), x.slice(-1, pairs..width));
-            Ok(t.concat(&[first * cos - second * sin, second * cos + first * sin, x.slice(-1, width..)], -1))
+            Ok(turn(x, [angles.cos(), angles.sin()].map(|factor| factor.cast(x.dtype()))))
         })
     }
+
+    /// The angle by which each pair turns from one position to the next.
+    pub(crate) fn frequencies(self) -> impl Iterator<Item = f64> {
+        let pairs = self.width / 2;
+        (0..pairs).map(move |pair| self.base.binary(Binary::Pow, -(pair as f64) / pairs as f64, DType::F64))
+    }
+}
+
+/// `x` with its first features turned by angles with these `[.., pairs]` cosines and sines.
+pub(crate) fn turn<'t>(x: Value<'t>, [cos, sin]: [Value<'t>; 2]) -> Value<'t> {
+    let pairs = cos.dim(-1);
+    let (first, second) = (x.slice(-1, ..pairs), x.slice(-1, pairs..2 * pairs));
+    let mut parts = vec![first * cos - second * sin, second * cos + first * sin];
+    parts.extend((2 * pairs < x.dim(-1)).then(|| x.slice(-1, 2 * pairs..)));
+    x.tracer().concat(&parts, -1)
 }

@@ -1,6 +1,7 @@
 //! A model's parameters, by name.
 
 use super::Init;
+use crate::DType::F32;
 use crate::backend::gpu::lock;
 use crate::files::is_training_state;
 use crate::models::Checkpoint;
@@ -17,10 +18,8 @@ pub struct Weights {
     store: Arc<Store>,
     /// Empty, or a path that ends in a dot.
     prefix: String,
-    /// Where new parameters come from, in place of the seed.
+    /// New parameters that it has come from there, and not from the seed.
     checkpoint: Option<Arc<Checkpoint>>,
-    /// Whether one that the checkpoint lacks is an error.
-    is_stored: bool,
 }
 
 struct Store {
@@ -39,7 +38,7 @@ impl Weights {
     pub fn seeded(seed: u64) -> Weights {
         let key = Tensor::new(&[seed as u32, (seed >> 32) as u32], [2]).expect("a key has two words");
         let store = Store { seed, key: Parameter::new("training/key", key), entries: Mutex::default() };
-        Weights { store: Arc::new(store), prefix: String::new(), checkpoint: None, is_stored: false }
+        Weights { store: Arc::new(store), prefix: String::new(), checkpoint: None }
     }
 
     /// The part under `name`, such as `"encoder"` or a layer's number.
@@ -50,18 +49,12 @@ impl Weights {
     /// A new f32 parameter for an optimiser to train.
     pub fn parameter(&self, name: &str, shape: impl AsRef<[usize]>, init: Init) -> Result<Parameter> {
         let (name, shape) = (format!("{}{name}", self.prefix), shape.as_ref());
-        // FNV-1a, since the standard library's hash may change between releases.
-        let seed = (self.store.seed.to_le_bytes().into_iter().chain(name.bytes()))
-            .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3));
-        let parameter = match self.checkpoint.as_ref().filter(|checkpoint| self.is_stored || checkpoint.contains(&name))
-        {
-            Some(checkpoint) => checkpoint.parameter(&name, shape)?,
-            None => {
-                let blame = |cause| Error::Input(format!("parameter {name:?}: {cause}"));
-                Parameter::new(&name, init.tensor(shape, seed).map_err(blame)?)
-            }
+        let tensor = match self.checkpoint.as_ref().filter(|checkpoint| checkpoint.contains(&name)) {
+            Some(stored) => stored.fitting(&name, F32, shape).map_err(|cause| stored.fault(cause))?.cast(F32)?,
+            None => (init.tensor(shape, self.seed_of(&name)))
+                .map_err(|cause| Error::Input(format!("parameter {name:?}: {cause}")))?,
         };
-        self.insert(parameter, true)
+        self.insert(Parameter::new(&name, tensor), true)
     }
 
     /// A new parameter that is saved with the others but never trained, such as a running mean.
@@ -108,9 +101,16 @@ impl Weights {
         if frozen.is_empty() { Err(Error::Input(format!("{self:?} has nothing to freeze"))) } else { Ok(()) }
     }
 
-    /// The same place, whose new parameters are read from `checkpoint`. If `is_stored`, they must be there.
-    pub(crate) fn reading(&self, checkpoint: &Checkpoint, is_stored: bool) -> Weights {
-        Weights { checkpoint: Some(Arc::new(checkpoint.clone())), is_stored, ..self.clone() }
+    /// The same place, whose new parameters are read from `checkpoint` if it has them.
+    pub(crate) fn reading(&self, checkpoint: &Checkpoint) -> Weights {
+        Weights { checkpoint: Some(Arc::new(checkpoint.clone())), ..self.clone() }
+    }
+
+    /// The seed of the parameter with this whole name.
+    pub(crate) fn seed_of(&self, name: &str) -> u64 {
+        // FNV-1a, since the standard library's hash may change between releases.
+        (self.store.seed.to_le_bytes().into_iter().chain(name.bytes()))
+            .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3))
     }
 
     /// The whole model that this is part of.

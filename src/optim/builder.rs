@@ -138,7 +138,11 @@ impl OptimiserBuilder {
         require!(self.accumulation > 0, "it must accumulate at least one run");
         require!(!parameters.is_empty(), "{weights:?} has nothing to train; make the model first");
         match parameters.iter().find(|parameter| parameter.dtype().size() < 4) {
-            Some(half) => Err(format!("{:?} is {}, which would lose most updates", half.name(), half.dtype())),
+            Some(half) => Err(format!(
+                "{:?} is {}, which would lose most updates; `Checkpoint::widened` gives a model's weights in f32",
+                half.name(),
+                half.dtype()
+            )),
             None => Ok(()),
         }
     }

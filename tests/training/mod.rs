@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 /// A software driver takes far longer to compile the kernels for matrix units, which have tests of their own.
-fn device(backend: Backend) -> Device {
+pub fn device(backend: Backend) -> Device {
     Device::builder().backend(backend).limits(Limits::WebGpu).open().unwrap()
 }
 
@@ -30,7 +30,7 @@ fn bits(weights: &Weights) -> BTreeMap<String, Vec<u8>> {
 }
 
 #[track_caller]
-fn assert_refused<T>(outcome: Result<T>, cause: &str) {
+pub fn assert_refused<T>(outcome: Result<T>, cause: &str) {
     let message = outcome.err().unwrap_or_else(|| panic!("nothing was refused for {cause:?}")).to_string();
     assert!(message.contains(cause), "the error does not say {cause:?}, but:\n{message}");
 }

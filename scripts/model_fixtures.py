@@ -1,0 +1,164 @@
+#!/usr/bin/env python3
+"""Writes what tests/models compares with: tiny random checkpoints, each with transformers' answer in f32.
+
+Needs safetensors, torch and transformers 5.
+"""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+Tensors = dict[str, torch.Tensor]
+
+FOLDER = Path(__file__).parent.parent / "tests/models/fixtures"
+VOCABULARY = 40
+SIZES = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 4}
+DECODER = SIZES | {"num_hidden_layers": 2, "num_key_value_heads": 2, "max_position_embeddings": 2048}
+HYBRID = DECODER | {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+ENCODER = SIZES | {"num_hidden_layers": 2, "relative_attention": True}
+
+
+def randomised(model: Any, dtype: torch.dtype) -> Any:
+    """Weights far larger than an untrained model's, so that every one matters, and exact in `dtype`."""
+    torch.manual_seed(0)
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            # Slow decay, so that a state is felt long after.
+            weight.copy_(torch.randn_like(weight) - 3)
+        else:
+            weight.add_(torch.randn_like(weight) * 0.2)
+        weight.copy_(weight.to(dtype))
+    return model.eval()
+
+
+def answer(folder: Path, model: Any, has_types: bool = False) -> None:
+    """The second sequence is padded."""
+    ids = torch.randint(VOCABULARY, (2, 21))
+    inputs = {"input_ids": ids, "attention_mask": (torch.arange(21) < torch.tensor([[21], [14]])).long()}
+    if has_types:
+        inputs["token_type_ids"] = torch.randint(2, ids.shape)
+    save_file(inputs | {"expected": model(**inputs)[0].contiguous()}, folder / "answer.safetensors")
+
+
+def fresh(name: str) -> Path:
+    shutil.rmtree(FOLDER / name, ignore_errors=True)
+    (FOLDER / name).mkdir()
+    return FOLDER / name
+
+
+def write_json(path: Path, value: Any) -> None:
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(value, indent=1) + "\n")
+
+
+def saved(name: str, model: Any, dtype: torch.dtype, shard: str = "1GB", has_types: bool = False) -> Path:
+    folder = fresh(name)
+    answer(folder, randomised(model, dtype), has_types)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    return folder
+
+
+def packed(nibbles: torch.Tensor) -> torch.Tensor:
+    """Eight rows to a word, the first in the lowest bits."""
+    rows = torch.nn.functional.pad(nibbles, (0, 0, 0, -len(nibbles) % 8)).unflatten(0, (-1, 8))
+    return (rows << 4 * torch.arange(8)[:, None]).sum(1).int()
+
+
+def quantised(name: str, model: Any, settings: dict[str, Any], spared: str) -> None:
+    """Every linear layer but the `spared` gets random nibbles, and the answer is for their values in f32."""
+    folder, tensors = fresh(name), Tensors()
+    randomised(model, torch.float16)
+    for path, layer in model.named_modules():
+        if not isinstance(layer, torch.nn.Linear | transformers.Conv1D) or spared in path:
+            continue
+        weight = layer.weight.T if isinstance(layer, torch.nn.Linear) else layer.weight
+        inputs, outputs = weight.shape
+        group = settings["group_size"] if settings["group_size"] > 0 else inputs
+        groups = (torch.randperm(inputs) if settings["desc_act"] else torch.arange(inputs)) // group
+        nibbles, zeros = torch.randint(16, (inputs, outputs)), torch.randint(16, (-(-inputs // group), outputs))
+        scales = (torch.randn(zeros.shape) * 0.03).half()
+        weight.copy_((nibbles - zeros[groups]) * scales[groups].float())
+        stored = (zeros - 1) % 16 if settings["checkpoint_format"] == "gptq" else zeros
+        parts = {"qweight": packed(nibbles), "qzeros": packed(stored.T).T, "scales": scales, "g_idx": groups.int()}
+        tensors |= {f"{path}.{part}": tensor.contiguous() for part, tensor in parts.items()}
+    answer(folder, model)
+    for path, weight in model.named_parameters():
+        if path.replace(".weight", ".qweight") not in tensors:
+            tensors[path] = weight.half()
+    save_file(tensors, folder / "model.safetensors")
+    settings = {"quant_method": "gptq", "bits": 4, "sym": False} | settings
+    write_json(folder / "config.json", model.config.to_diff_dict() | {"quantization_config": settings})
+
+
+def llama() -> None:
+    """Sharded, tied, with biases, and with the rotary settings as transformers 4 wrote them."""
+    scaling = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    old = {"rope_theta": 100.0, "rope_scaling": scaling | {"original_max_position_embeddings": 32}}
+    settings = DECODER | old | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
+    config = transformers.LlamaConfig(**json.loads(json.dumps(settings)))
+    folder = saved("llama", transformers.LlamaForCausalLM(config), torch.bfloat16, shard="20KB")
+    write_json(folder / "config.json", {"model_type": "llama", "torch_dtype": "bfloat16"} | settings)
+
+
+def qwen() -> None:
+    yarn = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 4.0, "original_max_position_embeddings": 512}
+    qwen2 = transformers.Qwen2Config(**DECODER, rope_parameters=yarn)
+    saved("qwen2", transformers.Qwen2ForCausalLM(qwen2), torch.float16)
+
+    linear = {"rope_type": "linear", "rope_theta": 1000.0, "factor": 2.0}
+    qwen3 = transformers.Qwen3Config(**DECODER, head_dim=12, rope_parameters=linear)
+    saved("qwen3", transformers.Qwen3ForCausalLM(qwen3), torch.bfloat16)
+
+    rope = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
+    vision = {"depth": 1, "hidden_size": 4, "intermediate_size": 4, "num_heads": 1, "out_hidden_size": 32}
+    vision |= {"patch_size": 1, "num_position_embeddings": 4}
+    whole = transformers.Qwen3_5Config(
+        text_config=HYBRID | {"rope_parameters": rope}, vision_config=vision, tie_word_embeddings=True
+    )
+    saved("qwen3_5", transformers.Qwen3_5ForConditionalGeneration(whole), torch.bfloat16)
+
+    text = transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**HYBRID))
+    quantised("qwen3_5_int4", text, {"checkpoint_format": "gptq", "group_size": 16, "desc_act": True}, "in_proj_a")
+
+
+def gpt2() -> None:
+    config = transformers.GPT2Config(vocab_size=VOCABULARY, n_embd=24, n_layer=2, n_head=3, n_positions=150)
+    settings = {"checkpoint_format": "gptq_v2", "group_size": -1, "desc_act": False}
+    quantised("gpt2_int4", transformers.GPT2LMHeadModel(config), settings, "lm_head")
+
+
+def deberta() -> None:
+    """One as the first DeBERTa-v2 configs have it, and one as GLiNER holds DeBERTa-v3."""
+    config = transformers.DebertaV2Config(
+        **ENCODER, max_position_embeddings=32, max_relative_positions=6, type_vocab_size=2, pos_att_type="c2p|p2c"
+    )
+    saved("deberta", transformers.DebertaV2Model(config), torch.float16, has_types=True)
+
+    v3 = {"position_buckets": 8, "share_att_key": True, "norm_rel_ebd": "layer_norm", "position_biased_input": False}
+    config = transformers.DebertaV2Config(**ENCODER, **v3, max_position_embeddings=16, pos_att_type=["p2c", "c2p"])
+    folder, model = fresh("gliner"), randomised(transformers.DebertaV2Model(config), torch.float16)
+    answer(folder, model)
+    tensors = {f"encoder.{name}": weight.half() for name, weight in model.named_parameters()}
+    save_file(tensors | {"classifier.0.weight": torch.zeros(1, 32)}, folder / "model.safetensors")
+    write_json(folder / "config.json", {"model_type": "extractor"})
+    write_json(folder / "encoder_config" / "config.json", config.to_diff_dict())
+
+
+if __name__ == "__main__":
+    torch.set_grad_enabled(False)
+    for make in (llama, qwen, gpt2, deberta):
+        torch.manual_seed(0)
+        make()

@@ -1,0 +1,124 @@
+//! How many tokens to write, and how each is chosen.
+
+use crate::DType::{F32, U32};
+use crate::trace::require;
+use crate::{Parameter, Result, Tensor, Value};
+
+/// The options of [`Decoder::generate`](super::Decoder::generate). By default each token is the likeliest.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Generation {
+    pub(super) max_tokens: usize,
+    pub(in crate::models) stop_tokens: Vec<u32>,
+    pub(super) keeps_logits: bool,
+    temperature: f64,
+    top_k: Option<usize>,
+    top_p: f64,
+    seed: u64,
+}
+
+impl Generation {
+    /// At most `max_tokens` new tokens. There are fewer if the model's context fills up first.
+    pub fn new(max_tokens: usize) -> Generation {
+        let stop_tokens = Vec::new();
+        Generation { max_tokens, stop_tokens, keeps_logits: false, temperature: 0.0, top_k: None, top_p: 1.0, seed: 0 }
+    }
+
+    /// Draws each token at random, from the logits divided by `temperature`. Zero takes the likeliest.
+    pub fn temperature(self, temperature: f64) -> Generation {
+        Generation { temperature, ..self }
+    }
+
+    /// Draws only from the `count` likeliest tokens.
+    pub fn top_k(self, count: usize) -> Generation {
+        Generation { top_k: Some(count), ..self }
+    }
+
+    /// Draws only from the fewest likeliest tokens that have this `share` of the probability, after `top_k`.
+    pub fn top_p(self, share: f64) -> Generation {
+        Generation { top_p: share, ..self }
+    }
+
+    /// With another seed than zero. A draw depends on the seed and the token's position alone.
+    pub fn seed(self, seed: u64) -> Generation {
+        Generation { seed, ..self }
+    }
+
+    /// Ends at any of these tokens, which is left out.
+    pub fn stop_at(mut self, tokens: impl IntoIterator<Item = u32>) -> Generation {
+        self.stop_tokens.extend(tokens);
+        self
+    }
+
+    /// Keeps what each token was chosen from, for [`Continuation::logits`](super::Continuation::logits).
+    pub fn keep_logits(self) -> Generation {
+        Generation { keeps_logits: true, ..self }
+    }
+
+    pub(super) fn rule(&self) -> Result<Rule, String> {
+        let Generation { temperature, top_k, top_p, .. } = *self;
+        let is_sound = (0.0..f32::INFINITY).contains(&(temperature as f32));
+        require!(is_sound, "the temperature must be finite and not negative, unlike {temperature}");
+        require!(top_p > 0.0 && top_p <= 1.0, "top-p must be above 0 and at most 1, unlike {top_p}");
+        require!(top_k != Some(0), "top-k must be at least 1");
+        Ok(match (temperature as f32).is_normal() {
+            false => Rule::Greedy,
+            true if top_k.is_none() && top_p == 1.0 => Rule::Free,
+            true => Rule::Truncated,
+        })
+    }
+}
+
+/// The part of the choice that shapes a program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Rule {
+    Greedy,
+    Free,
+    /// It needs a sort.
+    Truncated,
+}
+
+/// The rest of it, in parameters, so that other numbers need no other program.
+#[derive(Debug)]
+pub(super) struct Sampler {
+    /// The temperature, top-k and top-p.
+    numbers: Parameter,
+    key: Parameter,
+}
+
+impl Sampler {
+    pub fn new() -> Result<Sampler> {
+        let numbers = Parameter::new("decoder/sampling", Tensor::new(&[0f32; 3], [3])?);
+        Ok(Sampler { numbers, key: Parameter::new("decoder/key", Tensor::new(&[0u32; 2], [2])?) })
+    }
+
+    pub fn set(&self, &Generation { temperature, top_k, top_p, seed, .. }: &Generation) -> Result<()> {
+        // Rounding may take a running sum past one, which must not cut the tail off.
+        let top_p = if top_p < 1.0 { (top_p as f32).max(f32::MIN_POSITIVE) } else { f32::MAX };
+        self.numbers.set(Tensor::new(&[temperature as f32, top_k.unwrap_or(usize::MAX) as f32, top_p], [3])?)?;
+        self.key.set(Tensor::new(&[seed as u32, (seed >> 32) as u32], [2])?)
+    }
+
+    /// The token for `position`, from a vector of logits, or -1 if they are not finite.
+    pub fn choose<'t>(&self, rule: Rule, logits: Value<'t>, position: Value<'t>) -> Value<'t> {
+        let (t, count, greatest) = (logits.tracer(), logits.dim(0), logits.max(0));
+        let [temperature, top_k, top_p] = t.parameter(&self.numbers).split(0);
+        let scaled = (logits - greatest) / temperature;
+        // The greatest of the logits plus Gumbel noise is a draw from their softmax. The winners' noise comes from
+        // the small numbers here, so they get all 32 bits.
+        let bits = t.parameter(&self.key).fold_in(position.cast(U32)).random_bits([count]);
+        let noisy = scaled - (-(-(bits.cast(F32) + 0.5) * 0.5f64.powi(32)).log1p()).log();
+        let token = match rule {
+            Rule::Greedy => logits.argmax(0),
+            Rule::Free => noisy.argmax(0),
+            Rule::Truncated => {
+                let (sorted, order) = scaled.top_k(0, count);
+                let is_near = t.arange(count).cast(F32).less(top_k);
+                let shares = is_near.select(sorted, f64::NEG_INFINITY).softmax(0);
+                let is_kept = is_near & ((shares.cumsum(0) - shares).less(top_p) | t.arange(count).equal(0));
+                order.take(0, is_kept.select(noisy.take(0, order), f64::NEG_INFINITY).argmax(0))
+            }
+        };
+        greatest.is_finite().select(token, -1)
+    }
+}

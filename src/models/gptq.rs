@@ -1,0 +1,207 @@
+//! Weights of four bits, as GPTQ (Frantar et al., 2023) and AutoRound (Cheng et al., 2024) store them.
+
+use super::layers::DEVIATION;
+use super::loader::Loader;
+use crate::DType::{F16, I32, U8};
+use crate::trace::require;
+use crate::{Parameter, Result, Tensor, Value};
+use gradloom_ir::{Array, Type};
+use serde::Deserialize;
+use serde_json::Value as Json;
+use std::collections::BTreeMap;
+
+/// The weights in a word.
+const NIBBLES: usize = 8;
+
+/// A config's `quantization_config`.
+#[derive(Deserialize)]
+pub(super) struct Settings {
+    quant_method: Option<String>,
+    checkpoint_format: Option<String>,
+    format: Option<String>,
+    packing_format: Option<String>,
+    /// What older releases of AutoRound call `packing_format`.
+    backend: Option<String>,
+    is_marlin_format: Option<bool>,
+    rotation_config: Option<Json>,
+    hadamard_config: Option<Json>,
+    lm_head: Option<bool>,
+    #[serde(flatten)]
+    scheme: Scheme,
+    /// Layers with schemes of their own, by name or pattern: AutoRound's, and GPTQModel's.
+    extra_config: Option<BTreeMap<String, Scheme>>,
+    dynamic: Option<BTreeMap<String, Scheme>>,
+}
+
+#[derive(Deserialize)]
+struct Scheme {
+    bits: Option<f64>,
+    group_size: Option<i64>,
+    data_type: Option<String>,
+    act_bits: Option<u32>,
+}
+
+impl Scheme {
+    fn check(&self) -> Result<(), String> {
+        let (bits, kind) = (self.bits.unwrap_or(4.0), self.data_type.as_deref().unwrap_or("int"));
+        require!(bits == 4.0, "quantisation to {bits} bits is not supported, only to 4");
+        require!(matches!(kind, "int" | "int_sym" | "int_asym"), "data_type {kind:?} is not supported, only \"int\"");
+        require!(self.act_bits.is_none_or(|bits| bits >= 16), "quantised activations (act_bits) are not supported");
+        require!(self.group_size.is_none_or(|size| size > 0 || size == -1), "group_size must be positive, or -1");
+        Ok(())
+    }
+
+    /// The inputs that share a scale.
+    fn group(&self) -> Option<usize> {
+        self.group_size.map(|size| usize::try_from(size).unwrap_or(usize::MAX))
+    }
+}
+
+/// How the quantised layers of a model are stored.
+pub(super) struct Quantisation {
+    /// What to add to a stored zero point.
+    offset: u8,
+    group: usize,
+    /// The groups of layers that have their own, by name or pattern.
+    exceptions: BTreeMap<String, usize>,
+    /// Whether a seeded model's language head is quantised too.
+    pub has_head: bool,
+}
+
+impl Quantisation {
+    pub fn new(settings: Settings) -> Result<Quantisation, String> {
+        let format = match &*settings.quant_method.as_deref().unwrap_or("").to_lowercase() {
+            "gptq" if settings.is_marlin_format == Some(true) => "marlin".into(),
+            "gptq" => settings.checkpoint_format.or(settings.format).unwrap_or("gptq".into()),
+            "auto-round" | "intel/auto-round" => {
+                let old = settings.backend.filter(|backend| backend != "auto");
+                settings.packing_format.or(old).unwrap_or("auto_round:auto_gptq".into())
+            }
+            other => return Err(format!("quant_method {other:?} is not supported, only \"gptq\" and \"auto-round\"")),
+        };
+        let offset = match &*format.to_lowercase() {
+            "gptq" | "auto_round:auto_gptq" | "auto_round:gptq" => 1,
+            "gptq_v2" | "auto_round" | "auto_round:gptqmodel" => 0,
+            _ => return Err(format!("the packing format {format:?} is not supported, only GPTQ's")),
+        };
+        let is_rotated = settings.rotation_config.is_some() || settings.hadamard_config.is_some();
+        require!(!is_rotated, "rotated weights (rotation_config, hadamard_config) are not supported");
+        settings.scheme.check()?;
+        let mut exceptions = BTreeMap::new();
+        let layers = settings.extra_config.into_iter().chain(settings.dynamic).flatten();
+        for (name, scheme) in layers.filter(|(_, scheme)| scheme.bits.is_none_or(|bits| bits < 16.0)) {
+            scheme.check().map_err(|cause| format!("for {name:?}, {cause}"))?;
+            exceptions.extend(scheme.group().map(|group| (name, group)));
+        }
+        let (group, has_head) = (settings.scheme.group().unwrap_or(128), settings.lm_head == Some(true));
+        Ok(Quantisation { offset, group, exceptions, has_head })
+    }
+
+    /// Patterns are in Python's dialect, so a layer that no name matches gets the group that fits its scales.
+    fn group(&self, layer: &Loader<'_>, inputs: usize) -> usize {
+        let scales = layer.supply.checkpoint.and_then(|checkpoint| checkpoint.tensor(&layer.name("scales")).ok());
+        let fits =
+            |group: &&usize| scales.iter().all(|scales| scales.shape().first() == Some(&inputs.div_ceil(**group)));
+        let own = self.exceptions.get(layer.name("").trim_end_matches('.'));
+        let group = own.or_else(|| [&self.group].into_iter().chain(self.exceptions.values()).find(fits));
+        inputs.min(*group.unwrap_or(&self.group)).max(1)
+    }
+}
+
+/// A matrix that stays packed.
+#[derive(Clone, Debug)]
+pub(super) struct Packed {
+    words: Parameter,
+    scales: Parameter,
+    zeros: Parameter,
+    /// Under activation order, the input that each row of the words belongs to.
+    order: Option<Parameter>,
+    group: usize,
+}
+
+impl Packed {
+    pub fn new(layer: &Loader<'_>, quantisation: &Quantisation, inputs: usize, outputs: usize) -> Result<Packed> {
+        let (group, offset) = (quantisation.group(layer, inputs), quantisation.offset);
+        let (rows, groups) = ([inputs.div_ceil(NIBBLES), outputs], [inputs.div_ceil(group), outputs]);
+        let packed = [groups[0], outputs.div_ceil(NIBBLES)];
+        // Seeded nibbles are even over 0..16, with a deviation of 4.6, and their zero points are 7 or 8.
+        let unit = DEVIATION as f32 / 4.6;
+        let middle = move |seed| {
+            let choices = Tensor::integers(packed, 0..i32::MAX, seed)?.to_vec::<i32>()?;
+            let least = 0x1111_1111 * (7 - i32::from(offset));
+            Tensor::new(&Vec::from_iter(choices.iter().map(|bits| least.wrapping_add(bits & 0x1111_1111))), packed)
+        };
+        let scale = move |seed| Tensor::uniform(groups, unit * 0.5..unit * 1.5, seed)?.cast(F16);
+        let mut words =
+            layer.tensor("qweight", I32, &rows, move |seed| Tensor::integers(rows, i32::MIN..i32::MAX, seed))?;
+        let zeros = unpacked(layer.tensor("qzeros", I32, &packed, middle)?, outputs, offset)?;
+        let scales = layer.tensor("scales", F16, &groups, scale)?;
+        let order = match order(layer, inputs, group)? {
+            Some(order) => {
+                let indices = layer.keep("order", Tensor::new(&order, [inputs])?, false)?;
+                words = reordered(words, order)?;
+                Some(indices)
+            }
+            None => None,
+        };
+        Ok(Packed {
+            words: layer.keep("qweight", words, false)?,
+            scales: layer.keep("scales", scales, false)?,
+            zeros: layer.keep("zeros", zeros, false)?,
+            order,
+            group,
+        })
+    }
+
+    pub fn forward<'t>(&self, x: Value<'t>) -> Value<'t> {
+        let x = self.order.as_ref().map_or(x, |order| x.take(-1, order));
+        x.linear_int4(&self.words, &self.scales, &self.zeros, self.group)
+    }
+}
+
+fn nibble(word: u32, at: usize) -> u32 {
+    word >> (at % NIBBLES * 4) & 0xf
+}
+
+/// A byte for each zero point. The sum wraps, as the subtraction did when a zero was stored.
+fn unpacked(words: Tensor, outputs: usize, offset: u8) -> Result<Tensor> {
+    let ty = Type::new(U8, &[words.shape()[0], outputs]);
+    Tensor::deferred(ty.dtype, &ty.shape.clone(), move || {
+        let (words, width) = (words.passing_array()?, outputs.div_ceil(NIBBLES));
+        Ok(Array::build(ty.clone(), |zeros: &mut [u8]| {
+            let words = words.view();
+            for (at, zero) in zeros.iter_mut().enumerate() {
+                let (row, column) = (at / outputs, at % outputs);
+                *zero = (nibble(words[row * width + column / NIBBLES], column) as u8 + offset) & 0xf;
+            }
+        }))
+    })
+}
+
+/// The inputs sorted by their groups, unless they are so already.
+fn order(layer: &Loader<'_>, inputs: usize, group: usize) -> Result<Option<Vec<i32>>> {
+    if !layer.has("g_idx") {
+        return Ok(None);
+    }
+    let regular = move || (0..inputs).map(move |input| (input / group) as i32);
+    let groups = layer.tensor("g_idx", I32, &[inputs], move |_| Tensor::new(&Vec::from_iter(regular()), [inputs]))?;
+    let (groups, mut order) = (groups.to_vec::<i32>()?, Vec::from_iter(0..inputs as i32));
+    order.sort_by_key(|&input| groups[input as usize]);
+    if !order.iter().map(|&input| groups[input as usize]).eq(regular()) {
+        layer.complain(format!("tensor {:?} does not put {group} inputs in each group", layer.name("g_idx")))?;
+    }
+    Ok((!order.is_sorted()).then_some(order))
+}
+
+/// The words with their rows of nibbles in `order`.
+fn reordered(words: Tensor, order: Vec<i32>) -> Result<Tensor> {
+    Tensor::deferred(I32, &words.ty().shape.clone(), move || {
+        let (old, width) = (words.passing_array()?, words.shape()[1]);
+        Ok(Array::build(words.ty().clone(), |new: &mut [u32]| {
+            for (to, from) in order.iter().map(|&from| from as usize).enumerate() {
+                let (new, old) = (&mut new[to / NIBBLES * width..][..width], &old.view()[from / NIBBLES * width..]);
+                new.iter_mut().zip(old).for_each(|(new, &old)| *new |= nibble(old, from) << (to % NIBBLES * 4));
+            }
+        }))
+    })
+}

@@ -1,0 +1,134 @@
+//! Llama (Touvron et al., 2023) and the Qwen models that descend from it, as transformers computes them.
+
+mod attention;
+mod config;
+mod delta;
+mod rope;
+
+pub(super) use config::text_config;
+
+use super::architecture::{Architecture, Network, Outline};
+use super::layers::{Dense, Table};
+use super::loader::Loader;
+use super::pass::Pass;
+use crate::nn::Init;
+use crate::{Error, Parameter, Result, Value};
+use attention::SelfAttention;
+use config::{Config, Family};
+use delta::DeltaNet;
+use rope::Rope;
+use serde_json::Value as Json;
+
+#[derive(Debug)]
+pub(super) struct Llama {
+    config: Config,
+    rope: Rope,
+    words: Table,
+    blocks: Vec<Block>,
+    norm: Norm,
+    head: Dense,
+}
+
+impl Architecture for Llama {
+    type Config = Config;
+    const BASE: &'static str = "model";
+    const WORDS: &'static str = "embed_tokens";
+
+    fn defaults(config: &Json) -> Json {
+        Config::defaults(config)
+    }
+
+    fn outline(config: &Config) -> Result<Outline, String> {
+        config.outline()
+    }
+
+    fn new(config: Config, base: &Loader<'_>, root: &Loader<'_>) -> Result<Llama> {
+        let words = Table::new(&base.at(Self::WORDS), config.vocab_size, config.hidden_size)?;
+        let block = |number| Block::new(&base.at("layers").at(number), number, &config);
+        Ok(Llama {
+            rope: config.rope().map_err(Error::Input)?,
+            blocks: (0..config.num_hidden_layers).map(block).collect::<Result<_>>()?,
+            norm: Norm::new(&base.at("norm"), config.hidden_size, &config)?,
+            head: Dense::head(root, &words, config.tie_word_embeddings)?,
+            words,
+            config,
+        })
+    }
+}
+
+impl Network for Llama {
+    fn hidden<'t>(&self, pass: &Pass<'t, '_>) -> Value<'t> {
+        let (config, turns) = (&self.config, self.rope.factors(pass.positions));
+        let mut x = self.words.rows(pass.tokens.ids);
+        for (number, Block { norms, mixer, gate, widen, narrow }) in self.blocks.iter().enumerate() {
+            x = x + match mixer {
+                Mixer::Attention(layer) => layer.forward(norms[0].forward(x), turns, number, pass, config),
+                Mixer::Recurrent(layer) => layer.forward(norms[0].forward(x), number, pass, config),
+            };
+            let normed = norms[1].forward(x);
+            x = x + narrow.forward(config.hidden_act.forward(gate.forward(normed)) * widen.forward(normed));
+        }
+        self.norm.forward(x)
+    }
+
+    fn head(&self) -> Option<&Dense> {
+        Some(&self.head)
+    }
+}
+
+#[derive(Debug)]
+struct Block {
+    norms: [Norm; 2],
+    mixer: Mixer,
+    gate: Dense,
+    widen: Dense,
+    narrow: Dense,
+}
+
+/// What lets a token see the others.
+#[derive(Debug)]
+enum Mixer {
+    Attention(Box<SelfAttention>),
+    Recurrent(Box<DeltaNet>),
+}
+
+impl Block {
+    fn new(loader: &Loader<'_>, number: usize, config: &Config) -> Result<Block> {
+        let (width, inner) = (config.hidden_size, config.intermediate_size);
+        let has_bias = config.mlp_bias && config.family == Family::Llama;
+        let dense = |name, inputs, outputs| Dense::new(&loader.at("mlp").at(name), inputs, outputs, has_bias);
+        let norm = |name| Norm::new(&loader.at(name), width, config);
+        Ok(Block {
+            norms: [norm("input_layernorm")?, norm("post_attention_layernorm")?],
+            mixer: match config.is_recurrent(number) {
+                true => Mixer::Recurrent(DeltaNet::new(&loader.at("linear_attn"), config)?.into()),
+                false => Mixer::Attention(SelfAttention::new(&loader.at("self_attn"), config)?.into()),
+            },
+            gate: dense("gate_proj", width, inner)?,
+            widen: dense("up_proj", width, inner)?,
+            narrow: dense("down_proj", inner, width)?,
+        })
+    }
+}
+
+/// An RMS norm.
+#[derive(Debug)]
+struct Norm {
+    weight: Parameter,
+    /// Whether the weight is the factor's distance from one.
+    is_centred: bool,
+    epsilon: f64,
+}
+
+impl Norm {
+    fn new(loader: &Loader<'_>, width: usize, config: &Config) -> Result<Norm> {
+        let is_centred = config.family == Family::Qwen3_5;
+        let weight = loader.vector("weight", [width], Init::Constant(if is_centred { 0.0 } else { 1.0 }))?;
+        Ok(Norm { weight, is_centred, epsilon: config.rms_norm_eps })
+    }
+
+    fn forward<'t>(&self, x: Value<'t>) -> Value<'t> {
+        let weight = x.tracer().parameter(&self.weight);
+        x.rms_norm(self.epsilon) * if self.is_centred { weight + 1.0 } else { weight }
+    }
+}

@@ -1,0 +1,107 @@
+//! Where an architecture's parameters come from: a checkpoint, or else a seed.
+
+use super::Checkpoint;
+use super::gptq::Quantisation;
+use crate::nn::{Init, Weights};
+use crate::{DType, Error, Parameter, Result, Tensor};
+use std::cell::RefCell;
+use std::fmt::Display;
+
+/// A config can ask for any number of layers, so the list of what is missing has to end somewhere.
+const MOST_FAULTS: usize = 100;
+
+pub(super) struct Supply<'c> {
+    /// None if the weights are seeded.
+    pub checkpoint: Option<&'c Checkpoint>,
+    /// That of seeded matrices.
+    pub dtype: DType,
+    pub quantisation: Option<Quantisation>,
+    /// Each tensor that did not fit. Loading goes on with a stand-in, so that one error names them all.
+    pub faults: RefCell<Vec<String>>,
+}
+
+impl Supply<'_> {
+    /// The error for all faults so far, if there are any.
+    pub fn verdict(&self) -> Result<()> {
+        match (self.checkpoint, &self.faults.borrow()[..]) {
+            (Some(checkpoint), faults @ [_, ..]) => {
+                let more = if faults.len() < MOST_FAULTS { "" } else { "\n  and perhaps more" };
+                Err(checkpoint.fault(format!("the weights do not fit the config:\n  {}{more}", faults.join("\n  "))))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Makes the parameters under one prefix.
+#[derive(Clone)]
+pub(super) struct Loader<'s> {
+    pub weights: Weights,
+    pub supply: &'s Supply<'s>,
+}
+
+impl<'s> Loader<'s> {
+    pub fn at(&self, name: impl Display) -> Loader<'s> {
+        Loader { weights: self.weights.at(name), supply: self.supply }
+    }
+
+    /// The whole name of a tensor here.
+    pub fn name(&self, name: &str) -> String {
+        format!("{}{name}", self.weights.prefix())
+    }
+
+    /// Whether a checkpoint has this tensor.
+    pub fn has(&self, name: &str) -> bool {
+        self.supply.checkpoint.is_some_and(|checkpoint| checkpoint.contains(&self.name(name)))
+    }
+
+    /// A small parameter, such as a bias, in f32.
+    pub fn vector(&self, name: &str, shape: impl AsRef<[usize]>, init: Init) -> Result<Parameter> {
+        self.keep(name, self.floats(name, shape.as_ref(), init, DType::F32)?.cast(DType::F32)?, true)
+    }
+
+    /// The matrix called `weight`, which stays half if it is stored so.
+    pub fn matrix(&self, shape: [usize; 2], deviation: f64) -> Result<Parameter> {
+        self.keep("weight", self.floats("weight", &shape, Init::Normal(deviation), self.supply.dtype)?, true)
+    }
+
+    /// Floats as they are stored, but no wider than f32. Seeded ones are of `dtype`.
+    pub fn floats(&self, name: &str, shape: &[usize], init: Init, dtype: DType) -> Result<Tensor> {
+        let own = shape.to_vec();
+        let tensor = self.tensor(name, DType::F32, shape, move |seed| init.tensor(&own, seed))?;
+        match self.supply.checkpoint {
+            None => tensor.cast(dtype),
+            Some(_) if tensor.dtype() == DType::F64 => tensor.cast(DType::F32),
+            Some(_) => Ok(tensor),
+        }
+    }
+
+    /// A tensor from the checkpoint, or else the one that `draw` makes from a seed when it is first used.
+    pub fn tensor(
+        &self,
+        name: &str,
+        dtype: DType,
+        shape: &[usize],
+        draw: impl Fn(u64) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Result<Tensor> {
+        let name = self.name(name);
+        match self.supply.checkpoint.map(|checkpoint| checkpoint.fitting(&name, dtype, shape)) {
+            Some(Ok(tensor)) => return Ok(tensor),
+            Some(Err(fault)) => self.complain(fault)?,
+            None => {}
+        }
+        let seed = self.weights.seed_of(&name);
+        Tensor::deferred(dtype, shape, move || draw(seed)?.array())
+            .map_err(|cause| Error::Input(format!("parameter {name:?}: {cause}")))
+    }
+
+    pub fn keep(&self, name: &str, tensor: Tensor, is_trainable: bool) -> Result<Parameter> {
+        self.weights.insert(Parameter::new(&self.name(name), tensor), is_trainable)
+    }
+
+    /// Notes a fault of the checkpoint.
+    pub fn complain(&self, fault: String) -> Result<()> {
+        self.supply.faults.borrow_mut().push(fault);
+        if self.supply.faults.borrow().len() < MOST_FAULTS { Ok(()) } else { self.supply.verdict() }
+    }
+}

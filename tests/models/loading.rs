@@ -1,0 +1,158 @@
+//! What a checkpoint takes to load, and what it is refused for.
+
+use super::{assert_close, assert_refused, device, fixture, logits, model, prompt};
+use gradloom::files::read_tensors;
+use gradloom::models::{Checkpoint, Model, Tokens};
+use gradloom::optim::Optimiser;
+use gradloom::{Backend, DType, Numerics, Result, Target, Tensor, grad, trace};
+use serde_json::{Value as Json, json};
+use std::collections::BTreeMap;
+
+/// A fixture, after a change to its config or its tensors.
+fn changed(name: &str, change: impl FnOnce(&mut Json, &mut BTreeMap<String, Tensor>)) -> Result<Model> {
+    let mut config = serde_json::from_slice(&std::fs::read(fixture(name).join("config.json")).unwrap()).unwrap();
+    let mut tensors = read_tensors(fixture(name).join("model.safetensors"))?;
+    change(&mut config, &mut tensors);
+    Model::load(&Checkpoint::new(&config.to_string(), tensors)?)
+}
+
+#[test]
+fn matrices_stay_half_unless_they_are_widened_for_training() -> Result<()> {
+    let (half, wide) = (model("llama"), Model::load(&Checkpoint::open(fixture("llama"))?.widened())?);
+    assert!(half.weights().all().iter().all(|weight| weight.shape().len() == 1 || weight.dtype() == DType::BF16));
+    assert_refused(Optimiser::sgd(0.1).build(half.weights()), "widened");
+    Optimiser::sgd(0.1).build(wide.weights())?;
+    assert_close(&logits(&wide, &prompt(4)), &logits(&half, &prompt(4)), "widened");
+    Ok(())
+}
+
+#[test]
+fn a_saved_model_loads_as_it_was_and_a_quantised_one_is_refused() -> Result<()> {
+    for name in ["llama", "qwen3_5", "gliner"] {
+        let (model, folder) = (model(name), tempfile::tempdir().unwrap());
+        model.save(&folder)?;
+        let again = Model::load(&Checkpoint::open(&folder)?)?;
+        assert_eq!(logits(&again, &prompt(4)), logits(&model, &prompt(4)), "{name}");
+    }
+    let folder = tempfile::tempdir().unwrap();
+    assert_refused(model("gpt2_int4").save(&folder), "quantised");
+    assert_eq!(std::fs::read_dir(folder).unwrap().count(), 0);
+    Ok(())
+}
+
+#[test]
+fn a_model_far_larger_than_memory_can_be_planned() -> Result<()> {
+    let config = json!({
+        "model_type": "llama", "num_hidden_layers": 2, "hidden_size": 1 << 18, "intermediate_size": 1 << 18,
+        "num_attention_heads": 1 << 11, "dtype": "bfloat16",
+    });
+    let (model, ids) = (Model::seeded(&config.to_string(), 0)?, Tensor::new(&[1], [1, 1])?);
+    let graph = model.graph([("input_ids", &ids)])?;
+    assert!(device(Backend::Cpu).plan(&graph, Numerics::default())?.peak_bytes() > 14 << 37);
+    Ok(())
+}
+
+#[test]
+fn seeded_int4_layers_stay_packed_in_a_plan() -> Result<()> {
+    let float = json!({"model_type": "llama", "vocab_size": 8, "num_hidden_layers": 8, "hidden_size": 512, "intermediate_size": 512});
+    let mut packed = float.clone();
+    packed["quantization_config"] = json!({"quant_method": "gptq", "bits": 4, "group_size": 128});
+    let ids = Tensor::new(&[1], [1, 1])?;
+    let [float, packed] = [float, packed].map(|config| {
+        let graph = Model::seeded(&config.to_string(), 0).unwrap().graph([("input_ids", &ids)]).unwrap();
+        graph.plan(Target::WebGpu, Numerics::default()).unwrap().peak_bytes()
+    });
+    assert!(packed * 5 < float, "{packed} against {float}");
+    Ok(())
+}
+
+#[test]
+fn gradients_pass_through_quantised_layers_and_leave_them_alone() -> Result<()> {
+    let model = Model::load(&Checkpoint::open(fixture("gpt2_int4"))?.widened())?;
+    let trainable = model.weights().trainable();
+    assert!(trainable.iter().all(|weight| weight.name().ends_with(".weight") || weight.name().ends_with(".bias")));
+    let (positions, ids) = (model.weights().get("transformer.wpe.weight")?, Tensor::new(&[3, 1, 4], [1, 3])?);
+    let step = trace(|t| {
+        let loss = model.forward(Tokens::new(t.constant(&ids))).cross_entropy(&ids).sum(..);
+        t.update(&positions, t.parameter(&positions) - grad(loss, t.parameter(&positions)) * 0.01);
+        t.output("loss", loss);
+    })?;
+    let program = step.compile(&device(Backend::Cpu), Numerics::default())?;
+    assert!(program.run([])?.scalar::<f32>("loss")? > program.run([])?.scalar("loss")?);
+    Ok(())
+}
+
+#[test]
+fn one_error_names_every_tensor_that_does_not_fit() {
+    let outcome = changed("qwen2", |_, tensors| {
+        tensors.remove("model.layers.1.self_attn.k_proj.bias");
+        tensors.insert("model.norm.weight".into(), Tensor::scalar(1f32));
+        tensors.insert("lm_head.weight".into(), Tensor::integers([40, 32], 0..2, 0).unwrap());
+    });
+    for cause in ["k_proj.bias\" is missing", "\"model.norm.weight\" is f32[]", "\"lm_head.weight\" is i32[40, 32]"] {
+        assert_refused(outcome.clone(), cause);
+    }
+    let endless = |config: &mut Json, _: &mut _| {
+        (config["num_hidden_layers"], config["layer_types"]) = (json!(1u64 << 40), Json::Null)
+    };
+    assert_refused(changed("qwen2", endless), "and perhaps more");
+}
+
+#[test]
+fn settings_that_would_change_the_result_are_refused_by_name() {
+    let gptq = |key: &str, value: Json| json!({"quantization_config": {"quant_method": "gptq", key: value}});
+    let auto_round =
+        |key: &str, value: Json| json!({"quantization_config": {"quant_method": "auto-round", key: value}});
+    let changes = [
+        ("qwen2", json!({"model_type": "mixtral"}), "\"mixtral\" is not supported"),
+        ("qwen2", json!({"rope_scaling": {"type": "dynamic", "factor": 2.0}}), "\"dynamic\" is not supported"),
+        ("qwen2", json!({"rope_parameters": {"rope_type": "llama3"}}), "needs a low_freq_factor"),
+        ("qwen2", json!({"rope_parameters": {"rope_theta": 0}}), "rope_theta"),
+        ("qwen2", json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
+        ("qwen2", json!({"num_key_value_heads": 3}), "4 attention heads do not fall into 3"),
+        ("qwen2", json!({"hidden_size": "wide"}), "hidden_size"),
+        ("qwen2", json!({"layer_types": ["full_attention"]}), "1 entries for 2 layers"),
+        ("qwen2", json!({"layer_types": ["mamba", "mamba"]}), "mamba"),
+        (
+            "qwen2",
+            json!({"use_sliding_window": true, "sliding_window": 8, "max_window_layers": 1, "layer_types": null}),
+            "use_sliding_window",
+        ),
+        ("deberta", json!({"conv_kernel_size": 3}), "conv_kernel_size"),
+        ("deberta", json!({"embedding_size": 8}), "embedding_size"),
+        ("gpt2_int4", json!({"quantization_config": null}), "no quantization_config"),
+        ("gpt2_int4", gptq("quant_method", json!("awq")), "\"awq\" is not supported"),
+        ("gpt2_int4", gptq("bits", json!(8)), "8 bits"),
+        ("gpt2_int4", gptq("group_size", json!(0)), "group_size"),
+        ("gpt2_int4", gptq("group_size", json!(8)), "scales\" is f16[1, 72]"),
+        ("gpt2_int4", gptq("checkpoint_format", json!("marlin")), "\"marlin\" is not supported"),
+        ("gpt2_int4", auto_round("packing_format", json!("auto_round:auto_awq")), "auto_awq\" is not supported"),
+        ("gpt2_int4", auto_round("extra_config", json!({"mlp": {"bits": 2}})), "for \"mlp\", quantisation to 2 bits"),
+        ("gpt2_int4", auto_round("act_bits", json!(8)), "act_bits"),
+    ];
+    for (name, fields, cause) in changes {
+        let change =
+            |config: &mut Json, _: &mut _| config.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+        assert_refused(changed(name, change), cause);
+    }
+}
+
+#[test]
+fn autoround_formats_and_groups_of_single_layers_are_read() -> Result<()> {
+    let own_groups = json!({"quant_method": "auto-round", "group_size": 8, "extra_config": {".*": {"group_size": 16}}});
+    let unshifted = json!({"quant_method": "auto-round", "group_size": -1, "packing_format": "auto_round:gptqmodel"});
+    for (name, settings) in [("qwen3_5_int4", own_groups), ("gpt2_int4", unshifted)] {
+        let renamed = changed(name, |config, _| config["quantization_config"] = settings)?;
+        assert_eq!(logits(&renamed, &prompt(3)), logits(&model(name), &prompt(3)), "{name}");
+    }
+    Ok(())
+}
+
+#[test]
+fn irregular_groups_are_refused() {
+    let name = "model.layers.0.mlp.up_proj.g_idx";
+    let outcome = changed("qwen3_5_int4", |_, tensors| {
+        drop(tensors.insert(name.into(), Tensor::full(DType::I32, [32], 1.0).unwrap()))
+    });
+    assert_refused(outcome, "up_proj.g_idx\" does not put 16 inputs in each group");
+}
