@@ -4,7 +4,7 @@ use crate::evaluate::{Evaluator, move_floats_as_words};
 use crate::kernel::require;
 use crate::shader::{Index, Shader};
 use crate::{Job, Kernel, Lowered, Refusal, Slot, Target};
-use gradloom_ir::{DType, Graph, Id, Node};
+use gradloom_ir::{Composite, DType, Graph, Id, Node};
 use std::cell::RefCell;
 
 /// The threads in a workgroup that every device allows.
@@ -20,7 +20,7 @@ const MOST_TRIPS: usize = 60_000;
 
 pub struct Work<'a> {
     pub job: Job<'a>,
-    /// The region in primitives, but for attention.
+    /// The region in primitives, but for the composites that the family computes itself.
     pub graph: Graph,
     lowered: RefCell<Lowered>,
 }
@@ -35,11 +35,8 @@ pub struct Launch {
 }
 
 impl<'a> Work<'a> {
-    pub fn new(job: Job<'a>) -> Result<Work<'a>, Refusal> {
-        let graph = job
-            .region
-            .decomposed(|op| op.attention().is_some())
-            .map_err(|error| Refusal::Invalid(error.to_string()))?;
+    pub fn new(job: Job<'a>, keep: impl Fn(&Composite) -> bool) -> Result<Work<'a>, Refusal> {
+        let graph = job.region.decomposed(keep).map_err(|error| Refusal::Invalid(error.to_string()))?;
         require!(graph.nodes.iter().all(|node| node.ty.dtype != DType::F64), "WGSL has no f64");
         let stored = graph.inputs().map(|(id, ..)| id).chain(graph.outputs.iter().map(|output| output.value));
         if let Some(ty) = stored.map(|id| &graph[id].ty).find(|ty| ty.bytes() > job.target.binding_bytes) {

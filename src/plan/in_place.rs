@@ -1,6 +1,6 @@
 //! Which results can be written over another value: a parameter's old one, or a large one that nothing reads again.
 
-use gradloom_ir::{Composite, Formula, Graph, Id, Op, Type};
+use gradloom_ir::{Composite, Delta, Formula, Graph, Id, Op, Type};
 use gradloom_passes::cut::overwritten;
 use gradloom_passes::partition::Region;
 use std::collections::{HashMap, HashSet};
@@ -56,6 +56,9 @@ pub(crate) fn pairs(overwrites: &[Overwrite]) -> Vec<(usize, usize)> {
 fn reads_where_it_writes(region: &Graph, input: usize, output: usize) -> bool {
     let ty = &region[region.outputs[output].value].ty;
     let formula = region.formula();
+    if matches!(formula, Formula::Scatter | Formula::Recurrence) {
+        return ty.dtype.size() >= 4 && is_state(region, input, output);
+    }
     let is_whole = |ty: &Type| matches!(formula, Formula::Rows { rows, columns } if ty.elements() == rows * columns);
     // Narrow elements share words, which several threads may write.
     if ty.dtype.size() < 4 || !(is_whole(ty) || matches!(formula, Formula::Map | Formula::Matmul | Formula::Reduce)) {
@@ -72,4 +75,20 @@ fn reads_where_it_writes(region: &Graph, input: usize, output: usize) -> bool {
             matches!(node.op, Op::Map(_) | Op::Reshape(_) | Op::Composite(Composite::Gelu | Composite::GeluTanh));
         !reads_it || is_map || is_row_op
     })
+}
+
+/// Whether an input is only what a scatter or the delta rule starts from, and the output is what it ends as.
+fn is_state(region: &Graph, input: usize, output: usize) -> bool {
+    let mut is_input = vec![false; region.nodes.len()];
+    is_input[input] = true;
+    let is_only_a_start = region.iter().all(|(id, node)| {
+        let start = match node.op {
+            Op::Reshape(_) | Op::Scatter(..) => Some(0),
+            Op::Composite(Composite::Delta(_)) => Some(Delta::STATE),
+            _ => None,
+        };
+        is_input[id.index()] |= matches!(node.op, Op::Reshape(_)) && is_input[node.args[0].index()];
+        node.args.iter().enumerate().all(|(operand, arg)| !is_input[arg.index()] || Some(operand) == start)
+    });
+    is_only_a_start && region[region.outputs[output].value].op != Op::Composite(Composite::Delta(Delta::Outputs))
 }

@@ -101,7 +101,9 @@ impl Plan {
             (Op::Composite(op), Some(target), posture) if op.attention().is_some() && posture.admits(GPU_ERROR) => {
                 posture.admits(FLASH_ERROR) && codegen::suits_flash(graph, node, target)
             }
-            (Op::Composite(ir::Composite::Delta(_)), ..) => false,
+            (Op::Composite(ir::Composite::Delta(_)), target, posture) => {
+                target.is_some() && posture.admits(GPU_ERROR) && codegen::suits_delta(graph, node)
+            }
             _ => true,
         };
         let mut graph = expand(&rewritten.graph, keep).map_err(Error::graph)?;

@@ -84,6 +84,11 @@ impl<'s> Evaluator<'s> {
         value
     }
 
+    /// Loads here what a node's element is computed from, so that later work does not hold the loads up.
+    pub fn request(&self, id: Id, at: Index<'s>) {
+        self.shader.keep_loads(self.value(id, at));
+    }
+
     /// A node's element in the dtype that it is summed in.
     pub fn widened(&self, id: Id, at: Index<'s>) -> Val<'s> {
         let dtype = self.work.graph[id].ty.dtype;
@@ -92,25 +97,34 @@ impl<'s> Evaluator<'s> {
 
     /// Computes and stores every output at `places`, where the anchor's accumulators are `sums`.
     pub fn finish(&self, anchor: Id, places: &[Place<'s>], sums: &[Val<'s>]) {
-        let dtype = self.work.graph[anchor].ty.dtype;
-        let lanes: Vec<_> = sums.iter().map(|&sum| self.with(anchor, cast(sum, accumulator(dtype), dtype))).collect();
-        self.store_outputs(places, |_| true, |lane, id| lanes[lane].value(id, places[lane].at));
+        self.finish_some(places, &[(anchor, sums)], |_| true);
     }
 
-    /// Stores the outputs whose number of elements `is_wanted`, at `places`.
-    pub fn write(&self, places: &[Place<'s>], is_wanted: impl Fn(usize) -> bool) {
+    /// The same for several anchors, and for the outputs that `is_wanted`.
+    pub fn finish_some(&self, places: &[Place<'s>], anchors: &[(Id, &[Val<'s>])], is_wanted: impl Fn(Id) -> bool) {
+        let knowing = |lane: usize| {
+            anchors.iter().fold(self.fork(), |values, &(anchor, sums)| {
+                let dtype = self.work.graph[anchor].ty.dtype;
+                values.with(anchor, cast(sums[lane], accumulator(dtype), dtype))
+            })
+        };
+        let lanes = Vec::from_iter((0..places.len()).map(knowing));
+        self.store_outputs(places, is_wanted, |lane, id| lanes[lane].value(id, places[lane].at));
+    }
+
+    /// Stores the outputs that `is_wanted`, at `places`.
+    pub fn write(&self, places: &[Place<'s>], is_wanted: impl Fn(Id) -> bool) {
         self.store_outputs(places, is_wanted, |lane, id| self.value(id, places[lane].at));
     }
 
     fn store_outputs(
         &self,
         places: &[Place<'s>],
-        is_wanted: impl Fn(usize) -> bool,
+        is_wanted: impl Fn(Id) -> bool,
         value: impl Fn(usize, Id) -> Val<'s>,
     ) {
         let graph = &self.work.graph;
-        let outputs =
-            graph.outputs.iter().enumerate().filter(|(_, output)| is_wanted(graph[output.value].ty.elements()));
+        let outputs = graph.outputs.iter().enumerate().filter(|(_, output)| is_wanted(output.value));
         let computed = outputs.map(|(position, output)| {
             let mut values: Vec<Val<'s>> = (0..places.len()).map(|lane| value(lane, output.value)).collect();
             // An output may overwrite what another is computed from, and a driver moves no load ahead of a store.

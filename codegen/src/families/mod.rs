@@ -1,6 +1,7 @@
 //! The kernel families, one generator each.
 
 mod cumsum;
+mod delta;
 mod flash;
 mod halves;
 mod map;
@@ -11,13 +12,16 @@ mod rows;
 mod scatter;
 mod sort;
 mod team;
+mod vector;
 
+pub use delta::suits_delta;
 pub use flash::suits_flash;
 
 use crate::evaluate::{Evaluator, Place};
 use crate::shader::{Index, Val};
 use crate::work::Work;
 use crate::{Job, Lowered, Refusal};
+use gradloom_ir::Composite;
 
 /// A way to compute the regions of one formula.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -30,18 +34,26 @@ pub enum Family {
     Reduce,
     /// A dot as a reduction, for few rows or columns and for integers.
     Matvec,
+    /// Vectors times matrices of floats or of int4, with each sum inside one workgroup.
+    Vector,
+    /// The same with the depth split among workgroups, and a second kernel that adds their sums.
+    SplitVector,
     /// A dot in tiles of f32 registers.
     Tiles,
     /// A dot on matrix units, with f32 operands split into two f16s each.
     Matrices,
     /// The same, with f32 operands rounded to f16's precision.
     RoundedMatrices,
+    /// Attention of a few queries, whose keys are split among teams and workgroups.
+    FlashDecode,
     /// Attention and its gradients, with memory linear in the length of the sequence.
     Flash,
     /// The same on matrix units, with f32 operands split into two f16s each.
     FlashMatrices,
     /// The same, with f32 operands rounded to f16's precision.
     RoundedFlashMatrices,
+    /// The delta rule, with the state in registers.
+    Delta,
     /// Threads that each own part of the result, and so need no atomics.
     Scatter,
     /// Running sums in blocks.
@@ -53,13 +65,20 @@ pub enum Family {
 impl Family {
     /// The kernels for a region of this family's formula.
     pub fn lower(self, job: Job<'_>) -> Result<Lowered, Refusal> {
-        let work = Work::new(job)?;
+        let work = Work::new(job, |op| match op {
+            Composite::Int4(int4) => matches!(self, Family::Vector | Family::SplitVector) && vector::reads_words(int4),
+            op => op.attention().is_some() || matches!(op, Composite::Delta(_)),
+        })?;
         if work.graph.outputs.iter().any(|output| work.graph[output.value].ty.elements() > 0) {
             match self {
                 Family::Map => map::lower(&work),
                 Family::Rows => rows::lower(&work),
                 Family::Reduce => reduce::lower(&work),
                 Family::Matvec => matmul::matvec::lower(&work),
+                Family::Vector => vector::lower(&work, false),
+                Family::SplitVector => vector::lower(&work, true),
+                Family::FlashDecode => flash::decode::lower(&work),
+                Family::Delta => delta::lower(&work),
                 Family::Tiles => matmul::tiles::lower(&work),
                 Family::Matrices => matmul::matrices::lower(&work, false),
                 Family::RoundedMatrices => matmul::matrices::lower(&work, true),

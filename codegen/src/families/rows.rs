@@ -6,9 +6,10 @@
 use super::team::{Team, tree};
 use super::{lanes, width};
 use crate::Refusal;
-use crate::evaluate::{Place, accumulator, binary, cast, constant};
+use crate::evaluate::{Evaluator, Place, accumulator, binary, cast, constant};
+use crate::shader::Index;
 use crate::work::{ENOUGH_GROUPS, Launch, THREADS, Work};
-use gradloom_ir::{Formula, Op};
+use gradloom_ir::{Formula, Id, Op};
 
 /// The most elements of a row that one thread holds with ease.
 const HELD: usize = 32;
@@ -35,49 +36,73 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
     let launch = Launch { name: "rows", layout, groups: rows.div_ceil(threads / size), threads };
 
     work.kernel(launch, |values, group, thread| {
-        let (shader, team) = (values.shader, Team::new(thread, size, 1, work.job.target.subgroup));
-        let row = Place::below((group * (threads / size) + team.number()).hint("row"), rows);
-        let places = |unit| {
-            let lanes = lanes(unit, width, columns);
-            lanes.iter().map(|column| Place { at: row.at * columns + column.at, ..*column }).collect::<Vec<_>>()
-        };
+        let team = Team::new(thread, size, 1, work.job.target.subgroup);
+        let number = Place::below((group * (threads / size) + team.number()).hint("row"), rows);
         let together = if is_held { turns.max(1) } else { IN_FLIGHT / width };
-        let member = team.member();
-        let places = |round| Vec::from_iter((0..together).map(|turn| places(member + round + turn * size)));
-        let rounds = turns.div_ceil(together);
+        let row = Row { team: &team, number: number.at, rows, columns, together };
+        let values = row.reduced(work, values);
+        values.shader.when(number.inside, || row.write(work, &values, |_| true));
+    })
+}
 
-        let mut values = values.fork();
+/// One row, whose elements a team shares out.
+pub struct Row<'a, 's> {
+    pub team: &'a Team<'s>,
+    pub number: Index<'s>,
+    pub rows: usize,
+    pub columns: usize,
+    /// How many turns one trip of a loop takes.
+    pub together: usize,
+}
+
+impl<'s> Row<'_, 's> {
+    /// Visits the thread's elements, a few neighbours at a time.
+    fn pass(&self, visit: impl Fn(&[Place<'s>])) {
+        let (width, size, member) = (width(self.columns), self.team.size(), self.team.member());
+        let rounds = (self.columns / width).div_ceil(size * self.together);
+        member.val().shader.repeat("round", rounds, |round| {
+            for turn in 0..self.together {
+                let columns = lanes(member + (round * self.together + turn) * size, width, self.columns);
+                let place = |column: Place<'s>| Place { at: self.number * self.columns + column.at, ..column };
+                visit(&Vec::from_iter(columns.into_iter().map(place)));
+            }
+        });
+    }
+
+    /// An evaluator that knows the result of each of the region's reductions.
+    pub fn reduced(&self, work: &Work<'_>, values: &Evaluator<'s>) -> Evaluator<'s> {
+        let (shader, mut values) = (values.shader, values.fork());
         for (id, node) in work.graph.iter() {
             let Op::Reduce(reduction, _) = node.op else { continue };
             let wide = accumulator(node.ty.dtype);
             let (identity, op) =
                 (constant(shader, reduction.identity(wide)), |a, b| binary(reduction.binary(), wide, a, b));
             // A driver would fold arithmetic on the constant that an empty row gives.
-            let identity = if columns == 0 && wide.is_float() { identity.opaque() } else { identity };
+            let identity = if self.columns == 0 && wide.is_float() { identity.opaque() } else { identity };
             shader.comment(format!("The row's {}.", reduction.name()));
-            let partial = shader.vars("partial", &vec![identity; width]);
-            shader.repeat("round", rounds, |round| {
-                for places in places(round * (together * size)) {
-                    let term = |lane: usize| values.widened(node.args[0], places[lane].at);
-                    partial.update(|lane, old| op(old, places[lane].inside.select(term(lane), identity)));
-                }
+            let partial = shader.vars("partial", &vec![identity; width(self.columns)]);
+            self.pass(|places| {
+                let term = |lane: usize| values.widened(node.args[0], places[lane].at);
+                partial.update(|lane, old| op(old, places[lane].inside.select(term(lane), identity)));
             });
-            let total = team.combine(reduction.name(), tree(&partial.settled(), &op), op);
+            let total = self.team.combine(reduction.name(), tree(&partial.settled(), &op), op);
             values = values.with(id, cast(total, wide, node.ty.dtype));
         }
+        values
+    }
 
-        shader.when(row.inside, || {
-            let is_per_row = |elements| elements == rows;
-            if work.graph.outputs.iter().any(|output| is_per_row(work.graph[output.value].ty.elements())) {
-                shader.when(team.member().is_zero(), || values.write(&[Place::at(row.at)], is_per_row));
-            }
-            if work.graph.outputs.iter().any(|output| !is_per_row(work.graph[output.value].ty.elements())) {
-                shader.repeat("round", rounds, |round| {
-                    places(round * (together * size))
-                        .iter()
-                        .for_each(|places| values.write(places, |elements| !is_per_row(elements)));
-                });
-            }
-        });
-    })
+    /// Stores the row's part of each output that `is_wanted`.
+    pub fn write(&self, work: &Work<'_>, values: &Evaluator<'s>, is_wanted: impl Fn(Id) -> bool) {
+        let wanted = |is_per_row: bool| {
+            let is_wanted = &is_wanted;
+            move |id: Id| is_wanted(id) && (work.graph[id].ty.elements() == self.rows) == is_per_row
+        };
+        let has_any = |is_per_row| work.graph.outputs.iter().any(|output| wanted(is_per_row)(output.value));
+        if has_any(true) {
+            values.shader.when(self.team.member().is_zero(), || values.write(&[Place::at(self.number)], wanted(true)));
+        }
+        if has_any(false) {
+            self.pass(|places| values.write(places, wanted(false)));
+        }
+    }
 }

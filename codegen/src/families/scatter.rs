@@ -21,7 +21,8 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
     let slot = if wide == ty.dtype { Slot::Output(0) } else { work.scratch(wide, ty.elements())? };
     let is_long_sum = reduction == Some(Reduction::Sum) && wide.is_float() && count > LONGEST_CHAIN;
     let excess = is_long_sum.then(|| work.scratch(wide, ty.elements())).transpose()?;
-    map::each(work, "copy", ty.elements(), |values, places| {
+    let is_in_place = !work.job.in_place.is_empty() && excess.is_none();
+    map::each(work, "copy", if is_in_place { 0 } else { ty.elements() }, |values, places| {
         if let Some(excess) = excess {
             values.store(excess, wide, places, &vec![values.shader.float(0.0); places.len()]);
         }

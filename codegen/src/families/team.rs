@@ -21,6 +21,10 @@ impl<'s> Team<'s> {
         Team { thread, size, stride, subgroup: subgroup.unwrap_or(1), exchanges: RefCell::default() }
     }
 
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
     /// The thread's position in its team.
     pub fn member(&self) -> Index<'s> {
         (self.thread / self.stride % self.size).hint("member")
@@ -70,6 +74,13 @@ impl<'s> Team<'s> {
                 self.combine(stem, vector, |a, b| pack([0, 1, 2, 3].map(|lane| op(a.lane(lane), b.lane(lane))))).lanes()
             }
             None => own.iter().map(|&value| self.combine(stem, value, &op)).collect(),
+        }
+    }
+
+    /// Ends a trip of a loop that combines values, so that the next finds the workgroup memory free.
+    pub fn release(&self) {
+        if !self.exchanges.borrow().is_empty() {
+            self.thread.val().shader.barrier();
         }
     }
 

@@ -128,6 +128,15 @@ impl Shader {
         value
     }
 
+    /// Makes here the loads that `value` is computed from, unless it has made them before.
+    pub fn keep_loads(&self, value: Val<'_>) {
+        match self.expr(value.id) {
+            Expr::Load(..) => self.push(Statement::Keep(value.id)),
+            Expr::Apply(_, args) => args.iter().for_each(|&arg| self.keep_loads(self.val(arg))),
+            _ => {}
+        }
+    }
+
     pub fn var<'s>(&'s self, stem: &'static str, initial: Val<'s>) -> Var<'s> {
         let var = Var { shader: self, name: self.fresh(stem), ty: initial.ty() };
         self.push(Statement::Var(var.name.clone(), initial.id));

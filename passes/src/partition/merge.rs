@@ -9,6 +9,9 @@ use gradloom_ir::{Formula, Graph, Id, Op};
 use indexmap::{IndexMap, IndexSet};
 use std::collections::HashMap;
 
+/// The most nodes that every workgroup of a dot repeats, to prepare its vector.
+const MAX_PROLOGUE: usize = 32;
+
 /// A region that may still grow.
 #[derive(Clone)]
 pub(super) struct Draft {
@@ -18,8 +21,10 @@ pub(super) struct Draft {
     pub outputs: IndexMap<Id, usize>,
     /// `None` once nothing may join.
     formula: Option<Formula>,
-    /// The elements of its first value.
-    elements: usize,
+    /// Its first value.
+    first: Id,
+    /// The values that follow from a vector times a matrix.
+    products: IndexSet<Id>,
     size: usize,
 }
 
@@ -69,33 +74,47 @@ impl Draft {
             inputs: group.reads.keys().copied().collect(),
             outputs: [(group.root, readers)].into(),
             formula: (graph[group.root].op != Op::Barrier).then_some(group.formula),
-            elements: graph[group.root].ty.elements(),
+            first: group.root,
+            products: matches!(group.formula, Formula::Vector { .. }).then_some(group.root).into_iter().collect(),
             size: group.size,
         }
     }
 
     /// The region with `group` in it, if one loop nest can compute both.
     fn joined(&self, graph: &Graph, group: &Group, readers: usize, is_producer: bool) -> Option<Draft> {
-        use Formula::{Attention, CumSum, Map, Matmul, Reduce, Rows, Vector};
-        let root = &graph[group.root];
-        let elements = root.ty.elements();
+        use Formula::{Attention, CumSum, Map, Matmul, Recurrence, Reduce, Rows, Vector};
+        let (root, first) = (&graph[group.root], &graph[self.first]);
+        let (elements, is_alike) = (root.ty.elements(), root.ty.elements() == first.ty.elements());
+        let products = Vec::from_iter(group.reads.keys().filter(|&id| self.products.contains(id)));
+        let follows_products = !products.is_empty() && products.iter().all(|&&id| graph[id].ty.elements() == elements);
         let formula = match (self.formula?, group.formula) {
             _ if self.class != group.class || root.op == Op::Barrier => return None,
-            (Map, Map) if elements == self.elements => Map,
-            (anchor @ (Matmul | Vector { .. } | Reduce | Attention | CumSum), Map)
-                if is_producer && elements == self.elements =>
-            {
-                anchor
-            }
+            (Map, Map) if is_alike => Map,
+            (anchor @ (Matmul | Reduce | Attention | CumSum), Map) if is_producer && is_alike => anchor,
             (own @ Rows { rows, columns }, Map) if elements == rows || elements == rows * columns => own,
-            (Map, new @ Rows { rows, columns }) if is_producer && self.elements == rows * columns => new,
+            (Map, new @ Rows { rows, columns }) if is_producer && first.ty.elements() == rows * columns => new,
             (own @ Rows { .. }, new) if own == new => own,
+            (Rows { rows: 1, columns }, new @ Vector { depth })
+                if is_producer && columns == depth && self.size <= MAX_PROLOGUE =>
+            {
+                new
+            }
+            (own @ Vector { .. }, new) if (own == new && products.is_empty()) || (new == Map && follows_products) => {
+                own
+            }
+            (Recurrence, Recurrence) if root.args == first.args && root.op != first.op && self.outputs.len() == 1 => {
+                Recurrence
+            }
             _ => return None,
         };
         let mut draft = Draft { formula: Some(formula), size: self.size + group.size, ..self.clone() };
+        let is_vector = matches!(formula, Vector { .. });
+        draft.products.extend(is_vector.then_some(group.root));
         for (id, &aligned) in &group.reads {
+            // Every thread knows the reductions of the one row, so it can compute any element that follows from them.
+            let is_anywhere = is_vector && !self.products.contains(id);
             match draft.outputs.get_mut(id) {
-                Some(_) if !aligned => return None,
+                Some(_) if !aligned && !is_anywhere => return None,
                 Some(readers) => *readers -= 1,
                 None => drop(draft.inputs.insert(*id)),
             }

@@ -66,10 +66,13 @@ impl<'g> Views<'g> {
 
     fn step(&mut self, node: &'g Node, operand: usize, frame: Frame) -> Frame {
         use gradloom_ir::Composite::{Attention, AttentionPart, CrossEntropy, Delta, Dense, Int4};
+        const FEW_QUERIES: usize = gradloom_ir::Attention::FEW_QUERIES;
         let from = &self.graph[node.args[operand]].ty;
         let (aligned, repeats) = match &node.op {
             Op::Composite(CrossEntropy) if operand == 1 => (true, true),
             Op::Composite(Dense(..)) if operand == 2 => (false, false),
+            Op::Composite(Attention(_)) if operand == 0 && from.shape[from.rank() - 2] <= FEW_QUERIES => (false, false),
+            Op::Scatter(_, None) if operand == 2 => (false, false),
             Op::Dot(_) | Op::Composite(Dense(..) | Int4(_) | Delta(_) | Attention(_) | AttentionPart(..)) => {
                 (false, true)
             }

@@ -39,6 +39,13 @@ impl<'t> Leaves<'t> {
         functions.iter().map(|function| function(self.f32([13, 79]))).collect()
     }
 
+    /// Products fill all eight nibbles of a word, and scales stay finite.
+    fn int4(&self, rows: usize, [depth, columns, group]: [usize; 3]) -> Value<'t> {
+        let (words, groups) = (self.of(I32, [depth / 8, columns]) * 0x3779_b97f, [depth.div_ceil(group), columns]);
+        let scales = (self.of(I32, groups).cast(F32) * 0.01).cast(F16);
+        self.f32([rows, depth]).linear_int4(words, scales, self.of(U8, groups), group)
+    }
+
     fn attend(&self, [heads, groups, queries, keys, width]: [usize; 5], options: Attention<'t>) -> Value<'t> {
         let shared = || self.f32([2, groups, keys, width]);
         self.f32([2, heads, queries, width]).attention(shared(), shared(), options)
@@ -106,6 +113,17 @@ pub const FAMILIES: &[Family] = families! { l;
     "matmul: half types" => [F16, BF16].map(|dtype| l.of(dtype, [131, 96]).matmul(l.of(dtype, [96, 140])));
     "matmul: integers" => [l.of(I32, [35, 41]).matmul(l.of(I32, [41, 29]))];
 
+    "vector: along the depth" => [[576, 192], [1030, 37]].map(|[k, n]| l.f32([k]).linear(l.f32([n, k])) + l.f32([n]));
+    "vector: across the columns" => [[96, 520], [333, 35]].map(|[k, n]| l.f32([1, k]).matmul(l.f32([k, n])).gelu());
+    "vector: long" => [l.f32([40_001]).matmul(l.f32([40_001, 6])), l.f32([5, 60_000]).matmul(l.f32([60_000]))];
+    "vector: half weights" => [F16, BF16].map(|dtype| l.f32([264]).linear(l.of(dtype, [68, 264]).cast(F32)));
+    "vector: a norm and its projections" => {
+        let x = (l.f32([1, 136]) + l.f32([1, 136])).rms_norm(1e-6) * l.f32([136]);
+        [x.linear(l.f32([44, 136])), x.linear(l.f32([9, 136])).silu() * x.matmul(l.f32([136, 9])), x]
+    };
+    "vector: int4" => [[256, 72, 128], [200, 35, 48], [64, 12, 20], [16_384, 8, 64]].map(|sizes| l.int4(1, sizes));
+    "matmul: int4" => [l.int4(67, [256, 72, 128]), l.int4(3, [200, 35, 20])];
+
     "convolution" => [l.f32([2, 5, 19, 23]).conv(l.f32([37, 5, 3, 3]), Conv::new().padding([1]))];
     "convolution: whole tiles" => [l.f32([2, 32, 16, 16]).conv(l.f32([64, 32, 3, 3]), Conv::new().padding([1]))];
     "convolution: strided groups" => {
@@ -121,6 +139,9 @@ pub const FAMILIES: &[Family] = families! { l;
     "attention" => [l.attend([3, 3, 67, 131, 32], Attention::new())];
     "attention: causal" => [l.attend([2, 2, 130, 130, 64], Attention::new().causal())];
     "attention: grouped, one query" => [l.attend([4, 2, 1, 77, 24], Attention::new().causal())];
+    "attention: decoding" => [[1, 128, 64], [3, 701, 10], [1, 1500, 256]].map(|[queries, keys, width]| {
+        l.attend([2, 1, queries, keys, width], Attention::new().mask(l.of(Bool, [queries, keys])))
+    });
     "attention: mask and bias" => {
         [l.attend([2, 2, 37, 41, 20], Attention::new().mask(l.of(Bool, [2, 1, 37, 41])).bias(l.f32([37, 41])))]
     };
@@ -130,6 +151,11 @@ pub const FAMILIES: &[Family] = families! { l;
     });
     "attention: wide" => [80, 136].map(|width| l.attend([1, 1, 45, 70, width], Attention::new().causal()));
     "attention: narrow" => [l.attend([2, 1, 45, 70, 8], Attention::new().causal())];
+    "delta rule" => [[1, 128, 64], [7, 10, 13]].into_iter().flat_map(|[steps, width, features]| {
+        let ([query, key], [decay, strength]) = ([(); 2].map(|()| l.f32([2, steps, width])), [(); 2].map(|()| l.f32([2, steps])));
+        let (value, state) = (l.f32([2, steps, features]), l.f32([2, width, features]));
+        <[_; 2]>::from(query.delta_rule(key.rms_norm(1e-6) * 0.1, value, decay.sigmoid(), strength.sigmoid(), state))
+    }).collect::<Vec<_>>();
 
     "gradients: attention" => {
         let [query, key, value] = [(); 3].map(|()| l.f32([3, 67, 32]));
