@@ -46,7 +46,7 @@ pub struct DeviceBuilder {
     adapter: Option<usize>,
     allows_software: bool,
     limits: Limits,
-    threads: Option<usize>,
+    pub(super) threads: Option<usize>,
     chain: Option<Vec<String>>,
     thresholds: Vec<(String, f64)>,
     pub(super) tuning: Option<Duration>,

@@ -163,6 +163,15 @@ impl Device {
         }
     }
 
+    /// The same hardware, with a chain that lacks a link.
+    #[cfg(feature = "suite")]
+    pub(crate) fn without(&self, link: &str) -> Result<Device> {
+        let Shared { gpu, simd, chain, options, .. } = &*self.0;
+        let chain = Mutex::new(lock(chain).iter().filter(|entry| entry.link.name != link).cloned().collect());
+        let (gpu, simd, threads) = (gpu.clone(), simd.clone(), Threads::new(options.threads)?);
+        Ok(Device(Arc::new(Shared { gpu, simd, threads, chain, options: options.clone() })))
+    }
+
     /// Whether a failure of the GPU is an error, and no reason to go down the chain.
     pub(crate) fn is_strict(&self) -> bool {
         self.0.options.backend == Backend::Gpu

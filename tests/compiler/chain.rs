@@ -18,6 +18,11 @@ fn case(link: &str) -> (Graph, f64, f64) {
         "cpu exact" => (product(32), 65_536.0, 0.0),
         "gpu flash f16 matrices" => attention(1.1e-3),
         "gpu flash" | "gpu flash matrices" => attention(8e-6),
+        "gpu vector" | "gpu split vector" => (function([&[64], &[64, 8]], |[x, w]| x.matmul(w)), 1024.0, 5e-6),
+        "gpu flash decode" => {
+            (function([&[1, 8], &[20, 8]], |[q, k]| q.attention(k, k, Attention::new())), 640.0, 8e-6)
+        }
+        "gpu delta rule" => (function([&[4, 4], &[4]], |[x, gate]| x.delta_rule(x, x, gate, gate, x).0), 256.0, 5e-6),
         "gpu map" => (function([&[50]], |[x]| x.exp()), 50.0, 5e-6),
         "gpu rows" => (function([&[5, 10]], |[x]| x.sum(1)), 50.0, 5e-6),
         "gpu reduce" => (function([&[5, 10]], |[x]| x.sum(0)), 50.0, 5e-6),

@@ -1,6 +1,7 @@
 //! Checking and then timing the rows of the suite.
 
 mod checks;
+mod int4;
 mod resnet;
 mod rows;
 mod training;
@@ -38,6 +39,9 @@ impl Row {
     /// Checks the row and times it on `device`. Smaller programs are checked on `checker`, which has no thresholds.
     pub fn time(&self, device: &Device, checker: &Device, numerics: Numerics, profiles: bool) -> Outcome<Timing> {
         let numerics = if self.name.ends_with("_relaxed") { Numerics::RELAXED } else { numerics };
+        let [device, checker] =
+            [device, checker].map(|own| self.rival().map_or(Ok(own.clone()), |link| own.without(link)));
+        let (device, checker) = (&device?, &checker?);
         let began = Instant::now();
         let workload = (self.build)(self.timed)?;
         let program = workload.graph.compile(device, numerics)?;

@@ -1,6 +1,6 @@
 //! The suite. `benches/peers` has the same rows in PyTorch.
 
-use super::{resnet, training};
+use super::{int4, resnet, training};
 use crate::DType::{self, F16, F32};
 use crate::models::Model;
 use crate::suite::Outcome;
@@ -13,6 +13,17 @@ pub struct Row {
     pub build: fn(&[usize]) -> Outcome<Workload>,
     pub timed: &'static [usize],
     pub checked: Checked,
+}
+
+impl Row {
+    /// The link that is kept from a row whose name asks for the other way to multiply a vector.
+    pub(super) fn rival(&self) -> Option<&'static str> {
+        match self.name.rsplit('_').next() {
+            Some("unsplit") => Some("gpu split vector"),
+            Some("split") => Some("gpu vector"),
+            _ => None,
+        }
+    }
 }
 
 pub enum Checked {
@@ -69,6 +80,15 @@ pub const ROWS: &[Row] = rows! {
     "attention_f32_4x16x1001x80" [4, 16, 1001, 80]   Sample[1, 1, 1001, 80] |size| attention(F32, size);
     "attention_f16_8x12x1024x64" [8, 12, 1024, 64]   Smaller[1, 2, 256, 64] |size| attention(F16, size);
     "attention_gradients_8x12x1024x64" [8, 12, 1024, 64] Smaller[1, 2, 256, 64] attention_gradients;
+    "int4_matvec_8192x32768"     [8192, 32768, 1]    Sample[8192, 41, 1]    int4::workload;
+    "int4_matvec_8192x32768_unsplit"   [8192, 32768, 4]  Smaller[1024, 512, 2] int4::workload;
+    "int4_matvec_8192x32768_split"     [8192, 32768, 4]  Smaller[1024, 512, 2] int4::workload;
+    "int4_matvec_2048x2048_unsplit"    [2048, 2048, 128] Smaller[1024, 512, 2] int4::workload;
+    "int4_matvec_2048x2048_split"      [2048, 2048, 128] Smaller[1024, 512, 2] int4::workload;
+    "int4_matvec_2048x6144_unsplit"    [2048, 6144, 48]  Smaller[1024, 512, 2] int4::workload;
+    "int4_matvec_2048x6144_split"      [2048, 6144, 48]  Smaller[1024, 512, 2] int4::workload;
+    "int4_matvec_6144x2048_unsplit"    [6144, 2048, 48]  Smaller[1024, 512, 2] int4::workload;
+    "int4_matvec_6144x2048_split"      [6144, 2048, 48]  Smaller[1024, 512, 2] int4::workload;
     "minilm_1x128"               [1, 128, 6, 30522]  Smaller[1, 32, 1, 512] minilm;
     "minilm_64x128"              [64, 128, 6, 30522] Smaller[2, 32, 1, 512] minilm;
     "resnet18_32"                [32, 224, 64]       Smaller[2, 32, 8]      resnet::workload;

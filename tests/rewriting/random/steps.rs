@@ -2,8 +2,8 @@
 
 use super::generator::{Generator, Kind};
 use gradloom_ir::{
-    Attention, Axes, Binary, Compare, Composite, Contraction, DType, Edge, Elementwise, Expr, Graph, Mode, Op,
-    Reduction, Scalar, Shape, Span, Type, Unary, Window,
+    Attention, Axes, Binary, Compare, Composite, Contraction, DType, Delta, Edge, Elementwise, Expr, Graph, Int4, Mode,
+    Op, Reduction, Scalar, Shape, Span, Type, Unary, Window,
 };
 
 type Step = for<'b> fn(&Generator<'b>) -> Expr<'b>;
@@ -36,6 +36,8 @@ pub const STEPS: &[(usize, Step)] = &[
     (1, flattened_softmax),
     (1, cross_entropy),
     (2, attention),
+    (2, projections),
+    (1, delta_rule),
     (2, marker),
 ];
 
@@ -253,6 +255,45 @@ fn attention<'b>(g: &Generator<'b>) -> Expr<'b> {
     args.extend(mask.then(|| g.of(&scores.with_dtype(DType::Bool))));
     let causal = g.dice.one_in(3).then(|| g.dice.pick(&[-1, 0, 2]));
     composite(g, Composite::Attention(Attention { scale: Scalar::real(0.3), causal, bias, mask }), &args)
+}
+
+/// One or two products of a value with weights, of floats or of int4. The value is often a single normalised vector.
+fn projections<'b>(g: &Generator<'b>) -> Expr<'b> {
+    let x = g.value(0, DType::is_float);
+    let (rows, depth, columns) = (g.dice.pick(&[1, 1, 1, 2, 5]), g.dice.pick(&[16, 24, 64]), g.length().max(3));
+    let room = Edge { after: rows * depth, ..Edge::default() };
+    let flat = x.reshape(&[x.ty().elements()]).pad(0, room, Scalar::float(x.dtype(), 0.5));
+    let x = flat.slice(0, Span::new(0, rows * depth)).reshape(&[rows, depth]);
+    let x = if g.dice.one_in(2) { x.composite(Composite::RmsNorm(Scalar::real(1e-2))) } else { x };
+    let project = || {
+        let (transposed, group) = (g.dice.one_in(3), g.dice.pick(&[8, 16, 20, 64]));
+        let leaf = |dtype, shape: [usize; 2]| g.of(&Type::new(dtype, &shape));
+        if g.dice.one_in(2) {
+            let shape = if transposed { [columns, depth] } else { [depth, columns] };
+            return x.dot(Contraction::matmul(2, transposed), leaf(x.dtype(), shape));
+        }
+        let (words, groups) = (leaf(DType::I32, [depth / 8, columns]), [depth.div_ceil(group), columns]);
+        // Small integers keep the scales finite, and products fill all eight nibbles.
+        let nibbles =
+            |shape| leaf(DType::I32, shape).binary(Binary::And, g.builder.fill(15.0, &Type::new(DType::I32, &shape)));
+        let operands =
+            [x, words * 930_724_223.0, nibbles(groups).cast(x.dtype()) * 0.01, nibbles(groups).cast(DType::U8)];
+        g.builder.add(Op::Composite(Composite::Int4(Int4 { group, transposed: false })), &operands)
+    };
+    if g.dice.one_in(2) { project() } else { project() * project() }
+}
+
+fn delta_rule<'b>(g: &Generator<'b>) -> Expr<'b> {
+    let x = g.value(2, DType::is_float);
+    let (axis, features) = (x.rank() - 2, g.length());
+    let steps = x.pad(axis, Edge { after: 1, ..Edge::default() }, Scalar::float(x.dtype(), 0.5));
+    let query = steps.slice(axis, Span::new(0, steps.shape()[axis].min(3)));
+    let (values, gate) = (query.ty().with_length(axis + 1, features), query.ty().with_length(axis + 1, 1));
+    let state = values.with_length(axis, query.shape()[axis + 1]);
+    let key = g.of(&query.ty()).unary(Unary::Tanh) / query.shape()[axis + 1] as f64;
+    let args = [query, key, g.of(&values), g.of(&gate), g.of(&gate), g.of(&state)];
+    let parts = [Delta::Outputs, Delta::State].map(|part| g.builder.add(Op::Composite(Composite::Delta(part)), &args));
+    if g.dice.one_in(2) { g.dice.pick(&parts) } else { g.builder.add(Op::Concat(axis), &parts) }
 }
 
 fn marker<'b>(g: &Generator<'b>) -> Expr<'b> {
