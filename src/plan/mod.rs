@@ -96,13 +96,13 @@ impl Plan {
         }
         let rewritten = rewrite(graph, numerics);
         let target = setting.gpu.as_ref().ok();
-        // Attention that the GPU may take, though not in one piece, goes there in several.
+        // A composite that the GPU may take, though not in one piece, goes there in several.
         let keep = |graph: &ir::Graph, node: &Node| match (&node.op, target, node.numerics.unwrap_or(numerics)) {
             (Op::Composite(op), Some(target), posture) if op.attention().is_some() && posture.admits(GPU_ERROR) => {
                 posture.admits(FLASH_ERROR) && codegen::suits_flash(graph, node, target)
             }
-            (Op::Composite(ir::Composite::Delta(_)), target, posture) => {
-                target.is_some() && posture.admits(GPU_ERROR) && codegen::suits_delta(graph, node)
+            (Op::Composite(ir::Composite::Delta(_)), Some(_), posture) if posture.admits(GPU_ERROR) => {
+                codegen::suits_delta(graph, node)
             }
             _ => true,
         };

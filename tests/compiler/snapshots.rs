@@ -1,7 +1,7 @@
 //! Each kernel family's WGSL, and plans. They are made for described targets, so they need no GPU.
 
 use super::function;
-use gradloom::DType::{F16, I32, I64};
+use gradloom::DType::{F16, I32, I64, U8};
 use gradloom::Target::{self, Matrix16, Subgroups, WebGpu};
 use gradloom::{Attention, Combine, Conv, Graph, Numerics, Parameter, Tensor, grad};
 
@@ -54,7 +54,7 @@ fn products() {
     assert_shaders("matmul_tiles", WebGpu, layer());
     assert_shaders("matmul_split", Matrix16, layer());
     assert_shaders("matmul_f16", Matrix16, function([&[128, 128]], |[x]| x.cast(F16).matmul(x.cast(F16))));
-    assert_shaders("matvec", Subgroups, function([&[1, 1024], &[512, 1024]], |[x, w]| x.linear(w)));
+    assert_shaders("matvec", Subgroups, function([&[2, 1024], &[512, 1024]], |[x, w]| x.linear(w)));
     assert_shaders(
         "convolution",
         WebGpu,
@@ -74,6 +74,23 @@ fn attention() {
         Subgroups,
         function([&[8, 256, 32]; 3], |[q, k, v]| q.attention(k, v, Attention::new().causal())),
     );
+}
+
+#[test]
+fn decoding() {
+    let gated = function([&[256], &[512, 256], &[512, 256]], |[x, gate, up]| {
+        let x = x.rms_norm(1e-6);
+        x.linear(gate).silu() * x.linear(up)
+    });
+    assert_shaders("vector", Subgroups, gated);
+    let int4 = function([&[256], &[2, 64]], |[x, scales]| {
+        x.linear_int4(x.tracer().input("words", I32, [32, 64]), scales, x.tracer().input("zeros", U8, [2, 64]), 128)
+    });
+    assert_shaders("vector_int4", WebGpu, int4);
+    let attention = function([&[4, 1, 64], &[2, 32, 64]], |[q, k]| q.attention(k, k, Attention::new()));
+    assert_shaders("flash_decode", Subgroups, attention);
+    let delta = function([&[9, 16], &[9], &[16, 16]], |[x, gate, state]| x.delta_rule(x, x, gate, gate, state).0);
+    assert_shaders("delta_rule", Subgroups, delta);
 }
 
 #[test]

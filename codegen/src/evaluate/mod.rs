@@ -92,7 +92,9 @@ impl<'s> Evaluator<'s> {
     /// A node's element in the dtype that it is summed in.
     pub fn widened(&self, id: Id, at: Index<'s>) -> Val<'s> {
         let dtype = self.work.graph[id].ty.dtype;
-        cast(self.value(id, at), dtype, accumulator(dtype))
+        let value = cast(self.value(id, at), dtype, accumulator(dtype));
+        // Drivers fold a product with a constant zero, which loses infinities and NaNs.
+        if dtype.is_float() && value.bits().is_some_and(|bits| bits << 1 == 0) { value.opaque() } else { value }
     }
 
     /// Computes and stores every output at `places`, where the anchor's accumulators are `sums`.

@@ -4,9 +4,11 @@
 //! its elementwise work on a `tape`, a tile at a time. Threads never share a sum in a way that changes its order.
 
 mod attention;
+mod delta;
 mod element;
 mod elementwise;
 mod functions;
+mod int4;
 mod layout;
 mod lower;
 mod memory;
@@ -23,7 +25,7 @@ mod vector;
 pub use memory::Scratch;
 pub use simd::Simd;
 
-use gradloom_ir::{Graph, Op};
+use gradloom_ir::{Composite, Graph, Node, Op};
 use memory::{Buffer, View};
 use stage::Stages;
 
@@ -53,10 +55,12 @@ pub struct Routine {
 impl Routine {
     /// Compiles `region`, or says why not. With `is_exact` the routine gives the reference's bits.
     pub fn new(region: &Graph, is_exact: bool, simd: Simd) -> Result<Routine, String> {
-        let is_foreign = |op: &&Op| {
-            matches!(op, Op::Scatter(..) | Op::CumSum(_) | Op::ArgSort { .. } | Op::Parameter(..) | Op::Pullback(_))
+        let is_foreign = |node: &&Node| match node.op {
+            Op::Composite(Composite::Delta(_)) => !delta::Recurrence::suits(&region[node.args[1]].ty),
+            Op::Scatter(..) | Op::CumSum(_) | Op::ArgSort { .. } | Op::Parameter(..) | Op::Pullback(_) => true,
+            _ => false,
         };
-        if let Some(op) = region.nodes.iter().map(|node| &node.op).find(is_foreign) {
+        if let Some(Node { op, .. }) = region.nodes.iter().find(is_foreign) {
             return Err(format!("it has no kernel for {}", op.name()));
         }
         let inputs = || region.inputs().map(|(.., ty)| ty);

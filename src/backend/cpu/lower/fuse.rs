@@ -33,7 +33,10 @@ impl Lowering<'_> {
             let fits =
                 |(id, _): &mut (Id, View)| [rows, rows * columns.unwrap_or(1)].contains(&graph[*id].ty.elements());
             let own = Vec::from_iter(targets.extract_if(.., fits));
-            let is_seed = |&id: &Id| columns.is_none() && matches!(graph[id].op, Op::Dot(_) | Op::Composite(_));
+            let is_seed = |&id: &Id| match &graph[id].op {
+                Op::Composite(op) => columns.is_none() && op.attention().is_some(),
+                op => columns.is_none() && matches!(op, Op::Dot(_)),
+            };
             let seed = self.reached(&own, false).into_iter().find(is_seed);
 
             let mut draft = Draft { rows, columns, seed, steps: IndexMap::new() };

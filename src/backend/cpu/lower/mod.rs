@@ -9,6 +9,8 @@ mod fuse;
 mod prepare;
 
 use super::Setting;
+use super::delta::Recurrence;
+use super::int4::Int4Product;
 use super::layout::Layout;
 use super::memory::{Buffer, View};
 use super::reduce::Reduce;
@@ -17,7 +19,8 @@ use super::stage::Stages;
 use super::sweep::Sweep;
 use super::tape::{Action, Step, Tape};
 use gradloom_ir::interpreter::order::BLOCK;
-use gradloom_ir::{Array, Formula, Graph, Id, Op, Reduction, Scalar, Span, Type};
+use gradloom_ir::{Array, Composite, Delta, Formula, Graph, Id, Op, Reduction, Scalar, Span, Type};
+use std::array::from_fn;
 
 /// The stages of `region`, whose inputs lie at `inputs`.
 pub(super) fn lower(region: &Graph, inputs: Vec<View>, setting: Setting) -> Stages {
@@ -97,7 +100,7 @@ impl Lowering<'_> {
 
     /// Writes a value that no tape can compute to the dense `target`, and says whether it is one.
     fn place(&mut self, id: Id, target: &View) -> bool {
-        let (graph, node) = (self.graph, &self.graph[id]);
+        let (graph, node, simd) = (self.graph, &self.graph[id], self.setting.simd);
         let Some(from) = node.args.first().map(|&arg| &graph[arg].ty) else { return false };
         let part = |spans: Vec<Span>| {
             let lengths = Vec::from_iter(spans.iter().map(|span| span.length));
@@ -125,6 +128,16 @@ impl Lowering<'_> {
             &Op::Fold(window, _) => {
                 let (windows, shape) = (self.dense(node.args[0]), node.ty.around(window.axis));
                 self.stages.push(Fold { windows, window, shape, result: target.clone() });
+            }
+            Op::Composite(Composite::Int4(int4)) => {
+                let (operands, depth) = (from_fn(|arg| self.dense(node.args[arg])), from.shape[from.rank() - 1]);
+                let sizes = [from.elements() / depth, graph[node.args[1]].ty.shape[1], depth];
+                self.stages.push(Int4Product { operands, sizes, group: int4.group, result: target.clone(), simd });
+            }
+            &Op::Composite(Composite::Delta(part)) => {
+                let (operands, axis) = (from_fn(|arg| self.dense(node.args[arg])), from.rank() - 2);
+                let (shape, steps) = (graph[node.args[Delta::STATE]].ty.around(axis), from.shape[axis]);
+                self.stages.push(Recurrence { part, operands, shape, steps, result: target.clone(), simd });
             }
             Op::Reduce(op, axes) if Formula::of(graph, node) == Formula::Reduce => {
                 let first = axes.iter().copied().find(|&axis| from.shape[axis] > 1).unwrap_or(0);

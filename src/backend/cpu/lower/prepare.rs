@@ -2,7 +2,7 @@
 
 use crate::backend::cpu::element::wide;
 use gradloom_ir::{
-    Axes, Binary, Builder, Compare, Contraction, DType, Elementwise, Expr, Graph, Id, Node, Op, Reduction, Scalar,
+    Axes, Binary, Builder, Compare, Composite, Contraction, DType, Elementwise, Expr, Graph, Id, Node, Op, Reduction, Scalar,
     Span, Type, Unary, inverse,
 };
 
@@ -11,10 +11,15 @@ const LEAST_COLUMNS: usize = 16;
 /// The fewest terms of a reduction that repay going along them, and not across results.
 const LEAST_ROW: usize = 64;
 
-/// The region without composites other than attention, with no empty operand, and with all arithmetic in wide dtypes.
+/// The region with only the composites that have kernels, with no empty operand, and with all arithmetic in wide dtypes.
 pub fn prepare(region: &Graph) -> Graph {
     let is_empty = region.nodes.iter().any(|node| node.ty.elements() == 0);
-    let graph = region.decomposed(|op| op.attention().is_some() && !is_empty).expect("a region is valid");
+    let uses_f64 = region.nodes.iter().any(|node| node.ty.dtype == DType::F64);
+    let has_kernel = |op: &Composite| match op {
+        Composite::Int4(int4) => !int4.transposed && !uses_f64,
+        op => op.attention().is_some() || matches!(op, Composite::Delta(_)),
+    };
+    let graph = region.decomposed(|op| has_kernel(op) && !is_empty).expect("a region is valid");
     let builder = Builder::default();
     let values = builder.replay(&graph, |node, args| prepared(&builder, node, args));
     graph.outputs.iter().for_each(|output| builder.output(output.port.clone(), values[output.value.index()]));
@@ -49,6 +54,12 @@ fn prepared<'b>(builder: &'b Builder, node: &Node, args: &[Expr<'b>]) -> Expr<'b
         }
         Op::Reduce(reduction, axes) => cast(reduce(widened(0), *reduction, axes).reshape(&node.ty.shape), dtype),
         Op::Dot(contraction) => cast(dot(widened(0), widened(1), contraction), dtype),
+        op @ Op::Composite(Composite::Int4(_)) => {
+            cast(builder.add(op.clone(), &[widened(0), args[1], widened(2), args[3]]), dtype)
+        }
+        op @ Op::Composite(Composite::Delta(_)) => {
+            cast(builder.add(op.clone(), &Vec::from_iter((0..args.len()).map(widened))), dtype)
+        }
         op @ Op::Gather(_) => {
             let indices = widened(1).broadcast(&node.ty.shape);
             before_casts(args[0], &|table| builder.add(op.clone(), &[table, indices]))
