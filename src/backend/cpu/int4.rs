@@ -40,7 +40,8 @@ impl Int4Product {
     /// Leaves the sums of some rows and columns at the front of `sums`.
     #[inline(always)]
     fn sum(&self, memory: &Memory<'_>, [rows, columns]: [&Range<usize>; 2], weights: &mut [Line], sums: &mut [Line]) {
-        let [x, words, scales, zeros] = self.operands.each_ref().map(|view| memory.slice(view, 0..view.layout.elements()));
+        let [x, words, scales, zeros] =
+            self.operands.each_ref().map(|view| memory.slice(view, 0..view.layout.elements()));
         let ([x, scales], words): ([&[f32]; 2], &[i32]) = ([x, scales].map(cast_slice), cast_slice(words));
         let ([_, pitch, depth], height, width) = (self.sizes, rows.len(), columns.len().min(WIDTH));
         for (which, block) in pieces(0..depth, BLOCK).enumerate() {
@@ -66,7 +67,8 @@ impl Int4Product {
                 }
             }
             for level in levels.rev() {
-                let (lower, upper) = sums[level * height..][..2 * height].as_flattened_mut().split_at_mut(height * WIDTH);
+                let (lower, upper) =
+                    sums[level * height..][..2 * height].as_flattened_mut().split_at_mut(height * WIDTH);
                 lower.iter_mut().zip(upper).for_each(|(lower, upper)| *lower += *upper);
             }
         }
@@ -89,7 +91,8 @@ impl Stage for Int4Product {
             );
             for (row, sums) in rows.zip(sums) {
                 // SAFETY: each task has a rectangle of its own.
-                let result = unsafe { memory.slice_mut(&self.result, row * pitch + columns.start..row * pitch + columns.end) };
+                let result =
+                    unsafe { memory.slice_mut(&self.result, row * pitch + columns.start..row * pitch + columns.end) };
                 cast_slice_mut::<_, f32>(result).iter_mut().zip(sums).for_each(|(slot, sum)| *slot = sum.canonical());
             }
         });

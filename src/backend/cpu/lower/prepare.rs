@@ -2,8 +2,8 @@
 
 use crate::backend::cpu::element::wide;
 use gradloom_ir::{
-    Axes, Binary, Builder, Compare, Composite, Contraction, DType, Elementwise, Expr, Graph, Id, Node, Op, Reduction, Scalar,
-    Span, Type, Unary, inverse,
+    Axes, Binary, Builder, Compare, Composite, Contraction, DType, Elementwise, Expr, Graph, Id, Node, Op, Reduction,
+    Scalar, Span, Type, Unary, inverse,
 };
 
 /// The fewest neighbouring results that fill a vector.
