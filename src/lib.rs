@@ -7,6 +7,8 @@ pub mod files;
 mod function;
 mod graph;
 pub mod import;
+#[cfg(feature = "wgpu-31")]
+mod interop;
 pub mod models;
 pub mod nn;
 pub mod optim;
@@ -37,6 +39,9 @@ pub use program::{Outputs, Program};
 pub use report::{Check, Difference, Finding, Profile};
 pub use tensor::{Element, Tensor};
 pub use trace::*;
+/// The version of wgpu whose devices and buffers Gradloom can share.
+#[cfg(feature = "wgpu-31")]
+pub use wgpu;
 
 /// The manual's examples are compiled and run as tests.
 #[cfg(all(doctest, feature = "onnx"))]

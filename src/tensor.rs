@@ -1,11 +1,17 @@
 //! Tensors: immutable values, on the host or on a device.
 
+mod source;
+
+use source::Source;
+pub(crate) use source::{Pieces, each_piece};
+
 use crate::backend::gpu::{Gpu, Resident};
+use crate::backend::waiting::block;
 use crate::{DType, Error, Result};
 use gradloom_ir::{Array, Scalar, Type};
 use half::{bf16, f16};
-use rayon::prelude::*;
 use std::fmt;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 /// A Rust type that is the element of a [`DType`].
@@ -42,9 +48,6 @@ struct Copies {
     device: Option<Resident>,
     source: Option<Source>,
 }
-
-/// Makes a tensor's elements, the same each time: from a file, say, or from a seed.
-type Source = Arc<dyn Fn() -> Result<Array> + Send + Sync>;
 
 impl Tensor {
     /// A tensor of `shape` with a copy of `values`.
@@ -106,9 +109,14 @@ impl Tensor {
     pub fn cast(&self, dtype: DType) -> Result<Tensor> {
         match self.0.source.clone() {
             _ if dtype == self.dtype() => Ok(self.clone()),
-            Some(source) => Tensor::deferred(dtype, self.shape(), move || Ok(cast(&source()?, dtype))),
-            None => Ok(Tensor::host(cast(&self.array()?, dtype))),
+            Some(source) => Tensor::sourced(dtype, self.shape(), source.cast(dtype)),
+            None => Ok(Tensor::host(source::cast(&self.array()?, dtype))),
         }
+    }
+
+    /// Brings the tensor to the host without blocking, after which reading it does not wait.
+    pub async fn download_async(&self) -> Result<&Tensor> {
+        Tensor::download(&[self]).await.map(|()| self)
     }
 
     /// A tensor that takes no memory until it is used. One that only a GPU uses takes none on the host.
@@ -117,7 +125,20 @@ impl Tensor {
         shape: &[usize],
         source: impl Fn() -> Result<Array> + Send + Sync + 'static,
     ) -> Result<Tensor> {
-        let (ty, source) = (checked(dtype, shape)?, Some(Arc::new(source) as Source));
+        Tensor::sourced(dtype, shape, Source::Whole(Arc::new(source)))
+    }
+
+    /// The same from a source of any range of its elements, so that it is never whole on its way to a GPU.
+    pub(crate) fn in_pieces(
+        dtype: DType,
+        shape: &[usize],
+        source: impl Fn(Range<usize>) -> Result<Array> + Send + Sync + 'static,
+    ) -> Result<Tensor> {
+        Tensor::sourced(dtype, shape, Source::Pieces(Arc::new(source)))
+    }
+
+    fn sourced(dtype: DType, shape: &[usize], source: Source) -> Result<Tensor> {
+        let (ty, source) = (checked(dtype, shape)?, Some(source));
         Ok(Tensor(Arc::new(Copies { ty, host: OnceLock::new(), device: None, source })))
     }
 
@@ -129,33 +150,46 @@ impl Tensor {
         Tensor(Arc::new(Copies { ty, host: OnceLock::new(), device: Some(resident), source: None }))
     }
 
+    /// Whether both are handles to one tensor.
+    pub(crate) fn is(&self, other: &Tensor) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     pub(crate) fn ty(&self) -> &Type {
         &self.0.ty
     }
 
     /// The value on the host, after waiting for it and downloading it if need be.
     pub(crate) fn array(&self) -> Result<Array> {
-        Tensor::download([self])?;
+        if self.on_host().is_none() {
+            block(self.download_async())?;
+        }
         Ok(self.on_host().expect("it was downloaded").clone())
     }
 
     /// The same, but what a source makes is not kept.
     pub(crate) fn passing_array(&self) -> Result<Array> {
-        self.0.source.as_ref().filter(|_| self.on_host().is_none()).map_or_else(|| self.array(), |source| source())
+        self.0
+            .source
+            .as_ref()
+            .filter(|_| self.on_host().is_none())
+            .map_or_else(|| self.array(), |source| source.whole(self.ty()))
     }
 
     /// Gives each tensor a copy on the host, in one wait for each GPU.
-    pub(crate) fn download<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<()> {
+    pub(crate) async fn download(tensors: &[&Tensor]) -> Result<()> {
         let mut absent = Vec::new();
-        for tensor in tensors.into_iter().filter(|tensor| tensor.on_host().is_none()) {
+        for tensor in tensors.iter().filter(|tensor| tensor.on_host().is_none()) {
             match &tensor.0.source {
-                Some(source) => drop(tensor.0.host.set(source()?)),
+                Some(source) => drop(tensor.0.host.set(source.whole(tensor.ty())?)),
                 None => absent.extend(tensor.0.device.as_ref().map(|memory| (tensor, memory))),
             }
         }
-        for together in absent.chunk_by(|a, b| Arc::ptr_eq(&a.1.gpu, &b.1.gpu)) {
+        let groups = Vec::from_iter(absent.chunk_by(|a, b| Arc::ptr_eq(&a.1.gpu, &b.1.gpu)));
+        for together in groups {
             let parts = Vec::from_iter(together.iter().map(|(tensor, memory)| (tensor.ty(), &memory.pages[..])));
-            for ((tensor, _), array) in together.iter().zip(together[0].1.gpu.download(&parts)?) {
+            let arrays = together[0].1.gpu.download(&parts).await?;
+            for ((tensor, _), array) in together.iter().zip(arrays) {
                 tensor.0.host.get_or_init(|| array);
             }
         }
@@ -177,7 +211,10 @@ impl Tensor {
         if self.memory(gpu).is_some() {
             return Ok(self.clone());
         }
-        Ok(self.with(Some(Resident::upload(gpu, &self.passing_array()?)?)))
+        Ok(self.with(Some(match (&self.0.source, self.on_host()) {
+            (Some(Source::Pieces(pieces)), None) => Resident::stream(gpu, self.ty(), pieces)?,
+            _ => Resident::upload(gpu, &self.passing_array()?)?,
+        })))
     }
 
     /// The same value with no memory on a GPU, unless that is its only copy.
@@ -193,23 +230,11 @@ impl Tensor {
     /// Makes sure that no other handle sees its memory on a GPU, which may then be overwritten.
     pub(crate) fn unshare(&mut self) -> Result<()> {
         let Some(resident) = &self.0.device else { return Ok(()) };
-        if Arc::strong_count(&self.0) > 1 || resident.pages.iter().any(|page| Arc::strong_count(page) > 1) {
+        if Arc::strong_count(&self.0) > 1 || resident.is_shared() {
             *self = self.with(Some(resident.unshared()?));
         }
         Ok(())
     }
-}
-
-/// In parallel, since a model's table of tokens can have half a billion elements.
-fn cast(array: &Array, dtype: DType) -> Array {
-    const CHUNK: usize = 1 << 16;
-    Array::build(array.ty().with_dtype(dtype), |bytes: &mut [u8]| {
-        bytes.par_chunks_mut(CHUNK * dtype.size()).enumerate().for_each(|(number, chunk)| {
-            let count = chunk.len() / dtype.size();
-            let scalars = (0..count).map(|at| array.get(number * CHUNK + at).cast(dtype));
-            chunk.copy_from_slice(Array::from_scalars(Type::new(dtype, &[count]), scalars).view());
-        });
-    })
 }
 
 fn checked(dtype: DType, shape: &[usize]) -> Result<Type> {

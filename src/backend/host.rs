@@ -1,5 +1,6 @@
 //! The host's threads and memory.
 
+use super::waiting::IS_BROWSER;
 use crate::{Error, Result};
 use gradloom_ir::{Array, Type};
 use rayon::{ThreadPool, ThreadPoolBuilder};
@@ -24,15 +25,17 @@ fn start(count: usize) -> Result<ThreadPool> {
 impl Threads {
     pub fn new(count: Option<usize>) -> Result<Threads> {
         match count {
-            None => Ok(Threads::Shared),
             Some(0) => Err(Error::Input("a device needs at least one thread".into())),
-            Some(count) => Ok(Threads::Own(Arc::new(start(count)?))),
+            Some(count) if !IS_BROWSER => Ok(Threads::Own(Arc::new(start(count)?))),
+            _ => Ok(Threads::Shared),
         }
     }
 
     /// Does `work` on these threads, while the caller's only waits.
     pub fn run<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         let pool = match self {
+            // Where it cannot start threads, rayon does all on the caller's.
+            _ if IS_BROWSER => return work(),
             Threads::Shared => SHARED.as_ref().map_err(Error::clone)?,
             Threads::Own(pool) => pool,
         };

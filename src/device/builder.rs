@@ -2,8 +2,9 @@
 
 use super::{Device, Shared};
 use crate::backend::cpu::Simd;
-use crate::backend::gpu::{Fault, Gpu, adapter};
+use crate::backend::gpu::{Connection, Fault, Gpu, adapter};
 use crate::backend::host::Threads;
+use crate::backend::waiting::block;
 use crate::{Error, Result, plan};
 use std::fmt;
 use std::path::PathBuf;
@@ -44,6 +45,8 @@ pub enum Limits {
 pub struct DeviceBuilder {
     pub(super) backend: Backend,
     adapter: Option<usize>,
+    /// An application's device, in place of one to open.
+    pub(crate) borrowed: Option<(wgpu::Adapter, Connection)>,
     allows_software: bool,
     limits: Limits,
     pub(super) threads: Option<usize>,
@@ -78,7 +81,7 @@ impl DeviceBuilder {
         DeviceBuilder { limits, ..self }
     }
 
-    /// How many threads the host may use. The default is one for each core.
+    /// How many threads the host may use. The default is one for each core. A browser has only the caller's.
     pub fn threads(self, threads: usize) -> Self {
         DeviceBuilder { threads: Some(threads), ..self }
     }
@@ -97,7 +100,7 @@ impl DeviceBuilder {
     /// After how long a compilation starts to time no further kernel's layouts. Choices that are cached still apply.
     ///
     /// The default is five seconds. Zero, the default for a software adapter, keeps to the untuned layouts, and so
-    /// gives the same bits each time on one device and driver.
+    /// gives the same bits each time on one device and driver. Nothing is tuned in a browser.
     pub fn tuning(self, budget: Duration) -> Self {
         DeviceBuilder { tuning: Some(budget), ..self }
     }
@@ -133,9 +136,14 @@ impl DeviceBuilder {
 
     /// Opens the device.
     pub fn open(self) -> Result<Device> {
+        block(self.open_async())
+    }
+
+    /// [`DeviceBuilder::open`] for a browser, where asking for the GPU is a wait.
+    pub async fn open_async(self) -> Result<Device> {
         let chain = Mutex::new(plan::entries(self.chain.as_deref(), &self.thresholds)?);
         let simd = if self.backend == Backend::Reference { Err(self.exclusion()) } else { Ok(self.simd_level()?) };
-        let (threads, gpu) = (Threads::new(self.threads)?, self.gpu());
+        let (threads, gpu) = (Threads::new(self.threads)?, self.gpu().await);
         let insists = self.backend == Backend::Gpu || (self.backend == Backend::Auto && self.adapter.is_some());
         match gpu {
             Err(cause) if insists => Err(Error::Device(cause)),
@@ -153,11 +161,17 @@ impl DeviceBuilder {
         Simd::available().into_iter().find(is_asked).ok_or_else(missing)
     }
 
-    fn gpu(&self) -> Result<Arc<Gpu>, String> {
+    async fn gpu(&self) -> Result<Arc<Gpu>, String> {
         if matches!(self.backend, Backend::Cpu | Backend::Reference) {
             return Err(self.exclusion());
         }
-        let (adapters, position) = (&adapter::ADAPTERS, self.adapter.unwrap_or(0));
+        let gpu = |adapter: &_, connection| {
+            Arc::new(Gpu::new(adapter, connection, self.limits, self.binding_limit, self.fault))
+        };
+        if let Some((adapter, connection)) = &self.borrowed {
+            return Ok(gpu(adapter, connection.clone()));
+        }
+        let (adapters, position) = (adapter::all().await, self.adapter.unwrap_or(0));
         let adapter = adapters.get(position).ok_or_else(|| match adapters.len() {
             0 => "there is no GPU adapter".into(),
             count => format!("there is no GPU adapter {position}: the last is {}", count - 1),
@@ -166,7 +180,7 @@ impl DeviceBuilder {
         if adapter::is_software(adapter) && !takes_software {
             return Err("the only GPU adapter is software".into());
         }
-        Gpu::open(adapter, self.limits, self.binding_limit, self.fault).map(Arc::new).map_err(|error| error.to_string())
+        Ok(gpu(adapter, Connection::to(adapter, self.limits, self.fault).await.map_err(|error| error.to_string())?))
     }
 }
 

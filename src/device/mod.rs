@@ -7,6 +7,7 @@ pub use builder::{Backend, DeviceBuilder, Limits};
 use crate::backend::cpu::Simd;
 use crate::backend::gpu::{Gpu, adapter, lock};
 use crate::backend::host::Threads;
+use crate::backend::waiting::{IS_BROWSER, block};
 use crate::plan::{Entry, LINKS, Link, Residence, Setting};
 use crate::{Error, Graph, Numerics, Plan, Result, Tensor};
 use std::fmt;
@@ -70,9 +71,10 @@ impl Device {
         Device::builder().backend(Backend::Reference).open().expect("it opens nothing")
     }
 
-    /// A line on each GPU adapter of this machine, the preferred one first.
+    /// A line on each GPU adapter of this machine, the preferred one first. A browser lists none.
     pub fn adapters() -> Vec<String> {
-        adapter::ADAPTERS.iter().map(|adapter| adapter::describe(&adapter.get_info())).collect()
+        let adapters = block(async { Result::<_>::Ok(adapter::all().await) }).unwrap_or_default();
+        adapters.iter().map(|adapter| adapter::describe(&adapter.get_info())).collect()
     }
 
     /// The name of each link, in the order in which they are asked by default.
@@ -110,7 +112,15 @@ impl Device {
 
     /// Blocks until every run that has been started is done. It is an error if the GPU is lost meanwhile.
     pub fn wait(&self) -> Result<()> {
-        self.gpu().map_or_else(|cause| self.go_without(cause), |gpu| gpu.wait())
+        block(self.wait_async())
+    }
+
+    /// [`Device::wait`] without blocking.
+    pub async fn wait_async(&self) -> Result<()> {
+        match self.gpu() {
+            Ok(gpu) => gpu.wait().await,
+            Err(cause) => self.go_without(cause),
+        }
     }
 
     /// What the GPU has done so far.
@@ -150,7 +160,7 @@ impl Device {
         if let Some(number) = options.layout {
             let lowered = plan.kernels.iter().map(|kernel| kernel.lower(&gpu.target, number).map(Arc::new));
             plan.replace(lowered.enumerate().filter_map(|(step, lowered)| Some((step, lowered?))).collect());
-        } else if !budget.is_zero() {
+        } else if !budget.is_zero() && !IS_BROWSER {
             let folder = options.cache.clone().or_else(|| Some(dirs::cache_dir()?.join("gradloom")));
             crate::tune::tune(plan, gpu, budget, folder.as_deref());
         }
@@ -175,6 +185,11 @@ impl Device {
     /// Whether a failure of the GPU is an error, and no reason to go down the chain.
     pub(crate) fn is_strict(&self) -> bool {
         self.0.options.backend == Backend::Gpu
+    }
+
+    #[cfg(feature = "wgpu-31")]
+    pub(crate) fn is_borrowed(&self) -> bool {
+        self.0.options.borrowed.is_some()
     }
 
     /// The GPU, or why there is none or it can no longer be used.

@@ -1,6 +1,7 @@
 //! Safetensors files.
 
 use super::Staged;
+use crate::backend::waiting::block;
 use crate::{DType, Error, Result, Tensor};
 use memmap2::Mmap;
 use safetensors::tensor::{Metadata, TensorInfo, TensorView};
@@ -43,7 +44,7 @@ pub(super) fn stage<'a>(
     notes: &[(&str, &str)],
 ) -> Result<Staged> {
     let (tensors, mut arrays) = (Vec::from_iter(tensors), BTreeMap::new());
-    Tensor::download(tensors.iter().map(|&(_, tensor)| tensor))?;
+    block(Tensor::download(&Vec::from_iter(tensors.iter().map(|&(_, tensor)| tensor))))?;
     for (name, tensor) in tensors {
         if name == "__metadata__" {
             return Err(Error::file(path, format!("safetensors reserves the name {name:?}")));

@@ -62,6 +62,8 @@ pub(crate) struct Setting {
 /// The kernels of a graph, where each runs, and why. It prints as a report, whose wording may change.
 #[derive(Clone, Debug)]
 pub struct Plan {
+    /// The graph as it was given, for reports.
+    pub(crate) traced: ir::Graph,
     /// The graph as it was partitioned.
     pub(crate) graph: ir::Graph,
     pub(crate) numerics: Numerics,
@@ -94,7 +96,7 @@ impl Plan {
         if let Some(posture) = graph.nodes.iter().filter_map(|node| node.numerics).chain([numerics]).find(is_invalid) {
             return Err(Error::Input(format!("a tolerance must be finite and not negative, and {posture} is not")));
         }
-        let rewritten = rewrite(graph, numerics);
+        let (traced, rewritten) = (graph.clone(), rewrite(graph, numerics));
         let target = setting.gpu.as_ref().ok();
         // A composite that the GPU may take, though not in one piece, goes there in several.
         let keep = |graph: &ir::Graph, node: &Node| match (&node.op, target, node.numerics.unwrap_or(numerics)) {
@@ -114,7 +116,7 @@ impl Plan {
         let regions = partition(&graph, numerics, target.map_or(HOST_BUFFERS, codegen::Target::region_buffers));
         let Routes { kernels, suits, estimate } = route::route(&graph, regions, setting)?;
         let memory = Memory::plan(&graph, &kernels);
-        Ok(Plan { graph, numerics, fired: rewritten.fired, kernels, memory, suits, estimate })
+        Ok(Plan { traced, graph, numerics, fired: rewritten.fired, kernels, memory, suits, estimate })
     }
 
     /// Gives the kernels at some steps other shaders, which may need other scratch.

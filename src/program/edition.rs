@@ -1,13 +1,14 @@
 //! One plan of a program, compiled, and a run of it as one step of its parameters.
 
 use super::frame::Spares;
-use super::leaves::{Leaves, State};
-use super::{Outputs, Stepper};
+use super::leaves::{Leaves, Source, State};
+use super::{Destination, Outputs, Stepper};
 use crate::backend::cpu::Scratch;
 use crate::backend::gpu::Executable;
 use crate::backend::host::Threads;
+use crate::backend::waiting::{block, may_block};
 use crate::parameter::Lock;
-use crate::plan::Code;
+use crate::plan::{Code, Home};
 use crate::{Device, Error, Graph, Parameter, Plan, Result, Tensor};
 use gradloom_ir::{Port, Type};
 use indexmap::IndexMap;
@@ -40,20 +41,66 @@ impl Edition {
     }
 
     /// Updates every parameter or none. After an error, each has its old value or says that it is lost.
-    pub(super) fn run(&self, inputs: &[&Tensor]) -> Result<Outputs> {
+    pub(super) async fn run(&self, inputs: &[&Tensor], destinations: &[Destination]) -> Result<Outputs> {
+        if let Some(executable) = &self.executable {
+            executable.pace().await?;
+        }
+        if !may_block().await {
+            if self.plan.memory.downloads.iter().any(|ids| !ids.is_empty()) {
+                return self.run_on_copies(inputs, destinations).await;
+            }
+            self.fetch(inputs).await;
+        }
+        self.run_locked(inputs, destinations)
+    }
+
+    fn run_locked(&self, inputs: &[&Tensor], destinations: &[Destination]) -> Result<Outputs> {
         let (mut locks, values) = self.gather(Tensor::unshare)?;
         // Writers keep their locks, and so take turns.
         for (lock, state) in locks.iter_mut().zip(self.leaves.parameters.values()) {
             lock.take_if(|_| !state.is_updated);
         }
-        let mut stepper = Stepper::new(self, inputs, &values)?;
-        let steps = stepper.advance(self.plan.kernels.len());
+        let mut stepper = Stepper::new(self, inputs, &values, destinations)?;
+        let steps = block(stepper.advance(self.plan.kernels.len()));
         let is_spoilt = steps.is_ok() || stepper.has_overwritten();
-        let tensors = match steps.and_then(|()| stepper.finish()) {
-            Err(cause) if is_spoilt => return Err(self.roll_back(&mut locks, &values, cause)),
-            tensors => tensors?,
-        };
+        match steps.and_then(|()| stepper.finish()) {
+            Err(cause) if is_spoilt => Err(self.roll_back(&mut locks, &values, cause)),
+            tensors => Ok(self.commit(locks, tensors?)),
+        }
+    }
 
+    /// A run that yields midway can hold no lock, and may be dropped. It starts over if another has updated meanwhile.
+    async fn run_on_copies(&self, inputs: &[&Tensor], destinations: &[Destination]) -> Result<Outputs> {
+        loop {
+            let (mut stepper, values) = self.rehearse(inputs, destinations).await?;
+            stepper.advance(self.plan.kernels.len()).await?;
+            let (tensors, states) = (stepper.finish()?, self.leaves.parameters.values());
+            let locks = Parameter::lock_all(states.clone().map(|state| &state.parameter));
+            let mut updated = locks.iter().zip(&values).zip(states).filter(|(_, state)| state.is_updated);
+            if updated.all(|((now, before), _)| now.as_ref().is_ok_and(|now| now.is(before))) {
+                return Ok(self.commit(locks.into_iter().map(Some).collect(), tensors));
+            }
+        }
+    }
+
+    /// Downloads the leaves that the host reads, before any lock is taken. A failure shows again when one is used.
+    async fn fetch(&self, inputs: &[&Tensor]) {
+        loop {
+            let is_read = |id| self.plan.memory.host.buffers.contains_key(&Home::Leaf(id));
+            let read = self.leaves.stored.iter().filter(|(id, _)| is_read(**id));
+            let tensors = read.filter_map(|(_, stored)| match &stored.source {
+                &Source::Input(position) => Some(inputs[position].clone()),
+                &Source::Parameter(position) => self.leaves.parameters[position].parameter.get().ok(),
+                Source::Constant(_) => None,
+            });
+            let absent = Vec::from_iter(tensors.filter(|tensor| tensor.on_host().is_none()));
+            if absent.is_empty() || Tensor::download(&Vec::from_iter(&absent)).await.is_err() {
+                return;
+            }
+        }
+    }
+
+    fn commit(&self, mut locks: Vec<Option<Lock<'_>>>, tensors: Vec<Tensor>) -> Outputs {
         let mut outputs = IndexMap::new();
         for (port, tensor) in self.plan.memory.ports.keys().zip(tensors) {
             match port {
@@ -65,11 +112,16 @@ impl Edition {
                 }
             }
         }
-        Ok(Outputs(outputs))
+        Outputs(outputs)
     }
 
     /// Begins a run that changes no parameter, and gives the values from which it starts.
-    pub fn rehearse(&self, inputs: &[&Tensor]) -> Result<(Stepper<'_>, Vec<Tensor>)> {
+    pub async fn rehearse(
+        &self,
+        inputs: &[&Tensor],
+        destinations: &[Destination],
+    ) -> Result<(Stepper<'_>, Vec<Tensor>)> {
+        self.fetch(inputs).await;
         let (_, values) = self.gather(|_| Ok(()))?;
         let mut copies = values.clone();
         for (copy, state) in copies.iter_mut().zip(self.leaves.parameters.values()) {
@@ -77,7 +129,7 @@ impl Edition {
                 copy.unshare()?;
             }
         }
-        Ok((Stepper::new(self, inputs, &copies)?, values))
+        Ok((Stepper::new(self, inputs, &copies, destinations)?, values))
     }
 
     /// Locks the parameters and brings each to where it is read. Those that will be overwritten go through `claim`.

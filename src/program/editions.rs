@@ -17,31 +17,38 @@ pub(super) struct Editions {
 }
 
 impl Editions {
-    pub fn new(graph: &Graph, device: &Device, numerics: Numerics) -> Result<Editions> {
+    pub async fn new(graph: &Graph, device: &Device, numerics: Numerics) -> Result<Editions> {
         let mut shunned = None;
-        let first = Arc::new(compile(graph, device, numerics, Residence::Host, &mut shunned)?);
+        let first = Arc::new(compile(graph, device, numerics, Residence::Host, &mut shunned).await?);
         Ok(Editions { latest: first.plan.clone(), ready: vec![first], shunned })
     }
 }
 
 impl Program {
     /// The edition for these inputs, which is compiled on first use.
-    pub(crate) fn edition(&self, inputs: &[&Tensor]) -> Result<Arc<Edition>> {
-        let (residence, editions) = (self.residence(inputs), &mut *lock(&self.editions));
+    pub(crate) async fn edition(&self, inputs: &[&Tensor]) -> Result<Arc<Edition>> {
+        let residence = self.residence(inputs);
+        if let Some(ready) = self.ready(&mut lock(&self.editions), residence)? {
+            return Ok(ready);
+        }
+        // No lock is held over a wait, so another run may compile the same meanwhile. The first to finish is kept.
+        let mut shunned = lock(&self.editions).shunned.clone();
+        let new = Arc::new(compile(&self.graph, &self.device, self.numerics, residence, &mut shunned).await?);
+        let editions = &mut *lock(&self.editions);
+        editions.shunned = editions.shunned.take().or(shunned);
+        Ok(self.ready(editions, residence)?.unwrap_or_else(|| {
+            editions.latest = new.plan.clone();
+            editions.ready.push(new.clone());
+            new
+        }))
+    }
+
+    fn ready(&self, editions: &mut Editions, residence: Residence) -> Result<Option<Arc<Edition>>> {
         if let Err(cause) = self.device.gpu() {
             self.leave_gpu(editions, cause)?;
         }
-        let edition = match editions.ready.iter().find(|edition| edition.plan.suits.contains(&residence)) {
-            Some(edition) => edition.clone(),
-            None => {
-                let new =
-                    Arc::new(compile(&self.graph, &self.device, self.numerics, residence, &mut editions.shunned)?);
-                editions.ready.push(new.clone());
-                new
-            }
-        };
-        editions.latest = edition.plan.clone();
-        Ok(edition)
+        let ready = editions.ready.iter().find(|edition| edition.plan.suits.contains(&residence)).cloned();
+        Ok(ready.inspect(|edition| editions.latest = edition.plan.clone()))
     }
 
     /// Drops the editions that use the GPU, so that later runs go down the chain. On a strict device it is an error.
@@ -70,7 +77,7 @@ impl Program {
 }
 
 /// Plans and compiles until that succeeds. Each failure takes a link or the whole GPU out of the next plan.
-fn compile(
+async fn compile(
     graph: &Graph,
     device: &Device,
     numerics: Numerics,
@@ -83,11 +90,19 @@ fn compile(
             return Edition::new(graph, device, plan, None);
         }
         let Ok(gpu) = device.gpu() else { continue };
-        let executable = device.threads().run(|| {
+        device.threads().run(|| {
             device.tune(&mut plan, gpu);
-            Ok(Executable::new(gpu, &plan))
+            Ok(())
         })?;
-        match executable.map(|executable| Edition::new(graph, device, plan, Some(executable))) {
+        let edition = match Executable::new(gpu, &plan, device.threads()).await? {
+            // A browser tells only now whether the parameters fit.
+            Ok(executable) => Ok(match Edition::new(graph, device, plan, Some(executable)) {
+                Ok(edition) => gpu.settle().await.map(|()| edition),
+                failure => failure,
+            }),
+            Err(rejection) => Err(rejection),
+        };
+        match edition {
             Ok(Err(Error::Device(cause))) => *shunned = Some(retreat(graph, device, &cause)?),
             Ok(edition) => return edition,
             Err((_, error)) if device.is_strict() => return Err(error),

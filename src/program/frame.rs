@@ -23,6 +23,18 @@ pub(super) struct Block {
     pub start: usize,
 }
 
+/// Blocks that are out of their frame, each with its position there and its value's bytes.
+pub(super) struct Taken(SmallVec<[(usize, Block, usize); 4]>);
+
+impl Taken {
+    pub fn places(&mut self) -> SmallVec<[&mut [u8]; 4]> {
+        let places = self.0.iter_mut().map(|(_, Block { array, start }, bytes)| {
+            &mut array.bytes_mut().expect("a run has its buffers to itself")[*start..][..*bytes]
+        });
+        places.collect()
+    }
+}
+
 impl<'p> Frame<'p> {
     /// Takes or allocates every buffer. `leaf` knows where stored values are.
     pub fn new(plan: &'p Plan, mut spares: Spares, leaf: impl Fn(Id) -> Result<Block>) -> Result<Frame<'p>> {
@@ -54,16 +66,23 @@ impl<'p> Frame<'p> {
 
     /// Lets `fill` overwrite some values while it reads others.
     pub fn write<T>(&mut self, ids: &[Id], fill: impl FnOnce(&Self, &mut [&mut [u8]]) -> T) -> T {
-        let (graph, positions) = (&self.plan.graph, &self.plan.memory.host.values);
-        let mut taken: SmallVec<[_; 4]> = ids.iter().map(|id| self.blocks[positions[id]].take()).collect();
-        let outcome = {
-            let places = taken.iter_mut().flatten().zip(ids).map(|(Block { array, start }, &id)| {
-                &mut array.bytes_mut().expect("a run has its buffers to itself")[*start..][..graph[id].ty.bytes()]
-            });
-            fill(self, &mut places.collect::<SmallVec<[_; 4]>>())
-        };
-        ids.iter().zip(taken).for_each(|(id, block)| self.blocks[positions[id]] = block);
+        let mut taken = self.take(ids);
+        let outcome = fill(self, &mut taken.places());
+        self.put_back(taken);
         outcome
+    }
+
+    /// Lends out the buffers of some values, to be overwritten.
+    pub fn take(&mut self, ids: &[Id]) -> Taken {
+        let take = |id: &Id| {
+            let position = self.plan.memory.host.values[id];
+            Some((position, self.blocks[position].take()?, self.plan.graph[*id].ty.bytes()))
+        };
+        Taken(ids.iter().filter_map(take).collect())
+    }
+
+    pub fn put_back(&mut self, taken: Taken) {
+        taken.0.into_iter().for_each(|(position, block, _)| self.blocks[position] = Some(block));
     }
 
     /// The buffers for a later run.

@@ -7,12 +7,14 @@ mod leaves;
 mod stepper;
 
 use crate::backend::gpu::lock;
+use crate::backend::waiting::block;
 use crate::{Device, Element, Error, Graph, Numerics, Plan, Result, Tensor};
 use editions::Editions;
 use gradloom_ir::Type;
 use indexmap::IndexMap;
 use std::fmt;
 use std::sync::{Arc, Mutex};
+pub(crate) use stepper::Destination;
 use stepper::Stepper;
 
 /// A graph that is ready to run on one device. Threads can share it.
@@ -31,8 +33,13 @@ pub struct Outputs(pub(crate) IndexMap<Arc<str>, Tensor>);
 impl Graph {
     /// Plans the graph for `device`, tunes and compiles its shaders, and uploads the parameters that they use.
     pub fn compile(&self, device: &Device, numerics: Numerics) -> Result<Program> {
+        block(self.compile_async(device, numerics))
+    }
+
+    /// [`Graph::compile`] for a browser, where compiling a shader is a wait. Elsewhere it is this thread's work.
+    pub async fn compile_async(&self, device: &Device, numerics: Numerics) -> Result<Program> {
         Ok(Program {
-            editions: Mutex::new(Editions::new(self, device, numerics)?),
+            editions: Mutex::new(Editions::new(self, device, numerics).await?),
             inputs: self.ir.inputs().map(|(_, name, ty)| (name.clone(), ty.clone())).collect(),
             graph: self.clone(),
             device: device.clone(),
@@ -47,10 +54,20 @@ impl Program {
     /// It may return before the GPU is done: reading a tensor waits for it. If the GPU fails, the run goes down
     /// the chain, unless the device is strict or it needs a value that is [lost](Error::Lost).
     pub fn run<'a>(&self, inputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>) -> Result<Outputs> {
+        block(self.run_async(inputs))
+    }
+
+    /// [`Program::run`] without blocking. If the future is dropped before it is done, no parameter has changed.
+    pub async fn run_async<'a>(&self, inputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>) -> Result<Outputs> {
         let inputs = self.ordered(inputs)?;
+        self.run_to(&inputs, &[]).await
+    }
+
+    /// Runs on ordered inputs. An output that the GPU computes in one piece is written to its destination, if it has one.
+    pub(crate) async fn run_to(&self, inputs: &[&Tensor], destinations: &[Destination]) -> Result<Outputs> {
         loop {
-            let edition = self.edition(&inputs)?;
-            match edition.run(&inputs) {
+            let edition = self.edition(inputs).await?;
+            match edition.run(inputs, destinations).await {
                 Err(Error::Device(cause)) if edition.executable.is_some() => {
                     self.leave_gpu(&mut lock(&self.editions), &cause)?;
                 }
@@ -104,7 +121,12 @@ impl Outputs {
 
     /// Brings every output to the host in one wait, where reading them one by one would take a wait for each.
     pub fn download(&self) -> Result<()> {
-        Tensor::download(self.0.values())
+        block(self.download_async())
+    }
+
+    /// [`Outputs::download`] without blocking, after which reading an output does not wait.
+    pub async fn download_async(&self) -> Result<()> {
+        Tensor::download(&Vec::from_iter(self.0.values())).await
     }
 
     /// Each output with its name, in the graph's order.

@@ -4,13 +4,17 @@ use super::edition::Edition;
 use super::frame::{Block, Frame};
 use super::leaves::Source;
 use crate::backend::cpu::Scratch;
-use crate::backend::gpu::{Resident, Run, lock};
+use crate::backend::gpu::{Buffer, Resident, Run, lock};
 use crate::backend::host::zeros;
 use crate::plan::{Code, Home};
 use crate::{Error, Result, Tensor};
-use gradloom_ir::{Array, Graph, Id, Type, interpreter};
+use gradloom_ir::{Array, Graph, Id, Port, Type, interpreter};
 use smallvec::SmallVec;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+use web_time::Instant;
+
+/// An output, and a caller's buffer for it.
+pub(crate) type Destination = (Port, Buffer);
 
 /// The values of a run in progress, on the host and on the GPU.
 pub(crate) struct Stepper<'e> {
@@ -24,7 +28,12 @@ pub(crate) struct Stepper<'e> {
 
 impl<'e> Stepper<'e> {
     /// Allocates all that the run needs, and puts each leaf where it will be read. Both lists are in the graph's order.
-    pub(super) fn new(edition: &'e Edition, inputs: &[&Tensor], parameters: &[Tensor]) -> Result<Stepper<'e>> {
+    pub(super) fn new(
+        edition: &'e Edition,
+        inputs: &[&Tensor],
+        parameters: &[Tensor],
+        destinations: &[Destination],
+    ) -> Result<Stepper<'e>> {
         let (plan, stored) = (&*edition.plan, &edition.leaves.stored);
         let tensor = |id: Id| match &stored[&id].source {
             &Source::Input(position) => inputs[position],
@@ -40,7 +49,14 @@ impl<'e> Stepper<'e> {
 
         let mut missing = Vec::new();
         let mut run = executable.begin(plan, |home| {
-            let Home::Leaf(id) = home else { return None };
+            let id = match home {
+                Home::Leaf(id) => id,
+                Home::Output(id) => {
+                    let destination = destinations.iter().find(|(port, _)| plan.memory.ports[port] == [id]);
+                    return destination.map(|(_, buffer)| buffer.clone());
+                }
+                Home::Shared(_) => return None,
+            };
             let buffer = tensor(id).memory(&executable.gpu).map(|memory| memory.pages[stored[&id].page].clone());
             missing.extend(buffer.is_none().then_some(id));
             buffer
@@ -53,39 +69,54 @@ impl<'e> Stepper<'e> {
     }
 
     /// Runs or queues the next `count` kernels.
-    pub fn advance(&mut self, count: usize) -> Result<()> {
-        self.on_threads(|stepper| (0..count).try_for_each(|_| stepper.step()))
+    pub async fn advance(&mut self, count: usize) -> Result<()> {
+        let (end, downloads) = (self.next + count, &self.edition.plan.memory.downloads);
+        while self.next < end {
+            self.download().await?;
+            let pause = (self.next + 1..end).find(|&step| !downloads[step].is_empty()).unwrap_or(end);
+            self.on_threads(|stepper| (stepper.next..pause).try_for_each(|_| stepper.step()))?;
+        }
+        Ok(())
     }
 
     /// Runs the next kernel, and gives its time. That of a kernel on the host includes its transfers.
-    pub fn time(&mut self) -> Result<Duration> {
+    pub async fn time(&mut self) -> Result<Duration> {
         let step = self.next;
         if self.edition.plan.kernels[step].is_on_gpu() {
             self.next += 1;
-            return running(&mut self.gpu).time(step);
+            return running(&mut self.gpu).time(step).await;
         }
+        let start = Instant::now();
+        self.download().await?;
+        let waited = start.elapsed();
         self.on_threads(|stepper| {
             let start = Instant::now();
-            stepper.step().map(|()| start.elapsed())
+            stepper.step().map(|()| waited + start.elapsed())
         })
     }
 
     /// Runs the next kernel, and gives its inputs and its outputs.
-    pub fn inspect(&mut self) -> Result<[Vec<Array>; 2]> {
-        let plan = &*self.edition.plan;
-        let kernel = &plan.kernels[self.next];
-        let arrays = |stepper: &mut Self, ids: &[Id]| -> Result<Vec<Array>> {
-            let array = |&id: &Id| match kernel.is_on_gpu() {
-                true => running(&mut stepper.gpu).array(plan.memory.gpu.values[&id], &plan.graph[id].ty),
-                false => Ok(stepper.host.array(id)),
-            };
-            ids.iter().map(array).collect()
-        };
+    pub async fn inspect(&mut self) -> Result<[Vec<Array>; 2]> {
+        let kernel = &self.edition.plan.kernels[self.next];
         // A shader may overwrite its input, and the host has its own only once the step has downloaded them.
-        let before = kernel.is_on_gpu().then(|| arrays(self, &kernel.region.inputs)).transpose()?;
-        self.advance(1)?;
-        let inputs = before.map_or_else(|| arrays(self, &kernel.region.inputs), Ok)?;
-        Ok([inputs, arrays(self, &kernel.region.outputs)?])
+        let before = if kernel.is_on_gpu() { Some(self.arrays(&kernel.region.inputs, true).await?) } else { None };
+        self.advance(1).await?;
+        let inputs = match before {
+            Some(inputs) => inputs,
+            None => self.arrays(&kernel.region.inputs, false).await?,
+        };
+        Ok([inputs, self.arrays(&kernel.region.outputs, kernel.is_on_gpu()).await?])
+    }
+
+    async fn arrays(&mut self, ids: &[Id], are_on_gpu: bool) -> Result<Vec<Array>> {
+        let (plan, mut arrays) = (&*self.edition.plan, Vec::new());
+        for &id in ids {
+            arrays.push(match are_on_gpu {
+                true => running(&mut self.gpu).array(plan.memory.gpu.values[&id], &plan.graph[id].ty).await?,
+                false => self.host.array(id),
+            });
+        }
+        Ok(arrays)
     }
 
     /// Whether a kernel that overwrites a parameter may have started.
@@ -104,7 +135,7 @@ impl<'e> Stepper<'e> {
         let tensor = |(ty, pages): (&Type, &Vec<Id>)| match (executable, &pages[..]) {
             (Some(executable), _) if plan.memory.gpu.values.contains_key(&pages[0]) => {
                 let pages = pages.iter().map(|id| buffers[plan.memory.gpu.values[id]].clone()).collect();
-                Ok(Tensor::resident(ty.clone(), Resident { gpu: executable.gpu.clone(), pages }))
+                Ok(Tensor::resident(ty.clone(), Resident::new(&executable.gpu, pages)))
             }
             (_, &[whole]) => Ok(Tensor::host(self.host.array(whole).reshape(&ty.shape))),
             _ => self.joined(ty, pages).map(Tensor::host),
@@ -123,7 +154,7 @@ impl<'e> Stepper<'e> {
         Ok(whole)
     }
 
-    /// Changing threads takes longer than a small graph, so it is done once, and only for kernels that need it.
+    /// Changing threads takes longer than a small graph, so it is done once between waits, and only for kernels that need it.
     fn on_threads<T: Send>(&mut self, work: impl FnOnce(&mut Self) -> Result<T> + Send) -> Result<T> {
         match &self.edition.threads {
             Some(threads) => threads.run(|| work(self)),
@@ -131,17 +162,25 @@ impl<'e> Stepper<'e> {
         }
     }
 
+    /// Brings the host what the next kernel is the first to read there.
+    async fn download(&mut self) -> Result<()> {
+        let memory = &self.edition.plan.memory;
+        let ids = &memory.downloads[self.next];
+        if ids.is_empty() {
+            return Ok(());
+        }
+        let mut taken = self.host.take(ids);
+        let places = ids.iter().map(|id| memory.gpu.values[id]).zip(taken.places()).collect();
+        let outcome = running(&mut self.gpu).download(places).await;
+        self.host.put_back(taken);
+        outcome
+    }
+
     fn step(&mut self) -> Result<()> {
         let (step, memory) = (self.next, &self.edition.plan.memory);
         let kernel = &self.edition.plan.kernels[step];
-        let (region, downloads) = (&kernel.region, &memory.downloads[step]);
+        let region = &kernel.region;
         self.next += 1;
-        if !downloads.is_empty() {
-            let buffers = downloads.iter().map(|id| memory.gpu.values[id]);
-            self.host.write(downloads, |_, places| {
-                running(&mut self.gpu).download(buffers.zip(places.iter_mut().map(|place| &mut **place)))
-            })?;
-        }
         match &kernel.code {
             Code::Shaders(_) => return running(&mut self.gpu).dispatch(step),
             Code::Routine(routine) => self.host.write(&region.outputs, |host, outputs| {

@@ -1,6 +1,7 @@
 //! A program against the reference interpreter, kernel by kernel and end to end.
 
 use super::difference::{Difference, index};
+use crate::backend::waiting::block;
 use crate::{Error, Kernel, Processor, Program, Result, Tensor};
 use gradloom_ir::envelope::compare;
 use gradloom_ir::{Array, Graph, Id, Op, Output, Port, interpreter};
@@ -35,12 +36,17 @@ impl Program {
     ///
     /// No parameter changes. It takes several times as long as the interpreter.
     pub fn check<'a>(&self, inputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>) -> Result<Check> {
+        block(self.check_async(inputs))
+    }
+
+    /// [`Program::check`] without blocking on the GPU. The interpreter is still this thread's work.
+    pub async fn check_async<'a>(&self, inputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>) -> Result<Check> {
         let inputs = self.ordered(inputs)?;
-        let edition = self.edition(&inputs)?;
-        let (mut stepper, parameters) = edition.rehearse(&inputs)?;
+        let edition = self.edition(&inputs).await?;
+        let (mut stepper, parameters) = edition.rehearse(&inputs, &[]).await?;
         let (mut kernels, mut first_nan) = (Vec::new(), None);
         for (step, kernel) in edition.plan.kernels.iter().enumerate() {
-            let [inputs, outputs] = stepper.inspect()?;
+            let [inputs, outputs] = stepper.inspect().await?;
             let witness = Witness { step, kernel, inputs, outputs };
             if kernel.backend() != Processor::Reference {
                 kernels.extend(witness.worst_element()?);
@@ -50,6 +56,8 @@ impl Program {
             }
         }
 
+        let results = stepper.finish()?;
+        Tensor::download(&Vec::from_iter(inputs.iter().copied().chain(&parameters))).await?;
         let (graph, mut inputs) = (&self.graph.ir, inputs.into_iter());
         let leaves = graph.nodes.iter().filter_map(|node| match &node.op {
             Op::Input(..) => inputs.next(),
@@ -58,9 +66,9 @@ impl Program {
         });
         let leaves: Vec<Array> = leaves.map(Tensor::array).collect::<Result<_>>()?;
         let (expected, mut outputs) = (interpreter::run(graph, &leaves).map_err(Error::graph)?, Vec::new());
-        for ((output, got), expected) in graph.outputs.iter().zip(stepper.finish()?).zip(expected) {
+        for ((output, got), expected) in graph.outputs.iter().zip(results).zip(expected) {
             if let Port::Result(name) = &output.port {
-                outputs.push(Difference::new(name, &got.array()?, &expected));
+                outputs.push(Difference::new(name, &got.download_async().await?.array()?, &expected));
             }
         }
         Ok(Check { kernels, first_nan, outputs })

@@ -1,6 +1,7 @@
 //! A plan as text and as JSON.
 
 use crate::{Kernel, Plan};
+use gradloom_ir::Origin;
 use indexmap::IndexMap;
 use serde_json::json;
 use std::fmt;
@@ -25,6 +26,19 @@ impl Plan {
             "kernels": Vec::from_iter(self.kernels.iter().map(kernel)),
         });
         format!("{plan:#}")
+    }
+}
+
+impl Kernel {
+    /// What equal kernels, such as those of repeated layers, have in common.
+    pub(super) fn identity(&self) -> String {
+        format!("{}\n{}", self.link(), self.region.graph)
+    }
+
+    /// The places that its ops come from.
+    pub(super) fn origins(&self) -> impl Iterator<Item = String> {
+        let computed = self.region.graph.nodes.iter().filter(|node| !node.op.is_stored());
+        computed.filter(|node| node.origin != Origin::Unknown).map(|node| node.origin.to_string())
     }
 }
 
@@ -57,7 +71,7 @@ impl fmt::Display for Plan {
     }
 }
 
-fn bytes(count: usize) -> String {
+pub(super) fn bytes(count: usize) -> String {
     match [("GiB", 30), ("MiB", 20), ("KiB", 10)].into_iter().find(|(_, shift)| count >> shift > 0) {
         Some((unit, shift)) => format!("{:.1} {unit}", count as f64 / f64::from(1 << shift)),
         None => format!("{count} B"),

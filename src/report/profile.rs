@@ -1,10 +1,14 @@
 //! Where a run's time goes, against what the device can do.
 
+use crate::backend::waiting::block;
 use crate::tune::WARM_UP;
-use crate::{DType, Device, Kernel, Numerics, Program, Result, Tensor, Tracer, Value, trace};
+use crate::{DType, Device, Kernel, Numerics, Plan, Program, Result, Tensor, Tracer, Value, trace};
+use gradloom_ir::{Array, Type};
 use indexmap::IndexMap;
 use std::fmt;
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
+use web_time::Instant;
 
 const RUNS: usize = 5;
 /// How many of the slowest kernels are listed.
@@ -15,9 +19,20 @@ const LONG_ENOUGH: Duration = Duration::from_millis(1);
 /// The time of each kernel of a program. It prints as a report.
 #[derive(Clone, Debug)]
 pub struct Profile {
-    kernels: Vec<(Kernel, Duration)>,
+    pub(super) plan: Arc<Plan>,
+    pub(super) device: String,
+    times: Vec<Duration>,
     /// The bytes a second of a copy, and the flops a second of a large f32 product, if there is a GPU.
-    ceilings: Option<[f64; 2]>,
+    pub(super) ceilings: Option<[f64; 2]>,
+}
+
+/// Kernels that have something in common, and their time together.
+pub(super) struct Group<'p> {
+    /// The first of them, and its position in the plan.
+    pub kernel: &'p Kernel,
+    pub step: usize,
+    pub count: usize,
+    pub seconds: f64,
 }
 
 impl Program {
@@ -25,34 +40,47 @@ impl Program {
     ///
     /// Each kernel is submitted alone, which adds a few microseconds to it. The device's ceilings are measured too.
     pub fn profile<'a>(&self, inputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>) -> Result<Profile> {
-        let kernels = self.times(&self.ordered(inputs)?, WARM_UP)?;
-        let ceilings = match kernels.iter().any(|(kernel, _)| kernel.is_on_gpu()) {
+        block(self.profile_async(inputs))
+    }
+
+    /// [`Program::profile`] without blocking on the GPU.
+    pub async fn profile_async<'a>(&self, inputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>) -> Result<Profile> {
+        let inputs = self.ordered(inputs)?;
+        let mut profile = self.times(&inputs, WARM_UP).await?;
+        profile.ceilings = match profile.plan.uses_gpu() {
             true => {
-                let copy = ceiling(&self.device, 8192, |x| x, |kernel| kernel.traffic() as f64)?;
-                copy.zip(ceiling(&self.device, 4096, |x| x.matmul(x), Kernel::flops)?).map(Into::into)
+                let copy = ceiling(&self.device, 8192, |x| x, |kernel| kernel.traffic() as f64).await?;
+                copy.zip(ceiling(&self.device, 4096, |x| x.matmul(x), Kernel::flops).await?).map(Into::into)
             }
             false => None,
         };
-        Ok(Profile { kernels, ceilings })
+        Ok(profile)
     }
 
-    fn times(&self, inputs: &[&Tensor], warm_up: Duration) -> Result<Vec<(Kernel, Duration)>> {
-        let edition = self.edition(inputs)?;
+    async fn times(&self, inputs: &[&Tensor], warm_up: Duration) -> Result<Profile> {
+        let edition = self.edition(inputs).await?;
         let (began, mut times) = (Instant::now(), vec![Vec::new(); edition.plan.kernels.len()]);
         while times.first().is_some_and(|times| times.len() < RUNS || began.elapsed() < warm_up) {
-            let (mut stepper, _) = edition.rehearse(inputs)?;
-            times.iter_mut().try_for_each(|times| stepper.time().map(|time| times.push(time)))?;
+            let (mut stepper, _) = edition.rehearse(inputs, &[]).await?;
+            for times in &mut times {
+                times.push(stepper.time().await?);
+            }
             stepper.finish()?;
         }
         let median = |times: &mut Vec<Duration>| Some(*times.last_chunk_mut::<RUNS>()?.select_nth_unstable(RUNS / 2).1);
-        Ok(edition.plan.kernels.iter().cloned().zip(times.iter_mut().filter_map(median)).collect())
+        Ok(Profile {
+            plan: edition.plan.clone(),
+            device: self.device.to_string(),
+            times: times.iter_mut().filter_map(median).collect(),
+            ceilings: None,
+        })
     }
 }
 
 /// The rate at which `function` of a square matrix gets its `amount` done, at the first size that takes long enough.
 ///
 /// There is none if the chain keeps that work off the GPU.
-fn ceiling(
+async fn ceiling(
     device: &Device,
     largest: usize,
     function: fn(Value<'_>) -> Value<'_>,
@@ -61,14 +89,13 @@ fn ceiling(
     let mut rate = None;
     for side in [512, largest / 2, largest] {
         let graph = trace(|t: &Tracer| t.output("y", function(t.input("x", DType::F32, [side; 2]))))?;
-        let (program, x) =
-            (graph.compile(device, Numerics::default())?, device.upload(&Tensor::uniform([side; 2], -1.0..1.0, 0)?)?);
-        if !program.edition(&[&x])?.plan.kernels.iter().all(Kernel::is_on_gpu) {
+        let (program, x) = (graph.compile_async(device, Numerics::default()).await?, device.upload(&square(side)?)?);
+        if !program.edition(&[&x]).await?.plan.kernels.iter().all(Kernel::is_on_gpu) {
             continue;
         }
-        let kernels = program.times(&[&x], if side > 512 { WARM_UP } else { Duration::ZERO })?;
-        let time: Duration = kernels.iter().map(|(_, time)| time).sum();
-        rate = Some(kernels.iter().map(|(kernel, _)| amount(kernel)).sum::<f64>() / time.as_secs_f64());
+        let profile = program.times(&[&x], if side > 512 { WARM_UP } else { Duration::ZERO }).await?;
+        let time: Duration = profile.times.iter().sum();
+        rate = (!time.is_zero()).then(|| profile.plan.kernels.iter().map(amount).sum::<f64>() / time.as_secs_f64());
         if time >= LONG_ENOUGH {
             break;
         }
@@ -76,47 +103,84 @@ fn ceiling(
     Ok(rate)
 }
 
+/// Numbers from -1 to 1. They repeat, so that the host need not hold them all.
+fn square(side: usize) -> Result<Tensor> {
+    let period: Vec<f32> = Tensor::uniform([65_521], -1.0..1.0, 0)?.to_vec()?;
+    Tensor::in_pieces(DType::F32, &[side; 2], move |range| {
+        let fill =
+            |piece: &mut [f32]| piece.iter_mut().zip(range.clone()).for_each(|(x, at)| *x = period[at % period.len()]);
+        Ok(Array::build(Type::new(DType::F32, &[range.len()]), fill))
+    })
+}
+
 impl Profile {
     /// Each kernel with its time, in the order in which they run.
     pub fn kernels(&self) -> impl Iterator<Item = (&Kernel, Duration)> {
-        self.kernels.iter().map(|(kernel, time)| (kernel, *time))
+        self.plan.kernels.iter().zip(self.times.iter().copied())
     }
 
-    /// The kernels that share a `key`, with their count and total time, the slowest first.
-    fn grouped(&self, key: impl Fn(&Kernel) -> String) -> Vec<(&Kernel, usize, f64)> {
-        let mut groups = IndexMap::new();
-        for (kernel, time) in self.kernels() {
-            let group = groups.entry(key(kernel)).or_insert((kernel, 0, 0.0));
-            (group.1, group.2) = (group.1 + 1, group.2 + time.as_secs_f64());
-        }
-        groups.sorted_by(|_, a, _, b| b.2.total_cmp(&a.2)).map(|(_, group)| group).collect()
+    pub(super) fn seconds(&self) -> f64 {
+        self.times.iter().sum::<Duration>().as_secs_f64()
     }
+
+    /// The distinct kernels that take longest.
+    pub(super) fn slowest(&self) -> Vec<Group<'_>> {
+        self.grouped(Kernel::identity).into_iter().take(SHOWN).collect()
+    }
+
+    /// The kernels that share a `key`, the slowest first.
+    pub(super) fn grouped(&self, key: fn(&Kernel) -> String) -> Vec<Group<'_>> {
+        let mut groups = IndexMap::new();
+        for (step, (kernel, time)) in self.kernels().enumerate() {
+            let group = groups.entry(key(kernel)).or_insert(Group { kernel, step, count: 0, seconds: 0.0 });
+            group.count += 1;
+            group.seconds += time.as_secs_f64();
+        }
+        groups.sorted_by(|_, a, _, b| b.seconds.total_cmp(&a.seconds)).map(|(_, group)| group).collect()
+    }
+
+    /// How near equal kernels come to the ceiling that they are nearest to, as a percentage.
+    pub(super) fn attainment(&self, group: &Group<'_>) -> String {
+        match self.ceilings.zip(group.rates()).filter(|_| group.kernel.is_on_gpu()) {
+            Some((most, own)) => format!("{:.0}%", 100.0 * (own[0] / most[0]).max(own[1] / most[1])),
+            None => String::new(),
+        }
+    }
+}
+
+impl Group<'_> {
+    /// The bytes and the flops a second of equal kernels, unless they were too quick for the clock.
+    pub fn rates(&self) -> Option<[f64; 2]> {
+        let amounts = [self.kernel.traffic() as f64, self.kernel.flops()];
+        (self.seconds > 0.0).then(|| amounts.map(|amount| amount * self.count as f64 / self.seconds))
+    }
+
+    pub fn percentage(&self, profile: &Profile) -> f64 {
+        if self.seconds > 0.0 { 100.0 * self.seconds / profile.seconds() } else { 0.0 }
+    }
+}
+
+fn category(kernel: &Kernel) -> String {
+    format!("{} on {}", kernel.region.graph.formula(), kernel.backend())
 }
 
 impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let total: f64 = self.kernels().map(|(_, time)| time.as_secs_f64()).sum();
-        let columns = |count: usize, time: f64| format!("{:9.3}{:6.1}%{count:7}", time * 1e3, 100.0 * time / total);
-        writeln!(f, "{:.3} ms in {} kernels", total * 1e3, self.kernels.len())?;
+        let columns =
+            |group: &Group<'_>| format!("{:9.3}{:6.1}%{:7}", group.seconds * 1e3, group.percentage(self), group.count);
+        writeln!(f, "{:.3} ms in {} kernels", self.seconds() * 1e3, self.times.len())?;
         if let Some([bytes, flops]) = self.ceilings {
             writeln!(f, "ceilings: {:.0} GB/s in a copy, {:.2} TFLOP/s in an f32 product", bytes / 1e9, flops / 1e12)?;
         }
         write!(f, "\n       ms  share  count  category")?;
-        let category = |kernel: &Kernel| format!("{} on {}", kernel.region.graph.formula(), kernel.backend());
-        for (kernel, count, time) in self.grouped(category) {
-            write!(f, "\n{}  {}", columns(count, time), category(kernel))?;
+        for group in self.grouped(category) {
+            write!(f, "\n{}  {}", columns(&group), category(group.kernel))?;
         }
         write!(f, "\n\n       ms  share  count     GB/s  TFLOP/s  ceiling  kernel")?;
-        for (kernel, count, time) in self.grouped(|kernel| kernel.region.graph.to_string()).into_iter().take(SHOWN) {
-            let [bytes, flops] = [kernel.traffic() as f64, kernel.flops()].map(|amount| amount * count as f64 / time);
-            let share = match self.ceilings.filter(|_| kernel.is_on_gpu()) {
-                Some([most_bytes, most_flops]) => {
-                    format!("{:.0}%", 100.0 * (bytes / most_bytes).max(flops / most_flops))
-                }
-                None => String::new(),
-            };
-            let (name, link) = (kernel.name(), kernel.link());
-            write!(f, "\n{}{:9.0}{:9.2}{share:>9}  {name} ({link})", columns(count, time), bytes / 1e9, flops / 1e12)?;
+        for group in self.slowest() {
+            let rates = group.rates().map(|[bytes, flops]| format!("{:9.0}{:9.2}", bytes / 1e9, flops / 1e12));
+            let (rates, share, kernel) = (rates.unwrap_or_default(), self.attainment(&group), group.kernel);
+            write!(f, "\n{}{rates:18}{share:>9}  {} ({})", columns(&group), kernel.name(), kernel.link())?;
         }
         Ok(())
     }

@@ -4,6 +4,7 @@ mod bench;
 mod check;
 mod inputs;
 
+pub use crate::backend::waiting::block;
 pub use bench::{ROWS, Row, Timing};
 pub use check::{Passed, Trial};
 pub use inputs::{Inputs, named, seeded};

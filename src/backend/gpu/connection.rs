@@ -2,7 +2,8 @@
 //!
 //! Opening one is slow, and a driver may deadlock when threads open and close several at once.
 
-use super::{adapter, lock};
+use super::{Fault, adapter, lock};
+use crate::backend::waiting::{IS_BROWSER, block};
 use crate::{Error, Result};
 use std::sync::{Arc, Mutex, OnceLock};
 use wgpu::{Adapter, Features, Limits};
@@ -12,28 +13,44 @@ type Request = (Adapter, Features, Limits);
 /// Each connection, with the request that it answers if others may share it.
 static OPEN: Mutex<Vec<(Option<Request>, Connection)>> = Mutex::new(Vec::new());
 
-#[derive(Clone)]
-pub(super) struct Connection {
+#[derive(Clone, Debug)]
+pub(crate) struct Connection {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
     /// Why the device can no longer be trusted.
     pub failure: Arc<OnceLock<String>>,
+    /// Whether Gradloom opened it, and not an application.
+    pub is_own: bool,
 }
 
 impl Connection {
+    pub async fn to(adapter: &Adapter, limits: crate::Limits, fault: Option<Fault>) -> Result<Connection> {
+        let (features, limits) = adapter::request(adapter, limits);
+        match IS_BROWSER {
+            true => Connection::open(adapter, features, limits).await,
+            false => Connection::get(adapter, features, limits, !matches!(fault, Some(Fault::Loss(_)))),
+        }
+    }
+
+    /// An application's device. Its callbacks for errors and for loss stay the application's.
+    #[cfg(feature = "wgpu-31")]
+    pub fn borrowed(device: &wgpu::Device, queue: &wgpu::Queue) -> Connection {
+        Connection { device: device.clone(), queue: queue.clone(), failure: Arc::default(), is_own: false }
+    }
+
     /// A connection with these features and limits: one that is open and sound, if it may be shared, or a new one.
-    pub fn get(adapter: &Adapter, features: Features, limits: Limits, is_shared: bool) -> Result<Connection> {
+    fn get(adapter: &Adapter, features: Features, limits: Limits, is_shared: bool) -> Result<Connection> {
         let (key, mut open) = (is_shared.then(|| (adapter.clone(), features, limits.clone())), lock(&OPEN));
         let fits = |(known, connection): &&(_, Connection)| *known == key && connection.failure.get().is_none();
         if let Some((_, connection)) = open.iter().find(fits).filter(|_| is_shared) {
             return Ok(connection.clone());
         }
-        let connection = Connection::open(adapter, features, limits)?;
+        let connection = block(Connection::open(adapter, features, limits))?;
         open.push((key, connection.clone()));
         Ok(connection)
     }
 
-    fn open(adapter: &Adapter, required_features: Features, required_limits: Limits) -> Result<Connection> {
+    async fn open(adapter: &Adapter, required_features: Features, required_limits: Limits) -> Result<Connection> {
         let descriptor = wgpu::DeviceDescriptor {
             required_features,
             required_limits,
@@ -44,7 +61,7 @@ impl Connection {
             memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()
         };
-        let (device, queue) = pollster::block_on(adapter.request_device(&descriptor)).map_err(|error| {
+        let (device, queue) = adapter.request_device(&descriptor).await.map_err(|error| {
             Error::Device(format!("cannot open {}: {error}", adapter::describe(&adapter.get_info())))
         })?;
         let failure = Arc::new(OnceLock::new());
@@ -53,7 +70,7 @@ impl Connection {
             drop(on_loss.set(lost(&if message.is_empty() { format!("{reason:?}").to_lowercase() } else { message })));
         });
         device.on_uncaptured_error(Arc::new(move |error| drop(on_error.set(lost(&error.to_string())))));
-        Ok(Connection { device, queue, failure })
+        Ok(Connection { device, queue, failure, is_own: true })
     }
 }
 

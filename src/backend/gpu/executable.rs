@@ -3,6 +3,7 @@
 use super::pipelines::Pipeline;
 use super::queue::Submission;
 use super::{Buffer, Gpu, lock};
+use crate::backend::host::Threads;
 use crate::plan::{Home, Link};
 use crate::{Error, Plan, Result};
 use gradloom_ir::{Array, Type};
@@ -18,6 +19,9 @@ const FIRST_SUBMIT: usize = 6;
 const LARGEST_SUBMIT: usize = 128;
 /// How far a loop that reads no result may run ahead of the GPU.
 const RUNS_IN_FLIGHT: usize = 3;
+
+/// The link whose shader does not compile, and why.
+type Rejection = (&'static Link, Error);
 
 pub(crate) struct Executable {
     pub gpu: Arc<Gpu>,
@@ -50,12 +54,20 @@ struct Frame {
 
 impl Executable {
     /// Compiles the plan's shaders, or names the link whose shader failed.
-    pub fn new(gpu: &Arc<Gpu>, plan: &Plan) -> Result<Executable, (&'static Link, Error)> {
+    pub async fn new(gpu: &Arc<Gpu>, plan: &Plan, threads: &Threads) -> Result<Result<Executable, Rejection>> {
         let shaders = plan.kernels.iter().flat_map(|kernel| kernel.shaders().iter().map(|own| (own, kernel.link)));
         let distinct: IndexMap<&str, _> = shaders.map(|shader| (shader.0.wgsl.as_str(), shader)).collect();
-        let pipelines: Vec<Pipeline> = (Vec::from_iter(distinct.values()).into_par_iter())
-            .map(|&(shader, link)| gpu.pipeline(shader).map_err(|error| (link, error)))
-            .collect::<Result<_, _>>()?;
+        let shaders = Vec::from_iter(distinct.values().copied());
+        let started: Vec<_> = threads.run(|| Ok(shaders.par_iter().map(|&(shader, _)| gpu.start(shader)).collect()))?;
+        // All are proven, even after one has failed, so that the next plan finds them in the cache.
+        let mut pipelines = Vec::new();
+        for ((shader, link), started) in shaders.into_iter().zip(started) {
+            pipelines.push(gpu.prove(shader, started).await.map_err(|error| (link, error)));
+        }
+        let pipelines: Vec<Pipeline> = match pipelines.into_iter().collect() {
+            Ok(pipelines) => pipelines,
+            Err(rejection) => return Ok(Err(rejection)),
+        };
 
         let (mut dispatches, mut starts, mut weights) = (Vec::new(), vec![0], Vec::new());
         for (step, kernel) in plan.kernels.iter().enumerate() {
@@ -69,7 +81,17 @@ impl Executable {
             weights.resize(dispatches.len(), kernel.weight() / kernel.dispatches().max(1) as u64);
         }
         let sizes = plan.memory.gpu.buffers.values().copied().collect();
-        Ok(Executable { gpu: gpu.clone(), dispatches, starts, weights, sizes, idle: Mutex::default() })
+        Ok(Ok(Executable { gpu: gpu.clone(), dispatches, starts, weights, sizes, idle: Mutex::default() }))
+    }
+
+    /// Waits until the next run would not be too far ahead of the GPU.
+    pub async fn pace(&self) -> Result<()> {
+        let full = |frame: &&mut Frame| frame.in_flight.len() >= RUNS_IN_FLIGHT;
+        let oldest = lock(&self.idle).last_mut().filter(full).and_then(|frame| frame.in_flight.pop_front());
+        match oldest {
+            Some(oldest) if self.gpu.may_stall => self.gpu.wait_for(oldest).await,
+            _ => Ok(()),
+        }
     }
 
     /// Begins a run, with all its memory. `given` has the buffer of each home that the run does not own.
@@ -80,9 +102,6 @@ impl Executable {
             groups: Vec::new(),
             in_flight: VecDeque::new(),
         });
-        if frame.in_flight.len() >= RUNS_IN_FLIGHT {
-            frame.in_flight.pop_front().map_or(Ok(()), |oldest| self.gpu.wait_for(oldest))?;
-        }
         let buffer = |(at, &home): (usize, &Home)| given(home).map_or_else(|| self.spare(&mut frame, at), Ok);
         let buffers: Vec<Buffer> = plan.memory.gpu.buffers.keys().enumerate().map(buffer).collect::<Result<_>>()?;
         if !frame.bound.iter().eq(buffers.iter().map(|buffer| &**buffer)) {
@@ -145,29 +164,31 @@ impl Run<'_> {
     }
 
     /// Runs the plan's next GPU kernel alone, and gives the time that the GPU took.
-    pub fn time(&mut self, step: usize) -> Result<Duration> {
+    pub async fn time(&mut self, step: usize) -> Result<Duration> {
         self.submit()?;
         let Executable { gpu, dispatches, starts, .. } = self.executable;
         self.pending = starts[step + 1]..starts[step + 1];
         gpu.time_pass(|pass| {
             (starts[step]..starts[step + 1]).for_each(|at| dispatches[at].encode(pass, &self.frame.groups[at]))
         })
+        .await
     }
 
     pub fn upload(&mut self, buffer: usize, bytes: &[u8]) -> Result<()> {
         self.submit()?;
-        self.executable.gpu.write(&self.buffers[buffer], bytes)
+        self.executable.gpu.write(&self.buffers[buffer], 0, bytes)
     }
 
     /// Fills each place from its buffer, in one wait.
-    pub fn download<'a>(&'a mut self, places: impl Iterator<Item = (usize, &'a mut [u8])>) -> Result<()> {
+    pub async fn download(&mut self, places: Vec<(usize, &mut [u8])>) -> Result<()> {
         self.submit()?;
-        self.executable.gpu.read(places.map(|(buffer, place)| (&self.buffers[buffer], place)))
+        let parts = places.into_iter().map(|(buffer, place)| (&self.buffers[buffer], place)).collect();
+        self.executable.gpu.read(parts).await
     }
 
-    pub fn array(&mut self, buffer: usize, ty: &Type) -> Result<Array> {
+    pub async fn array(&mut self, buffer: usize, ty: &Type) -> Result<Array> {
         self.submit()?;
-        self.executable.gpu.array(ty, &self.buffers[buffer])
+        self.executable.gpu.array(ty, &self.buffers[buffer]).await
     }
 
     /// Submits what is left, without waiting for it.

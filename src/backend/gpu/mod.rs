@@ -2,6 +2,7 @@
 
 pub(crate) mod adapter;
 mod connection;
+mod errors;
 mod executable;
 mod fault;
 mod pipelines;
@@ -10,13 +11,14 @@ mod staging;
 mod timing;
 mod transfer;
 
+pub(crate) use connection::Connection;
 pub(crate) use executable::{Executable, Run};
 pub use fault::Fault;
 pub(crate) use timing::{Rival, Trial};
 pub(crate) use transfer::Resident;
 
-use crate::{Counters, Error, Limits, Result};
-use connection::Connection;
+use super::waiting::IS_BROWSER;
+use crate::{Counters, Limits};
 use fault::Countdown;
 use gradloom_codegen::Target;
 use std::sync::atomic::AtomicU64;
@@ -31,6 +33,8 @@ pub(crate) struct Gpu {
     pub target: Target,
     /// The weight of kernels after which a submit ends.
     heaviest_submit: u64,
+    /// Whether a thread may sleep to pace the GPU, or to reuse staging memory. A frame and a browser's task may not.
+    may_stall: bool,
     device: wgpu::Device,
     queue: wgpu::Queue,
     pipelines: pipelines::Cache,
@@ -40,63 +44,39 @@ pub(crate) struct Gpu {
     finished: AtomicU64,
     /// Why the device can no longer be trusted.
     failure: Arc<OnceLock<String>>,
+    late: errors::Late,
     countdown: Countdown,
 }
 
 impl Gpu {
-    pub fn open(
+    pub fn new(
         adapter: &wgpu::Adapter,
+        Connection { device, queue, failure, is_own }: Connection,
         limits: Limits,
         binding_limit: Option<usize>,
         fault: Option<Fault>,
-    ) -> Result<Gpu> {
-        let (features, required, mut target) = adapter::request(adapter, limits);
+    ) -> Gpu {
+        let mut target = adapter::target(adapter, &device, limits);
         target.binding_bytes = binding_limit.map_or(target.binding_bytes, |limit| limit.min(target.binding_bytes));
-        let is_doomed = matches!(fault, Some(Fault::Loss(_)));
-        let Connection { device, queue, failure } = Connection::get(adapter, features, required, !is_doomed)?;
-        let (description, heaviest_submit) =
-            (adapter::describe(&adapter.get_info()), adapter::heaviest_submit(adapter));
-        let ((pipelines, staging, counters, finished), countdown) = (Default::default(), Countdown::new(fault));
-        Ok(Gpu {
-            description,
+        Gpu {
+            description: adapter::describe(&adapter.get_info()),
             target,
-            heaviest_submit,
+            heaviest_submit: adapter::heaviest_submit(adapter),
+            may_stall: is_own && !IS_BROWSER,
             device,
             queue,
-            pipelines,
-            staging,
-            counters,
-            finished,
+            pipelines: Default::default(),
+            staging: Default::default(),
+            counters: Default::default(),
+            finished: Default::default(),
             failure,
-            countdown,
-        })
+            late: Default::default(),
+            countdown: Countdown::new(fault),
+        }
     }
 
     pub fn counters(&self) -> MutexGuard<'_, Counters> {
         lock(&self.counters)
-    }
-
-    /// Why the device can no longer be trusted, if that is so.
-    pub fn failure(&self) -> Option<&str> {
-        self.failure.get().map(String::as_str)
-    }
-
-    fn health(&self) -> Result<()> {
-        self.failure().map_or(Ok(()), |cause| Err(Error::Device(cause.into())))
-    }
-
-    /// Calls wgpu in `work`, and returns its errors as failures to do `what`.
-    fn attempt<T>(&self, what: impl FnOnce() -> String, work: impl FnOnce() -> T) -> Result<T> {
-        use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
-        self.health()?;
-        let scopes = [Validation, Internal, OutOfMemory].map(|filter| self.device.push_error_scope(filter));
-        let value = work();
-        let errors: Vec<_> = scopes.into_iter().rev().filter_map(|scope| pollster::block_on(scope.pop())).collect();
-        self.health()?;
-        let Some(error) = errors.first() else { return Ok(value) };
-        // wgpu spreads a message over indented lines.
-        let cause = Vec::from_iter(error.to_string().split_whitespace().map(String::from)).join(" ");
-        Err(Error::Device(format!("the GPU cannot {}: {cause}", what())))
     }
 }
 

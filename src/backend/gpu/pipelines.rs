@@ -1,7 +1,9 @@
 //! Compiling shaders, each once for a device.
 
+use super::errors::Verdict;
 use super::{Gpu, lock};
 use crate::Result;
+use crate::backend::waiting::block;
 use gradloom_codegen::{Binding, Kernel};
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -15,6 +17,9 @@ pub(super) struct Pipeline {
     pub layout: wgpu::BindGroupLayout,
 }
 
+/// A pipeline that may yet turn out to be invalid. One from the cache has no verdict to wait for.
+pub(super) struct Unproven(Pipeline, Option<Verdict>);
+
 impl Gpu {
     /// Compiles a shader ahead of its use.
     pub fn prepare(&self, kernel: &Kernel) -> Result<()> {
@@ -22,13 +27,25 @@ impl Gpu {
     }
 
     pub(super) fn pipeline(&self, kernel: &Kernel) -> Result<Pipeline> {
+        block(self.prove(kernel, self.start(kernel)))
+    }
+
+    /// Compiles a shader on this thread, or has the browser begin to.
+    pub(super) fn start(&self, kernel: &Kernel) -> Unproven {
         if let Some(known) = lock(&self.pipelines).get(&kernel.wgsl) {
             self.counters().cache_hits += 1;
-            return Ok(known.clone());
+            return Unproven(known.clone(), None);
         }
-        let pipeline = self.attempt(|| format!("compile a {} shader", kernel.name), || self.compile(kernel))?;
-        self.counters().compilations += 1;
-        lock(&self.pipelines).insert(kernel.wgsl.clone(), pipeline.clone());
+        let (pipeline, verdict) = self.watch(|| self.compile(kernel));
+        Unproven(pipeline, Some(verdict))
+    }
+
+    pub(super) async fn prove(&self, kernel: &Kernel, Unproven(pipeline, verdict): Unproven) -> Result<Pipeline> {
+        if let Some(verdict) = verdict {
+            self.judge(|| format!("compile a {} shader", kernel.name), verdict).await?;
+            self.counters().compilations += 1;
+            lock(&self.pipelines).insert(kernel.wgsl.clone(), pipeline.clone());
+        }
         Ok(pipeline)
     }
 

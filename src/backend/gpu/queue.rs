@@ -1,8 +1,9 @@
-//! Submitting work, and waiting for it. Nothing else in the runtime blocks on the GPU.
+//! Submitting work, and waiting for it. Nothing else in the runtime waits for the GPU.
 
 use super::Gpu;
-use super::connection::lost;
+use crate::backend::waiting::{IS_BROWSER, block, may_block};
 use crate::{Error, Result};
+use futures_channel::oneshot::{self, Receiver};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -13,7 +14,8 @@ const SPIN: Duration = Duration::from_millis(10);
 
 #[derive(Clone)]
 pub(super) struct Submission {
-    index: wgpu::SubmissionIndex,
+    /// A browser gives none.
+    index: Option<wgpu::SubmissionIndex>,
     /// How many submits there have been, with this one.
     number: u64,
 }
@@ -26,8 +28,11 @@ impl Gpu {
             encode(&mut encoder);
             self.queue.submit([encoder.finish()])
         };
+        let index = self.attempt(|| what.into(), submit)?;
         // Only a lost device refuses a submit without reporting an error.
-        let index = self.attempt(|| what.into(), submit)?.ok_or_else(|| self.abandon("it takes no more work"))?;
+        if index.is_none() && !IS_BROWSER {
+            return Err(self.abandon("it takes no more work"));
+        }
         if self.countdown.loses_device() {
             self.device.destroy();
         }
@@ -36,61 +41,99 @@ impl Gpu {
         Ok(Submission { index, number: counters.submits })
     }
 
-    /// Blocks until all submitted work is done.
-    pub fn wait(&self) -> Result<()> {
-        self.poll_until(None, |status| status.wait_finished())
+    /// Waits until all submitted work is done.
+    pub async fn wait(&self) -> Result<()> {
+        match may_block().await {
+            true => self.poll_until(None, |status| status.wait_finished()),
+            false => self.yield_until(None).await,
+        }
     }
 
     /// Gives the device up once it is idle, which is also when wgpu tells its own reason.
     pub(super) fn abandon(&self, cause: &str) -> Error {
-        self.wait().err().unwrap_or_else(|| self.give_up(cause))
+        drop(block(self.wait()));
+        self.give_up(cause)
     }
 
-    /// Sleeps until a submission is done, which usually it is.
-    pub(super) fn wait_for(&self, submission: Submission) -> Result<()> {
-        if submission.number > self.finished.load(Ordering::Relaxed) {
-            self.poll(PollType::Wait { submission_index: Some(submission.index), timeout: None })?;
+    /// Waits until a submission is done, which usually it is, without spinning.
+    pub(super) async fn wait_for(&self, submission: Submission) -> Result<()> {
+        match may_block().await {
+            _ if submission.number <= self.finished.load(Ordering::Relaxed) => Ok(()),
+            true => self.poll(sleeping(Some(&submission))).map(drop),
+            false => self.yield_until(Some(&submission)).await,
         }
-        Ok(())
+    }
+
+    /// What a callback sends soon after `submission`, or else all work, is done. It is `None` if wgpu drops the callback.
+    pub(super) async fn receive<T>(&self, submission: Option<&Submission>, mut sent: Receiver<T>) -> Result<Option<T>> {
+        if !may_block().await {
+            self.yield_until(submission).await?;
+            return Ok(sent.await.ok());
+        }
+        let mut received = Ok(None);
+        self.poll_until(submission, |_| {
+            received = sent.try_recv();
+            !matches!(received, Ok(None))
+        })?;
+        Ok(received.ok().flatten())
     }
 
     /// Blocks until `is_done`, which must hold soon after `submission`, or else all work, is done.
-    pub(super) fn poll_until(
-        &self,
-        submission: Option<&Submission>,
-        mut is_done: impl FnMut(PollStatus) -> bool,
-    ) -> Result<()> {
-        let (start, number) = (Instant::now(), submission.map_or_else(|| self.counters().submits, |own| own.number));
+    fn poll_until(&self, submission: Option<&Submission>, mut is_done: impl FnMut(PollStatus) -> bool) -> Result<()> {
+        let (start, number) = (Instant::now(), self.number(submission));
         let how = || match start.elapsed() < SPIN && !self.target.is_software {
             true => PollType::Poll,
-            false => PollType::Wait { submission_index: submission.map(|own| own.index.clone()), timeout: None },
+            false => sleeping(submission),
         };
         while !is_done(self.poll(how())?) {}
         self.finished.fetch_max(number, Ordering::Relaxed);
         Ok(())
     }
 
-    fn poll(&self, how: PollType) -> Result<PollStatus> {
+    /// Leaves the thread to other work until `submission`, or else all work, is done.
+    async fn yield_until(&self, submission: Option<&Submission>) -> Result<()> {
         self.health()?;
-        // wgpu panics if this is where it learns of the device's loss.
-        match catch_unwind(AssertUnwindSafe(|| self.device.poll(how))) {
-            Ok(Ok(status)) => self.health().map(|()| status),
-            Ok(Err(error)) => Err(self.give_up(&error.to_string())),
-            Err(_) => Err(self.give_up("waiting for it failed")),
+        let (number, (sender, outcome)) = (self.number(submission), oneshot::channel());
+        if IS_BROWSER {
+            self.queue.on_submitted_work_done(move || drop(sender.send(Ok(()))));
+        } else {
+            // A native device makes no progress with its callbacks unless some thread polls it.
+            let (device, how) = (self.device.clone(), sleeping(submission));
+            let waiter = std::thread::Builder::new().spawn(move || drop(sender.send(poll(&device, how).map(drop))));
+            waiter.map_err(|cause| Error::Device(format!("cannot start a thread to wait for the GPU: {cause}")))?;
         }
+        let outcome = outcome.await.unwrap_or_else(|_| Err("it never answered".into()));
+        outcome.map_err(|cause| self.give_up(&cause))?;
+        self.finished.fetch_max(number, Ordering::Relaxed);
+        self.settle().await
     }
 
-    /// Returns the first reason that there was to give the device up.
-    fn give_up(&self, cause: &str) -> Error {
-        Error::Device(self.failure.get_or_init(|| lost(cause)).clone())
+    fn number(&self, submission: Option<&Submission>) -> u64 {
+        submission.map_or_else(|| self.counters().submits, |own| own.number)
     }
+
+    fn poll(&self, how: PollType) -> Result<PollStatus> {
+        self.health()?;
+        let status = poll(&self.device, how).map_err(|cause| self.give_up(&cause))?;
+        self.health().map(|()| status)
+    }
+}
+
+fn sleeping(submission: Option<&Submission>) -> PollType {
+    PollType::Wait { submission_index: submission.and_then(|own| own.index.clone()), timeout: None }
+}
+
+fn poll(device: &wgpu::Device, how: PollType) -> Result<PollStatus, String> {
+    // wgpu panics if this is where it learns of the device's loss.
+    let outcome = catch_unwind(AssertUnwindSafe(|| device.poll(how))).map_err(|_| "waiting for it failed")?;
+    outcome.map_err(|error| error.to_string())
 }
 
 impl Drop for Gpu {
     /// A driver may crash if the process exits while it is at work.
     fn drop(&mut self) {
         if self.counters().submits > self.finished.load(Ordering::Relaxed) {
-            drop(self.wait());
+            drop(block(self.wait()));
         }
     }
 }

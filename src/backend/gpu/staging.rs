@@ -4,11 +4,12 @@
 
 use super::queue::Submission;
 use super::{Buffer, Gpu, lock};
+use crate::backend::waiting::block;
 use crate::{Error, Result};
+use futures_channel::oneshot::{self, Receiver};
 use std::collections::VecDeque;
 use std::fmt::Display;
 use std::sync::Mutex;
-use std::sync::mpsc::{self, Receiver, TryRecvError};
 use wgpu::{BufferAsyncError, BufferUsages, MapMode};
 
 const CHUNK: usize = 2 << 20;
@@ -51,22 +52,28 @@ impl Piece<'_> {
 }
 
 impl Gpu {
-    /// Writes the start of a buffer, after all that has been submitted.
-    pub(super) fn write(&self, buffer: &Buffer, bytes: &[u8]) -> Result<()> {
-        let (staged, rest) = bytes.split_at(if bytes.len() > SMALL { bytes.len() / 16 * 16 } else { 0 });
+    /// Writes a buffer from `offset`, a multiple of 16, after all that has been submitted.
+    pub fn write(&self, buffer: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
+        let (staged, rest) =
+            bytes.split_at(if bytes.len() > SMALL && self.may_stall { bytes.len() / 16 * 16 } else { 0 });
         for (number, part) in staged.chunks(CHUNK).enumerate() {
-            self.write_chunk(buffer, number * CHUNK, part)?;
+            self.write_chunk(buffer, offset + number * CHUNK, part)?;
         }
         let (words, tail) = rest.split_at(rest.len() / 4 * 4);
         let write = || {
             if !words.is_empty() {
-                self.queue.write_buffer(buffer, staged.len() as u64, words);
+                self.queue.write_buffer(buffer, (offset + staged.len()) as u64, words);
             }
             if !tail.is_empty() {
-                self.queue.write_buffer(buffer, (bytes.len() - tail.len()) as u64, &[tail, &[0; 3]].concat()[..4]);
+                let start = offset + bytes.len() - tail.len();
+                self.queue.write_buffer(buffer, start as u64, &[tail, &[0; 3]].concat()[..4]);
             }
         };
         self.attempt(|| format!("upload {} bytes", bytes.len()), write)?;
+        if rest.len() > SMALL {
+            // wgpu holds its own staging memory until a submit is done.
+            self.submit("upload a tensor", |_| ())?;
+        }
         let mut counters = self.counters();
         counters.uploads += 1;
         counters.uploaded_bytes += bytes.len() as u64;
@@ -82,7 +89,7 @@ impl Gpu {
                 self.map(chunk, MapMode::Write, CHUNK, None)?
             }
         };
-        let (chunk, length) = (self.mapped(mapping)?, bytes.len() as u64);
+        let (chunk, length) = (block(self.mapped(mapping))?, bytes.len() as u64);
         chunk.get_mapped_range_mut(..length).map_err(|cause| self.unmappable(cause))?.copy_from_slice(bytes);
         let copy = self.submit("upload a tensor", |encoder| {
             chunk.unmap();
@@ -94,7 +101,7 @@ impl Gpu {
     }
 
     /// Fills each place from the start of its buffer. Small ones share one submit and one wait.
-    pub(super) fn read<'a>(&self, parts: impl IntoIterator<Item = (&'a Buffer, &'a mut [u8])>) -> Result<()> {
+    pub(super) async fn read<'a>(&self, parts: Vec<(&'a Buffer, &'a mut [u8])>) -> Result<()> {
         let mut loads: Vec<Vec<Piece<'a>>> = Vec::new();
         let (mut count, mut bytes) = (0, 0);
         for (buffer, place) in parts.into_iter().filter(|(_, place)| !place.is_empty()) {
@@ -114,7 +121,7 @@ impl Gpu {
                 in_flight.push_back((self.request(&load)?, load));
             }
             let Some((mapping, load)) = in_flight.pop_front() else { break };
-            self.unload(mapping, load)?;
+            self.unload(mapping, load).await?;
         }
         let mut counters = self.counters();
         counters.downloads += count;
@@ -134,8 +141,8 @@ impl Gpu {
         self.map(chunk, MapMode::Read, load.last().map_or(0, Piece::end), Some(copy))
     }
 
-    fn unload(&self, mapping: Mapping, load: Vec<Piece<'_>>) -> Result<()> {
-        let (chunk, end) = (self.mapped(mapping)?, load.last().map_or(0, Piece::end));
+    async fn unload(&self, mapping: Mapping, load: Vec<Piece<'_>>) -> Result<()> {
+        let (chunk, end) = (self.mapped(mapping).await?, load.last().map_or(0, Piece::end));
         let view = chunk.get_mapped_range(..end as u64).map_err(|cause| self.unmappable(cause))?;
         for Piece { through, place, .. } in load {
             place.copy_from_slice(&view[through..][..place.len()]);
@@ -147,19 +154,15 @@ impl Gpu {
     }
 
     fn map(&self, chunk: wgpu::Buffer, mode: MapMode, bytes: usize, after: Option<Submission>) -> Result<Mapping> {
-        let (sender, outcome) = mpsc::channel();
+        let (sender, outcome) = oneshot::channel();
         let map = || chunk.map_async(mode, ..bytes as u64, move |outcome| drop(sender.send(outcome)));
         self.attempt(|| "map a buffer".into(), map)?;
         Ok(Mapping { chunk, after, outcome })
     }
 
-    fn mapped(&self, Mapping { chunk, after, outcome }: Mapping) -> Result<wgpu::Buffer> {
-        let mut received = Err(TryRecvError::Empty);
-        self.poll_until(after.as_ref(), |_| {
-            received = outcome.try_recv();
-            !matches!(received, Err(TryRecvError::Empty))
-        })?;
-        received.map_err(|cause| self.unmappable(cause))?.map_err(|cause| self.unmappable(cause))?;
+    async fn mapped(&self, Mapping { chunk, after, outcome }: Mapping) -> Result<wgpu::Buffer> {
+        let outcome = self.receive(after.as_ref(), outcome).await?;
+        outcome.unwrap_or(Err(BufferAsyncError)).map_err(|cause| self.unmappable(cause))?;
         Ok(chunk)
     }
 

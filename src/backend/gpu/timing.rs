@@ -2,6 +2,7 @@
 
 use super::executable::Dispatch;
 use super::{Buffer, Gpu};
+use crate::backend::waiting::block;
 use crate::{Error, Result};
 use gradloom_codegen::{Lowered, Slot};
 use gradloom_ir::{Array, DType, Type};
@@ -10,7 +11,7 @@ use wgpu::BufferUsages;
 
 impl Gpu {
     /// Submits one pass, and gives the time between its timestamps.
-    pub(super) fn time_pass(&self, encode: impl FnOnce(&mut wgpu::ComputePass<'_>)) -> Result<Duration> {
+    pub(super) async fn time_pass(&self, encode: impl FnOnce(&mut wgpu::ComputePass<'_>)) -> Result<Duration> {
         if !self.device.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
             return Err(Error::Device("profiling needs timestamps, which this GPU or its limits do not offer".into()));
         }
@@ -29,7 +30,7 @@ impl Gpu {
             );
             encoder.resolve_query_set(query_set, 0..2, &stamps, 0);
         })?;
-        let stamps = self.array(&Type::new(DType::I64, &[2]), &stamps)?;
+        let stamps = self.array(&Type::new(DType::I64, &[2]), &stamps).await?;
         let ticks = stamps.view::<u64>()[1].saturating_sub(stamps.view::<u64>()[0]);
         Ok(Duration::from_nanos((ticks as f64 * f64::from(self.queue.get_timestamp_period())) as u64))
     }
@@ -94,7 +95,7 @@ impl Rival<'_> {
             start
         };
         let start = gpu.attempt(|| "try a kernel".into(), submit)?;
-        gpu.wait().map(|()| start.elapsed() / runs)
+        block(gpu.wait()).map(|()| start.elapsed() / runs)
     }
 
     /// The outputs of one run from the trial's first state.
@@ -106,6 +107,6 @@ impl Rival<'_> {
         })?;
         outputs.iter().try_for_each(|(_, before, buffer)| gpu.copy(before, buffer))?;
         self.time(1)?;
-        outputs.iter().map(|(ty, _, buffer)| gpu.array(ty, buffer)).collect()
+        outputs.iter().map(|(ty, _, buffer)| block(gpu.array(ty, buffer))).collect()
     }
 }

@@ -2,6 +2,7 @@
 
 use super::{Buffer, Gpu};
 use crate::backend::host::zeros;
+use crate::tensor::{Pieces, each_piece};
 use crate::{Error, Result};
 use gradloom_ir::{Array, Type};
 use gradloom_passes::cut::Pages;
@@ -14,12 +15,34 @@ use wgpu::BufferUsages;
 pub(crate) struct Resident {
     pub gpu: Arc<Gpu>,
     pub pages: Vec<Buffer>,
+    /// Whether the memory is an application's, which no update may overwrite.
+    pub is_lent: bool,
 }
 
 impl Resident {
+    pub fn new(gpu: &Arc<Gpu>, pages: Vec<Buffer>) -> Resident {
+        Resident { gpu: gpu.clone(), pages, is_lent: false }
+    }
+
     pub fn upload(gpu: &Arc<Gpu>, array: &Array) -> Result<Resident> {
         let page = |range: Range<usize>| gpu.upload(&array.view()[range]);
-        Ok(Resident { gpu: gpu.clone(), pages: gpu.pages(array.ty()).map(page).collect::<Result<_>>()? })
+        Ok(Resident::new(gpu, gpu.pages(array.ty()).map(page).collect::<Result<_>>()?))
+    }
+
+    /// Uploads a tensor of which the host holds only a piece at a time.
+    pub fn stream(gpu: &Arc<Gpu>, ty: &Type, pieces: &Pieces) -> Result<Resident> {
+        let size = ty.dtype.size();
+        let page = |bytes: Range<usize>| {
+            let buffer = gpu.allocate(bytes.len())?;
+            let write = |at: usize, piece: &[u8]| gpu.write(&buffer, at, piece);
+            each_piece(pieces, bytes.start / size..bytes.end / size, write).map(|()| buffer)
+        };
+        Ok(Resident::new(gpu, gpu.pages(ty).map(page).collect::<Result<_>>()?))
+    }
+
+    /// Whether anything else holds its buffers.
+    pub fn is_shared(&self) -> bool {
+        self.is_lent || self.pages.iter().any(|page| Arc::strong_count(page) > 1)
     }
 
     /// The same contents in buffers that nobody else holds.
@@ -29,7 +52,7 @@ impl Resident {
             let copy = gpu.allocate(page.size() as usize)?;
             gpu.copy(page, &copy).map(|()| copy)
         };
-        Ok(Resident { gpu: gpu.clone(), pages: self.pages.iter().map(copy).collect::<Result<_>>()? })
+        Ok(Resident::new(gpu, self.pages.iter().map(copy).collect::<Result<_>>()?))
     }
 }
 
@@ -41,7 +64,7 @@ impl Gpu {
     }
 
     /// Tensors that are nowhere else, each from its pages, in one wait.
-    pub fn download(&self, tensors: &[(&Type, &[Buffer])]) -> Result<Vec<Array>> {
+    pub async fn download(&self, tensors: &[(&Type, &[Buffer])]) -> Result<Vec<Array>> {
         let mut arrays: Vec<Array> = tensors.iter().map(|&(ty, _)| zeros(ty)).collect::<Result<_>>()?;
         let mut parts = Vec::new();
         for (array, &(ty, pages)) in arrays.iter_mut().zip(tensors) {
@@ -50,7 +73,7 @@ impl Gpu {
                 parts.extend(rest.split_off_mut(..range.len()).map(|place| (page, place)));
             }
         }
-        match (self.read(parts), self.failure()) {
+        match (self.read(parts).await, self.failure()) {
             (Ok(()), _) => Ok(arrays),
             (_, Some(cause)) => Err(Error::Lost(format!("the only copy of a tensor is gone, as {cause}"))),
             (Err(error), None) => Err(error),
@@ -58,9 +81,9 @@ impl Gpu {
     }
 
     /// An array of `ty` from the start of one buffer.
-    pub(super) fn array(&self, ty: &Type, buffer: &Buffer) -> Result<Array> {
+    pub(super) async fn array(&self, ty: &Type, buffer: &Buffer) -> Result<Array> {
         let mut array = zeros(ty)?;
-        self.read([(buffer, array.bytes_mut().expect("it is new"))]).map(|()| array)
+        self.read(vec![(buffer, array.bytes_mut().expect("it is new"))]).await.map(|()| array)
     }
 
     pub(super) fn allocate(&self, bytes: usize) -> Result<Buffer> {
@@ -73,7 +96,7 @@ impl Gpu {
     /// A new buffer that holds `bytes`.
     pub(super) fn upload(&self, bytes: &[u8]) -> Result<Buffer> {
         let buffer = self.allocate(bytes.len())?;
-        self.write(&buffer, bytes).map(|()| buffer)
+        self.write(&buffer, 0, bytes).map(|()| buffer)
     }
 
     /// Kernels read whole vectors, and a binding cannot be empty.

@@ -2,7 +2,7 @@
 
 use crate::arguments::Options;
 use crate::{Outcome, say};
-use gradloom::suite::{ROWS, Timing};
+use gradloom::suite::{ROWS, Timing, block};
 
 pub fn bench(names: &[String], as_json: bool, profiles: bool, options: &Options) -> Outcome {
     let device = options.device()?;
@@ -10,7 +10,7 @@ pub fn bench(names: &[String], as_json: bool, profiles: bool, options: &Options)
     eprintln!("timing {device}");
     let (mut timings, mut failures) = (Vec::new(), Vec::new());
     for row in ROWS.iter().filter(|row| names.is_empty() || names.iter().any(|name| name == row.name)) {
-        match row.time(&device, &checker, options.numerics, profiles) {
+        match block(row.time(&device, &checker, options.numerics, profiles)) {
             Ok(timing) => {
                 let Timing { name, median_ms, rate, unit, dispatches, .. } = timing;
                 let line = format!("{name:34}{median_ms:10.3} ms{rate:12.2} {unit:8}{dispatches:5} dispatches");

@@ -4,7 +4,7 @@ use crate::arguments::{Options, Sample};
 use crate::inputs::named;
 use crate::model::sampled;
 use crate::{Outcome, say};
-use gradloom::suite::Trial;
+use gradloom::suite::{Trial, block};
 use std::path::Path;
 use std::thread;
 
@@ -24,7 +24,7 @@ pub fn device(only: &str, options: &Options) -> Outcome {
     for batch in trials.chunks(options.threads()) {
         thread::scope(|scope| {
             let started =
-                batch.iter().map(|trial| (trial.name(), scope.spawn(|| trial.run(&device, options.numerics))));
+                batch.iter().map(|trial| (trial.name(), scope.spawn(|| block(trial.run(&device, options.numerics)))));
             Vec::from_iter(started).into_iter().try_for_each(|(name, thread)| {
                 let verdict = thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
                 failures += usize::from(verdict.is_err());

@@ -6,13 +6,14 @@ use crate::suite::inputs::{Inputs, named};
 use crate::{DType, Device, Graph, Numerics, Outputs, Tensor, trace};
 
 /// Holds each kernel to its bound.
-pub fn kernels(workload: &Workload, device: &Device, numerics: Numerics) -> Outcome {
-    let check = workload.graph.compile(device, numerics)?.check(named(&workload.inputs))?;
+pub async fn kernels(workload: &Workload, device: &Device, numerics: Numerics) -> Outcome {
+    let check = workload.graph.compile_async(device, numerics).await?.check_async(named(&workload.inputs)).await?;
     if check.passed() { Ok(()) } else { Err(format!("at a smaller size, {check}").into()) }
 }
 
 /// Compares a sample of `outputs` with what the reference makes of the same sample of `inputs`, which `small` takes.
-pub fn sample(small: &Graph, inputs: &Inputs, outputs: &Outputs, numerics: Numerics) -> Outcome {
+pub async fn sample(small: &Graph, inputs: &Inputs, outputs: &Outputs, numerics: Numerics) -> Outcome {
+    outputs.download_async().await?;
     let thinned = small.inputs().map(|(name, _, shape)| Ok((name.into(), thin(&inputs[name], shape)?)));
     let thinned: Inputs = thinned.collect::<Outcome<_>>()?;
     for (name, expected) in on_reference(small, &thinned)?.iter() {

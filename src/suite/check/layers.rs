@@ -2,7 +2,7 @@
 
 use crate::DType::F32;
 use crate::suite::{Outcome, Passed};
-use crate::{Device, Numerics, Program, Tensor, Value, trace};
+use crate::{Device, Numerics, Tensor, Value, trace};
 use std::ops::Range;
 
 const ABSOLUTE: f32 = 1e-5;
@@ -35,7 +35,7 @@ pub fn apply_to(numerics: Numerics) -> bool {
 }
 
 impl Layer {
-    pub fn check(&self, device: &Device, numerics: Numerics) -> Outcome<Passed> {
+    pub async fn check(&self, device: &Device, numerics: Numerics) -> Outcome<Passed> {
         let width = self.shape[1];
         let x = Tensor::uniform(self.shape, self.range.clone(), 0)?;
         let weight = Tensor::uniform(Vec::from_iter(self.outputs.into_iter().chain([width])), CENTRED, 1)?;
@@ -46,11 +46,11 @@ impl Layer {
             t.output("y", if self.outputs.is_some() { x.linear(weight) } else { x.layer_norm(1e-7) * weight } + bias);
         })?;
 
-        let (program, reference) =
-            (graph.compile(device, numerics)?, graph.compile(&Device::reference(), Numerics::Exact)?);
-        let values = |program: &Program| program.run(inputs)?.get("y")?.to_vec::<f32>();
+        let program = graph.compile_async(device, numerics).await?;
+        let got = program.run_async(inputs).await?.get("y")?.download_async().await?.to_vec::<f32>()?;
+        let wanted = graph.compile(&Device::reference(), Numerics::Exact)?.run(inputs)?.get("y")?.to_vec::<f32>()?;
         let (mut largest, mut magnitude, mut share_of_bound) = (0f32, 0f32, 0f32);
-        for (at, (got, wanted)) in values(&program)?.into_iter().zip(values(&reference)?).enumerate() {
+        for (at, (got, wanted)) in got.into_iter().zip(wanted).enumerate() {
             let (error, bound) = ((got - wanted).abs(), ABSOLUTE + RELATIVE * wanted.abs());
             if error.is_nan() || error > bound {
                 return Err(format!("element {at} is {got}, and the reference has {wanted}").into());

@@ -46,20 +46,20 @@ impl Trial {
         }
     }
 
-    pub fn run(self, device: &Device, numerics: Numerics) -> Outcome<Passed> {
+    pub async fn run(self, device: &Device, numerics: Numerics) -> Outcome<Passed> {
         match self {
-            Trial::Family(family) => on_every_operand(family, device, numerics),
-            Trial::Layer(layer) => layer.check(device, numerics),
+            Trial::Family(family) => on_every_operand(family, device, numerics).await,
+            Trial::Layer(layer) => layer.check(device, numerics).await,
         }
     }
 }
 
-fn on_every_operand(family: &Family, device: &Device, numerics: Numerics) -> Outcome<Passed> {
+async fn on_every_operand(family: &Family, device: &Device, numerics: Numerics) -> Outcome<Passed> {
     let graph = family.graph()?;
-    let program = graph.compile(device, numerics)?;
+    let program = graph.compile_async(device, numerics).await?;
     let (mut error, mut share_of_bound) = (0f64, 0f64);
     for operands in Operands::ALL {
-        let check = program.check(named(&operands.inputs(&graph)?))?;
+        let check = program.check_async(named(&operands.inputs(&graph)?)).await?;
         if !check.passed() {
             return Err(format!("on {operands:?} operands\n{check}").into());
         }
