@@ -2,7 +2,11 @@
 
 mod check;
 mod difference;
+mod dot;
 mod explain;
+mod html;
+mod occupancy;
+mod perfetto;
 mod profile;
 
 pub use check::{Check, Finding};

@@ -26,6 +26,17 @@ fn explain_says_where_each_kernel_runs_and_who_declined_it() {
 }
 
 #[test]
+fn explain_and_profile_write_pages_graphs_and_traces() {
+    let folder = Folder::with_model();
+    assert!(folder.succeeds("explain model --format dot").starts_with("digraph plan {"));
+    let page = folder.succeeds("explain model --format html --target webgpu");
+    assert!(page.contains("<h1>model</h1>") && page.contains("@compute"));
+    assert!(folder.succeeds("profile model --format html --backend cpu").contains("Time by category"));
+    let trace = json(folder.succeeds("profile model --format trace --backend cpu"));
+    assert!(trace["traceEvents"].as_array().unwrap().iter().any(|event| event["cat"] == "matmul"), "{trace}");
+}
+
+#[test]
 fn the_chain_its_thresholds_and_the_adapter_are_options() {
     let folder = Folder::with_model();
     let link = |flags: &[&str]| {

@@ -4,13 +4,17 @@ mod chain;
 mod checking;
 mod exact;
 mod failure;
+#[cfg(feature = "wgpu-31")]
+mod interop;
 mod kernels;
 mod large;
 mod memory;
 mod placement;
+mod reports;
 mod runtime;
 mod snapshots;
 mod tuning;
+mod waiting;
 
 use gradloom::{
     Backend, Check, DType, Device, DeviceBuilder, Graph, Limits, Numerics, Parameter, Plan, Processor, Tensor, Value,

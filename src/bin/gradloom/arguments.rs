@@ -69,6 +69,9 @@ pub enum Command {
         model: PathBuf,
         #[command(flatten)]
         sample: Sample,
+        /// How to show the times
+        #[arg(long, default_value = "text")]
+        format: Times,
     },
     /// Time the benchmark suite
     Bench {
@@ -122,6 +125,19 @@ fn dim(text: &str) -> Result<(String, usize), String> {
 pub enum Report {
     Text,
     Json,
+    /// The kernels as a graph for Graphviz
+    Dot,
+    /// One self-contained page
+    Html,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Times {
+    Text,
+    /// One self-contained page, with the plan too
+    Html,
+    /// JSON that Perfetto opens
+    Trace,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

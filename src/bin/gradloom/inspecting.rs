@@ -1,6 +1,6 @@
 //! `explain`, `emit`, `profile` and `devices`.
 
-use crate::arguments::{Code, Options, Report, Sample};
+use crate::arguments::{Code, Options, Report, Sample, Times};
 use crate::inputs::named;
 use crate::model::{Model, sampled};
 use crate::{Outcome, say};
@@ -17,6 +17,8 @@ pub fn explain(model: &Path, sample: &Sample, format: Report, options: &Options)
     say(match format {
         Report::Text => plan.to_string(),
         Report::Json => plan.to_json(),
+        Report::Dot => plan.to_dot(),
+        Report::Html => plan.to_html(&model.to_string_lossy()),
     })
 }
 
@@ -34,9 +36,14 @@ pub fn emit(model: &Path, sample: &Sample, format: Code, weights: Option<&Path>,
     say(code)
 }
 
-pub fn profile(model: &Path, sample: &Sample, options: &Options) -> Outcome {
+pub fn profile(model: &Path, sample: &Sample, format: Times, options: &Options) -> Outcome {
     let (graph, inputs) = sampled(model, sample)?;
-    say(graph.compile(&options.device()?, options.numerics)?.profile(named(&inputs))?)
+    let profile = graph.compile(&options.device()?, options.numerics)?.profile(named(&inputs))?;
+    say(match format {
+        Times::Text => profile.to_string(),
+        Times::Html => profile.to_html(&model.to_string_lossy()),
+        Times::Trace => profile.to_trace(),
+    })
 }
 
 pub fn devices(options: &Options) -> Outcome {

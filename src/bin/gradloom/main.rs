@@ -34,7 +34,7 @@ fn main() -> ExitCode {
         }
         Command::Check { model: Some(model), sample, .. } => check::model(&model, &sample, &options),
         Command::Check { model: None, only, .. } => check::device(only.as_deref().unwrap_or(""), &options),
-        Command::Profile { model, sample } => inspecting::profile(&model, &sample, &options),
+        Command::Profile { model, sample, format } => inspecting::profile(&model, &sample, format, &options),
         Command::Bench { names, json, profile } => bench::bench(&names, json, profile, &options),
         Command::Sweep => sweep::sweep(&options),
         Command::Devices => inspecting::devices(&options),
