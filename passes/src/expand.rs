@@ -19,7 +19,8 @@ pub fn expand(graph: &Graph, keep: impl Fn(&Graph, &Node) -> bool) -> Result<Gra
         })
     };
     let mut graph = step(graph)?;
-    while graph.nodes.iter().any(|node| must_go(&graph, node)) {
+    let is_wide = |node: &Node| matches!(node.op, Op::Concat(_)) && node.args.len() > CONCAT_OPERANDS;
+    while graph.nodes.iter().any(|node| must_go(&graph, node) || is_wide(node)) {
         graph = step(&graph)?;
     }
     Ok(graph)

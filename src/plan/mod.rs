@@ -17,7 +17,7 @@ pub(crate) use memory::Home;
 pub use place::Estimate;
 pub(crate) use place::Residence;
 
-use crate::backend::cpu::Simd;
+use crate::backend::cpu::{Recurrence, Simd};
 use crate::{Error, Graph, Numerics, Result};
 use chain::{FLASH_ERROR, GPU_ERROR};
 use gradloom_codegen as codegen;
@@ -98,13 +98,13 @@ impl Plan {
         }
         let (traced, rewritten) = (graph.clone(), rewrite(graph, numerics));
         let target = setting.gpu.as_ref().ok();
-        // A composite that the GPU may take, though not in one piece, goes there in several.
+        // Attention that the GPU may take, though not in one piece, goes there in several.
         let keep = |graph: &ir::Graph, node: &Node| match (&node.op, target, node.numerics.unwrap_or(numerics)) {
             (Op::Composite(op), Some(target), posture) if op.attention().is_some() && posture.admits(GPU_ERROR) => {
                 posture.admits(FLASH_ERROR) && codegen::suits_flash(graph, node, target)
             }
-            (Op::Composite(ir::Composite::Delta(_)), Some(_), posture) if posture.admits(GPU_ERROR) => {
-                codegen::suits_delta(graph, node)
+            (Op::Composite(ir::Composite::Delta(_)), ..) => {
+                codegen::suits_delta(graph, node) && Recurrence::suits(&graph[node.args[1]].ty)
             }
             _ => true,
         };

@@ -22,6 +22,7 @@ mod tape;
 mod twins;
 mod vector;
 
+pub use delta::Recurrence;
 pub use memory::Scratch;
 pub use simd::Simd;
 
@@ -56,7 +57,7 @@ impl Routine {
     /// Compiles `region`, or says why not. With `is_exact` the routine gives the reference's bits.
     pub fn new(region: &Graph, is_exact: bool, simd: Simd) -> Result<Routine, String> {
         let is_foreign = |node: &&Node| match node.op {
-            Op::Composite(Composite::Delta(_)) => !delta::Recurrence::suits(&region[node.args[1]].ty),
+            Op::Composite(Composite::Delta(_)) => !Recurrence::suits(&region[node.args[1]].ty),
             Op::Scatter(..) | Op::CumSum(_) | Op::ArgSort { .. } | Op::Parameter(..) | Op::Pullback(_) => true,
             _ => false,
         };
