@@ -68,6 +68,57 @@ def minilm(batch: int, length: int) -> Workload:
     return encode, [torch.randint(config.vocab_size, (batch, length))]
 
 
+def deberta(length: int) -> Workload:
+    from transformers import DebertaV2Config, DebertaV2Model
+
+    config = DebertaV2Config(
+        hidden_size=384,
+        num_attention_heads=6,
+        intermediate_size=1536,
+        num_hidden_layers=12,
+        relative_attention=True,
+        position_buckets=256,
+        norm_rel_ebd="layer_norm",
+        share_att_key=True,
+        pos_att_type=["p2c", "c2p"],
+        position_biased_input=False,
+    )
+    model: nn.Module = DebertaV2Model(config).eval()
+    encode = Function(lambda ids: model(ids).last_hidden_state, model).eval()
+    return encode, [torch.randint(config.vocab_size, (1, length))]
+
+
+def smollm2_decode() -> Workload:
+    """One greedy step over a cache of fixed size, which a CUDA graph can capture. Positions go from 32 to 95."""
+    width, inner, groups, head, capacity = 576, 1536, 3, 64, 128
+    shapes = [(width, width), (groups * head, width), (groups * head, width), (width, width)]
+    shapes += [(inner, width), (inner, width), (width, inner), (2, width), (2, groups, capacity, head)]
+    layers = [[torch.randn(shape) * 0.02 for shape in shapes] for _ in range(30)]
+    words, last_norm = torch.randn(49152, width) * 0.02, torch.ones(width)
+    frequencies, places = 1e4 ** -(torch.arange(0, head, 2) / head), torch.arange(capacity)
+
+    def step(token: Tensor, position: Tensor) -> Tensor:
+        angles, mask, x = (position * frequencies).repeat(2), (places <= position)[None], words[token]
+        cos, sin = angles.cos(), angles.sin()
+
+        def turned(y: Tensor) -> Tensor:
+            return y * cos + torch.cat([-y[..., head // 2 :], y[..., : head // 2]], -1) * sin
+
+        for *projections, mix, gate, widen, narrow, norms, cache in layers:
+            normed = functional.rms_norm(x, (width,), norms[0], 1e-5)
+            q, k, v = (functional.linear(normed, weight).view(1, -1, 1, head) for weight in projections)
+            cache.index_copy_(2, position, torch.cat([turned(k), v]))
+            attended = functional.scaled_dot_product_attention(turned(q), cache[:1], cache[1:], mask, enable_gqa=True)
+            x = x + functional.linear(attended.reshape(1, width), mix)
+            normed = functional.rms_norm(x, (width,), norms[1], 1e-5)
+            gated = functional.silu(functional.linear(normed, gate)) * functional.linear(normed, widen)
+            x = x + functional.linear(gated, narrow)
+        position.copy_((position - 31) % 64 + 32)
+        return token.copy_(functional.linear(functional.rms_norm(x, (width,), last_norm, 1e-5), words).argmax(-1))
+
+    return step, [torch.tensor([0]), torch.tensor([32])]
+
+
 def resnet18(batch: int) -> Workload:
     from torchvision import models
 
@@ -126,6 +177,10 @@ ROWS: dict[str, Callable[[], Workload]] = {
     "attention_gradients_8x12x1024x64": attention_gradients(8, 12, 1024, 64),
     "minilm_1x128": partial(minilm, 1, 128),
     "minilm_64x128": partial(minilm, 64, 128),
+    "deberta_v3_xsmall_40": partial(deberta, 40),
+    "deberta_v3_xsmall_128": partial(deberta, 128),
+    "deberta_v3_xsmall_256": partial(deberta, 256),
+    "smollm2_decode": smollm2_decode,
     "resnet18_32": partial(resnet18, 32),
     "gpt2_train_8x512": partial(gpt2_train, 8, 512),
     "gpt2_train_8x512_relaxed": partial(gpt2_train, 8, 512),

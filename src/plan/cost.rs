@@ -102,11 +102,15 @@ pub(super) fn download(bytes: usize) -> f64 {
 
 /// The bytes of a region's inputs and outputs. Of a table that it gathers from, it reads at most what it gathers.
 pub(super) fn traffic(region: &Graph) -> usize {
-    let largest = region.nodes.iter().filter(|node| !node.op.is_stored() && !matches!(node.op, Op::Reshape(_)));
-    let largest = largest.map(|node| node.ty.bytes()).max().unwrap_or(0);
-    let gathers = region.nodes.iter().any(|node| matches!(node.op, Op::Gather(_)));
-    let read = region.inputs().map(|(.., ty)| if gathers { ty.bytes().min(largest) } else { ty.bytes() });
-    read.chain(region.outputs.iter().map(|output| region[output.value].ty.bytes())).sum()
+    let mut read = Vec::from_iter(region.inputs().map(|(.., ty)| ty.bytes()));
+    for node in region.nodes.iter().filter(|node| matches!(node.op, Op::Gather(_))) {
+        let mut table = node.args[0];
+        while let &[operand] = &region[table].args[..] {
+            table = operand;
+        }
+        read.get_mut(table.index()).into_iter().for_each(|bytes| *bytes = node.ty.bytes().min(*bytes));
+    }
+    read.into_iter().chain(region.outputs.iter().map(|output| region[output.value].ty.bytes())).sum()
 }
 
 fn is_function(op: Elementwise) -> bool {

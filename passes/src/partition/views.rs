@@ -1,6 +1,6 @@
 //! Nodes that cost so little that each reader repeats them, and where a reader looks through them.
 
-use gradloom_ir::{DType, Elementwise, Graph, Id, Node, Numerics, Op, Shape};
+use gradloom_ir::{Binary, DType, Elementwise, Graph, Id, Node, Numerics, Op, Shape};
 use indexmap::IndexSet;
 
 /// The most nodes that are repeated for one operand.
@@ -92,18 +92,25 @@ impl<'g> Views<'g> {
     }
 }
 
-/// Views, masks made from positions, and conversions of weights.
+/// Views, masks made from positions, and conversions of weights, such as a norm's `weight + 1`.
 fn is_cheap(graph: &Graph, node: &Node, base: Option<Id>, numerics: Numerics) -> bool {
     match node.op {
         Op::Fill(..) | Op::Iota(_) => true,
         Op::Map(_) if uses_f64(graph, node) => false,
         Op::Map(Elementwise::Cast(_)) => base.is_none_or(|base| graph[base].op.is_stored()),
         Op::Map(Elementwise::Threefry) => false,
+        Op::Map(Elementwise::Binary(Binary::Add)) if is_vector_of_weights(graph, node.args[0]) => {
+            matches!(graph[node.args[1]].op, Op::Fill(..))
+        }
         Op::Map(_) => {
             base.is_none() && (!node.ty.dtype.is_float() || node.numerics.unwrap_or(numerics) != Numerics::Exact)
         }
         ref op => op.is_view(),
     }
+}
+
+fn is_vector_of_weights(graph: &Graph, id: Id) -> bool {
+    matches!(&graph[id].op, Op::Parameter(_, ty) if ty.rank() == 1)
 }
 
 pub(super) fn uses_f64(graph: &Graph, node: &Node) -> bool {

@@ -105,8 +105,8 @@ const CATEGORIES: [(&str, &str); 5] = [
 
 fn category(formula: Formula) -> (&'static str, &'static str) {
     CATEGORIES[match formula {
-        Formula::Matmul => 0,
-        Formula::Attention => 1,
+        Formula::Matmul | Formula::Vector { .. } => 0,
+        Formula::Attention | Formula::Recurrence => 1,
         Formula::Rows { .. } | Formula::Reduce => 2,
         Formula::Map => 3,
         _ => 4,

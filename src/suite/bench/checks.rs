@@ -3,11 +3,14 @@
 use super::rows::Workload;
 use crate::suite::Outcome;
 use crate::suite::inputs::{Inputs, named};
-use crate::{DType, Device, Graph, Numerics, Outputs, Tensor, trace};
+use crate::{Check, DType, Device, Graph, Numerics, Outputs, Tensor, trace};
 
 /// Holds each kernel to its bound.
 pub async fn kernels(workload: &Workload, device: &Device, numerics: Numerics) -> Outcome {
-    let check = workload.graph.compile_async(device, numerics).await?.check_async(named(&workload.inputs)).await?;
+    passes(workload.graph.compile_async(device, numerics).await?.check_async(named(&workload.inputs)).await?)
+}
+
+pub fn passes(check: Check) -> Outcome {
     if check.passed() { Ok(()) } else { Err(format!("at a smaller size, {check}").into()) }
 }
 

@@ -1,6 +1,8 @@
 //! Checking and then timing the rows of the suite.
 
 mod checks;
+mod encoders;
+mod generation;
 mod int4;
 mod resnet;
 mod rows;
@@ -9,8 +11,8 @@ mod training;
 use crate::backend::waiting::IS_BROWSER;
 use crate::suite::Outcome;
 use crate::suite::inputs::{Inputs, named};
-use crate::{Device, Numerics, Profile};
-use rows::{Checked, Work};
+use crate::{Device, Numerics, Profile, Program};
+use rows::{Build, Method, Work};
 pub use rows::{ROWS, Row};
 use serde::Serialize;
 use std::time::Duration;
@@ -35,6 +37,9 @@ pub struct Timing {
     /// From making the weights to the end of the first run.
     pub first_ms: f64,
     pub planned_bytes: usize,
+    /// The upload of the inputs, the run, and the readback of the outputs, each on its own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stages_ms: Option<[f64; 3]>,
     #[serde(skip)]
     pub profile: Option<Profile>,
 }
@@ -45,52 +50,106 @@ impl Row {
         let numerics = if self.name.ends_with("_relaxed") { Numerics::RELAXED } else { numerics };
         let [device, checker] =
             [device, checker].map(|own| self.rival().map_or(Ok(own.clone()), |link| own.without(link)));
-        let (device, checker) = (&device?, &checker?);
-        let began = Instant::now();
-        let workload = (self.build)(self.timed)?;
+        let run = Run { name: self.name, device: &device?, checker: &checker?, numerics, profiles };
+        match self.method {
+            Method::Sample(build, _) | Method::Smaller(build, _) | Method::Staged(build, _) => {
+                run.time_graph(build, self.timed, self.method).await
+            }
+            Method::Prefill(config, smaller) | Method::Decode(config, smaller) => {
+                let timing = run.time_model(config, self.timed).await?;
+                run.check_model(config, smaller).await.map(|()| timing)
+            }
+        }
+    }
+}
+
+/// One row on one device.
+struct Run<'d> {
+    name: &'static str,
+    device: &'d Device,
+    checker: &'d Device,
+    numerics: Numerics,
+    profiles: bool,
+}
+
+impl Run<'_> {
+    async fn time_graph(&self, build: Build, size: &[usize], method: Method) -> Outcome<Timing> {
+        let (&Run { name, device, numerics, .. }, began) = (self, Instant::now());
+        let workload = build(size)?;
         let program = workload.graph.compile_async(device, numerics).await?;
-        let resident = workload.inputs.iter().map(|(name, tensor)| Ok((name.clone(), device.upload(tensor)?)));
-        let inputs: Inputs = resident.collect::<Outcome<_>>()?;
+        let inputs = self.upload(&workload.inputs)?;
         let outputs = program.run_async(named(&inputs)).await?;
         device.wait_async().await?;
         let first_ms = began.elapsed().as_secs_f64() * 1e3;
-        match self.checked {
-            Checked::Sample(size) => {
-                checks::sample(&(self.build)(size)?.graph, &workload.inputs, &outputs, numerics).await?
-            }
-            Checked::Smaller(size) => checks::kernels(&(self.build)(size)?, checker, numerics).await?,
+        if let Method::Sample(_, size) = method {
+            checks::sample(&build(size)?.graph, &workload.inputs, &outputs, numerics).await?;
+        } else if let Method::Smaller(_, size) | Method::Staged(_, size) = method {
+            checks::kernels(&build(size)?, self.checker, numerics).await?;
         }
-
         drop(outputs);
 
-        let repeat = async |least: usize, period: Duration, batch: u32| -> Outcome<Vec<Duration>> {
-            let (began, mut times) = (Instant::now(), Vec::new());
-            while times.len() < least || began.elapsed() < period {
-                let start = Instant::now();
-                for _ in 0..batch {
-                    program.run_async(named(&inputs)).await?;
-                }
-                device.wait_async().await?;
-                times.push(start.elapsed() / batch);
+        let run = async |batch: u32| {
+            let start = Instant::now();
+            for _ in 0..batch {
+                program.run_async(named(&inputs)).await?;
             }
-            Ok(times)
+            device.wait_async().await?;
+            Ok(start.elapsed() / batch)
         };
-        let quickest = repeat(2, WARM_UP, 1).await?.into_iter().min().unwrap_or(BATCH);
+        let quickest = repeat(2, WARM_UP, async || run(1).await).await?.into_iter().min().unwrap_or(BATCH);
         let batch = if IS_BROWSER { BATCH.div_duration_f64(quickest).clamp(1.0, 500.0) as u32 } else { 1 };
         let before = device.counters().dispatches;
-        let mut times = repeat(LEAST_RUNS, TIMED, batch).await?;
+        let times = repeat(LEAST_RUNS, TIMED, async || run(batch).await).await?;
         let runs = times.len() * batch as usize;
         let dispatches = (device.counters().dispatches - before) as usize / runs;
-        let profile = if profiles { Some(program.profile_async(named(&inputs)).await?) } else { None };
-        times.sort_unstable();
-        let seconds = times[times.len() / 2].as_secs_f64();
+        let stages_ms = match method {
+            Method::Staged(..) => Some(self.stages(&program, &workload.inputs).await?),
+            _ => None,
+        };
+        let profile = if self.profiles { Some(program.profile_async(named(&inputs)).await?) } else { None };
         let (amount, unit) = match workload.work {
             Work::Flops(flops) => (flops / 1e12, "TFLOP/s"),
             Work::Bytes(bytes) => (bytes as f64 / 1e9, "GB/s"),
             Work::Items(count, unit) => (count as f64, unit),
         };
-        let (median_ms, rate, planned_bytes) = (seconds * 1e3, amount / seconds, program.plan().peak_bytes());
-        let name = self.name;
-        Ok(Timing { name, median_ms, runs, rate, unit, dispatches, first_ms, planned_bytes, profile })
+        let (median_ms, planned_bytes) = (median(times), program.plan().peak_bytes());
+        let rate = amount * 1e3 / median_ms;
+        Ok(Timing { name, median_ms, runs, rate, unit, dispatches, first_ms, planned_bytes, stages_ms, profile })
     }
+
+    fn upload(&self, inputs: &Inputs) -> Outcome<Inputs> {
+        inputs.iter().map(|(name, tensor)| Ok((name.clone(), self.device.upload(tensor)?))).collect()
+    }
+
+    /// See [`Timing::stages_ms`]. The device is drained after each.
+    async fn stages(&self, program: &Program, inputs: &Inputs) -> Outcome<[f64; 3]> {
+        let stages = async || {
+            let began = Instant::now();
+            let inputs = self.upload(inputs)?;
+            self.device.wait_async().await?;
+            let uploaded = began.elapsed();
+            let outputs = program.run_async(named(&inputs)).await?;
+            self.device.wait_async().await?;
+            let computed = began.elapsed();
+            outputs.download_async().await?;
+            Ok([uploaded, computed - uploaded, began.elapsed() - computed])
+        };
+        let times = repeat(LEAST_RUNS, TIMED, stages).await?;
+        Ok([0, 1, 2].map(|stage| median(times.iter().map(|all| all[stage]).collect())))
+    }
+}
+
+/// What `measure` gives, at least so many times and for so long.
+async fn repeat<T>(least: usize, period: Duration, mut measure: impl AsyncFnMut() -> Outcome<T>) -> Outcome<Vec<T>> {
+    let (began, mut results) = (Instant::now(), Vec::new());
+    while results.len() < least || began.elapsed() < period {
+        results.push(measure().await?);
+    }
+    Ok(results)
+}
+
+/// In milliseconds.
+fn median(mut times: Vec<Duration>) -> f64 {
+    times.sort_unstable();
+    times[times.len() / 2].as_secs_f64() * 1e3
 }

@@ -1,18 +1,16 @@
 //! The suite. `benches/peers` has the same rows in PyTorch.
 
-use super::{int4, resnet, training};
+use super::{encoders, generation, int4, resnet, training};
 use crate::DType::{self, F16, F32};
-use crate::models::Model;
 use crate::suite::Outcome;
-use crate::suite::inputs::{self, Inputs, named};
-use crate::{Attention, Conv, Graph, Tensor, Tracer, Value, grad, trace};
+use crate::suite::inputs::{self, Inputs};
+use crate::{Attention, Conv, Graph, Tracer, Value, grad, trace};
 
-/// A benchmark, with the sizes at which it is timed and at which it is first checked.
+/// A benchmark, with the size at which it is timed.
 pub struct Row {
     pub name: &'static str,
-    pub build: fn(&[usize]) -> Outcome<Workload>,
-    pub timed: &'static [usize],
-    pub checked: Checked,
+    pub(super) timed: &'static [usize],
+    pub(super) method: Method,
 }
 
 impl Row {
@@ -26,11 +24,21 @@ impl Row {
     }
 }
 
-pub enum Checked {
-    /// The timed program's own output, along fewer of the axes whose positions do not depend on each other.
-    Sample(&'static [usize]),
-    /// Each kernel of a smaller program, where even one position would take the interpreter too long.
-    Smaller(&'static [usize]),
+pub type Build = fn(&[usize]) -> Outcome<Workload>;
+
+/// How a row is built, checked and timed, with the size at which it is checked.
+#[derive(Clone, Copy)]
+pub enum Method {
+    /// Checks the timed program's own output, along fewer of the axes whose positions do not depend on each other.
+    Sample(Build, &'static [usize]),
+    /// Checks each kernel of a smaller program, where even one position would take the interpreter too long.
+    Smaller(Build, &'static [usize]),
+    /// The same, and also times the upload and the readback.
+    Staged(Build, &'static [usize]),
+    /// Times a language model until its first token.
+    Prefill(generation::Config, &'static [usize]),
+    /// Times each token after that.
+    Decode(generation::Config, &'static [usize]),
 }
 
 pub struct Workload {
@@ -51,7 +59,7 @@ pub enum Work {
 
 macro_rules! rows {
     ($($name:literal $timed:tt $kind:ident $checked:tt $build:expr;)*) => {
-        &[$(Row { name: $name, build: $build, timed: &$timed, checked: Checked::$kind(&$checked) }),*]
+        &[$(Row { name: $name, timed: &$timed, method: Method::$kind($build, &$checked) }),*]
     };
 }
 
@@ -89,8 +97,14 @@ pub const ROWS: &[Row] = rows! {
     "int4_matvec_2048x6144_split"      [2048, 6144, 48]  Smaller[1024, 512, 2] int4::workload;
     "int4_matvec_6144x2048_unsplit"    [6144, 2048, 48]  Smaller[1024, 512, 2] int4::workload;
     "int4_matvec_6144x2048_split"      [6144, 2048, 48]  Smaller[1024, 512, 2] int4::workload;
-    "minilm_1x128"               [1, 128, 6, 30522]  Smaller[1, 32, 1, 512] minilm;
-    "minilm_64x128"              [64, 128, 6, 30522] Smaller[2, 32, 1, 512] minilm;
+    "minilm_1x128"               [1, 128, 6, 30522]  Smaller[1, 32, 1, 512] encoders::minilm;
+    "minilm_64x128"              [64, 128, 6, 30522] Smaller[2, 32, 1, 512] encoders::minilm;
+    "deberta_v3_xsmall_40"       [40, 12, 128100]    Staged[40, 1, 512]     encoders::deberta;
+    "deberta_v3_xsmall_128"      [128, 12, 128100]   Staged[40, 1, 512]     encoders::deberta;
+    "deberta_v3_xsmall_256"      [256, 12, 128100]   Staged[40, 1, 512]     encoders::deberta;
+    "smollm2_decode"             [32, 64, 30, 49152] Decode[16, 2, 1, 512]  generation::smollm2;
+    "qwen3_5_int4_prefill_512"   [512, 0, 24, 248320, 8] Prefill[16, 0, 4, 512, 1] generation::qwen3_5;
+    "qwen3_5_int4_decode"        [32, 64, 24, 248320, 8] Decode[16, 2, 4, 512, 1]  generation::qwen3_5;
     "resnet18_32"                [32, 224, 64]       Smaller[2, 32, 8]      resnet::workload;
     "gpt2_train_8x512"           [8, 512, 12, 12, 50257] Smaller[2, 64, 1, 2, 999] training::workload;
     "gpt2_train_8x512_relaxed"   [8, 512, 12, 12, 50257] Smaller[2, 64, 1, 2, 999] training::workload;
@@ -176,20 +190,4 @@ fn attention_gradients(shape: &[usize]) -> Outcome<Workload> {
     })?;
     let work = Work::Flops(7.0 * volume(shape) * shape[2] as f64);
     Ok(Workload { inputs: inputs::seeded(graph.inputs())?, work, graph })
-}
-
-/// The architecture of all-MiniLM-L6-v2.
-fn minilm(size: &[usize]) -> Outcome<Workload> {
-    let [batch, length, layers, vocabulary] = size.try_into()?;
-    let config = serde_json::json!({
-        "model_type": "bert",
-        "hidden_size": 384,
-        "num_attention_heads": 12,
-        "intermediate_size": 1536,
-        "num_hidden_layers": layers,
-        "vocab_size": vocabulary,
-    });
-    let inputs = Inputs::from([("input_ids".into(), Tensor::integers([batch, length], 0..vocabulary as i32, 0)?)]);
-    let graph = Model::seeded(&config.to_string(), 0)?.graph(named(&inputs))?;
-    Ok(Workload { graph, inputs, work: Work::Items(batch * length, "tokens/s") })
 }
