@@ -6,7 +6,7 @@ mod progress;
 mod text;
 
 use clap::Parser;
-use gradloom::models::{Checkpoint, Model, Repository, Tokens};
+use gradloom::models::{Checkpoint, Model, Tokenizer, Tokens};
 use gradloom::nn::loss::cross_entropy;
 use gradloom::optim::{Optimiser, Schedule};
 use gradloom::{Device, Function, Numerics};
@@ -14,7 +14,6 @@ use progress::Progress;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use text::Text;
-use tokenizers::Tokenizer;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -41,8 +40,8 @@ fn main() -> ExitCode {
 
 fn tune(Options { file, out, steps }: Options) -> Result<()> {
     let words = std::fs::read_to_string(&file).map_err(|cause| format!("{}: {cause}", file.display()))?;
-    let tokenizer = Tokenizer::from_file(Repository::open(MODEL)?.file("tokenizer.json")?)?;
-    let text = Text::new(tokenizer.encode(words, false)?.get_ids().iter().map(|&id| id as i32).collect(), LENGTH)?;
+    let tokenizer = Tokenizer::from_hub(MODEL)?;
+    let text = Text::new(tokenizer.encode(&words)?.iter().map(|&id| id as i32).collect(), LENGTH)?;
 
     let model = Model::load(&Checkpoint::from_hub(MODEL)?)?;
     // The table of tokens is nearly half of the model, and a short text has few of them.
@@ -52,7 +51,7 @@ fn tune(Options { file, out, steps }: Options) -> Result<()> {
     let device = Device::auto()?;
     let write = |when: &str| -> Result<()> {
         let ids = Vec::from_iter(text.continuation(&model, &device, 24)?.into_iter().map(|id| id as u32));
-        println!("{when}, it writes {:?}", tokenizer.decode(&ids, false)?);
+        println!("{when}, it writes {:?}", tokenizer.decode(&ids)?);
         Ok(())
     };
     write("before")?;

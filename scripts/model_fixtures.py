@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 from safetensors.torch import save_file
+from transformers import PreTrainedModel
 
 Tensors = dict[str, torch.Tensor]
 
@@ -30,7 +31,7 @@ HYBRID = DECODER | {
 ENCODER = SIZES | {"num_hidden_layers": 2, "relative_attention": True}
 
 
-def randomised(model: Any, dtype: torch.dtype) -> Any:
+def randomised(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
     """Weights far larger than an untrained model's, so that every one matters, and exact in `dtype`."""
     torch.manual_seed(0)
     for name, weight in model.named_parameters():
@@ -43,7 +44,7 @@ def randomised(model: Any, dtype: torch.dtype) -> Any:
     return model.eval()
 
 
-def answer(folder: Path, model: Any, has_types: bool = False) -> None:
+def answer(folder: Path, model: PreTrainedModel, has_types: bool = False) -> None:
     """The second sequence is padded."""
     ids = torch.randint(VOCABULARY, (2, 21))
     inputs = {"input_ids": ids, "attention_mask": (torch.arange(21) < torch.tensor([[21], [14]])).long()}
@@ -58,12 +59,12 @@ def fresh(name: str) -> Path:
     return FOLDER / name
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
     path.parent.mkdir(exist_ok=True)
     path.write_text(json.dumps(value, indent=1) + "\n")
 
 
-def saved(name: str, model: Any, dtype: torch.dtype, shard: str = "1GB", has_types: bool = False) -> Path:
+def saved(name: str, model: PreTrainedModel, dtype: torch.dtype, shard: str = "1GB", has_types: bool = False) -> Path:
     folder = fresh(name)
     answer(folder, randomised(model, dtype), has_types)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
@@ -77,7 +78,7 @@ def packed(nibbles: torch.Tensor) -> torch.Tensor:
     return (rows << 4 * torch.arange(8)[:, None]).sum(1).int()
 
 
-def quantised(name: str, model: Any, settings: dict[str, Any], spared: str) -> None:
+def quantised(name: str, model: PreTrainedModel, settings: dict[str, Any], spared: str) -> None:
     """Every linear layer but the `spared` gets random nibbles, and the answer is for their values in f32."""
     folder, tensors = fresh(name), Tensors()
     randomised(model, torch.float16)

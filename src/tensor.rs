@@ -188,12 +188,20 @@ impl Tensor {
         let groups = Vec::from_iter(absent.chunk_by(|a, b| Arc::ptr_eq(&a.1.gpu, &b.1.gpu)));
         for together in groups {
             let parts = Vec::from_iter(together.iter().map(|(tensor, memory)| (tensor.ty(), &memory.pages[..])));
-            let arrays = together[0].1.gpu.download(&parts).await?;
+            let arrays = together[0].1.gpu.download(&parts, || ()).await?;
             for ((tensor, _), array) in together.iter().zip(arrays) {
                 tensor.0.host.get_or_init(|| array);
             }
         }
         Ok(())
+    }
+
+    /// The same for one tensor. If it has to wait for a GPU, `meanwhile` can queue work that it does not wait for.
+    pub(crate) async fn download_during(&self, meanwhile: impl FnOnce()) -> Result<()> {
+        if let Some(Resident { gpu, pages, .. }) = self.0.device.as_ref().filter(|_| self.on_host().is_none()) {
+            drop(self.0.host.set(gpu.download(&[(self.ty(), pages)], meanwhile).await?.remove(0)));
+        }
+        self.download_async().await.map(drop)
     }
 
     /// Its copy on the host, if it has one.

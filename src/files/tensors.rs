@@ -8,6 +8,7 @@ use safetensors::tensor::{Metadata, TensorInfo, TensorView};
 use safetensors::{Dtype, SafeTensors};
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -103,16 +104,23 @@ impl TensorFile {
 
     pub fn get(&self, name: &str) -> Result<Tensor> {
         let (dtype, info) = self.info(name)?;
-        let data = &self.bytes[self.bytes.len() - self.metadata.data_len()..];
-        Tensor::from_bytes(dtype, &info.shape, &data[info.data_offsets.0..info.data_offsets.1])
+        Tensor::from_bytes(dtype, &info.shape, &self.data()[info.data_offsets.0..info.data_offsets.1])
             .map_err(|cause| self.fault(name, &format!("is invalid: {cause}")))
     }
 
     /// The same, but it is read only when it is used.
     pub fn deferred(self: &Arc<Self>, name: &str) -> Result<Tensor> {
-        let ((dtype, info), file, own) = (self.info(name)?, self.clone(), name.to_string());
-        Tensor::deferred(dtype, &info.shape, move || file.get(&own)?.array())
-            .map_err(|cause| self.fault(name, &format!("is invalid: {cause}")))
+        let ((dtype, info), file) = (self.info(name)?, self.clone());
+        let (start, size) = (info.data_offsets.0, dtype.size());
+        let piece = move |range: Range<usize>| {
+            Tensor::from_bytes(dtype, [range.len()], &file.data()[start..][range.start * size..range.end * size])?
+                .array()
+        };
+        Tensor::in_pieces(dtype, &info.shape, piece).map_err(|cause| self.fault(name, &format!("is invalid: {cause}")))
+    }
+
+    fn data(&self) -> &[u8] {
+        &self.bytes[self.bytes.len() - self.metadata.data_len()..]
     }
 
     fn info(&self, name: &str) -> Result<(DType, &TensorInfo)> {

@@ -4,11 +4,13 @@ use super::checkpoint::{CONFIG, Checkpoint, INDEX, WEIGHTS, config_name, shard_n
 use crate::files::{Staged, stays_inside};
 use crate::{Error, Result};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
-use std::{env, fs};
+use std::time::{Duration, Instant};
+use std::{env, fs, io};
 
 /// How long the hub may be silent.
 const PATIENCE: Duration = Duration::from_secs(60);
+/// How often a download logs its progress.
+const PROGRESS: Duration = Duration::from_secs(2);
 
 /// One commit of a model's repository on the hub.
 ///
@@ -34,7 +36,9 @@ impl Repository {
         let commit = match fs::read_to_string(&branch).ok().filter(is_commit) {
             Some(commit) => commit,
             None => {
-                let named = request("HEAD", id, "main", CONFIG)?.header("x-repo-commit").map(String::from);
+                let missing = || Error::file(id, format!("cannot fetch {CONFIG} from the hub: there is no such model"));
+                let response = request("HEAD", id, "main", CONFIG)?.ok_or_else(missing)?;
+                let named = response.header("x-repo-commit").map(String::from);
                 let commit =
                     named.filter(is_commit).ok_or_else(|| Error::file(id, "the hub names no commit for it"))?;
                 store(&branch, commit.as_bytes())?;
@@ -58,13 +62,52 @@ impl Repository {
         if !stays_inside(name) {
             return Err(Error::file(&self.id, format!("{name:?} is outside the repository")));
         }
+        let missing = || Error::file(&self.id, format!("cannot fetch {name} from the hub: there is no such file"));
+        self.fetch(name)?.ok_or_else(missing)
+    }
+
+    /// Brings a file that models can do without into the cache, if the repository has it.
+    #[cfg(feature = "tokenizers")]
+    pub(super) fn try_for(&self, name: &str) {
+        // The cache notes what a commit lacks, so that the hub is asked once.
+        let note = self.snapshot.with_file_name("").with_file_name(".no_exist").join(&self.commit).join(name);
+        let fetch = || self.fetch(name)?.map_or_else(|| store(&note, io::empty()), |_| Ok(()));
+        if let Some(Err(error)) = (!note.exists()).then(fetch) {
+            tracing::warn!("going on without {name}: {error}");
+        }
+    }
+
+    /// None if the repository has no such file.
+    fn fetch(&self, name: &str) -> Result<Option<PathBuf>> {
         let path = self.snapshot.join(name);
         if !path.exists() {
-            let response = request("GET", &self.id, &self.commit, name)?;
+            let Some(response) = request("GET", &self.id, &self.commit, name)? else { return Ok(None) };
             tracing::info!("downloading {name} of {}", self.id);
-            store(&path, response.into_reader())?;
+            let total = response.header("content-length").and_then(|length| length.parse().ok());
+            store(&path, Progress { reader: response.into_reader(), done: 0, total, told: Instant::now() })?;
         }
-        Ok(path)
+        Ok(Some(path))
+    }
+}
+
+/// A download that logs how far it has come.
+struct Progress<R> {
+    reader: R,
+    done: u64,
+    total: Option<u64>,
+    told: Instant,
+}
+
+impl<R: io::Read> io::Read for Progress<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.reader.read(buffer)?;
+        self.done += count as u64;
+        if self.told.elapsed() >= PROGRESS {
+            let total = self.total.map_or(String::new(), |total| format!(" of {}", total.div_ceil(1_000_000)));
+            tracing::info!("{}{total} MB", self.done / 1_000_000);
+            self.told = Instant::now();
+        }
+        Ok(count)
     }
 }
 
@@ -88,7 +131,8 @@ fn home() -> Option<PathBuf> {
     env::var_os("HF_HOME").map(PathBuf::from).or_else(|| Some(caches()?.join("huggingface")))
 }
 
-fn request(method: &str, id: &str, revision: &str, name: &str) -> Result<ureq::Response> {
+/// None if the hub has no such file.
+fn request(method: &str, id: &str, revision: &str, name: &str) -> Result<Option<ureq::Response>> {
     // Large files redirect to another host, which must not see the token.
     let agent = ureq::builder().redirect_auth_headers(ureq::RedirectAuthHeaders::SameHost);
     let agent = agent.try_proxy_from_env(true).timeout_connect(PATIENCE).timeout_read(PATIENCE).build();
@@ -103,11 +147,14 @@ fn request(method: &str, id: &str, revision: &str, name: &str) -> Result<ureq::R
         }
         request = request.set("Authorization", &format!("Bearer {token}"));
     }
-    request.call().map_err(|cause| Error::file(id, format!("cannot fetch {name} from the hub: {cause}")))
+    match request.call() {
+        Err(ureq::Error::Status(404, _)) => Ok(None),
+        other => other.map(Some).map_err(|cause| Error::file(id, format!("cannot fetch {name} from the hub: {cause}"))),
+    }
 }
 
 /// A download that breaks off leaves nothing, and one that races another leaves a whole file.
-fn store(path: &Path, contents: impl std::io::Read) -> Result<()> {
+fn store(path: &Path, contents: impl io::Read) -> Result<()> {
     fs::create_dir_all(path.with_file_name("")).map_err(|cause| Error::file(path, cause))?;
     Staged::new(path, contents)?.commit()
 }

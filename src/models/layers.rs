@@ -43,7 +43,7 @@ enum Weight {
     Rows(Parameter),
     /// `[inputs, outputs]`.
     Columns(Parameter),
-    Packed(Packed),
+    Packed(Box<Packed>),
 }
 
 impl Dense {
@@ -77,7 +77,7 @@ impl Dense {
     ) -> Result<Dense> {
         let weight = match &loader.supply.quantisation {
             Some(quantisation) if !loader.has("weight") || loader.has("qweight") => {
-                Weight::Packed(Packed::new(loader, quantisation, inputs, outputs)?)
+                Weight::Packed(Packed::new(loader, quantisation, inputs, outputs)?.into())
             }
             _ => floats()?,
         };

@@ -13,12 +13,16 @@ mod layers;
 mod llama;
 mod loader;
 mod pass;
+#[cfg(feature = "tokenizers")]
+mod text;
 mod tokens;
 
 pub use checkpoint::Checkpoint;
 pub use decoding::{Continuation, Decoder, Generation};
 #[cfg(feature = "hub")]
 pub use hub::Repository;
+#[cfg(feature = "tokenizers")]
+pub use text::{Stream, Tokenizer};
 pub use tokens::Tokens;
 
 use crate::files::Staged;

@@ -60,3 +60,19 @@ fn what_the_hub_lacks_is_named() {
     fs::remove_file(folder.path("model.safetensors")).unwrap();
     assert!(run(&folder, "owner/model", &serve(&folder, 0), 1).contains("cannot fetch model.safetensors from"));
 }
+
+#[test]
+fn a_tokenizer_is_fetched_with_its_model_and_the_files_that_it_lacks_are_asked_for_once() {
+    let folder = super::generating::writer();
+    let generate = |address: &str| {
+        let mut command = folder.command("generate owner/model --prompt a --backend cpu");
+        let output =
+            exits_with(0, command.env_clear().env("HF_HOME", folder.path("cache")).env("HF_ENDPOINT", address));
+        assert_eq!(String::from_utf8(output.stdout).unwrap(), " bé\n");
+        String::from_utf8(output.stderr).unwrap()
+    };
+    let address = serve(&folder, 0);
+    assert!(generate(&address).contains("downloading generation_config.json"));
+    fs::write(folder.path("chat_template.jinja"), "").unwrap();
+    assert!(!generate(&address).contains("downloading"));
+}

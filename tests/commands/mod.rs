@@ -1,6 +1,7 @@
 //! The command line, and the files that it reads and writes.
 
 mod checkpoints;
+mod generating;
 #[cfg(feature = "hub")]
 mod hub;
 mod inspecting;

@@ -37,7 +37,7 @@ fn every_architecture_matches_its_full_pass_and_forgets_the_last_sequence() {
 
 #[test]
 fn the_gpu_matches_a_full_pass() {
-    for name in ["gpt2_int4", "llama"] {
+    for name in ["gpt2_int4", "qwen3_5"] {
         let model = model(name);
         let mut decoder = decoder(&model, Backend::Gpu);
         // This leaves a step in the queue that nobody asked for.

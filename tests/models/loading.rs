@@ -139,7 +139,7 @@ fn settings_that_would_change_the_result_are_refused_by_name() {
 
 #[test]
 fn autoround_formats_and_groups_of_single_layers_are_read() -> Result<()> {
-    let own_groups = json!({"quant_method": "auto-round", "group_size": 8, "extra_config": {".*": {"group_size": 16}}});
+    let own_groups = json!({"quant_method": "auto-round", "group_size": 8, "packing_format": "auto_round:auto_gptq", "extra_config": {".*": {"group_size": 16}, "in_proj_a": {"bits": 16, "data_type": "float"}}});
     let unshifted = json!({"quant_method": "auto-round", "group_size": -1, "packing_format": "auto_round:gptqmodel"});
     for (name, settings) in [("qwen3_5_int4", own_groups), ("gpt2_int4", unshifted)] {
         let renamed = changed(name, |config, _| config["quantization_config"] = settings)?;

@@ -21,7 +21,11 @@ fn dice() -> Model {
 /// Each count must be within four deviations of what these weights lead one to expect.
 #[track_caller]
 fn assert_draws(options: Generation, weights: [f32; 5]) {
-    let tokens = generate(&dice(), &[0], &options).unwrap();
+    assert_shares(&generate(&dice(), &[0], &options).unwrap(), weights);
+}
+
+#[track_caller]
+fn assert_shares(tokens: &[u32], weights: [f32; 5]) {
     for (token, weight) in (0..).zip(weights) {
         let (share, count) = (weight / weights.iter().sum::<f32>(), tokens.iter().filter(|&&own| own == token).count());
         let (mean, deviation) = (DRAWS as f32 * share, (DRAWS as f32 * share * (1.0 - share)).sqrt());
@@ -39,6 +43,13 @@ fn draws_follow_the_softmax_at_their_temperature() {
     assert_draws(warm().temperature(0.5), SHARES.map(|share| share * share));
     assert_draws(warm().temperature(0.0), [0.0, 1.0, 0.0, 0.0, 0.0]);
     assert_draws(warm().temperature(1e-37), [0.0, 1.0, 0.0, 0.0, 0.0]);
+}
+
+#[test]
+fn neighbouring_seeds_draw_apart() {
+    let mut decoder = dice().decoder(&device(Backend::Cpu), Numerics::default()).unwrap();
+    let first = |seed| decoder.generate(&[0], &warm().seed(seed)).unwrap().next().unwrap().unwrap();
+    assert_shares(&Vec::from_iter((0..DRAWS as u64).map(first)), SHARES);
 }
 
 #[test]

@@ -35,12 +35,12 @@ fn qwen3_5_inside_a_multimodal_checkpoint() {
 
 #[test]
 fn qwen3_5_in_gptq_v1_with_activation_order_and_a_short_last_group() {
-    agrees("qwen3_5_int4", &[Reference, Cpu]);
+    agrees("qwen3_5_int4", &[Reference, Cpu, Gpu]);
 }
 
 #[test]
 fn gpt2_in_gptq_v2_with_one_group() {
-    agrees("gpt2_int4", &[Reference, Cpu, Gpu]);
+    agrees("gpt2_int4", &[Reference, Cpu]);
 }
 
 #[test]

@@ -183,7 +183,7 @@ impl Run<'_> {
     pub async fn download(&mut self, places: Vec<(usize, &mut [u8])>) -> Result<()> {
         self.submit()?;
         let parts = places.into_iter().map(|(buffer, place)| (&self.buffers[buffer], place)).collect();
-        self.executable.gpu.read(parts).await
+        self.executable.gpu.read(parts, || ()).await
     }
 
     pub async fn array(&mut self, buffer: usize, ty: &Type) -> Result<Array> {

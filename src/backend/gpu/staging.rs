@@ -101,7 +101,13 @@ impl Gpu {
     }
 
     /// Fills each place from the start of its buffer. Small ones share one submit and one wait.
-    pub(super) async fn read<'a>(&self, parts: Vec<(&'a Buffer, &'a mut [u8])>) -> Result<()> {
+    ///
+    /// `meanwhile` is called once the first copies are queued, so they do not wait for what it submits.
+    pub(super) async fn read<'a>(
+        &self,
+        parts: Vec<(&'a Buffer, &'a mut [u8])>,
+        meanwhile: impl FnOnce(),
+    ) -> Result<()> {
         let mut loads: Vec<Vec<Piece<'a>>> = Vec::new();
         let (mut count, mut bytes) = (0, 0);
         for (buffer, place) in parts.into_iter().filter(|(_, place)| !place.is_empty()) {
@@ -115,10 +121,13 @@ impl Gpu {
             }
         }
 
-        let (mut loads, mut in_flight) = (loads.into_iter(), VecDeque::new());
+        let (mut loads, mut in_flight, mut meanwhile) = (loads.into_iter(), VecDeque::new(), Some(meanwhile));
         loop {
             for load in loads.by_ref().take(IN_FLIGHT - in_flight.len()) {
                 in_flight.push_back((self.request(&load)?, load));
+            }
+            if let Some(meanwhile) = meanwhile.take() {
+                meanwhile();
             }
             let Some((mapping, load)) = in_flight.pop_front() else { break };
             self.unload(mapping, load).await?;

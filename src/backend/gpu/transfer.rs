@@ -64,7 +64,7 @@ impl Gpu {
     }
 
     /// Tensors that are nowhere else, each from its pages, in one wait.
-    pub async fn download(&self, tensors: &[(&Type, &[Buffer])]) -> Result<Vec<Array>> {
+    pub async fn download(&self, tensors: &[(&Type, &[Buffer])], meanwhile: impl FnOnce()) -> Result<Vec<Array>> {
         let mut arrays: Vec<Array> = tensors.iter().map(|&(ty, _)| zeros(ty)).collect::<Result<_>>()?;
         let mut parts = Vec::new();
         for (array, &(ty, pages)) in arrays.iter_mut().zip(tensors) {
@@ -73,7 +73,7 @@ impl Gpu {
                 parts.extend(rest.split_off_mut(..range.len()).map(|place| (page, place)));
             }
         }
-        match (self.read(parts).await, self.failure()) {
+        match (self.read(parts, meanwhile).await, self.failure()) {
             (Ok(()), _) => Ok(arrays),
             (_, Some(cause)) => Err(Error::Lost(format!("the only copy of a tensor is gone, as {cause}"))),
             (Err(error), None) => Err(error),
@@ -83,7 +83,7 @@ impl Gpu {
     /// An array of `ty` from the start of one buffer.
     pub(super) async fn array(&self, ty: &Type, buffer: &Buffer) -> Result<Array> {
         let mut array = zeros(ty)?;
-        self.read(vec![(buffer, array.bytes_mut().expect("it is new"))]).await.map(|()| array)
+        self.read(vec![(buffer, array.bytes_mut().expect("it is new"))], || ()).await.map(|()| array)
     }
 
     pub(super) fn allocate(&self, bytes: usize) -> Result<Buffer> {

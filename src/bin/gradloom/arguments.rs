@@ -30,6 +30,8 @@ pub enum Command {
         #[arg(long, required = true, value_delimiter = ',', value_name = "NAMES")]
         wrt: Vec<String>,
     },
+    /// Continue a prompt with a language model
+    Generate(crate::generate::Request),
     /// Show each kernel of a model, where it runs, and which links declined it
     Explain {
         #[arg(help = MODEL)]

@@ -2,6 +2,7 @@
 
 use crate::arguments::{Code, Options, Report, Sample, Times};
 use crate::inputs::named;
+use crate::memory::Memory;
 use crate::model::{Model, sampled};
 use crate::{Outcome, say};
 use gradloom::files::write_tensors;
@@ -9,14 +10,20 @@ use gradloom::{Device, Target};
 use std::path::Path;
 
 pub fn explain(model: &Path, sample: &Sample, format: Report, options: &Options) -> Outcome {
-    let (graph, _) = sampled(model, sample)?;
+    let opened = Model::open(model)?.0;
+    let (graph, _) = opened.sampled(sample)?;
     let plan = match options.target() {
         Some(target) => graph.plan(target, options.numerics)?,
         None => options.device()?.plan(&graph, options.numerics)?,
     };
+    let memory = Memory::of(&opened, &graph, &plan)?;
     say(match format {
-        Report::Text => plan.to_string(),
-        Report::Json => plan.to_json(),
+        Report::Text => memory.map_or(String::new(), |memory| format!("{memory}\n")) + &plan.to_string(),
+        Report::Json => {
+            let mut report: serde_json::Value = serde_json::from_str(&plan.to_json())?;
+            memory.into_iter().for_each(|memory| report["memory"] = serde_json::json!(memory));
+            format!("{report:#}")
+        }
         Report::Dot => plan.to_dot(),
         Report::Html => plan.to_html(&model.to_string_lossy()),
     })

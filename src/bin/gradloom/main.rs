@@ -3,8 +3,10 @@
 mod arguments;
 mod bench;
 mod check;
+mod generate;
 mod inputs;
 mod inspecting;
+mod memory;
 mod model;
 mod running;
 mod sweep;
@@ -36,6 +38,7 @@ fn main() -> ExitCode {
         Command::Check { model: None, only, .. } => check::device(only.as_deref().unwrap_or(""), &options),
         Command::Profile { model, sample, format } => inspecting::profile(&model, &sample, format, &options),
         Command::Bench { names, json, profile } => bench::bench(&names, json, profile, &options),
+        Command::Generate(request) => generate::generate(&request, &options),
         Command::Sweep => sweep::sweep(&options),
         Command::Devices => inspecting::devices(&options),
     };

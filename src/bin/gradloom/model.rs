@@ -4,7 +4,7 @@ use crate::Outcome;
 use crate::arguments::Sample;
 use crate::inputs::{self, Inputs, Lengths, named};
 use gradloom::files::read_tensors;
-use gradloom::models::{self, Checkpoint};
+use gradloom::models::{self, Checkpoint, Tokenizer};
 use gradloom::{Graph, Tensor};
 use std::path::{Path, PathBuf};
 
@@ -121,6 +121,19 @@ impl Model {
 /// The graph of the model at `path`, which is only inspected, and inputs for it.
 pub fn sampled(path: &Path, sample: &Sample) -> Outcome<(Graph, Inputs)> {
     Model::open(path)?.0.sampled(sample)
+}
+
+/// The checkpoint at `path`, and its tokenizer.
+pub fn language_model(path: &Path) -> Outcome<(models::Model, Tokenizer)> {
+    let model = match Model::open(path)?.0 {
+        Model::Checkpoint(model) if model.is_language_model() => model,
+        _ => return Err(format!("{}: this is not the checkpoint of a language model", path.display()).into()),
+    };
+    #[cfg(feature = "hub")]
+    if let Some(id) = path.to_str().filter(|_| !path.is_dir()) {
+        return Ok((model, Tokenizer::from_hub(id)?));
+    }
+    Ok((model, Tokenizer::open(path)?))
 }
 
 /// Where a file is, or would be if it were written.

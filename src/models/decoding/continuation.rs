@@ -1,6 +1,7 @@
 //! The tokens that follow a prompt.
 
 use super::{Decoder, Form};
+use crate::backend::waiting::{block, may_block};
 use crate::{Error, Outputs, Program, Result, Tensor};
 
 /// The tokens that [`Decoder::generate`] writes. An error is the last item.
@@ -16,7 +17,7 @@ pub struct Continuation<'d> {
     end: usize,
     /// The run that chose the last token.
     last: Option<Outputs>,
-    /// The run that chooses the next, if it was queued already.
+    /// The run that chooses the next, if it has been queued.
     ahead: Option<Outputs>,
     has_stopped: bool,
 }
@@ -32,6 +33,11 @@ impl<'d> Continuation<'d> {
         self.last.as_ref()?.get("logits").ok()
     }
 
+    /// The prompt, and the tokens that have followed it so far.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
     /// Whether it has come to a stop token, as opposed to running out of room.
     pub fn has_stopped(&self) -> bool {
         self.has_stopped
@@ -39,44 +45,15 @@ impl<'d> Continuation<'d> {
 
     /// The program that runs for each token after the first, to inspect or to profile. It takes no inputs.
     pub fn program(&mut self) -> Result<&Program> {
-        self.decoder.program(self.form)
+        block(self.decoder.program(self.form))
     }
 
-    /// Whether the cache can take the last of this many tokens.
-    fn has_room(&self, length: usize) -> bool {
-        length <= self.decoder.sequence.cache.capacity
-    }
-
-    fn advance(&mut self) -> Result<u32> {
-        let length = self.tokens.len();
-        let outputs = match self.ahead.take() {
-            Some(outputs) => outputs,
-            None if self.last.is_some() && self.has_room(length) => self.program()?.run([])?,
-            // A full cache gives way to a larger one, which is filled as for a prompt.
-            None => {
-                self.decoder.reserve(length, self.end);
-                self.decoder.read(self.form, &self.tokens)?
-            }
-        };
-        let token = outputs.get("token")?;
-        // A GPU has the token already, so it can go on while the host waits to hear of it. The first is not held up.
-        if token.on_host().is_none() && self.last.is_some() && length + 1 < self.end && self.has_room(length + 1) {
-            self.ahead = Some(self.program()?.run([])?);
-        }
-        let token = u32::try_from(token.to_scalar::<i32>()?);
-        self.last = Some(outputs);
-        token.map_err(|_| Error::Input(format!("the model's logits after {length} tokens are not finite")))
-    }
-}
-
-impl Iterator for Continuation<'_> {
-    type Item = Result<u32>;
-
-    fn next(&mut self) -> Option<Result<u32>> {
+    /// [`Iterator::next`] without blocking, as a browser needs.
+    pub async fn next_async(&mut self) -> Option<Result<u32>> {
         if self.has_stopped || self.tokens.len() >= self.end {
             return None;
         }
-        let token = self.advance();
+        let token = self.advance().await;
         match token {
             Ok(token) if self.stop_tokens.contains(&token) => self.has_stopped = true,
             Ok(token) => self.tokens.push(token),
@@ -87,5 +64,45 @@ impl Iterator for Continuation<'_> {
             }
         }
         (!self.has_stopped).then_some(token)
+    }
+
+    /// Whether the token after this many is wanted, and the cache has room for the step that chooses it.
+    fn can_step(&self, length: usize) -> bool {
+        length < self.end && length <= self.decoder.sequence.cache.capacity
+    }
+
+    async fn advance(&mut self) -> Result<u32> {
+        let length = self.tokens.len();
+        let outputs = match self.ahead.clone() {
+            Some(outputs) => outputs,
+            None if self.last.is_some() && self.can_step(length) => {
+                self.decoder.program(self.form).await?.run_async([]).await?
+            }
+            // A full cache gives way to a larger one, which is filled as for a prompt.
+            None => {
+                self.decoder.reserve(length, self.end);
+                if self.can_step(length + 1) {
+                    // Now, so that the tokens come evenly.
+                    self.decoder.program(self.form).await?;
+                }
+                self.decoder.read(self.form, &self.tokens).await?
+            }
+        };
+        // In case this future is dropped, so that the step is not taken twice.
+        self.ahead = Some(outputs.clone());
+        // A GPU has the token already, so it can take the next step while the host waits to hear of this one.
+        let (token, mut next, is_due) = (outputs.get("token")?, None, self.can_step(length + 1) && may_block().await);
+        token.download_during(|| next = is_due.then(|| self.program()?.run([]))).await?;
+        let token = u32::try_from(token.to_scalar::<i32>()?);
+        (self.last, self.ahead) = (Some(outputs), next.transpose()?);
+        token.map_err(|_| Error::Input(format!("the model's logits after {length} tokens are not finite")))
+    }
+}
+
+impl Iterator for Continuation<'_> {
+    type Item = Result<u32>;
+
+    fn next(&mut self) -> Option<Result<u32>> {
+        block(async { self.next_async().await.transpose() }).transpose()
     }
 }

@@ -9,7 +9,7 @@ use crate::{Parameter, Result, Tensor, Value};
 #[must_use]
 pub struct Generation {
     pub(super) max_tokens: usize,
-    pub(in crate::models) stop_tokens: Vec<u32>,
+    pub(super) stop_tokens: Vec<u32>,
     pub(super) keeps_logits: bool,
     temperature: f64,
     top_k: Option<usize>,

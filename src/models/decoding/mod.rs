@@ -140,11 +140,6 @@ impl Decoder {
         let form = Form { piece: None, rule, keeps_logits: generation.keeps_logits };
         let end = prompt.len().saturating_add(generation.max_tokens).min(self.sequence.model.max_length());
         self.sequence.sampler.set(generation)?;
-        self.reserve(prompt.len(), end);
-        if end > prompt.len() + 1 {
-            // Now, so that the tokens come evenly.
-            self.program(form)?;
-        }
         Ok(Continuation::new(self, form, prompt, end, &generation.stop_tokens))
     }
 
@@ -161,15 +156,16 @@ impl Decoder {
         self.sequence.cache = Cache::new(capacity);
     }
 
-    fn program(&mut self, form: Form) -> Result<&Program> {
+    async fn program(&mut self, form: Form) -> Result<&Program> {
         if !self.programs.contains_key(&form) {
-            self.programs.insert(form, self.sequence.graph(form)?.compile(&self.device, self.numerics)?);
+            let graph = self.sequence.graph(form)?;
+            self.programs.insert(form, graph.compile_async(&self.device, self.numerics).await?);
         }
         Ok(&self.programs[&form])
     }
 
     /// Fills the cache with `tokens`, of which there is at least one, and chooses the next.
-    fn read(&mut self, form: Form, tokens: &[u32]) -> Result<Outputs> {
+    async fn read(&mut self, form: Form, tokens: &[u32]) -> Result<Outputs> {
         let mut start = 0;
         loop {
             let count = LONGEST_PIECE.min(tokens.len() - start);
@@ -178,8 +174,8 @@ impl Decoder {
             ids.resize(length, 0);
             let (ids, numbers) =
                 (Tensor::new(&ids, [1, length])?, [start, count].map(|own| Tensor::scalar(own as i32)));
-            let program = self.program(Form { piece: Some(length), ..form })?;
-            let outputs = program.run([("ids", &ids), ("start", &numbers[0]), ("count", &numbers[1])])?;
+            let program = self.program(Form { piece: Some(length), ..form }).await?;
+            let outputs = program.run_async([("ids", &ids), ("start", &numbers[0]), ("count", &numbers[1])]).await?;
             start += count;
             if start == tokens.len() {
                 return Ok(outputs);

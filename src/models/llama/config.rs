@@ -21,11 +21,13 @@ pub(super) enum Family {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum LayerType {
-    FullAttention,
-    SlidingAttention,
-    LinearAttention,
+enum LayerType {
+    #[serde(rename = "full_attention")]
+    Full,
+    #[serde(rename = "sliding_attention")]
+    Sliding,
+    #[serde(rename = "linear_attention")]
+    Linear,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -96,7 +98,7 @@ impl Config {
         let is_narrow =
             self.use_sliding_window && self.sliding_window.is_some_and(|own| own < self.max_position_embeddings);
         let has = |wanted| self.layer_types.as_ref().map(|types| types.contains(&wanted));
-        let slides = has(LayerType::SlidingAttention).unwrap_or(self.max_window_layers < layers);
+        let slides = has(LayerType::Sliding).unwrap_or(self.max_window_layers < layers);
         require!(!(is_narrow && slides), "use_sliding_window is not supported");
         if self.family == Family::Qwen3_5 {
             let (values, keys) = (self.linear_num_value_heads, self.linear_num_key_heads);
@@ -104,7 +106,7 @@ impl Config {
             require!(self.linear_conv_kernel_dim > 0, "linear_conv_kernel_dim must be positive");
             require!(self.attn_output_gate != Some(false), "Qwen3.5 without attn_output_gate is not supported");
         } else {
-            require!(has(LayerType::LinearAttention) != Some(true), "only Qwen3.5 has linear_attention layers");
+            require!(has(LayerType::Linear) != Some(true), "only Qwen3.5 has linear_attention layers");
             require!(self.rope.share() == 1.0, "only Qwen3.5 has a partial_rotary_factor");
         }
         self.rope()?;
@@ -126,7 +128,7 @@ impl Config {
 
     pub fn is_recurrent(&self, layer: usize) -> bool {
         match &self.layer_types {
-            Some(types) => types[layer] == LayerType::LinearAttention,
+            Some(types) => types[layer] == LayerType::Linear,
             None => self.family == Family::Qwen3_5 && !(layer + 1).is_multiple_of(self.full_attention_interval),
         }
     }

@@ -61,12 +61,12 @@ impl Network for Llama {
         let (config, turns) = (&self.config, self.rope.factors(pass.positions));
         let mut x = self.words.rows(pass.tokens.ids);
         for (number, Block { norms, mixer, gate, widen, narrow }) in self.blocks.iter().enumerate() {
-            x = x + match mixer {
+            x += match mixer {
                 Mixer::Attention(layer) => layer.forward(norms[0].forward(x), turns, number, pass, config),
                 Mixer::Recurrent(layer) => layer.forward(norms[0].forward(x), number, pass, config),
             };
             let normed = norms[1].forward(x);
-            x = x + narrow.forward(config.hidden_act.forward(gate.forward(normed)) * widen.forward(normed));
+            x += narrow.forward(config.hidden_act.forward(gate.forward(normed)) * widen.forward(normed));
         }
         self.norm.forward(x)
     }

@@ -1,0 +1,88 @@
+//! `generate`.
+
+use crate::Outcome;
+use crate::arguments::Options;
+use crate::model::language_model;
+use clap::Args;
+use gradloom::models::Generation;
+use std::io::{self, Write};
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Instant;
+
+#[derive(Args)]
+pub struct Request {
+    /// A Hugging Face checkpoint folder or a hub id
+    model: PathBuf,
+    /// The text to continue, or with --chat, the user's message
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: String,
+    /// Put the prompt in the model's chat template
+    #[arg(long)]
+    chat: bool,
+    /// With --chat: the system's message
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, requires = "chat")]
+    system: Option<String>,
+    /// The most tokens to write
+    #[arg(long, value_name = "N", default_value_t = 256)]
+    max_tokens: usize,
+    /// Draw each token at random, from the logits divided by this [default: 0, the likeliest token]
+    #[arg(long, value_name = "T", value_parser = temperature, allow_negative_numbers = true)]
+    temperature: Option<f64>,
+    /// Draw only from this many of the likeliest tokens
+    #[arg(long, value_name = "K", requires = "temperature")]
+    top_k: Option<NonZeroUsize>,
+    /// Draw only from the likeliest tokens that have this share of the probability
+    #[arg(long, value_name = "P", value_parser = share, requires = "temperature")]
+    top_p: Option<f64>,
+    /// The seed of the draws
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+}
+
+fn temperature(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|&own| (0.0..=f32::MAX.into()).contains(&own)).ok_or("it must be a number from 0 up")
+}
+
+fn share(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|&own| own > 0.0 && own <= 1.0).ok_or("it must be above 0, and at most 1")
+}
+
+impl Request {
+    fn generation(&self) -> Generation {
+        let generation = Generation::new(self.max_tokens).temperature(self.temperature.unwrap_or(0.0)).seed(self.seed);
+        self.top_k
+            .map(NonZeroUsize::get)
+            .into_iter()
+            .fold(generation, Generation::top_k)
+            .top_p(self.top_p.unwrap_or(1.0))
+    }
+}
+
+pub fn generate(request: &Request, options: &Options) -> Outcome {
+    let (model, tokenizer) = language_model(&request.model)?;
+    let system = request.system.as_deref().map(|text| ("system", text));
+    let prompt = match request.chat {
+        true => tokenizer.chat(system.into_iter().chain([("user", &*request.prompt)]))?,
+        false => tokenizer.encode(&request.prompt)?,
+    };
+    let (mut decoder, start) = (model.decoder(&options.device()?, options.numerics)?, Instant::now());
+    let mut continuation = decoder.generate(&prompt, &request.generation().stop_at(tokenizer.stop_tokens()))?;
+    let (mut stream, mut wait) = (tokenizer.stream(&mut continuation)?, None);
+    for piece in stream.by_ref().chain([Ok("\n".into())]) {
+        wait.get_or_insert(start.elapsed());
+        let mut out = io::stdout().lock();
+        match out.write_all(piece?.as_bytes()).and_then(|()| out.flush()) {
+            // The reader has seen enough.
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(()),
+            written => written.map_err(|error| format!("cannot write to stdout: {error}"))?,
+        }
+    }
+    let pace = stream.tokens_per_second().map_or(String::new(), |pace| format!(", then {pace:.1} tokens a second"));
+    let (count, wait) = (continuation.tokens().len() - prompt.len(), wait.unwrap_or_default().as_secs_f64());
+    eprintln!("{count} tokens after a prompt of {}: {wait:.2} s to start{pace}", prompt.len());
+    if count < request.max_tokens && !continuation.has_stopped() {
+        eprintln!("the model's context of {} tokens is full", model.max_length());
+    }
+    Ok(())
+}
