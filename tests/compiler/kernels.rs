@@ -86,7 +86,7 @@ fn flash_attention_and_its_gradients_keep_their_bounds_with_hidden_rows_and_infi
 }
 
 /// Checks each layout that the tuner could pick, and gives how many there are.
-fn check_every_layout(graph: &Graph, limits: Limits) -> usize {
+pub(super) fn check_every_layout(graph: &Graph, limits: Limits) -> usize {
     let (inputs, mut seen) = (normal(graph), HashSet::new());
     for number in 0.. {
         let device = gpu().limits(limits).layout(number).open().unwrap();

@@ -2,6 +2,7 @@
 
 mod chain;
 mod checking;
+mod decoding;
 mod exact;
 mod failure;
 #[cfg(feature = "wgpu-31")]

@@ -3,7 +3,7 @@
 use super::Value;
 use super::pages::{Block, capacity, halves, lengths, whole, with};
 use crate::expand::concat;
-use gradloom_ir::{Axes, Binary, Builder, Compare, Edge, Expr, Node, Op, Reduction, Span, Window, inverse, strides};
+use gradloom_ir::{Axes, Binary, Builder, Compare, Composite, Edge, Expr, Int4, Node, Op, Reduction, Span, Window, inverse, strides};
 
 pub(super) struct Cutter<'a, 'b> {
     pub builder: &'b Builder,
@@ -72,6 +72,7 @@ impl<'b> Cutter<'_, 'b> {
                     let product = |args: &[Expr<'b>]| args[0].dot(dot.clone(), args[1]);
                     self.regrouped(&space, &labels, &dot.labels().summed, Reduction::Sum, &product)
                 }
+                &Op::Composite(Composite::Int4(int4)) => self.int4(&whole(&self.args[1].ty().shape), int4),
                 &Op::CumSum(axis) => self.cumsum(block, axis),
                 &Op::Gather(axis) => self.gather(&with(block, axis, Span::new(0, from[axis])), block[axis], axis),
                 &Op::Scatter(axis, reduction) => self.scatter(block, axis, reduction),
@@ -110,6 +111,27 @@ impl<'b> Cutter<'_, 'b> {
         };
         let [a, b] = halves(space, label, at).map(|half| self.regrouped(&half, labels, reduced, reduction, compute));
         if reduced.contains(&label) { a.binary(reduction.binary(), b) } else { concat(self.builder, label, &[a, b]) }
+    }
+
+    /// The product with some whole rows of the words, which are the only large operand. Half types stay in f32.
+    fn int4(&self, words: &Block, int4: Int4) -> Expr<'b> {
+        if let Some((axis, at)) = self.excess(1, words) {
+            let [a, b] = halves(words, axis, at).map(|half| self.int4(&half, int4));
+            return a + b;
+        }
+        let (x, columns) = (self.args[0].whole().cast(self.node.ty.dtype.accumulator()), words[1].length);
+        let depth = Span::new(words[0].start * Int4::PER_WORD, words[0].length * Int4::PER_WORD);
+        // Where the rows start within a group, the groups are divided until they do not.
+        let own = int4.group.min(x.shape()[x.rank() - 1]);
+        let group = (1..=own).rfind(|&part| own % part == 0 && depth.start % part == 0).unwrap_or(1);
+        let [scales, zeros] = [2, 3].map(|operand| {
+            let (rows, count) = (self.args[operand].whole(), self.args[operand].ty().shape[0]);
+            let divided = rows.reshape(&[count, 1, columns]).broadcast(&[count, own / group, columns]);
+            let needed = Span::new(depth.start / group, depth.length.div_ceil(group));
+            divided.reshape(&[count * own / group, columns]).slice(0, needed)
+        });
+        let operands = [x.slice(x.rank() - 1, depth), self.args[1].read(words), scales, zeros];
+        self.builder.add(Op::Composite(Composite::Int4(Int4 { group, ..int4 })), &operands)
     }
 
     /// The running sums within the block, plus the total of everything before it.

@@ -9,7 +9,7 @@ mod pages;
 pub use pages::Pages;
 
 use crate::expand::expand;
-use gradloom_ir::{Builder, Error, Expr, Graph, Id, Node, Numerics, Op, Port, Span, Type};
+use gradloom_ir::{Builder, Composite, Error, Expr, Graph, Id, Int4, Node, Numerics, Op, Port, Span, Type};
 use indexmap::IndexMap;
 use pages::{Block, halves, lengths, whole};
 use std::collections::HashMap;
@@ -30,8 +30,14 @@ pub fn cut(graph: &Graph, numerics: Numerics, limit: usize) -> Result<Graph, Err
         }
         large
     };
-    let graph =
-        expand(graph, |graph, node| !is_large(&node.ty) && !node.args.iter().any(|&arg| is_stored_large(graph, arg)))?;
+    let is_cuttable = |graph: &Graph, node: &Node| {
+        // Words are cut along the depth, as they would take eight times the memory once they were unpacked.
+        let has_words = matches!(node.op, Op::Composite(Composite::Int4(Int4 { transposed: false, .. })))
+            && Pages::of(&graph[node.args[1]].ty, limit).is_some_and(|pages| pages.axis == 0);
+        let mut operands = node.args.iter().enumerate().filter(|&(operand, _)| !has_words || operand != 1);
+        !is_large(&node.ty) && !operands.any(|(_, &arg)| is_stored_large(graph, arg))
+    };
+    let graph = expand(graph, is_cuttable)?;
 
     let builder = Builder::default();
     let mut values: Vec<Value<'_>> = Vec::with_capacity(graph.nodes.len());
