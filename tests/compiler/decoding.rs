@@ -11,13 +11,17 @@ fn layer(cache: &Parameter) -> Graph {
         let (x, position) = (t.input("x", F32, [1, 32]), t.input("position", I32, [1]));
         let weight = |name: &str, shape: [usize; 2]| t.input(name, F32, shape);
         let normed = x.rms_norm(1e-6) * weight("norm", [1, 32]);
-        let [query, key, value] = ["q", "k", "v"].map(|name| normed.linear(weight(name, [32, 32])).reshape([1, 2, 1, 16]));
+        let [query, key, value] =
+            ["q", "k", "v"].map(|name| normed.linear(weight(name, [32, 32])).reshape([1, 2, 1, 16]));
         let turn = weight("turn", [1, 16]);
         let [query, key] = [query, key].map(|x| x * turn + x.flip(-1));
         let both = t.parameter(cache).put(2, position, t.concat(&[key, value], 0), Combine::Replace);
         t.update(cache, both);
         let ([keys, values], mask) = (both.split(0), t.input("mask", gradloom::DType::Bool, [20]));
-        let x = x + query.attention(keys, values, Attention::new().mask(mask)).reshape([1, 32]).linear(weight("o", [32, 32]));
+        let x = x + query
+            .attention(keys, values, Attention::new().mask(mask))
+            .reshape([1, 32])
+            .linear(weight("o", [32, 32]));
         let normed = x.rms_norm(1e-6);
         let gated = normed.linear(weight("gate", [48, 32])).silu() * normed.linear(weight("up", [48, 32]));
         t.output("y", x + gated.linear(weight("down", [32, 48])));
@@ -28,7 +32,12 @@ fn layer(cache: &Parameter) -> Graph {
 fn int4([rows, depth, columns, group]: [usize; 4]) -> (Graph, Vec<Tensor>) {
     let groups = [depth.div_ceil(group), columns];
     let graph = function([&[rows, depth], &groups], |[x, scales]| {
-        x.linear_int4(x.tracer().input("words", I32, [depth / 8, columns]), scales, x.tracer().input("zeros", U8, groups), group)
+        x.linear_int4(
+            x.tracer().input("words", I32, [depth / 8, columns]),
+            scales,
+            x.tracer().input("zeros", U8, groups),
+            group,
+        )
     });
     let mut inputs = normal(&graph);
     inputs[2] = Tensor::integers([depth / 8, columns], i32::MIN..i32::MAX, 0).unwrap();
@@ -46,7 +55,10 @@ fn a_layer_takes_six_dispatches_and_changes_its_cache_in_place() {
     let new_cache = || Parameter::new("cache", Tensor::normal([2, 2, 20, 16], 1.0, 0).unwrap());
     let (caches, devices) = ([new_cache(), new_cache()], [gpu().open().unwrap(), Device::reference()]);
     let plan = layer(&caches[0]).plan(Target::Subgroups, Numerics::default()).unwrap();
-    assert_eq!(links(&plan), ["gpu vector", "gpu scatter", "gpu flash decode", "gpu vector", "gpu vector", "gpu vector"]);
+    assert_eq!(
+        links(&plan),
+        ["gpu vector", "gpu scatter", "gpu flash decode", "gpu vector", "gpu vector", "gpu vector"]
+    );
     assert!(plan.kernels().iter().all(|kernel| kernel.dispatches() == 1), "{plan}");
 
     let [got, expected] = [0, 1].map(|side| run(&layer(&caches[side]), &devices[side], &normal(&layer(&caches[side]))));

@@ -16,7 +16,7 @@ pub use views::{join, split};
 use crate::Slot;
 use crate::shader::{Function, Index, Kind, Shader, Val};
 use crate::work::Work;
-use gradloom_ir::{Id, Op, Scalar};
+use gradloom_ir::{Formula, Id, Node, Op, Scalar};
 use smallvec::SmallVec;
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -84,9 +84,12 @@ impl<'s> Evaluator<'s> {
         value
     }
 
-    /// Loads here what a node's element is computed from, so that later work does not hold the loads up.
-    pub fn request(&self, id: Id, at: Index<'s>) {
-        self.shader.keep_loads(self.value(id, at));
+    /// An evaluator to which each reduction and product is some number. It serves to find what else a value loads.
+    pub fn ahead(&self) -> Evaluator<'s> {
+        let graph = &self.work.graph;
+        let sums = graph.iter().filter(|(_, node)| Formula::of(graph, node) != Formula::Map);
+        let one = |node: &Node| constant(self.shader, Scalar::integer(node.ty.dtype, 1));
+        sums.fold(self.fork(), |values, (id, node)| values.with(id, one(node)))
     }
 
     /// A node's element in the dtype that it is summed in.

@@ -86,7 +86,7 @@ impl Recurrence<'_> {
             let places = across(now, shader.truth(true));
             let (targets, [decay, strength]) =
                 (load(value, &places), [decay, strength].map(|id| values.widened(id, now)));
-            keys.iter().chain(&queries).chain(&targets).chain([&decay, &strength]).for_each(|&x| shader.keep_loads(x));
+            shader.keep_loads([&keys[..], &queries, &targets, &[decay, strength]].concat());
 
             held.iter().for_each(|row| row.update(|_, old| old * decay));
             let recalled = recall("recalled", &keys);

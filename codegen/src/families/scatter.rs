@@ -40,6 +40,9 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
             values.shader.repeat("update", batch, |update| {
                 let from = join([before, update + first, after], changes, axis);
                 let (inside, position) = values.index(indices, changes, from, length);
+                if runs == 1 {
+                    values.shader.keep_loads([values.widened(updates, from)]);
+                }
                 values.shader.when(inside & position.beyond(owner * run, run).0, || {
                     let (at, new) = (join([before, position, after], ty, axis), values.widened(updates, from));
                     let (old, here) = (|slot| values.read(slot, wide, at), [Place::at(at)]);

@@ -2,7 +2,7 @@
 
 use super::memory::Declaration;
 use super::{BOOL, Expr, Facts, Id, Index, Operator, Statement, Ty, U32, Val};
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
@@ -128,12 +128,16 @@ impl Shader {
         value
     }
 
-    /// Makes here the loads that `value` is computed from, unless it has made them before.
-    pub fn keep_loads(&self, value: Val<'_>) {
-        match self.expr(value.id) {
-            Expr::Load(..) => self.push(Statement::Keep(value.id)),
-            Expr::Apply(_, args) => args.iter().for_each(|&arg| self.keep_loads(self.val(arg))),
-            _ => {}
+    /// Makes here the loads that `values` are computed from. A driver moves none up past a barrier, a shuffle or a test.
+    pub fn keep_loads<'s>(&'s self, values: impl IntoIterator<Item = Val<'s>>) {
+        let (mut reached, mut next) = (IndexSet::<Id>::from_iter(values.into_iter().map(|value| value.id)), 0);
+        while let Some(&id) = reached.get_index(next) {
+            match self.expr(id) {
+                Expr::Load(..) => self.push(Statement::Keep(id)),
+                Expr::Apply(_, args) => reached.extend(args),
+                _ => {}
+            }
+            next += 1;
         }
     }
 

@@ -3,7 +3,9 @@
 use super::Value;
 use super::pages::{Block, capacity, halves, lengths, whole, with};
 use crate::expand::concat;
-use gradloom_ir::{Axes, Binary, Builder, Compare, Composite, Edge, Expr, Int4, Node, Op, Reduction, Span, Window, inverse, strides};
+use gradloom_ir::{
+    Axes, Binary, Builder, Compare, Composite, Edge, Expr, Int4, Node, Op, Reduction, Span, Window, inverse, strides,
+};
 
 pub(super) struct Cutter<'a, 'b> {
     pub builder: &'b Builder,

@@ -56,7 +56,8 @@ impl Run<'_> {
             }
             let (before, start) = (self.device.counters().dispatches, Instant::now());
             let count = tokens.collect::<crate::Result<Vec<u32>>>()?.len();
-            dispatches = (self.device.counters().dispatches - before) as usize / count;
+            // The first of the steps was queued with the prompt.
+            dispatches = (self.device.counters().dispatches - before) as usize / (count - 1).max(1);
             Ok(start.elapsed() / count as u32)
         };
         write().await?;

@@ -94,24 +94,32 @@ impl Round<'_> {
         values.load(slot, DType::F32, (query * self.entries + entry) * self.record() + at)
     }
 
-    fn entry<'s>(self, values: &Evaluator<'s>, team: &Team<'s>, query: Index<'s>, entry: Place<'s>) -> Entry<'s> {
-        let (shader, [queries, keys]) = (values.shader, self.problem.scores);
-        if let Some(slot) = self.earlier {
-            let [score, mass, seen] =
-                [0, 1, 2].map(|at| self.recorded(values, slot, [query, entry.at, shader.index(at)]));
-            return Entry { score, mass, is_visible: entry.inside & !seen.bitcast(Kind::U32).is(0) };
+    /// A member's part of the product of the query and a key.
+    fn terms<'s>(self, values: &Evaluator<'s>, team: &Team<'s>, query: Index<'s>, key: Place<'s>) -> Val<'s> {
+        let (zero, [queries, keys]) = (values.shader.float(0.0), self.problem.scores);
+        if self.earlier.is_some() || keys.width == 0 {
+            return zero;
         }
         let (batch, own) = (query / queries.lines, query % queries.lines);
         let features = self.quads(team, keys.width).into_iter().flat_map(|number| quad(number, keys.width));
         let products = Vec::from_iter(features.map(|feature| {
             let [a, b] =
-                [(queries, own), (keys, entry.at)].map(|(side, line)| side.near(values, [batch, line, feature.at]));
-            feature.inside.select(a * b, shader.float(0.0))
+                [(queries, own), (keys, key.at)].map(|(side, line)| side.near(values, [batch, line, feature.at]));
+            feature.inside.select(a * b, zero)
         }));
-        let products = Vec::from_iter(products.chunks(4).flat_map(vectorised));
-        let own_sum = if products.is_empty() { shader.float(0.0) } else { tree(&products, &|a, b| a + b) };
-        let (score, is_visible) =
-            self.problem.score(values, [batch, own, entry.at], team.combine("product", own_sum, |a, b| a + b));
+        let sum = tree(&Vec::from_iter(products.chunks(4).flat_map(vectorised)), &|a, b| a + b);
+        sum.hint("terms")
+    }
+
+    /// An entry, given its key's product with the query if it is a key.
+    fn entry<'s>(self, values: &Evaluator<'s>, query: Index<'s>, entry: Place<'s>, product: Val<'s>) -> Entry<'s> {
+        let (shader, lines) = (values.shader, self.problem.scores[0].lines);
+        if let Some(slot) = self.earlier {
+            let [score, mass, seen] =
+                [0, 1, 2].map(|at| self.recorded(values, slot, [query, entry.at, shader.index(at)]));
+            return Entry { score, mass, is_visible: entry.inside & !seen.bitcast(Kind::U32).is(0) };
+        }
+        let (score, is_visible) = self.problem.score(values, [query / lines, query % lines, entry.at], product);
         Entry { score, mass: shader.float(1.0), is_visible: is_visible & entry.inside }
     }
 
@@ -143,12 +151,21 @@ impl Round<'_> {
             let addend = |feature: Place<'s>| self.addend(values, [query, entry.at, feature.at]);
             Vec::from_iter(quad(number, width).into_iter().map(addend))
         };
-        shader.comment("The values are on their way while the weights are computed.");
-        for (&number, entry) in quads.iter().flat_map(|number| places.iter().map(move |entry| (number, entry))) {
-            addends(number, entry).into_iter().for_each(|addend| shader.keep_loads(addend));
-        }
+        let terms = Vec::from_iter(places.iter().map(|&place| self.terms(values, &team, query, place)));
+        let pairs = quads.iter().flat_map(|&number| places.iter().map(move |entry| (number, entry)));
+        let ahead = Vec::from_iter(places.iter().map(|&place| self.entry(values, query, place, shader.float(1.0))));
+        shader.comment("Every load is on its way before the first is waited for.");
+        shader.keep_loads(terms.iter().copied());
+        shader.keep_loads(ahead.iter().flat_map(|entry| [entry.score, entry.mass, entry.is_visible]));
+        shader.keep_loads(pairs.flat_map(|(number, entry)| addends(number, entry)));
 
-        let entries = Vec::from_iter(places.iter().map(|&place| self.entry(values, &team, query, place)));
+        let products = match self.earlier {
+            Some(_) => terms,
+            None => terms.chunks(4).flat_map(|few| team.combine_lanes("product", few, |a, b| a + b)).collect(),
+        };
+        let entries = Vec::from_iter(
+            places.iter().zip(products).map(|(&place, product)| self.entry(values, query, place, product)),
+        );
         let (zero, one, add) = (shader.float(0.0), shader.float(1.0), |a, b| a + b);
         // Starting from a finite number keeps a block of hidden scores from giving NaN.
         let lowest = shader.float(f32::MIN);

@@ -76,17 +76,6 @@ impl Dot {
         8 * work.graph[id].ty.dtype.size().clamp(2, 4)
     }
 
-    /// Starts the loads of the weights that [`Dot::sums`] needs.
-    pub fn request<'s>(&self, values: &Evaluator<'s>, columns: &[Place<'s>], terms: &[Place<'s>]) {
-        let (id, step) = match self.weights {
-            Weights::Floats(id, _) => (id, 1),
-            Weights::Words { words, .. } => (words, Int4::PER_WORD),
-        };
-        for term in terms.iter().step_by(step) {
-            columns.iter().for_each(|column| values.request(id, self.position(column.at, term.at)));
-        }
-    }
-
     /// For each column, the sum of its products at `terms`.
     pub fn sums<'s>(&self, values: &Evaluator<'s>, columns: &[Place<'s>], terms: &[Place<'s>]) -> Vec<Val<'s>> {
         let (shader, (x, places)) = (values.shader, &self.vector);
@@ -128,7 +117,9 @@ impl Dot {
 /// Both go into the mantissas of floats, under an exponent at which the nibble's lowest bit is worth one.
 fn centred<'s>(word: Val<'s>, nibble: usize, zero: Val<'s>) -> Val<'s> {
     let (shader, shift) = (word.shader, 4 * (nibble as u32 % 4));
-    let float = |bits: Val<'s>| (bits | shader.word((127 + 23 - shift) << 23)).bitcast(Kind::F32);
+    // From a register, the exponent goes into the instruction that masks the nibble.
+    let exponent = shader.word((127 + 23 - shift) << 23).opaque();
+    let float = |bits: Val<'s>| (bits | exponent).bitcast(Kind::F32);
     let half = word >> shader.word(16 * (nibble as u32 / 4));
     float(half & shader.word(15 << shift)) - float(zero << shader.word(shift))
 }

@@ -2,6 +2,7 @@
 
 use super::dot::Dot;
 use crate::work::{CORES, ENOUGH_GROUPS, THREADS, Work};
+use gradloom_ir::Int4;
 use std::fmt;
 
 /// The most sums of runs that a thread adds one after another, which bounds the rounding error.
@@ -13,8 +14,8 @@ const LOAD: usize = 128;
 /// What the tuner varies, for all the matrices of a kernel at once.
 #[derive(Clone, Copy)]
 pub struct Style {
-    /// The loads of weights that a thread makes for each step along the depth.
-    pub loads: usize,
+    /// Doublings of the loads of weights that a thread makes for each step along the depth.
+    pub loads: i32,
     /// Doublings of the threads that share a column.
     pub spread: i32,
 }
@@ -40,23 +41,24 @@ impl Layout {
     pub fn new(work: &Work<'_>, dots: &[Dot], [columns, depth]: [usize; 2], style: Style, is_split: bool) -> Layout {
         let (bits, is_deep) = (dots[0].bits(work), dots.iter().all(|dot| dot.runs_deep(work)));
         let dividing = |length: usize, most: usize| 1 << length.trailing_zeros().min(most.ilog2());
+        let doubled = |usual: usize, times: i32| 1usize << (usual.max(1).ilog2() as i32 + times).max(0);
+        // Further loads for each thread share those of the vector or of the scales, but leave fewer threads.
+        let spare = (columns * depth * bits / LOAD / (ENOUGH_GROUPS * THREADS * 4)).clamp(1, 4);
         let (side, run) = if is_deep {
-            // Each further column shares the loads of the vector, but leaves fewer threads.
-            let spare = (columns * depth * bits / LOAD / (ENOUGH_GROUPS * THREADS * 4)).clamp(1, 4);
-            (dividing(columns, (spare * style.loads / 2).clamp(1, 4)), dividing(depth, LOAD / bits))
+            (dividing(columns, doubled(spare, style.loads).min(4)), dividing(depth, LOAD / bits))
         } else {
-            let longest = if bits < 8 { 8 * style.loads } else { style.loads };
+            let longest = doubled(spare.max(2), style.loads) * if bits < 8 { Int4::PER_WORD } else { 1 };
             let runs = (0..=longest.ilog2()).rev().map(|doublings| 1 << doublings);
             let run = runs.into_iter().find(|&run| dots.iter().all(|dot| dot.allows(run)));
-            (dividing(columns, 4), run.unwrap_or(8))
+            (dividing(columns, 4), run.unwrap_or(Int4::PER_WORD))
         };
         let (units, steps) = (columns / side, depth.div_ceil(run));
         let usual = match (is_deep, is_split) {
-            (true, _) => (ENOUGH_GROUPS * THREADS / 2 / units).clamp(32, THREADS).min(steps / 2),
+            (true, _) => (ENOUGH_GROUPS * THREADS / units).clamp(32, THREADS).min(steps),
             (false, true) => THREADS / 32,
             (false, false) => (2 * CORES * THREADS / units).clamp(THREADS / 32, THREADS / 2),
         };
-        let spread = 1 << (usual.max(1).ilog2() as i32 + style.spread).max(0);
+        let spread = doubled(usual, style.spread);
         let fewest = if is_split { steps.div_ceil(LONGEST_CHAIN * MOST_PARTS) } else { steps.div_ceil(LONGEST_CHAIN) };
         let size = steps.min(spread).max(fewest).next_power_of_two().min(THREADS);
         let whole = Layout { columns, depth, is_deep, side, run, size, parts: 1 };

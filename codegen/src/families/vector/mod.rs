@@ -17,7 +17,7 @@ use crate::shader::{Index, Val};
 use crate::work::{CORES, Launch, THREADS, Work};
 use crate::{Refusal, Slot};
 use dot::Dot;
-use gradloom_ir::{DType, Formula, Id, Op};
+use gradloom_ir::{DType, Formula, Id};
 use indexmap::IndexMap;
 use layout::{Layout, Style};
 
@@ -40,7 +40,7 @@ pub fn lower(work: &Work<'_>, is_split: bool) -> Result<(), Refusal> {
         return Err(Refusal::Unsupported("the region has no vector times a matrix".into()));
     };
     let bundles = bundles(work, depth);
-    let styles = [2, 4, 1].into_iter().flat_map(|loads| [0, 1, -1, -2].map(|spread| Style { loads, spread }));
+    let styles = [0, 1, -1].into_iter().flat_map(|loads| [0, 1, -1].map(|spread| Style { loads, spread }));
     let layouts = |style| {
         let layout = |bundle: &Bundle| Layout::new(work, &bundle.dots, [bundle.columns, depth], style, is_split);
         Vec::from_iter(bundles.iter().map(layout))
@@ -70,7 +70,7 @@ pub fn lower(work: &Work<'_>, is_split: bool) -> Result<(), Refusal> {
             let blocks = layout.groups() / layout.parts;
             let unit = group % blocks * layout.teams() + team.number();
             let (columns, part) = (lanes(unit, layout.side, layout.columns), group / blocks);
-            let sums = Sums { work, bundle, layout, team: &team, columns: &columns, part };
+            let sums = Sums { bundle, layout, team: &team, columns: &columns, part };
             sums.request(values);
 
             let whole = Team::new(thread, THREADS, 1, subgroup(work));
@@ -130,7 +130,7 @@ fn subgroup(work: &Work<'_>) -> Option<usize> {
 
 fn row<'a, 's>(team: &'a Team<'s>, depth: usize) -> Row<'a, 's> {
     let together = (depth / width(depth)).div_ceil(team.size()).min(MOST_UNROLLED_TURNS);
-    Row { team, number: team.member() * 0, rows: 1, columns: depth, together }
+    Row { team, number: team.member().val().shader.index(0), rows: 1, columns: depth, together }
 }
 
 /// Gives each of several tasks so many workgroups, which `body` gets with their task's number.
@@ -167,7 +167,6 @@ impl Bundle {
 
 /// The work of one team.
 struct Sums<'a, 's> {
-    work: &'a Work<'a>,
     bundle: &'a Bundle,
     layout: Layout,
     team: &'a Team<'s>,
@@ -192,13 +191,17 @@ impl<'s> Sums<'_, 's> {
         }
     }
 
-    /// If the loop has one trip, asks for all its weights, which then arrive while the vector is prepared.
+    /// If the loop has one trip, makes all the kernel's loads at once, so that it waits for memory only once.
     fn request(&self, values: &Evaluator<'s>) {
-        let mut reductions = self.work.graph.nodes.iter().filter(|node| matches!(node.op, Op::Reduce(..)));
-        if self.together() == self.layout.turns() && reductions.next().is_some() {
-            for terms in (0..self.together()).map(|turn| self.terms(values.shader.index(turn))) {
-                self.bundle.dots.iter().for_each(|dot| dot.request(values, self.columns, &terms));
-            }
+        if self.together() < self.layout.turns() {
+            return;
+        }
+        let (shader, values) = (values.shader, values.ahead());
+        for terms in (0..self.together()).map(|turn| self.terms(shader.index(turn))) {
+            shader.keep_loads(self.bundle.dots.iter().flat_map(|dot| dot.sums(&values, self.columns, &terms)));
+        }
+        for &output in self.bundle.outputs.iter().filter(|_| self.layout.parts == 1) {
+            shader.keep_loads(self.columns.iter().map(|column| values.value(output, column.at)));
         }
     }
 
