@@ -58,6 +58,9 @@ mod manual {
     struct Transforms;
     #[doc = include_str!("../docs/training.md")]
     struct Training;
+    #[cfg(all(feature = "hub", feature = "tokenizers"))]
+    #[doc = include_str!("../docs/models.md")]
+    struct Models;
     #[doc = include_str!("../docs/onnx.md")]
     struct Onnx;
     #[doc = include_str!("../docs/stablehlo.md")]

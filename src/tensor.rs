@@ -176,6 +176,15 @@ impl Tensor {
             .map_or_else(|| self.array(), |source| source.whole(self.ty()))
     }
 
+    /// Up to `count` of the first elements, without reading the others if that can be avoided.
+    pub(crate) fn leading(&self, count: usize) -> Result<Vec<f64>> {
+        let array = match &self.0.source {
+            Some(Source::Pieces(pieces)) => pieces(0..count.min(self.ty().elements()))?,
+            _ => self.passing_array()?,
+        };
+        Ok(array.scalars().take(count).map(Scalar::to_f64).collect())
+    }
+
     /// Gives each tensor a copy on the host, in one wait for each GPU.
     pub(crate) async fn download(tensors: &[&Tensor]) -> Result<()> {
         let mut absent = Vec::new();

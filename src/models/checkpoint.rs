@@ -54,7 +54,11 @@ impl Checkpoint {
     pub fn widened(&self) -> Checkpoint {
         let widen = |tensor: Tensor| if tensor.dtype().is_float() { tensor.cast(DType::F32) } else { Ok(tensor) };
         let tensors = self.tensors.iter().map(|(name, tensor)| (name.clone(), tensor.clone().and_then(widen)));
-        Checkpoint { tensors: Arc::new(tensors.collect()), ..self.clone() }
+        let mut config = Json::clone(&self.config);
+        for key in ["dtype", "torch_dtype"] {
+            config.get_mut(key).into_iter().for_each(|dtype| *dtype = "float32".into());
+        }
+        Checkpoint { tensors: Arc::new(tensors.collect()), config: Arc::new(config), ..self.clone() }
     }
 
     /// The architecture's name in `config.json`, such as `bert`. It is empty if there is none.

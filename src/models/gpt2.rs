@@ -1,7 +1,7 @@
 //! GPT-2 (Radford et al., 2019), as transformers' `GPT2LMHeadModel` computes it.
 
 use super::architecture::{Architecture, Network, Outline};
-use super::layers::{Activation, DEVIATION, Dense, Table, joined, layer_norm};
+use super::layers::{Activation, DEVIATION, Dense, Table, joined, layer_norm, words_and_head};
 use super::loader::Loader;
 use super::pass::Pass;
 use crate::nn::{LayerNorm, by_head, dropout};
@@ -66,12 +66,13 @@ impl Architecture for Gpt2 {
     }
 
     fn new(config: Config, base: &Loader<'_>, root: &Loader<'_>) -> Result<Gpt2> {
-        let words = Table::new(&base.at(Self::WORDS), config.vocab_size, config.n_embd)?;
+        let shape = [config.vocab_size, config.n_embd];
+        let (words, head) = words_and_head(&base.at(Self::WORDS), root, shape, config.tie_word_embeddings)?;
         Ok(Gpt2 {
             positions: Table::new(&base.at("wpe"), config.n_positions, config.n_embd)?,
             blocks: (0..config.n_layer).map(|number| Block::new(base, number, &config)).collect::<Result<_>>()?,
             norm: config.norm(&base.at("ln_f"))?,
-            head: Dense::head(root, &words, config.tie_word_embeddings)?,
+            head,
             words,
             config,
         })

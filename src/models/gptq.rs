@@ -99,7 +99,7 @@ impl Quantisation {
 
     /// Patterns are in Python's dialect, so a layer that no name matches gets the group that fits its scales.
     fn group(&self, layer: &Loader<'_>, inputs: usize) -> usize {
-        let scales = layer.supply.checkpoint.and_then(|checkpoint| checkpoint.tensor(&layer.name("scales")).ok());
+        let scales = layer.stored("scales");
         let fits =
             |group: &&usize| scales.iter().all(|scales| scales.shape().first() == Some(&inputs.div_ceil(**group)));
         let own = self.exceptions.get(layer.name("").trim_end_matches('.'));

@@ -57,17 +57,6 @@ impl Dense {
         Dense::packed_or(loader, shape, true, || loader.matrix(shape, deviation).map(Weight::Columns))
     }
 
-    /// A language model's last layer. If it `is_tied` it is the table of `words`, unless it was quantised apart.
-    pub fn head(root: &Loader<'_>, words: &Table, is_tied: bool) -> Result<Dense> {
-        let (head, supply, shape) = (root.at("lm_head"), root.supply, [words.0.shape()[0], words.0.shape()[1]]);
-        let is_asked = supply.checkpoint.is_none() && supply.quantisation.as_ref().is_some_and(|own| own.has_head);
-        if is_asked || head.has("qweight") {
-            return Dense::new(&head, shape[1], shape[0], false);
-        }
-        let weight = if is_tied { words.0.clone() } else { head.matrix(shape, DEVIATION)? };
-        Ok(Dense { weight: Weight::Rows(weight), bias: None })
-    }
-
     /// Quantisers leave some layers as they were, so it is the checkpoint that says which are packed.
     fn packed_or(
         loader: &Loader<'_>,
@@ -94,6 +83,29 @@ impl Dense {
         };
         self.bias.as_ref().map_or(y, |bias| y + bias)
     }
+}
+
+/// A language model's table of tokens, and its last layer. If they are tied, a checkpoint may have either or both.
+pub(super) fn words_and_head(
+    table: &Loader<'_>,
+    root: &Loader<'_>,
+    [count, width]: [usize; 2],
+    is_tied: bool,
+) -> Result<(Table, Dense)> {
+    let (head, supply) = (root.at("lm_head"), root.supply);
+    let words =
+        Table::new(if is_tied && !table.has("weight") && head.has("weight") { &head } else { table }, count, width)?;
+    let is_asked = supply.checkpoint.is_none() && supply.quantisation.as_ref().is_some_and(|own| own.has_head);
+    if is_asked || head.has("qweight") {
+        return Ok((words, Dense::new(&head, width, count, false)?));
+    }
+    // A head that was trained apart wins over the config, as in transformers. Such training changes every row.
+    let differs = match head.stored("weight") {
+        Some(own) if is_tied => own.leading(width)? != words.0.get()?.leading(width)?,
+        _ => false,
+    };
+    let weight = if is_tied && !differs { words.0.clone() } else { head.matrix([count, width], DEVIATION)? };
+    Ok((words, Dense { weight: Weight::Rows(weight), bias: None }))
 }
 
 pub(super) fn layer_norm(loader: &Loader<'_>, width: usize, epsilon: f64) -> Result<LayerNorm> {

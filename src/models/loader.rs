@@ -55,6 +55,11 @@ impl<'s> Loader<'s> {
         self.supply.checkpoint.is_some_and(|checkpoint| checkpoint.contains(&self.name(name)))
     }
 
+    /// This tensor, if a checkpoint has it.
+    pub fn stored(&self, name: &str) -> Option<Tensor> {
+        self.supply.checkpoint?.tensor(&self.name(name)).ok()
+    }
+
     /// A small parameter, such as a bias, in f32.
     pub fn vector(&self, name: &str, shape: impl AsRef<[usize]>, init: Init) -> Result<Parameter> {
         self.keep(name, self.floats(name, shape.as_ref(), init, DType::F32)?.cast(DType::F32)?, true)

@@ -2,7 +2,7 @@
 
 use super::{Folder, assert_close};
 use gradloom::models::Model;
-use gradloom::{Parameter, Tensor};
+use gradloom::{DType, Parameter, Tensor};
 use serde_json::json;
 use std::collections::BTreeMap;
 use std::fs;
@@ -143,4 +143,14 @@ fn explain_gives_the_memory_of_weights_activations_and_cache() {
         json!({"tokens": 200, "weight_bytes": weights, "activation_bytes": activations, "cache_bytes": 4 * 2 * 256 * 16})
     );
     assert!(folder.succeeds(explain).starts_with("memory for 200 tokens: weights 0.0 MiB, activations"));
+}
+
+#[test]
+fn the_gradient_of_a_half_weight_is_f32() {
+    let folder = checkpoint();
+    let halves = weights().into_iter().map(|(name, tensor)| (name, tensor.cast(DType::F16).unwrap()));
+    store(&folder, "model.safetensors", &Vec::from_iter(halves));
+    let name = "encoder.layer.1.output.dense.weight";
+    folder.succeeds(&format!("grad . --input in --output out --wrt {name} --backend cpu"));
+    assert!(folder.read("out", name).iter().any(|&slope| slope != 0.0));
 }

@@ -83,6 +83,29 @@ fn gradients_pass_through_quantised_layers_and_leave_them_alone() -> Result<()> 
 }
 
 #[test]
+fn a_tied_table_may_be_stored_under_either_name_but_a_head_that_differs_is_used() -> Result<()> {
+    const TABLE: &str = "model.embed_tokens.weight";
+    let tied = |change: fn(&mut BTreeMap<String, Tensor>)| {
+        changed("qwen2", |config, tensors| {
+            config["tie_word_embeddings"] = json!(true);
+            change(tensors);
+        })
+    };
+    let table_only = tied(|tensors| drop(tensors.remove("lm_head.weight")))?;
+    let both = tied(|tensors| drop(tensors.insert("lm_head.weight".into(), tensors[TABLE].clone())))?;
+    let head_only = tied(|tensors| {
+        let table = tensors.remove(TABLE).unwrap();
+        tensors.insert("lm_head.weight".into(), table);
+    })?;
+    for model in [both, head_only] {
+        assert_eq!(model.weights().all().len(), table_only.weights().all().len());
+        assert_eq!(logits(&model, &prompt(2)), logits(&table_only, &prompt(2)));
+    }
+    assert_eq!(logits(&tied(|_| ())?, &prompt(2)), logits(&model("qwen2"), &prompt(2)));
+    Ok(())
+}
+
+#[test]
 fn one_error_names_every_tensor_that_does_not_fit() {
     let outcome = changed("qwen2", |_, tensors| {
         tensors.remove("model.layers.1.self_attn.k_proj.bias");

@@ -19,7 +19,7 @@ pub struct Memory {
 
 impl Memory {
     pub fn of(model: &Model, graph: &Graph, plan: &Plan) -> Outcome<Option<Memory>> {
-        let (Model::Checkpoint(model), Some((_, _, &[_, tokens]))) = (model, graph.inputs().next()) else {
+        let (Model::Checkpoint(model, _), Some((_, _, &[_, tokens]))) = (model, graph.inputs().next()) else {
             return Ok(None);
         };
         let bytes = |weight: &Parameter| weight.dtype().size() * weight.shape().iter().product::<usize>();

@@ -9,7 +9,7 @@ use gradloom::{Graph, Tensor};
 use std::path::{Path, PathBuf};
 
 pub enum Model {
-    Checkpoint(models::Model),
+    Checkpoint(models::Model, Checkpoint),
     #[cfg(feature = "onnx")]
     Onnx(Box<gradloom::import::Onnx>),
     Saved(Graph),
@@ -36,7 +36,8 @@ impl Model {
             _ if path.exists() => return Ok((Model::Saved(Graph::load(path)?), Graph::files(path).into())),
             _ => from_hub(path)?,
         };
-        Ok((Model::Checkpoint(models::Model::load(&checkpoint)?), checkpoint.files()))
+        let files = checkpoint.files();
+        Ok((Model::Checkpoint(models::Model::load(&checkpoint)?, checkpoint), files))
     }
 
     /// The model, unless writing `output` would replace a part of it.
@@ -51,20 +52,22 @@ impl Model {
         }
     }
 
-    /// The model with these weights as parameters, even those that it would take for constants.
+    /// The model with these weights as parameters, even those that it would take for constants. A checkpoint's are f32.
     #[cfg_attr(not(feature = "onnx"), allow(unused))]
-    pub fn trainable(mut self, names: &[String]) -> Model {
-        #[cfg(feature = "onnx")]
-        if let Model::Onnx(onnx) = &mut self {
-            onnx.make_trainable(names.iter().map(String::as_str));
+    pub fn trainable(mut self, names: &[String]) -> Outcome<Model> {
+        match &mut self {
+            Model::Checkpoint(model, checkpoint) => *model = models::Model::load(&checkpoint.widened())?,
+            #[cfg(feature = "onnx")]
+            Model::Onnx(onnx) => onnx.make_trainable(names.iter().map(String::as_str)),
+            Model::Saved(_) => {}
         }
-        self
+        Ok(self)
     }
 
     /// The model's graph for tensors like these. Those that it takes in as constants leave `inputs`.
     pub fn graph(&self, inputs: &mut Inputs) -> Outcome<Graph> {
         Ok(match self {
-            Model::Checkpoint(model) => model.graph(named(inputs))?,
+            Model::Checkpoint(model, _) => model.graph(named(inputs))?,
             #[cfg(feature = "onnx")]
             Model::Onnx(onnx) => {
                 let graph = onnx.graph(named(inputs))?;
@@ -93,7 +96,7 @@ impl Model {
 
     fn seeded_inputs(&self, lengths: &mut Lengths<'_>) -> Outcome<Inputs> {
         match self {
-            Model::Checkpoint(model) => {
+            Model::Checkpoint(model, _) => {
                 let shape = [lengths.of("batch_size", 1), lengths.of("sequence_length", model.max_length().min(128))];
                 let ids = Tensor::integers(shape, 0..model.vocabulary().try_into()?, 0)?;
                 Ok([("input_ids".into(), ids)].into())
@@ -126,7 +129,7 @@ pub fn sampled(path: &Path, sample: &Sample) -> Outcome<(Graph, Inputs)> {
 /// The checkpoint at `path`, and its tokenizer.
 pub fn language_model(path: &Path) -> Outcome<(models::Model, Tokenizer)> {
     let model = match Model::open(path)?.0 {
-        Model::Checkpoint(model) if model.is_language_model() => model,
+        Model::Checkpoint(model, _) if model.is_language_model() => model,
         _ => return Err(format!("{}: this is not the checkpoint of a language model", path.display()).into()),
     };
     #[cfg(feature = "hub")]

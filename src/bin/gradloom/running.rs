@@ -15,7 +15,7 @@ pub fn run(job: &Job, options: &Options) -> Outcome {
 
 pub fn grad(job: &Job, wrt: &[String], options: &Options) -> Outcome {
     let mut inputs = read_tensors(&job.input)?;
-    let model = Model::open_sparing(&job.model, Some(&job.output))?.trainable(wrt);
+    let model = Model::open_sparing(&job.model, Some(&job.output))?.trainable(wrt)?;
     execute(&gradients(&model.graph(&mut inputs)?, wrt)?, &inputs, job, options)
 }
 

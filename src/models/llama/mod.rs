@@ -8,7 +8,7 @@ mod rope;
 pub(super) use config::text_config;
 
 use super::architecture::{Architecture, Network, Outline};
-use super::layers::{Dense, Table};
+use super::layers::{Dense, Table, words_and_head};
 use super::loader::Loader;
 use super::pass::Pass;
 use crate::nn::Init;
@@ -43,13 +43,14 @@ impl Architecture for Llama {
     }
 
     fn new(config: Config, base: &Loader<'_>, root: &Loader<'_>) -> Result<Llama> {
-        let words = Table::new(&base.at(Self::WORDS), config.vocab_size, config.hidden_size)?;
+        let shape = [config.vocab_size, config.hidden_size];
+        let (words, head) = words_and_head(&base.at(Self::WORDS), root, shape, config.tie_word_embeddings)?;
         let block = |number| Block::new(&base.at("layers").at(number), number, &config);
         Ok(Llama {
             rope: config.rope().map_err(Error::Input)?,
             blocks: (0..config.num_hidden_layers).map(block).collect::<Result<_>>()?,
             norm: Norm::new(&base.at("norm"), config.hidden_size, &config)?,
-            head: Dense::head(root, &words, config.tie_word_embeddings)?,
+            head,
             words,
             config,
         })
