@@ -45,17 +45,20 @@ def agrees(model: str, prompt: str, is_chat: bool) -> bool:
     return bool(got == wanted)
 
 
-def perplexity(model: str | Path, text: str) -> float:
+def perplexities(folder: Path, text: str) -> tuple[float, float]:
+    """Gradloom's, and transformers'."""
     ids = AutoTokenizer.from_pretrained(SMOL)(text, return_tensors="pt")["input_ids"]
-    with TemporaryDirectory() as folder:
-        save_file({"input_ids": ids}, f"{folder}/in")
-        gradloom("run", model, "--input", f"{folder}/in", "--output", f"{folder}/out")
-        logits = load_file(f"{folder}/out")["logits"]
-        return float(torch.nn.functional.cross_entropy(logits[0, :-1], ids[0, 1:]).exp())
+    with TemporaryDirectory() as scratch:
+        save_file({"input_ids": ids}, f"{scratch}/in")
+        gradloom("run", folder, "--input", f"{scratch}/in", "--output", f"{scratch}/out")
+        ours = torch.nn.functional.cross_entropy(load_file(f"{scratch}/out")["logits"][0, :-1], ids[0, 1:])
+    with torch.no_grad():
+        theirs = AutoModelForCausalLM.from_pretrained(folder)(ids, labels=ids).loss
+    return float(ours.exp()), float(theirs.exp())
 
 
 def quantises() -> bool:
-    """Whether the packed layers take under a fifth of their f32 memory, and the model still predicts text."""
+    """Whether the packed layers take under a fifth of their f32 memory, and the model predicts as in transformers."""
     if not QUANTISED.exists():
         # Plain rounding, which needs no calibration data.
         rounding = AutoRound(SMOL, scheme="W4A16", group_size=64, iters=0, disable_opt_rtn=True)
@@ -66,10 +69,11 @@ def quantises() -> bool:
     table = tensors["model.embed_tokens.weight"].nbytes
     packed = json.loads(gradloom("explain", folder, "--format", "json"))["memory"]["weight_bytes"] - table
     text = " ".join((Path(__file__).parent.parent / "LICENSE-MIT").read_text().split())
-    before, after = perplexity(SMOL, text), perplexity(folder, text)
+    ours, theirs = perplexities(folder, text)
     print(f"int4: {generate(folder, QUESTION, True)!r}")
-    print(f"its layers take {packed / wide:.1%} of f32, and the perplexity goes from {before:.2f} to {after:.2f}")
-    return bool(packed * 5 < wide and after < 2 * before)
+    print(f"its layers take {packed / wide:.1%} of f32, and its perplexity is {ours:.2f} against {theirs:.2f}")
+    # transformers computes this model in bf16.
+    return bool(packed * 5 < wide and abs(ours / theirs - 1) < 0.02)
 
 
 if __name__ == "__main__":
