@@ -12,6 +12,8 @@ pub struct Target {
     pub matrix: Option<usize>,
     /// Whether a CPU emulates it. Its matrix units are then slow to compile for and to run, and good only for tests.
     pub is_software: bool,
+    /// Whether `exp` may turn a NaN into a number, as some browsers' does.
+    pub exp_drops_nan: bool,
     /// Storage buffers in one kernel.
     pub storage_buffers: usize,
     /// Bytes in one storage binding.
@@ -29,6 +31,7 @@ impl Target {
         f16: false,
         matrix: None,
         is_software: false,
+        exp_drops_nan: false,
         storage_buffers: 8,
         binding_bytes: 128 << 20,
         threads: 256,
@@ -41,6 +44,7 @@ impl Target {
         f16: true,
         matrix: None,
         is_software: false,
+        exp_drops_nan: false,
         storage_buffers: 16,
         binding_bytes: 1 << 30,
         threads: 1024,

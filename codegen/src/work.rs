@@ -120,7 +120,7 @@ impl<'a> Work<'a> {
             shader.trips()
         );
         let region: String = self.job.region.to_string().lines().flat_map(|line| ["\n  ", line]).collect();
-        let wgsl = shader.print(&format!("{name}: {layout}.\n{region}"), threads)?;
+        let wgsl = shader.print(&format!("{name}: {layout}.\n{region}"), threads, target)?;
         validate(&wgsl, target).map_err(Refusal::Invalid)?;
         self.lowered.borrow_mut().kernels.push(Kernel { name, wgsl, bindings, grid: grid.map(|side| side as u32) });
         Ok(())

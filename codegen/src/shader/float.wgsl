@@ -65,6 +65,11 @@ fn signum(x: f32) -> f32 {
     return select(select(with_sign(1.0, x), 0.0, magnitude(x) == 0u), x, is_nan(x));
 }
 
+// Some drivers clamp the argument, which turns a NaN into a number.
+fn exponential(x: f32) -> f32 {
+    return select(exp(x), x, is_nan(x));
+}
+
 // One Newton step makes exact quotients exact, which `floor` relies on.
 fn divide(a: f32, b: f32) -> f32 {
     let scale = select(1.0, 0.25, magnitude(b) > 0x7e000000u);
@@ -106,7 +111,7 @@ fn remainder(a: f32, b: f32) -> f32 {
 fn exp_minus_one(x: f32) -> f32 {
     let tail = 1.0 / 120.0 + x * (1.0 / 720.0 + x * (1.0 / 5040.0 + x * (1.0 / 40320.0)));
     let series = x + x * x * (0.5 + x * (1.0 / 6.0 + x * (1.0 / 24.0 + x * tail)));
-    return select(exp(x) - 1.0, series, magnitude(x) < 0x3f000000u);
+    return select(exponential(x) - 1.0, series, magnitude(x) < 0x3f000000u);
 }
 
 // log(1 + x) for x from -0.3 to 0.5, as 2 atanh(x / (2 + x)).
@@ -235,7 +240,7 @@ fn arc_cosine(x: f32) -> f32 {
 
 // exp(x) / 2, which is finite a little longer than exp(x).
 fn half_exp(x: f32) -> f32 {
-    let root = bitcast<f32>(opaque(bitcast<u32>(exp(0.5 * x))));
+    let root = bitcast<f32>(opaque(bitcast<u32>(exponential(0.5 * x))));
     return bitcast<f32>(opaque(bitcast<u32>(0.5 * root))) * root;
 }
 
@@ -279,7 +284,7 @@ fn error_function(x: f32) -> f32 {
 }
 
 fn logistic(x: f32) -> f32 {
-    return 1.0 / (1.0 + exp(-x));
+    return 1.0 / (1.0 + exponential(-x));
 }
 
 // The nearest f16, as an f32. Conversions may truncate, so this goes by bits.

@@ -112,7 +112,8 @@ impl<'s> Index<'s> {
 
     /// One more than the greatest value.
     pub fn bound(self) -> usize {
-        self.0.shader.facts(self.0.id).max as usize + 1
+        // In a browser, a `usize` cannot count every u32.
+        usize::try_from(self.0.shader.facts(self.0.id).max as u64 + 1).unwrap_or(usize::MAX)
     }
 
     pub fn constant(self) -> Option<usize> {

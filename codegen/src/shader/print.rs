@@ -3,8 +3,8 @@
 use super::index::Affine;
 use super::memory::{Declaration, Place};
 use super::{Expr, Id, Kind, Operator, Shader, Statement, Ty, library};
-use crate::Refusal;
 use crate::kernel::require;
+use crate::{Refusal, Target};
 use indexmap::{IndexMap, IndexSet};
 use std::collections::HashMap;
 
@@ -14,9 +14,9 @@ const LANES: [&str; 4] = ["x", "y", "z", "w"];
 
 impl Shader {
     /// The source, under `header` as a comment.
-    pub fn print(&self, header: &str, threads: usize) -> Result<String, Refusal> {
+    pub fn print(&self, header: &str, threads: usize, target: &Target) -> Result<String, Refusal> {
         let (functions, body) = (self.functions.borrow(), self.block.borrow());
-        let mut printer = Printer::new(self);
+        let mut printer = Printer::new(self, target);
         functions.iter().map(|function| &function.body).chain([&*body]).for_each(|block| printer.count_block(block));
         require!(!printer.overflows, "its positions do not fit in 32 bits");
 
@@ -69,6 +69,7 @@ fn list(items: impl IntoIterator<Item = String>) -> String {
 
 struct Printer<'s> {
     shader: &'s Shader,
+    target: &'s Target,
     uses: HashMap<Id, usize>,
     overflows: bool,
     /// The names of the expressions that are in scope.
@@ -81,9 +82,9 @@ struct Printer<'s> {
 }
 
 impl<'s> Printer<'s> {
-    fn new(shader: &'s Shader) -> Printer<'s> {
+    fn new(shader: &'s Shader, target: &'s Target) -> Printer<'s> {
         let (uses, scope, called, wrappers, text) = Default::default();
-        Printer { shader, uses, overflows: false, scope, called, wrappers, text, depth: 0 }
+        Printer { shader, target, uses, overflows: false, scope, called, wrappers, text, depth: 0 }
     }
 
     fn count_block(&mut self, block: &[Statement]) {
@@ -271,6 +272,7 @@ impl<'s> Printer<'s> {
             Operator::Infix(symbol) => return format!("{} {symbol} {}", self.operand(args[0]), self.operand(args[1])),
             Operator::Prefix(symbol) => return format!("{symbol}{}", self.operand(args[0])),
             Operator::Lane(lane) => return format!("{}.{}", self.operand(args[0]), LANES[lane]),
+            Operator::Builtin("exp") if self.target.exp_drops_nan => self.library("exponential", ty, args),
             Operator::Builtin(name) | Operator::Intrinsic(name) => name.into(),
             Operator::Generic(name) => format!("{name}<{ty}>"),
             Operator::Library(name) => self.library(name, ty, args),
@@ -297,6 +299,10 @@ impl<'s> Printer<'s> {
 
 fn literal(kind: Kind, bits: u32) -> String {
     match kind {
+        // The shortest decimal for the largest float lies above it, and browsers refuse that.
+        Kind::F32 if f32::from_bits(bits).abs() == f32::MAX => {
+            format!("{}3.4028234e38f", if bits >> 31 == 1 { "-" } else { "" })
+        }
         Kind::F32 => format!("{:?}f", f32::from_bits(bits)),
         Kind::F16 => format!("{:?}h", f32::from_bits(bits)),
         Kind::I32 if bits as i32 == i32::MIN => format!("i32({})", i32::MIN),

@@ -56,7 +56,8 @@ pub(crate) fn describe(info: &AdapterInfo) -> String {
     let software = if info.device_type == DeviceType::Cpu { ", software" } else { "" };
     match info.backend {
         // A browser may withhold even the name.
-        wgpu::Backend::BrowserWebGpu => format!("{} (WebGPU{software})", info.name).trim_start().into(),
+        wgpu::Backend::BrowserWebGpu if info.name.is_empty() => format!("the browser's adapter (WebGPU{software})"),
+        wgpu::Backend::BrowserWebGpu => format!("{} (WebGPU{software})", info.name),
         backend => format!("{} ({backend:?}, {} {}{software})", info.name, info.driver, info.driver_info),
     }
 }
@@ -88,6 +89,7 @@ pub(super) fn target(adapter: &Adapter, device: &wgpu::Device, limits: Limits) -
         f16: features.contains(Features::SHADER_F16),
         matrix: sides.max(),
         is_software: is_software(adapter),
+        exp_drops_nan: IS_BROWSER,
         storage_buffers: limits.max_storage_buffers_per_shader_stage as usize,
         binding_bytes: binding_bytes as usize / 256 * 256,
         threads: 1

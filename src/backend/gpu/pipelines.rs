@@ -3,7 +3,7 @@
 use super::errors::Verdict;
 use super::{Gpu, lock};
 use crate::Result;
-use crate::backend::waiting::block;
+use crate::backend::waiting::{IS_BROWSER, block};
 use gradloom_codegen::{Binding, Kernel};
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -52,7 +52,10 @@ impl Gpu {
     fn compile(&self, kernel: &Kernel) -> Pipeline {
         let label = Some(kernel.name);
         let wgsl = if self.countdown.spoils_shader() { "spoilt" } else { &kernel.wgsl };
-        let source = wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(wgsl.into()) };
+        // Browsers require this directive, and naga refuses it.
+        let directive = if IS_BROWSER && self.target.subgroup.is_some() { "enable subgroups;\n" } else { "" };
+        let source =
+            wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl([directive, wgsl].concat().into()) };
         // SAFETY: every loop that the generators write has a bounded count. Every position is in range of a buffer
         // that the plan has sized, by construction or by a clamp where it comes from data.
         let module =

@@ -176,6 +176,10 @@ impl Problem {
         let offset =
             i64::from(offset).clamp(-((self.scores[0].lines + others) as i64), (self.scores[0].lines + others) as i64);
         let block_of = |shift: i64| {
+            // Constants would be made opaque, and browsers refuse a barrier in a loop whose count is.
+            if let Some(start) = start.constant() {
+                return shader.index((start as i64 + shift).clamp(0, (blocks * block) as i64) as usize / block);
+            }
             let line = start.val().convert(Kind::I32);
             let line =
                 (line + line.like(shift as i32)).builtin("clamp", &[line.like(0), line.like((blocks * block) as i32)]);

@@ -43,12 +43,13 @@ impl Tile {
     }
 
     /// A guess at the time: small tiles read more for each product, and large ones leave cores idle.
-    fn cost(self, product: &Product, parts: usize) -> usize {
+    fn cost(self, product: &Product, parts: usize) -> u64 {
         let ([rows, columns], [down, across]) = (self.sides, self.grid(product));
         let step = (rows * columns + 32 * (rows + columns)) * self.depth;
         let rounds = (product.batch * down * across * parts).div_ceil(CORES);
         let combining = if parts > 1 { 600_000 + product.elements() * parts / 2 } else { 0 };
-        product.depth.div_ceil(self.depth * parts) * (step * rounds).max(150_000) + combining
+        product.depth.div_ceil(self.depth * parts) as u64 * (step as u64 * rounds as u64).max(150_000)
+            + combining as u64
     }
 }
 

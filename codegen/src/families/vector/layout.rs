@@ -43,7 +43,7 @@ impl Layout {
         let dividing = |length: usize, most: usize| 1 << length.trailing_zeros().min(most.ilog2());
         let doubled = |usual: usize, times: i32| 1usize << (usual.max(1).ilog2() as i32 + times).max(0);
         // Further loads for each thread share those of the vector or of the scales, but leave fewer threads.
-        let spare = (columns * depth * bits / LOAD / (ENOUGH_GROUPS * THREADS * 4)).clamp(1, 4);
+        let spare = ((columns * depth).saturating_mul(bits) / LOAD / (ENOUGH_GROUPS * THREADS * 4)).clamp(1, 4);
         let (side, run) = if is_deep {
             (dividing(columns, doubled(spare, style.loads).min(4)), dividing(depth, LOAD / bits))
         } else {
