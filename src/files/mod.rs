@@ -2,9 +2,11 @@
 
 mod checkpoints;
 mod graphs;
+mod streaming;
 mod tensors;
 
 pub(crate) use checkpoints::is_training_state;
+pub use streaming::stream_tensors;
 pub(crate) use tensors::TensorFile;
 pub use tensors::{read_tensors, write_tensors};
 

@@ -14,6 +14,7 @@ mod placement;
 mod reports;
 mod runtime;
 mod snapshots;
+mod streaming;
 mod tuning;
 mod waiting;
 
