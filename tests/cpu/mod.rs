@@ -4,6 +4,7 @@ mod batches;
 mod digests;
 mod functions;
 mod kernels;
+mod pinned;
 
 use gradloom::{Backend, Device, Graph, Numerics, Tensor};
 use std::sync::LazyLock;

@@ -98,7 +98,7 @@ fn rules(plan: &Plan) -> Markup {
 const CATEGORIES: [(&str, &str); 5] = [
     ("product", "matrix product"),
     ("attention", "attention"),
-    ("reduction", "reduction, softmax or norm"),
+    ("reduction", "reduction or norm"),
     ("map", "elementwise or copy"),
     ("other", "scatter, scan or sort"),
 ];

@@ -45,6 +45,12 @@ pub struct Timing {
 }
 
 impl Row {
+    /// A row that times a graph, at a size so small that it can be checked whole.
+    pub fn resized(&self, size: &'static [usize]) -> Option<Row> {
+        let (Method::Sample(build, _) | Method::Smaller(build, _)) = self.method else { return None };
+        Some(Row { name: self.name, timed: size, method: Method::Smaller(build, size) })
+    }
+
     /// Checks the row and times it on `device`. Smaller programs are checked on `checker`, which has no thresholds.
     pub async fn time(&self, device: &Device, checker: &Device, numerics: Numerics, profiles: bool) -> Outcome<Timing> {
         let numerics = if self.name.ends_with("_relaxed") { Numerics::RELAXED } else { numerics };
