@@ -65,4 +65,6 @@ mod manual {
     struct Onnx;
     #[doc = include_str!("../docs/stablehlo.md")]
     struct StableHlo;
+    #[doc = include_str!("../docs/browser.md")]
+    struct Browser;
 }
