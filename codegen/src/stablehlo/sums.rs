@@ -51,6 +51,8 @@ pub fn cumsum(x: Value<'_>, axis: usize) -> Value<'_> {
 
 pub fn dot<'f>(lhs: Value<'f>, rhs: Value<'f>, contraction: &Contraction) -> Value<'f> {
     let (labels, space) = (contraction.labels(), contraction.space(&lhs.ty(), &rhs.ty()));
+    // XLA has no product of bf16s with an f32 result on a CPU, for some layouts.
+    let (lhs, rhs) = (lhs.widened(), rhs.widened());
     let paired = |part| format!("{:?} x {:?}", axes_of(part, &contraction.lhs), axes_of(part, &contraction.rhs));
     // The default precision would let an accelerator round f32 operands to fewer bits.
     let text = format!(
