@@ -2,7 +2,7 @@
 
 use crate::evaluate::{Evaluator, move_floats_as_words};
 use crate::kernel::require;
-use crate::shader::{Index, Shader};
+use crate::shader::{Index, Shader, Strided};
 use crate::{Job, Kernel, Lowered, Refusal, Slot, Target};
 use gradloom_ir::{Composite, DType, Graph, Id, Node};
 use std::cell::RefCell;
@@ -59,6 +59,15 @@ impl<'a> Work<'a> {
     pub fn matrix_units(&self) -> Result<[usize; 2], Refusal> {
         let units = self.job.target.matrix.zip(self.job.target.subgroup);
         units.map(Into::into).ok_or_else(|| Refusal::Unsupported("the device has no matrix units".into()))
+    }
+
+    /// Whether neighbours along `first` of the node's axes lie closer in memory than those along `second`.
+    ///
+    /// Each is tried through the middle of the other, away from any padding.
+    pub fn runs_along(&self, id: Id, first: &Strided, second: &Strided) -> bool {
+        let spread =
+            |own: &Strided, other: &Strided| self.spread(id, own.length(), |at| own.offset(at) + other.middle());
+        spread(first, second) < spread(second, first)
     }
 
     /// The job's choice among `candidates`, of which the first is the default.

@@ -2,6 +2,14 @@
 
 use crate::{Composite, Elementwise, Graph, Node, Op, Type};
 use std::fmt;
+use std::ops::RangeInclusive;
+
+/// A vector must be long enough to share out among threads, and short enough for one group of them to add up.
+const VECTOR_DEPTHS: RangeInclusive<usize> = 16..=1 << 16;
+/// A row is the work of one group of threads, so rows must be short, or many enough to fill a device.
+const SHORT_ROW: usize = 1 << 14;
+const LONGEST_ROW: usize = 1 << 18;
+const MANY_ROWS: usize = 64;
 
 /// The loop structure of an op, or of a fused region: that of its anchor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,11 +68,10 @@ impl Formula {
         }
     }
 
-    /// A vector must be long enough to share out among threads, and short enough for one group of them to add up.
     fn multiplying(graph: &Graph, node: &Node) -> Formula {
         match node.op.product(&graph.operand_types(node)) {
-            Some([1, 1, columns, depth @ 16..=0x1_0000] | [1, columns, 1, depth @ 16..=0x1_0000])
-                if columns >= 4 && node.ty.dtype.is_float() =>
+            Some([1, 1, columns, depth] | [1, columns, 1, depth])
+                if columns >= 4 && VECTOR_DEPTHS.contains(&depth) && node.ty.dtype.is_float() =>
             {
                 Formula::Vector { depth }
             }
@@ -77,13 +84,12 @@ impl Formula {
         matches!(self, Formula::Matmul | Formula::Vector { .. })
     }
 
-    /// A row is the work of one group of threads, so rows must be short, or many enough to fill a device.
     fn reducing(x: &Type, axes: &[usize]) -> Formula {
         let columns = x.extent(axes);
         let rows = x.extent(&x.other_axes(axes));
         let first = axes.iter().copied().find(|&axis| x.shape[axis] > 1).unwrap_or(x.rank());
         let trailing = x.shape[first..].iter().product::<usize>() == columns;
-        if trailing && (columns <= 1 << 14 || (columns <= 1 << 18 && rows >= 64)) {
+        if trailing && (columns <= SHORT_ROW || (columns <= LONGEST_ROW && rows >= MANY_ROWS)) {
             Formula::Rows { rows, columns }
         } else {
             Formula::Reduce

@@ -6,7 +6,7 @@ use crate::shader::{F32, I32, Kind, LONG, Shader, U32, Val};
 use gradloom_ir::{Array, DType, Graph, Op, Scalar};
 
 /// The dtype of whole words that holds `dtype`, and that its sums are kept in.
-pub fn accumulator(dtype: DType) -> DType {
+pub fn register_dtype(dtype: DType) -> DType {
     match dtype {
         DType::I8 => DType::I32,
         DType::U8 | DType::Bool => DType::U32,
@@ -38,7 +38,7 @@ pub fn move_floats_as_words(mut region: Graph) -> Graph {
 
 /// The kind of the words that hold `dtype`.
 pub(super) fn word_kind(dtype: DType) -> Kind {
-    match accumulator(dtype) {
+    match register_dtype(dtype) {
         DType::F32 => Kind::F32,
         DType::I32 => Kind::I32,
         _ => Kind::U32,

@@ -8,7 +8,7 @@ mod elementwise;
 mod memory;
 mod views;
 
-pub use casts::{accumulator, cast, constant, move_floats_as_words};
+pub use casts::{cast, constant, move_floats_as_words, register_dtype};
 pub use elementwise::{binary, compare};
 pub use memory::Place;
 pub use views::{join, split};
@@ -95,7 +95,7 @@ impl<'s> Evaluator<'s> {
     /// A node's element in the dtype that it is summed in.
     pub fn widened(&self, id: Id, at: Index<'s>) -> Val<'s> {
         let dtype = self.work.graph[id].ty.dtype;
-        let value = cast(self.value(id, at), dtype, accumulator(dtype));
+        let value = cast(self.value(id, at), dtype, register_dtype(dtype));
         // Drivers fold a product with a constant zero, which loses infinities and NaNs.
         if dtype.is_float() && value.bits().is_some_and(|bits| bits << 1 == 0) { value.opaque() } else { value }
     }
@@ -110,7 +110,7 @@ impl<'s> Evaluator<'s> {
         let knowing = |lane: usize| {
             anchors.iter().fold(self.fork(), |values, &(anchor, sums)| {
                 let dtype = self.work.graph[anchor].ty.dtype;
-                values.with(anchor, cast(sums[lane], accumulator(dtype), dtype))
+                values.with(anchor, cast(sums[lane], register_dtype(dtype), dtype))
             })
         };
         let lanes = Vec::from_iter((0..places.len()).map(knowing));

@@ -1,6 +1,6 @@
 //! Ops that move elements: where each position of the result is read from.
 
-use super::{Evaluator, accumulator, binary, cast, constant};
+use super::{Evaluator, binary, cast, constant, register_dtype};
 use crate::shader::{I32, Index, Kind, Strided, U32, Val};
 use gradloom_ir::{Binary, DType, Id, Op, Scalar, Type, Window, strides};
 
@@ -113,7 +113,7 @@ impl<'s> Evaluator<'s> {
     /// The sum over the windows that hold a position.
     fn fold(&self, x: Id, window: Window, ty: &Type, at: Index<'s>) -> Val<'s> {
         let Window { axis, size, stride, dilation } = window;
-        let ([_, length, step], wide) = (ty.around(axis), accumulator(ty.dtype));
+        let ([_, length, step], wide) = (ty.around(axis), register_dtype(ty.dtype));
         let ([outer, along, inner], count) = (split(at, ty, axis), window.count(length));
         let sum = self.shader.var("sum", self.zero(wide));
         // Without dilation only every stride-th tap can fall on the position.

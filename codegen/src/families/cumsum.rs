@@ -3,7 +3,7 @@
 use super::reduce::Lines;
 use super::{Sink, Source};
 use crate::Refusal;
-use crate::evaluate::{Place, accumulator, binary, constant};
+use crate::evaluate::{Place, binary, constant, register_dtype};
 use crate::work::Work;
 use gradloom_ir::{Binary, DType, Op, Reduction, Scalar};
 
@@ -16,7 +16,7 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
     let [_, length, inner] = node.ty.around(axis);
     scan(
         work,
-        accumulator(node.ty.dtype),
+        register_dtype(node.ty.dtype),
         node.ty.around(axis),
         &|values, line, term| values.widened(node.args[0], (line / inner * length + term) * inner + line % inner),
         &|values, places, sums| values.finish(anchor, places, sums),

@@ -17,11 +17,11 @@ mod vector;
 pub use delta::suits_delta;
 pub use flash::suits_flash;
 
-use crate::evaluate::{Evaluator, Place};
-use crate::shader::{Index, Val};
+use crate::evaluate::{Evaluator, Place, constant};
+use crate::shader::{Index, Shader, Val};
 use crate::work::Work;
 use crate::{Job, Lowered, Refusal};
-use gradloom_ir::Composite;
+use gradloom_ir::{Composite, DType, Reduction};
 
 /// A way to compute the regions of one formula.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -116,4 +116,11 @@ fn quad(number: Index<'_>, length: usize) -> Vec<Place<'_>> {
         4 => lanes(number, 4, length),
         _ => (0..4).map(|lane| Place::below(number * 4 + lane, length)).collect(),
     }
+}
+
+/// What a reduction of `length` terms starts from.
+fn start(shader: &Shader, reduction: Reduction, dtype: DType, length: usize) -> Val<'_> {
+    let identity = constant(shader, reduction.identity(dtype));
+    // A driver would fold arithmetic on the constant that an empty line gives.
+    if length == 0 && dtype.is_float() { identity.opaque() } else { identity }
 }

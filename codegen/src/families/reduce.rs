@@ -1,8 +1,8 @@
 //! One reduction along any axes. Long lines are cut into parts, which a further kernel combines.
 
 use super::team::{Team, tree};
-use super::{Sink, Source, lanes, width};
-use crate::evaluate::{Place, accumulator, binary, constant};
+use super::{Sink, Source, lanes, start, width};
+use crate::evaluate::{Place, binary, register_dtype};
 use crate::shader::Strided;
 use crate::work::{ENOUGH_GROUPS, Launch, THREADS, Work};
 use crate::{Refusal, Slot};
@@ -23,8 +23,8 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
     let (x, ty) = (node.args[0], &work.graph[node.args[0]].ty);
     let (kept, reduced) = (Strided::of(&ty.shape, ty.other_axes(axes)), Strided::of(&ty.shape, axes.iter().copied()));
     let (lines, length) = (kept.length(), reduced.length());
-    let across = work.spread(x, lines, |line| kept.offset(line)) < work.spread(x, length, |term| reduced.offset(term));
-    Lines { name: "reduce", reduction: *reduction, dtype: accumulator(ty.dtype), lines, length, across }.reduce(
+    let across = work.runs_along(x, &kept, &reduced);
+    Lines { name: "reduce", reduction: *reduction, dtype: register_dtype(ty.dtype), lines, length, across }.reduce(
         work,
         &|values, line, term| values.widened(x, kept.offset(line) + reduced.offset(term)),
         &|values, places, sums| values.finish(anchor, places, sums),
@@ -72,9 +72,7 @@ impl Lines {
                 let shader = values.shader;
                 let team = Team::new(thread, size, if across { teams } else { 1 }, work.job.target.subgroup);
                 let (own, part) = (lanes(group % groups * teams + team.number(), side_by_side, lines), group / groups);
-                let identity = constant(shader, self.reduction.identity(dtype));
-                // A driver would fold arithmetic on the constant that an empty line gives.
-                let identity = if length == 0 && dtype.is_float() { identity.opaque() } else { identity };
+                let identity = start(shader, self.reduction, dtype, length);
                 let op = |a, b| binary(self.reduction.binary(), dtype, a, b);
                 let partial = shader.vars("partial", &vec![identity; side_by_side * in_a_row]);
                 shader.repeat_or_unroll("turn", turns, turns <= UNROLLED, |turn| {

@@ -4,9 +4,9 @@
 //! between the passes, so the row is read once.
 
 use super::team::{Team, tree};
-use super::{lanes, width};
+use super::{lanes, start, width};
 use crate::Refusal;
-use crate::evaluate::{Evaluator, Place, accumulator, binary, cast, constant};
+use crate::evaluate::{Evaluator, Place, binary, cast, register_dtype};
 use crate::shader::Index;
 use crate::work::{ENOUGH_GROUPS, Launch, THREADS, Work};
 use gradloom_ir::{Formula, Id, Op};
@@ -74,11 +74,9 @@ impl<'s> Row<'_, 's> {
         let (shader, mut values) = (values.shader, values.fork());
         for (id, node) in work.graph.iter() {
             let Op::Reduce(reduction, _) = node.op else { continue };
-            let wide = accumulator(node.ty.dtype);
+            let wide = register_dtype(node.ty.dtype);
             let (identity, op) =
-                (constant(shader, reduction.identity(wide)), |a, b| binary(reduction.binary(), wide, a, b));
-            // A driver would fold arithmetic on the constant that an empty row gives.
-            let identity = if self.columns == 0 && wide.is_float() { identity.opaque() } else { identity };
+                (start(shader, reduction, wide, self.columns), |a, b| binary(reduction.binary(), wide, a, b));
             shader.comment(format!("The row's {}.", reduction.name()));
             let partial = shader.vars("partial", &vec![identity; width(self.columns)]);
             self.pass(|places| {

@@ -1,7 +1,7 @@
 //! Scatters. Each thread owns a run of the result and applies its updates in order, so every run gives the same bits.
 
 use super::map;
-use crate::evaluate::{Place, accumulator, binary, join};
+use crate::evaluate::{Place, binary, join, register_dtype};
 use crate::work::{ENOUGH_GROUPS, THREADS, Work};
 use crate::{Refusal, Slot};
 use gradloom_ir::{Op, Reduction};
@@ -17,7 +17,7 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
         return Err(Refusal::Unsupported("the region has no scatter".into()));
     };
     let (ty, changes) = (&node.ty, &work.graph[updates].ty);
-    let ([outer, length, inner], count, wide) = (ty.around(axis), changes.shape[axis], accumulator(ty.dtype));
+    let ([outer, length, inner], count, wide) = (ty.around(axis), changes.shape[axis], register_dtype(ty.dtype));
     let slot = if wide == ty.dtype { Slot::Output(0) } else { work.scratch(wide, ty.elements())? };
     let is_long_sum = reduction == Some(Reduction::Sum) && wide.is_float() && count > LONGEST_CHAIN;
     let excess = is_long_sum.then(|| work.scratch(wide, ty.elements())).transpose()?;

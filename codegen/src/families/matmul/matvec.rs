@@ -2,7 +2,7 @@
 
 use super::Product;
 use crate::Refusal;
-use crate::evaluate::{accumulator, binary};
+use crate::evaluate::{binary, register_dtype};
 use crate::families::reduce::Lines;
 use crate::shader::Strided;
 use crate::work::Work;
@@ -20,11 +20,10 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
         );
         (id, kept, Strided::of(shape, contraction.labels().summed.into_iter().filter_map(axis)))
     });
-    let (lines, length, dtype) = (product.elements(), product.depth, accumulator(product.dtype));
+    let (lines, length, dtype) = (product.elements(), product.depth, register_dtype(product.dtype));
     let (id, kept, summed) =
         &sides[usize::from(work.graph[sides[1].0].ty.elements() > work.graph[sides[0].0].ty.elements())];
-    let across = work.spread(*id, lines, |line| kept.offset(line) + summed.middle())
-        <= work.spread(*id, length, |term| summed.offset(term) + kept.middle());
+    let across = !work.runs_along(*id, summed, kept);
     Lines { name: "matvec", reduction: Reduction::Sum, dtype, lines, length, across }.reduce(
         work,
         &|values, line, term| {

@@ -66,10 +66,7 @@ impl Product {
             let axis = |label: &usize| own.iter().take_while(|&other| other != label).count();
             let axes = [&labels.batch, lines, &labels.summed]
                 .map(|part| Strided::of(&work.graph[id].ty.shape, part.iter().map(axis)));
-            let [_, line, depth] = &axes;
-            let runs_deep = work.spread(id, depth.length(), |k| depth.offset(k) + line.middle())
-                < work.spread(id, line.length(), |at| line.offset(at) + depth.middle());
-            Operand { id, axes, runs_deep }
+            Operand { id, runs_deep: work.runs_along(id, &axes[2], &axes[1]), axes }
         });
         let result =
             [&labels.batch, sides[0].2, sides[1].2].map(|part| Strided::of(&node.ty.shape, part.iter().copied()));

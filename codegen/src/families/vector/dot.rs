@@ -57,8 +57,7 @@ impl Dot {
     /// Whether the matrix's memory runs along the depth, and not across the columns.
     pub fn runs_deep(&self, work: &Work<'_>) -> bool {
         let Weights::Floats(id, [columns, terms]) = &self.weights else { return false };
-        work.spread(*id, terms.length(), |k| terms.offset(k) + columns.middle())
-            < work.spread(*id, columns.length(), |column| columns.offset(column) + terms.middle())
+        work.runs_along(*id, terms, columns)
     }
 
     /// Whether `run` terms from a multiple of `run` are whole words of one group.
