@@ -16,7 +16,7 @@ fn main() -> Result<()> {
             optimiser.minimise(cross_entropy(model.forward(Tokens::new(ids)), labels));
         })?;
         let plan = graph.plan(Target::Matrix16, Numerics::default())?;
-        let (bytes, kernels) = (plan.wgsl().len(), plan.kernels().len());
+        let (bytes, kernels) = (plan.to_wgsl().len(), plan.kernels().len());
         println!("{layers:3} layers: {:.2?} to {kernels} kernels and {bytes} bytes of WGSL", start.elapsed());
     }
     Ok(())

@@ -52,7 +52,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         std::thread::sleep(Duration::from_millis(4));
 
         // A number for the host is asked for in one frame, and arrives in a later one.
-        let read = async move { outputs.download_async().await.and_then(|()| outputs.scalar::<f32>("lowest")) };
+        let read = async move { outputs.download_async().await?.scalar::<f32>("lowest") };
         let future = reading.get_or_insert_with(|| Box::pin(read));
         if let Poll::Ready(height) = future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
             lowest = height?;

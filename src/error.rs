@@ -28,6 +28,9 @@ pub enum Error {
     /// A device that is missing, out of memory or lost.
     #[error("{0}")]
     Device(String),
+    /// The host has too little memory.
+    #[error("{0}")]
+    Memory(String),
     /// A tensor or a parameter whose only copy was on a GPU that failed. It has to be computed or set again.
     #[error("{0}")]
     Lost(String),

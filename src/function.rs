@@ -1,14 +1,14 @@
 //! A traced function that compiles itself for each shape of its inputs.
 
-use crate::backend::gpu::lock;
-use crate::{Device, Error, Numerics, Outputs, Program, Result, Tensor, Tracer, Value, trace};
+use crate::sync::lock;
+use crate::{Device, Error, Named, Numerics, Outputs, Program, Result, Tensor, Tracer, trace};
 use gradloom_ir::Type;
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
 type Signature = BTreeMap<String, Type>;
-type Body<'f> = dyn for<'t> Fn(&'t Tracer, &Arguments<'t>) + Send + Sync + 'f;
+type Body<'f> = dyn for<'t> Fn(&'t Tracer, &Named<'t>) + Send + Sync + 'f;
 
 /// A [`Program`] for each shape of the inputs, compiled on its first use. All of them share their parameters.
 pub struct Function<'f> {
@@ -18,18 +18,12 @@ pub struct Function<'f> {
     programs: Mutex<HashMap<Signature, Arc<Program>>>,
 }
 
-/// The inputs that a [`Function`] was called with.
-pub struct Arguments<'t> {
-    tracer: &'t Tracer,
-    values: BTreeMap<String, Value<'t>>,
-}
-
 impl<'f> Function<'f> {
     /// The function that `body` traces, as it would for [`trace`](crate::trace()).
     pub fn new(
         device: &Device,
         numerics: Numerics,
-        body: impl for<'t> Fn(&'t Tracer, &Arguments<'t>) + Send + Sync + 'f,
+        body: impl for<'t> Fn(&'t Tracer, &Named<'t>) + Send + Sync + 'f,
     ) -> Function<'f> {
         Function { device: device.clone(), numerics, body: Box::new(body), programs: Mutex::default() }
     }
@@ -53,8 +47,8 @@ impl<'f> Function<'f> {
             return Ok(program.clone());
         }
         let graph = trace(|tracer| {
-            let values = signature.iter().map(|(name, ty)| (name.clone(), tracer.input(name, ty.dtype, &ty.shape)));
-            (self.body)(tracer, &Arguments { tracer, values: values.collect() });
+            let values = signature.iter().map(|(name, ty)| (&**name, tracer.input(name, ty.dtype, &ty.shape)));
+            (self.body)(tracer, &Named::new(tracer, values));
         })?;
         let program = Arc::new(graph.compile(&self.device, self.numerics)?);
         programs.insert(signature, program.clone());
@@ -62,28 +56,8 @@ impl<'f> Function<'f> {
     }
 }
 
-impl<'t> Arguments<'t> {
-    /// The input called `name`. One that was not given is a mistake of the trace.
-    #[track_caller]
-    pub fn get(&self, name: &str) -> Value<'t> {
-        let missing = || format!("{name:?} was not given, only {:?}", Vec::from_iter(self.values.keys()));
-        self.tracer.op("input", &[], || self.optional(name).ok_or_else(missing))
-    }
-
-    /// The input called `name`, if it was given.
-    pub fn optional(&self, name: &str) -> Option<Value<'t>> {
-        self.values.get(name).copied()
-    }
-}
-
 impl fmt::Debug for Function<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Function").field("numerics", &self.numerics).finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for Arguments<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.values.fmt(f)
     }
 }

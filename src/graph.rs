@@ -38,7 +38,7 @@ impl Graph {
     /// The function `main` takes the inputs and then the parameters, and gives the outputs and the updates. Each
     /// argument and result has an attribute `gradloom.name`: `input/NAME`, `output/NAME`, or `parameter/NAME` as in
     /// the weights that [`Graph::save`] writes.
-    pub fn stablehlo(&self) -> Result<String> {
+    pub fn to_stablehlo(&self) -> Result<String> {
         gradloom_codegen::stablehlo::module(&self.ir).map_err(Error::graph)
     }
 }

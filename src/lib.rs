@@ -6,6 +6,7 @@ mod error;
 pub mod files;
 mod function;
 mod graph;
+mod hash;
 pub mod import;
 #[cfg(feature = "wgpu-31")]
 mod interop;
@@ -19,17 +20,20 @@ mod report;
 #[cfg(feature = "suite")]
 #[doc(hidden)]
 pub mod suite;
+mod sync;
 mod tensor;
 mod trace;
 mod tune;
 
 #[doc(hidden)]
 pub use backend::gpu::Fault;
-pub use device::{Backend, Counters, Device, DeviceBuilder, Limits};
+pub use backend::gpu::{Counters, Limits};
+pub use device::{Backend, Device, DeviceBuilder};
 pub use error::{Error, Result};
-pub use function::{Arguments, Function};
-pub use gradloom_ir::{DType, Numerics};
+pub use function::Function;
+pub use gradloom_ir::{DType, Numerics, ParseNumericsError};
 pub use graph::Graph;
+/// From version 2 of the `half` crate.
 pub use half::{bf16, f16};
 pub use parameter::Parameter;
 pub use plan::{Declined, Kernel, Plan, Processor, Target};
@@ -38,7 +42,8 @@ pub use plan::{Estimate, Load};
 pub use program::{Outputs, Program};
 pub use report::{Check, Difference, Finding, Profile};
 pub use tensor::{Element, Tensor};
-pub use trace::*;
+pub use trace::{Attention, Axes, Combine, Conv, Group, Interpolation, Keep, Named, Operand, Pool, Tracer, Value};
+pub use trace::{grad, hvp, jacobian, jacobian_forward, jvp, trace, vjp};
 /// The version of wgpu whose devices and buffers Gradloom can share.
 #[cfg(feature = "wgpu-31")]
 pub use wgpu;
@@ -48,6 +53,8 @@ pub use wgpu;
 mod manual {
     #[doc = include_str!("../README.md")]
     struct Readme;
+    #[doc = include_str!("../docs/guide.md")]
+    struct Guide;
     #[doc = include_str!("../docs/running.md")]
     struct Running;
     #[doc = include_str!("../docs/shaders.md")]

@@ -1,6 +1,6 @@
 //! Named tensors that outlive runs.
 
-use crate::backend::gpu::lock;
+use crate::sync::lock;
 use crate::{DType, Error, Result, Tensor};
 use gradloom_ir::Type;
 use std::sync::{Arc, Mutex, MutexGuard};

@@ -91,7 +91,7 @@ def deberta(length: int) -> Workload:
 def smollm2_decode() -> Workload:
     """One greedy step over a cache of fixed size, which a CUDA graph can capture. Positions go from 32 to 95."""
     width, inner, groups, head, capacity = 576, 1536, 3, 64, 128
-    shapes = [(width, width), (groups * head, width), (groups * head, width), (width, width)]
+    shapes: list[tuple[int, ...]] = [(width, width), (groups * head, width), (groups * head, width), (width, width)]
     shapes += [(inner, width), (inner, width), (width, inner), (2, width), (2, groups, capacity, head)]
     layers = [[torch.randn(shape) * 0.02 for shape in shapes] for _ in range(30)]
     words, last_norm = torch.randn(49152, width) * 0.02, torch.ones(width)

@@ -70,7 +70,7 @@ def submit(page: Page, tab: str, outcome: str = "passed", **fields: str | Path) 
 
 def profile(page: Page, backend: str, **fields: str | Path) -> str:
     """Profiles a model, all of which must run on `backend`."""
-    verdict = submit(page, "profiler", **fields)
+    verdict = submit(page, "profiler", "passed", **fields)
     categories = page.frame_locator("iframe").locator("table").first
     expect(categories).to_contain_text("matrix product")
     assert set(categories.locator("td:nth-child(2)").all_inner_texts()) == {backend}, categories.inner_text()

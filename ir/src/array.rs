@@ -34,21 +34,6 @@ impl Array {
         Some(Array { padded: Arc::new(bytemuck::try_zeroed_vec(padded_length(&ty)).ok()?), ty })
     }
 
-    /// Copies little-endian `bytes`, which need no alignment. A bool is true unless its byte is zero.
-    pub fn from_bytes(ty: Type, bytes: &[u8]) -> Result<Array, String> {
-        ty.check()?;
-        if bytes.len() != ty.bytes() {
-            return Err(format!("{ty} takes {} bytes, but there are {}", ty.bytes(), bytes.len()));
-        }
-        let is_bool = ty.dtype == DType::Bool;
-        Ok(Array::build(ty, |target: &mut [u8]| {
-            target.copy_from_slice(bytes);
-            if is_bool {
-                target.iter_mut().for_each(|byte| *byte = (*byte).min(1));
-            }
-        }))
-    }
-
     /// An array of `ty` from scalars of its dtype.
     pub fn from_scalars(ty: Type, scalars: impl Iterator<Item = Scalar>) -> Array {
         if ty.dtype.is_float() {

@@ -42,6 +42,11 @@ impl Builder {
         Id::new(self.graph().nodes.len())
     }
 
+    /// Whether it may go on growing. Call it wherever a short input can ask for many nodes.
+    pub fn check_size(&self) -> Result<(), String> {
+        self.graph().check_size()
+    }
+
     /// A handle to an existing node.
     pub fn expr(&self, id: Id) -> Expr<'_> {
         Expr { builder: self, id }

@@ -5,6 +5,9 @@
 use crate::infer::require;
 use crate::{Expr, Op, Span, Type};
 
+/// The decomposition has some thirty nodes for each step.
+const MOST_STEPS: usize = 1 << 15;
+
 /// A result of the gated delta rule, whose operands are `(query, key, value, decay, strength, state)`.
 ///
 /// Queries and keys are `[.., t, d]`, values `[.., t, e]`, decays and strengths `[.., t, 1]`, and the state `[.., d, e]`.
@@ -46,6 +49,7 @@ impl Delta {
             rank >= 2 && query.shape[rank - 2] > 0,
             "queries need an axis of one or more steps, and one of features"
         );
+        require!(query.shape[rank - 2] <= MOST_STEPS, "it has more than the limit of {MOST_STEPS} steps");
         require!(key == query, "the keys must be {query}");
         let values = query.with_length(rank - 1, value.shape.last().copied().unwrap_or(0));
         require!(*value == values, "the values must be {values}");

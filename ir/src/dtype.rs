@@ -31,6 +31,7 @@ pub enum DType {
 
 impl DType {
     /// Every dtype.
+    #[doc(hidden)]
     pub const ALL: &[DType] = {
         use DType::*;
         &[F32, F16, BF16, F64, I32, I64, U32, I8, U8, Bool]
@@ -58,6 +59,7 @@ impl DType {
     }
 
     /// The type in which sums of this type accumulate: f32 for the half types, otherwise itself.
+    #[doc(hidden)]
     pub fn accumulator(self) -> DType {
         match self {
             DType::F16 | DType::BF16 => DType::F32,

@@ -1,5 +1,6 @@
 //! Graphs: nodes in an order in which they can run, and the outputs.
 
+use crate::infer::require;
 use crate::{Numerics, Op, Type};
 use indexmap::IndexSet;
 use smallvec::SmallVec;
@@ -8,6 +9,9 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::panic::Location;
 use std::sync::Arc;
+
+/// The most nodes that a trace, a file or a decomposition may make. GPT-2's training step has under 4,000.
+const MAX_NODES: usize = 1 << 20;
 
 /// A node's position in its graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -186,6 +190,11 @@ impl Graph {
         }
         let rename = |output: &Output| Output { port: output.port.clone(), value: renamed[output.value.index()] };
         Graph { nodes, outputs: self.outputs.iter().map(rename).collect() }
+    }
+
+    pub(crate) fn check_size(&self) -> Result<(), String> {
+        require!(self.nodes.len() <= MAX_NODES, "the graph has more than the limit of {MAX_NODES} nodes");
+        Ok(())
     }
 
     /// Checks that operands come first, that each node has the type its op gives, and that names are unique.

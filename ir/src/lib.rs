@@ -35,7 +35,7 @@ pub use expr::Expr;
 pub use formula::Formula;
 pub use graph::{Error, Graph, Id, Node, Origin, Output, Port};
 pub use int4::Int4;
-pub use numerics::Numerics;
+pub use numerics::{Numerics, ParseNumericsError};
 pub use op::{Edge, Mode, Op, Span, Window};
 pub use scalar::Scalar;
 pub use types::{Axes, MAX_RANK, Shape, Type, inverse, strides};

@@ -18,6 +18,7 @@ impl Numerics {
     pub const RELAXED: Numerics = Numerics::Envelope(2e-3);
 
     /// Whether a kernel or rule with this declared error is admitted. Zero means bit-identical.
+    #[doc(hidden)]
     pub fn admits(self, error: f64) -> bool {
         match self {
             Numerics::Exact => error == 0.0,
@@ -42,17 +43,22 @@ impl fmt::Display for Numerics {
     }
 }
 
+/// A text that names no posture.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("`{0}` is not exact, envelope, relaxed or a finite tolerance of zero or more")]
+pub struct ParseNumericsError(String);
+
 impl FromStr for Numerics {
-    type Err = String;
+    type Err = ParseNumericsError;
 
     /// Reads `exact`, `envelope`, `relaxed` or a tolerance.
-    fn from_str(text: &str) -> Result<Numerics, String> {
+    fn from_str(text: &str) -> Result<Numerics, ParseNumericsError> {
         match (text, text.parse::<f64>()) {
             ("exact", _) => Ok(Numerics::Exact),
             ("envelope", _) => Ok(Numerics::default()),
             ("relaxed", _) => Ok(Numerics::RELAXED),
             (_, Ok(tolerance)) if tolerance.is_finite() && tolerance >= 0.0 => Ok(Numerics::Envelope(tolerance)),
-            _ => Err(format!("`{text}` is not exact, envelope, relaxed or a finite tolerance of zero or more")),
+            _ => Err(ParseNumericsError(text.into())),
         }
     }
 }

@@ -13,7 +13,10 @@ pub fn expand(graph: &Graph, keep: impl Fn(&Graph, &Node) -> bool) -> Result<Gra
     };
     let step = |graph: &Graph| {
         graph.rebuild(|builder, node, args| match &node.op {
-            Op::Composite(op) if must_go(graph, node) => Composite::decompose(op, args),
+            Op::Composite(_) if builder.error().is_some() => args[0],
+            Op::Composite(op) if must_go(graph, node) => {
+                builder.check_size().map_or_else(|cause| builder.fail(cause), |()| Composite::decompose(op, args))
+            }
             &Op::Concat(axis) => concat(builder, axis, args),
             op => builder.add(op.clone(), args),
         })

@@ -1,6 +1,7 @@
 //! What runs kernels. The reference interpreter needs no state, and is called directly.
 
+pub(crate) mod arrays;
 pub(crate) mod cpu;
 pub(crate) mod gpu;
-pub(crate) mod host;
+pub(crate) mod threads;
 pub(crate) mod waiting;

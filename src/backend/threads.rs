@@ -1,8 +1,7 @@
-//! The host's threads and memory.
+//! The host's threads.
 
 use super::waiting::IS_BROWSER;
 use crate::{Error, Result};
-use gradloom_ir::{Array, Type};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use std::sync::{Arc, LazyLock};
 
@@ -46,9 +45,4 @@ impl Threads {
         std::thread::scope(|scope| scope.spawn(|| pool.install(work)).join())
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
-}
-
-/// An array that nobody else holds.
-pub(crate) fn zeros(ty: &Type) -> Result<Array> {
-    Array::try_zeros(ty.clone()).ok_or_else(|| Error::Device(format!("the host cannot allocate {} bytes", ty.bytes())))
 }

@@ -2,8 +2,8 @@
 
 use super::{Device, Shared};
 use crate::backend::cpu::Simd;
-use crate::backend::gpu::{Connection, Fault, Gpu, adapter};
-use crate::backend::host::Threads;
+use crate::backend::gpu::{Connection, Fault, Gpu, Limits, adapter};
+use crate::backend::threads::Threads;
 use crate::backend::waiting::block;
 use crate::{Error, Result, plan};
 use std::fmt;
@@ -26,17 +26,6 @@ pub enum Backend {
     Cpu,
     /// The reference interpreter alone.
     Reference,
-}
-
-/// How much of a GPU to use.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Limits {
-    /// All that the adapter offers.
-    #[default]
-    Adapter,
-    /// The WebGPU standard's default limits, with no optional features.
-    WebGpu,
 }
 
 /// The options of a [`Device`].

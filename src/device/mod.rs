@@ -2,13 +2,14 @@
 
 mod builder;
 
-pub use builder::{Backend, DeviceBuilder, Limits};
+pub use builder::{Backend, DeviceBuilder};
 
 use crate::backend::cpu::Simd;
-use crate::backend::gpu::{Gpu, adapter, lock};
-use crate::backend::host::Threads;
+use crate::backend::gpu::{Counters, Gpu, adapter};
+use crate::backend::threads::Threads;
 use crate::backend::waiting::{IS_BROWSER, block};
 use crate::plan::{Entry, LINKS, Link, Residence, Setting};
+use crate::sync::lock;
 use crate::{Error, Graph, Numerics, Plan, Result, Tensor};
 use std::fmt;
 use std::sync::{Arc, Mutex};
@@ -29,30 +30,6 @@ struct Shared {
     threads: Threads,
     chain: Mutex<Vec<Entry>>,
     options: DeviceBuilder,
-}
-
-/// What a device's GPU has done since it was opened.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Counters {
-    /// Copies from the host.
-    pub uploads: u64,
-    /// Their bytes.
-    pub uploaded_bytes: u64,
-    /// Copies to the host.
-    pub downloads: u64,
-    /// Their bytes.
-    pub downloaded_bytes: u64,
-    /// Buffers that were made for tensors.
-    pub allocations: u64,
-    /// Shaders that were run.
-    pub dispatches: u64,
-    /// Batches of dispatches or copies that were handed to the GPU.
-    pub submits: u64,
-    /// Shaders that were compiled.
-    pub compilations: u64,
-    /// Shaders that a program needed and an earlier one had compiled.
-    pub cache_hits: u64,
 }
 
 impl Device {

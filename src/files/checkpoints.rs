@@ -1,8 +1,8 @@
 //! Parameters in one safetensors file, each under its own name.
 
 use super::graphs::parameter_key;
-use super::{TensorFile, tensors};
-use crate::nn::Weights;
+use super::{TensorFile, writer};
+use crate::nn::{Weights, is_training_state};
 use crate::optim::Optimiser;
 use crate::{Error, Parameter, Result};
 use std::collections::HashSet;
@@ -56,16 +56,12 @@ impl Optimiser {
     }
 }
 
-pub(crate) fn is_training_state(name: &str) -> bool {
-    name.starts_with("optimiser/") || name.starts_with("training/")
-}
-
 fn save(path: &Path, parameters: &[Parameter], prefix: &str, notes: &[(&str, &str)]) -> Result<()> {
     let values = Parameter::snapshot(parameters.iter())?;
     // transformers refuses a file whose metadata names no format.
     let metadata = [&[("format", "pt"), (FORMAT, VERSION)], notes].concat();
     let names = parameters.iter().map(|parameter| &parameter.name()[prefix.len()..]);
-    tensors::stage(path, names.zip(&values), &metadata)?.commit()
+    writer::stage(path, names.zip(&values), &metadata)?.commit()
 }
 
 /// Each tensor in the file that `is_due` must be one of `parameters`.
@@ -75,7 +71,7 @@ fn load(file: &TensorFile, parameters: &[Parameter], prefix: &str, is_due: impl 
         return Err(Error::file(path, format!("it has format version {other}, and this release reads {VERSION}")));
     }
     // A state dict's names leave out the prefix. The others hold a whole model, under whole names.
-    let names = file.names();
+    let names = Vec::from_iter(file.names());
     let lead = match parameter_key("") {
         lead if names.iter().any(|name| name.starts_with(&lead)) => lead + prefix,
         _ if names.iter().any(|name| is_training_state(name)) => prefix.into(),
@@ -96,7 +92,7 @@ fn load(file: &TensorFile, parameters: &[Parameter], prefix: &str, is_due: impl 
             Some(value) => faults.push(format!("{name:?} is {} in the file, and {ty} in the model", value.ty())),
         }
     }
-    let unknown = names.iter().filter(|&name| name.strip_prefix(&lead).is_some_and(&is_due) && !known.contains(name));
+    let unknown = names.iter().filter(|&name| name.strip_prefix(&lead).is_some_and(&is_due) && !known.contains(*name));
     faults.extend(unknown.map(|name| format!("{name:?} is in the file, but not in the model")));
     if !faults.is_empty() {
         return Err(Error::file(path, format!("it does not fit the model:\n  {}", faults.join("\n  "))));

@@ -1,6 +1,7 @@
 //! Saved graphs: the text form under a line with its version, and the weights in a safetensors file beside it.
 
-use super::{Staged, TensorFile, read_text, tensors};
+use super::{LARGEST_TEXT, Staged, TensorFile, read_text, writer};
+use crate::hash::fnv;
 use crate::{Error, Graph, Parameter, Result, Tensor};
 use gradloom_ir::{Id, Op, Port, text};
 use indexmap::IndexMap;
@@ -11,6 +12,8 @@ const FORMAT: &str = "gradloom";
 const VERSION: &str = "1";
 /// The last line. Without it, a file that has lost some outputs would load as another graph.
 const END: &str = "end";
+/// In the first line and in the weights' metadata. It shows when only one of the two files has been replaced.
+const STAMP: &str = "stamp";
 
 impl Graph {
     /// Writes the graph's text to `path`, and its constants and its parameters' present values to
@@ -23,9 +26,16 @@ impl Graph {
                 weights.push((constant_key(id), Tensor::host(array.clone())));
             }
         }
-        let text = Staged::new(path, format!("{FORMAT} {VERSION}\n{:#}{END}\n", self.ir).as_bytes())?;
+        let body = format!("{:#}", self.ir);
+        let stamp = format!("{:016x}", fnv(body.bytes()));
+        let header = format!(
+            "{FORMAT} {VERSION}{}",
+            if weights.is_empty() { String::new() } else { format!(" {STAMP}={stamp}") }
+        );
+        let text = Staged::new(path, format!("{header}\n{body}{END}\n").as_bytes())?;
         if !weights.is_empty() {
-            tensors::stage(&weights_path(path), weights.iter().map(|(key, tensor)| (&**key, tensor)), &[])?.commit()?;
+            let weights = weights.iter().map(|(key, tensor)| (&**key, tensor));
+            writer::stage(&weights_path(path), weights, &[(STAMP, &stamp)])?.commit()?;
         }
         text.commit()
     }
@@ -46,26 +56,21 @@ impl Graph {
     /// Reads a graph that [`Graph::save`] wrote. Its parameters are new ones, with the saved values.
     pub fn load(path: impl AsRef<Path>) -> Result<Graph> {
         let path = path.as_ref();
-        let text = read_text(path)?;
+        let text = read_text(path, LARGEST_TEXT)?;
         let header = text.lines().next().unwrap_or_default();
-        match header.split_whitespace().collect::<Vec<_>>()[..] {
-            [FORMAT, VERSION] => {}
-            [FORMAT, other] => {
-                return Err(Error::file(
-                    path,
-                    format!("it has format version {other}, and this release reads {VERSION}"),
-                ));
-            }
-            _ => return Err(Error::file(path, format!("a saved graph begins with `{FORMAT} {VERSION}`"))),
-        }
+        let stamp = stamp(header).map_err(|cause| Error::file(path, cause))?;
         // What is left of the first line keeps the line numbers in messages right.
         let Some((body, END)) = text[header.len()..].trim_end().rsplit_once('\n') else {
             return Err(Error::file(path, format!("it is cut short: a saved graph ends with the line `{END}`")));
         };
         let file = OnceCell::new();
-        let weight = |key: &str| {
-            file.get_or_init(|| TensorFile::open(&weights_path(path))).as_ref().map_err(Error::clone)?.get(key)
+        let open = || match TensorFile::open(&weights_path(path))? {
+            file if file.note(STAMP).zip(stamp).is_some_and(|(theirs, own)| theirs != own) => {
+                Err(Error::file(file.path, "these weights were saved with another graph"))
+            }
+            file => Ok(file),
         };
+        let weight = |key: &str| file.get_or_init(open).as_ref().map_err(Error::clone)?.get(key);
         let constant =
             |id: Id| weight(&constant_key(id)).and_then(|tensor| tensor.array()).map_err(|error| error.to_string());
         let ir = text::parse(body, constant).map_err(|cause| Error::file(path, cause))?;
@@ -88,6 +93,16 @@ impl Graph {
             }
         }
         Ok(Graph { ir, parameters })
+    }
+}
+
+/// Checks the first line, and gives its stamp. Other keys there are ignored.
+fn stamp(header: &str) -> Result<Option<&str>, String> {
+    let mut words = header.split_whitespace();
+    match (words.next(), words.next()) {
+        (Some(FORMAT), Some(VERSION)) => Ok(words.find_map(|word| word.strip_prefix(STAMP)?.strip_prefix('='))),
+        (Some(FORMAT), Some(other)) => Err(format!("it has format version {other}, and this release reads {VERSION}")),
+        _ => Err(format!("a saved graph begins with `{FORMAT} {VERSION}`")),
     }
 }
 

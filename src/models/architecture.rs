@@ -7,6 +7,7 @@ use super::loader::{Loader, Supply};
 use super::pass::Pass;
 use super::{Checkpoint, Model, bert::Bert, deberta::Deberta, gpt2::Gpt2, llama, llama::Llama};
 use crate::nn::Weights;
+use crate::trace::require;
 use crate::{DType, Error, Result, Value};
 use serde::de::DeserializeOwned;
 use serde_json::{Value as Json, json};
@@ -48,6 +49,8 @@ pub(super) trait Network: Send + Sync {
 
 pub(super) trait Architecture: Network + Sized + 'static {
     type Config: DeserializeOwned;
+    /// What `Config` flattens. It is read alone first, as serde cannot name a wrong key within it.
+    type Flattened: DeserializeOwned;
     /// The usual prefix of its names.
     const BASE: &'static str;
     /// The name of its table of tokens, after that prefix.
@@ -109,6 +112,7 @@ impl Source<'_> {
 fn build<A: Architecture>(source: Source<'_>, given: &Json) -> Result<Model> {
     let (Source { checkpoint, seed }, fault) = (source, |cause| source.fault(cause));
     let merged = overlaid(A::defaults(given), given);
+    settings::<A::Flattened>(&merged).map_err(fault)?;
     let config = settings(&merged).map_err(fault)?;
     let outline = A::outline(&config).map_err(fault)?;
     let supply = Supply {
@@ -120,15 +124,28 @@ fn build<A: Architecture>(source: Source<'_>, given: &Json) -> Result<Model> {
         },
         quantisation: source.quantisation().map_err(fault)?,
         faults: Default::default(),
+        count: Default::default(),
     };
-    let weights = seed.map_or_else(|| Weights::seeded(0).reading(checkpoint), Weights::seeded);
+    let stored = checkpoint.clone();
+    let lookup = Arc::new(move |name: &str, shape: &[usize]| stored.widened_tensor(name, shape));
+    let weights = seed.map_or_else(|| Weights::seeded(0).reading(lookup), Weights::seeded);
     let (root, prefix) = (Loader { weights, supply: &supply }, source.prefix::<A>().map_err(fault)?);
     let base = if prefix.is_empty() { root.clone() } else { root.at(prefix) };
     let network = Arc::new(A::new(config, &base, &root)?);
+    check_common(given, network.head().is_some()).map_err(fault)?;
     supply.verdict()?;
     warn_of_unused(checkpoint, &base.weights);
     let (config, is_quantised) = (checkpoint.config.clone(), supply.quantisation.is_some());
     Ok(Model { config, weights: root.weights, outline, network, is_quantised })
+}
+
+/// Refuses the settings with which transformers or AutoRound change any architecture.
+fn check_common(config: &Json, is_language_model: bool) -> Result<(), String> {
+    require!(config["is_causal"] != !is_language_model, "is_causal {} is not supported", !is_language_model);
+    for key in ["per_layer_config", "spinquant_config"] {
+        require!([Json::Null, json!({})].contains(&config[key]), "{key} is not supported");
+    }
+    Ok(())
 }
 
 /// The fields of `over`, and those of `under` that it lacks.
@@ -142,7 +159,10 @@ fn warn_of_unused(checkpoint: &Checkpoint, base: &Weights) {
     let parameters = base.all();
     let used: HashSet<&str> = parameters.iter().map(|parameter| parameter.name()).collect();
     let is_of_layer = |name: &str| name.ends_with("weight") && name.split('.').any(|part| part.parse::<u32>().is_ok());
-    let is_unused = |name: &&str| name.strip_prefix(base.prefix()).is_some_and(is_of_layer) && !used.contains(name);
+    let is_bias = |name: &str| name.strip_suffix("bias").is_some_and(|layer| used.contains(&*format!("{layer}weight")));
+    let is_unused = |name: &&str| {
+        (name.strip_prefix(base.prefix()).is_some_and(is_of_layer) || is_bias(name)) && !used.contains(name)
+    };
     if let unused @ [first, ..] = &Vec::from_iter(checkpoint.names().filter(is_unused))[..] {
         tracing::warn!("the config has no use for {} weights of the checkpoint, such as {first:?}", unused.len());
     }

@@ -8,6 +8,7 @@ use crate::nn::{LayerNorm, by_head, dropout};
 use crate::trace::require;
 use crate::{Result, Value};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::{Value as Json, json};
 
 /// The settings that DeBERTa has too.
@@ -50,6 +51,7 @@ pub(super) struct Bert {
 
 impl Architecture for Bert {
     type Config = Config;
+    type Flattened = IgnoredAny;
     const BASE: &'static str = "";
     const WORDS: &'static str = "embeddings.word_embeddings";
 

@@ -1,6 +1,6 @@
 //! Checkpoint folders, as `save_pretrained` writes them.
 
-use crate::files::{TensorFile, read_text, stays_inside};
+use crate::files::{LARGEST_JSON, TensorFile, read_text, stays_inside};
 use crate::{DType, Error, Result, Tensor};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -37,7 +37,11 @@ impl Checkpoint {
         let (shards, mut tensors) = (Arc::from_iter(names.iter().map(|name| folder.join(name))), BTreeMap::new());
         for shard in shards.iter() {
             let file = Arc::new(TensorFile::open(shard)?);
-            tensors.extend(file.names().into_iter().map(|name| (name.clone(), file.deferred(&name))));
+            for name in file.names() {
+                if tensors.insert(name.to_string(), file.deferred(name)).is_some() {
+                    return Err(Error::file(shard, format!("tensor {name:?} is in another shard too")));
+                }
+            }
         }
         Ok(Checkpoint { folder: Some(folder.into()), shards, config: Arc::new(config), tensors: Arc::new(tensors) })
     }
@@ -62,12 +66,12 @@ impl Checkpoint {
     }
 
     /// The architecture's name in `config.json`, such as `bert`. It is empty if there is none.
-    pub fn model_type(&self) -> &str {
+    pub(super) fn model_type(&self) -> &str {
         self.config["model_type"].as_str().unwrap_or("")
     }
 
     /// The weight called `name`, in the dtype in which it is stored.
-    pub fn tensor(&self, name: &str) -> Result<Tensor> {
+    pub(super) fn tensor(&self, name: &str) -> Result<Tensor> {
         self.tensors.get(name).ok_or_else(|| self.fault(format!("tensor {name:?} is missing")))?.clone()
     }
 
@@ -79,7 +83,7 @@ impl Checkpoint {
     }
 
     /// The weight called `name`, which must have `shape` and a dtype of the same `kind`. Otherwise, what is wrong.
-    pub(crate) fn fitting(&self, name: &str, kind: DType, shape: &[usize]) -> Result<Tensor, String> {
+    pub(super) fn fitting(&self, name: &str, kind: DType, shape: &[usize]) -> Result<Tensor, String> {
         // Checkpoints that were converted from TensorFlow have other names for a norm's two parts.
         let old = name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta");
         let name = if self.contains(&old) { &old } else { name };
@@ -91,7 +95,13 @@ impl Checkpoint {
         if fits { Ok(tensor.clone()) } else { Err(cause()) }
     }
 
-    pub(crate) fn contains(&self, name: &str) -> bool {
+    /// The weight called `name` in f32, if there is one. It must have `shape`.
+    pub(super) fn widened_tensor(&self, name: &str, shape: &[usize]) -> Option<Result<Tensor>> {
+        self.contains(name)
+            .then(|| self.fitting(name, DType::F32, shape).map_err(|cause| self.fault(cause))?.cast(DType::F32))
+    }
+
+    pub(super) fn contains(&self, name: &str) -> bool {
         self.tensors.contains_key(name)
     }
 
@@ -99,7 +109,7 @@ impl Checkpoint {
         self.tensors.keys().map(String::as_str)
     }
 
-    pub(crate) fn fault(&self, cause: String) -> Error {
+    pub(super) fn fault(&self, cause: String) -> Error {
         self.folder.as_ref().map_or_else(|| Error::Input(cause.clone()), |folder| Error::file(folder, &cause))
     }
 }
@@ -124,7 +134,7 @@ pub(super) fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
 }
 
 pub(super) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    serde_json::from_str(&read_text(path)?).map_err(|cause| Error::file(path, cause))
+    serde_json::from_str(&read_text(path, LARGEST_JSON)?).map_err(|cause| Error::file(path, cause))
 }
 
 /// Settings from a config, or a message that names the one that is wrong.

@@ -77,6 +77,7 @@ pub(super) struct Deberta {
 
 impl Architecture for Deberta {
     type Config = Config;
+    type Flattened = bert::Config;
     const BASE: &'static str = "";
     const WORDS: &'static str = "embeddings.word_embeddings";
 

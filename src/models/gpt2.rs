@@ -8,6 +8,7 @@ use crate::nn::{LayerNorm, by_head, dropout};
 use crate::trace::require;
 use crate::{Result, Value};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::{Value as Json, json};
 
 #[derive(Clone, Debug, Deserialize)]
@@ -46,6 +47,7 @@ pub(super) struct Gpt2 {
 
 impl Architecture for Gpt2 {
     type Config = Config;
+    type Flattened = IgnoredAny;
     const BASE: &'static str = "transformer";
     const WORDS: &'static str = "wte";
 

@@ -25,6 +25,9 @@ pub(super) struct Settings {
     is_marlin_format: Option<bool>,
     rotation_config: Option<Json>,
     hadamard_config: Option<Json>,
+    spinquant_config: Option<Json>,
+    desc_act: Option<bool>,
+    static_groups: Option<bool>,
     lm_head: Option<bool>,
     #[serde(flatten)]
     scheme: Scheme,
@@ -64,6 +67,8 @@ pub(super) struct Quantisation {
     group: usize,
     /// The groups of layers that have their own, by name or pattern.
     exceptions: BTreeMap<String, usize>,
+    /// Whether only `g_idx` can say which group an input is in.
+    is_shuffled: bool,
     /// Whether a seeded model's language head is quantised too.
     pub has_head: bool,
 }
@@ -84,8 +89,8 @@ impl Quantisation {
             "gptq_v2" | "auto_round" | "auto_round:gptqmodel" => 0,
             _ => return Err(format!("the packing format {format:?} is not supported, only GPTQ's")),
         };
-        let is_rotated = settings.rotation_config.is_some() || settings.hadamard_config.is_some();
-        require!(!is_rotated, "rotated weights (rotation_config, hadamard_config) are not supported");
+        let is_rotated = settings.rotation_config.or(settings.hadamard_config).or(settings.spinquant_config).is_some();
+        require!(!is_rotated, "rotated weights (rotation_config, hadamard_config, spinquant_config) are not supported");
         settings.scheme.check()?;
         let mut exceptions = BTreeMap::new();
         let layers = settings.extra_config.into_iter().chain(settings.dynamic).flatten();
@@ -94,7 +99,8 @@ impl Quantisation {
             exceptions.extend(scheme.group().map(|group| (name, group)));
         }
         let (group, has_head) = (settings.scheme.group().unwrap_or(128), settings.lm_head == Some(true));
-        Ok(Quantisation { offset, group, exceptions, has_head })
+        let is_shuffled = settings.desc_act == Some(true) && settings.static_groups != Some(true);
+        Ok(Quantisation { offset, group, exceptions, is_shuffled, has_head })
     }
 
     /// Patterns are in Python's dialect, so a layer that no name matches gets the group that fits its scales.
@@ -136,6 +142,9 @@ impl Packed {
             layer.tensor("qweight", I32, &rows, move |seed| Tensor::integers(rows, i32::MIN..i32::MAX, seed))?;
         let zeros = unpacked(layer.tensor("qzeros", I32, &packed, middle)?, outputs, offset)?;
         let scales = layer.tensor("scales", F16, &groups, scale)?;
+        if quantisation.is_shuffled && group < inputs && layer.has("qweight") && !layer.has("g_idx") {
+            layer.complain(format!("tensor {:?} is missing, and desc_act needs it", layer.name("g_idx")))?;
+        }
         let order = match order(layer, inputs, group)? {
             Some(order) => {
                 let indices = layer.keep("order", Tensor::new(&order, [inputs])?, false)?;

@@ -49,6 +49,7 @@ impl Repository {
     }
 
     /// Whether `text` has the form `owner/name`.
+    #[doc(hidden)]
     pub fn is_id(text: &str) -> bool {
         let is_word = |word: &str| {
             word.starts_with(|first: char| first.is_ascii_alphanumeric())

@@ -99,9 +99,9 @@ pub(super) fn words_and_head(
     if is_asked || head.has("qweight") {
         return Ok((words, Dense::new(&head, width, count, false)?));
     }
-    // A head that was trained apart wins over the config, as in transformers. Such training changes every row.
+    // A head that was trained apart wins over the config, as in transformers.
     let differs = match head.stored("weight") {
-        Some(own) if is_tied => own.leading(width)? != words.0.get()?.leading(width)?,
+        Some(own) if is_tied => !own.has_values_of(&words.0.get()?)?,
         _ => false,
     };
     let weight = if is_tied && !differs { words.0.clone() } else { head.matrix([count, width], DEVIATION)? };

@@ -4,11 +4,12 @@ use super::Checkpoint;
 use super::gptq::Quantisation;
 use crate::nn::{Init, Weights};
 use crate::{DType, Error, Parameter, Result, Tensor};
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::fmt::Display;
 
 /// A config can ask for any number of layers, so the list of what is missing has to end somewhere.
 const MOST_FAULTS: usize = 100;
+const MOST_PARAMETERS: usize = 1 << 16;
 
 pub(super) struct Supply<'c> {
     /// None if the weights are seeded.
@@ -18,6 +19,8 @@ pub(super) struct Supply<'c> {
     pub quantisation: Option<Quantisation>,
     /// Each tensor that did not fit. Loading goes on with a stand-in, so that one error names them all.
     pub faults: RefCell<Vec<String>>,
+    /// The parameters so far.
+    pub count: Cell<usize>,
 }
 
 impl Supply<'_> {
@@ -101,6 +104,11 @@ impl<'s> Loader<'s> {
     }
 
     pub fn keep(&self, name: &str, tensor: Tensor, is_trainable: bool) -> Result<Parameter> {
+        if self.supply.count.replace(self.supply.count.get() + 1) >= MOST_PARAMETERS {
+            return Err(Error::Input(format!(
+                "the config asks for more than the limit of {MOST_PARAMETERS} parameters"
+            )));
+        }
         self.weights.insert(Parameter::new(&self.name(name), tensor), is_trainable)
     }
 

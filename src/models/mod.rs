@@ -62,9 +62,10 @@ impl Model {
         Source { checkpoint: &Checkpoint::new(config, [])?, seed: Some(seed) }.model()
     }
 
-    /// Writes its config and its weights into `folder`, as a checkpoint that transformers opens too.
+    /// Writes its config and its weights into `folder`, under the names that transformers gives them.
     ///
-    /// A quantised model is refused, since its weights are rearranged as they load.
+    /// The tokenizer's files are not written, nor the parts that loading left out, such as a vision tower. A quantised
+    /// model is refused, since its weights are rearranged as they load.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
         let folder = folder.as_ref();
         if self.is_quantised {
@@ -101,6 +102,12 @@ impl Model {
     /// In training it applies the config's dropout, except to attention's weights.
     #[track_caller]
     pub fn forward<'t>(&self, tokens: Tokens<'t>) -> Value<'t> {
+        self.finish(self.hidden(tokens))
+    }
+
+    /// The `[batch, length, width]` last hidden state, for embeddings or a head of your own.
+    #[track_caller]
+    pub fn hidden<'t>(&self, tokens: Tokens<'t>) -> Value<'t> {
         let [_, length] = tokens.ids.dims();
         tokens.ids.tracer().attempt("model", &[tokens.ids], || {
             require!(length <= self.max_length(), "it takes {} tokens at most", self.max_length());
@@ -111,7 +118,7 @@ impl Model {
             );
             Ok(())
         });
-        self.finish(self.network.hidden(&Pass::whole(tokens)))
+        self.network.hidden(&Pass::whole(tokens))
     }
 
     /// The logits for a hidden state, if it has a head.

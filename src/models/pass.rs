@@ -3,7 +3,7 @@
 use super::Tokens;
 use super::layers::Table;
 use crate::DType::{Bool, F32};
-use crate::backend::host::zeros;
+use crate::backend::arrays::zeros;
 use crate::{Attention, Combine, Parameter, Tensor, Tracer, Value};
 use gradloom_ir::Type;
 use indexmap::IndexMap;

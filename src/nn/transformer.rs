@@ -2,6 +2,8 @@
 
 use super::{Init, LayerNorm, Linear, Rotary, Weights, dropout};
 use crate::{Attention, Error, Parameter, Result, Value};
+use std::fmt;
+use std::sync::Arc;
 
 /// Projections to queries, keys and values, attention in each head, and a projection of the result.
 #[derive(Clone, Debug)]
@@ -72,13 +74,13 @@ pub(crate) fn by_head(x: Value<'_>, heads: usize) -> Value<'_> {
 }
 
 /// Self-attention and then a perceptron, each with a layer norm and a residual connection.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct TransformerBlock {
     attention: MultiHeadAttention,
     widen: Linear,
     narrow: Linear,
     norms: [LayerNorm; 2],
-    activation: fn(Value<'_>) -> Value<'_>,
+    activation: Arc<dyn Fn(Value<'_>) -> Value<'_> + Send + Sync>,
     dropout: f64,
     norms_first: bool,
 }
@@ -91,7 +93,7 @@ impl TransformerBlock {
             widen: Linear::new(&weights.at("linear1"), width, inner)?,
             narrow: Linear::new(&weights.at("linear2"), inner, width)?,
             norms: [LayerNorm::new(&weights.at("norm1"), width)?, LayerNorm::new(&weights.at("norm2"), width)?],
-            activation: |x| x.gelu(),
+            activation: Arc::new(|x| x.gelu()),
             dropout: 0.0,
             norms_first: true,
         })
@@ -99,8 +101,8 @@ impl TransformerBlock {
 
     /// With another activation, such as `|x| x.relu()`.
     #[must_use]
-    pub fn activation(self, activation: fn(Value<'_>) -> Value<'_>) -> TransformerBlock {
-        TransformerBlock { activation, ..self }
+    pub fn activation(self, activation: impl Fn(Value<'_>) -> Value<'_> + Send + Sync + 'static) -> TransformerBlock {
+        TransformerBlock { activation: Arc::new(activation), ..self }
     }
 
     /// With dropout after the activation and after each layer. Attention's weights are never dropped.
@@ -136,5 +138,11 @@ impl TransformerBlock {
                 &perceptron,
             ))
         })
+    }
+}
+
+impl fmt::Debug for TransformerBlock {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TransformerBlock").field("attention", &self.attention).finish_non_exhaustive()
     }
 }

@@ -1,10 +1,8 @@
 //! A model's parameters, by name.
 
 use super::Init;
-use crate::DType::F32;
-use crate::backend::gpu::lock;
-use crate::files::is_training_state;
-use crate::models::Checkpoint;
+use crate::hash::fnv;
+use crate::sync::lock;
 use crate::{Error, Parameter, Result, Tensor};
 use indexmap::IndexMap;
 use std::fmt::{self, Display};
@@ -18,9 +16,11 @@ pub struct Weights {
     store: Arc<Store>,
     /// Empty, or a path that ends in a dot.
     prefix: String,
-    /// New parameters that it has come from there, and not from the seed.
-    checkpoint: Option<Arc<Checkpoint>>,
+    stored: Option<Arc<Lookup>>,
 }
+
+/// Gives a new parameter of this name and shape its value, in place of the seed, if it has one.
+type Lookup = dyn Fn(&str, &[usize]) -> Option<Result<Tensor>> + Send + Sync;
 
 struct Store {
     seed: u64,
@@ -38,7 +38,7 @@ impl Weights {
     pub fn seeded(seed: u64) -> Weights {
         let key = Tensor::new(&[seed as u32, (seed >> 32) as u32], [2]).expect("a key has two words");
         let store = Store { seed, key: Parameter::new("training/key", key), entries: Mutex::default() };
-        Weights { store: Arc::new(store), prefix: String::new(), checkpoint: None }
+        Weights { store: Arc::new(store), prefix: String::new(), stored: None }
     }
 
     /// The part under `name`, such as `"encoder"` or a layer's number.
@@ -49,8 +49,8 @@ impl Weights {
     /// A new f32 parameter for an optimiser to train.
     pub fn parameter(&self, name: &str, shape: impl AsRef<[usize]>, init: Init) -> Result<Parameter> {
         let (name, shape) = (format!("{}{name}", self.prefix), shape.as_ref());
-        let tensor = match self.checkpoint.as_ref().filter(|checkpoint| checkpoint.contains(&name)) {
-            Some(stored) => stored.fitting(&name, F32, shape).map_err(|cause| stored.fault(cause))?.cast(F32)?,
+        let tensor = match self.stored.as_ref().and_then(|lookup| lookup(&name, shape)) {
+            Some(stored) => stored?,
             None => (init.tensor(shape, self.seed_of(&name)))
                 .map_err(|cause| Error::Input(format!("parameter {name:?}: {cause}")))?,
         };
@@ -101,16 +101,14 @@ impl Weights {
         if frozen.is_empty() { Err(Error::Input(format!("{self:?} has nothing to freeze"))) } else { Ok(()) }
     }
 
-    /// The same place, whose new parameters are read from `checkpoint` if it has them.
-    pub(crate) fn reading(&self, checkpoint: &Checkpoint) -> Weights {
-        Weights { checkpoint: Some(Arc::new(checkpoint.clone())), ..self.clone() }
+    /// The same place, whose new parameters are looked up first.
+    pub(crate) fn reading(self, lookup: Arc<Lookup>) -> Weights {
+        Weights { stored: Some(lookup), ..self }
     }
 
     /// The seed of the parameter with this whole name.
     pub(crate) fn seed_of(&self, name: &str) -> u64 {
-        // FNV-1a, since the standard library's hash may change between releases.
-        (self.store.seed.to_le_bytes().into_iter().chain(name.bytes()))
-            .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3))
+        fnv(self.store.seed.to_le_bytes().into_iter().chain(name.bytes()))
     }
 
     /// The whole model that this is part of.
@@ -144,6 +142,11 @@ impl Weights {
     fn entries(&self) -> MutexGuard<'_, IndexMap<Arc<str>, Entry>> {
         lock(&self.store.entries)
     }
+}
+
+/// Whether a parameter of this name is an optimiser's or the random state, and no part of a model.
+pub(crate) fn is_training_state(name: &str) -> bool {
+    name.starts_with("optimiser/") || name.starts_with("training/")
 }
 
 impl fmt::Debug for Weights {

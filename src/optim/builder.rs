@@ -4,15 +4,17 @@ use super::{Optimiser, Rule, Schedule, State};
 use crate::nn::Weights;
 use crate::trace::require;
 use crate::{Error, Parameter, Result, Tensor};
+use std::fmt;
+use std::sync::Arc;
 
 /// The options of an [`Optimiser`]. The defaults are PyTorch's.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[must_use]
 pub struct OptimiserBuilder {
     rule: Rule,
     schedule: Schedule,
     weight_decay: f64,
-    decays: fn(&Parameter) -> bool,
+    decays: Arc<dyn Fn(&Parameter) -> bool + Send + Sync>,
     clip_norm: Option<f64>,
     accumulation: u32,
     /// An option that was set, and that the rule does not have.
@@ -24,7 +26,15 @@ impl Optimiser {
     pub fn sgd(rate: impl Into<Schedule>) -> OptimiserBuilder {
         let (rule, schedule) = (Rule::Sgd { momentum: 0.0, is_nesterov: false }, rate.into());
         let (weight_decay, clip_norm, accumulation) = (0.0, None, 1);
-        OptimiserBuilder { rule, schedule, weight_decay, decays: |_| true, clip_norm, accumulation, misplaced: None }
+        OptimiserBuilder {
+            rule,
+            schedule,
+            weight_decay,
+            decays: Arc::new(|_| true),
+            clip_norm,
+            accumulation,
+            misplaced: None,
+        }
     }
 
     /// Adam (Kingma and Ba, 2015).
@@ -85,8 +95,8 @@ impl OptimiserBuilder {
     }
 
     /// Decays only the parameters that `decays` picks, such as `|parameter| parameter.shape().len() > 1`.
-    pub fn decay_where(self, decays: fn(&Parameter) -> bool) -> OptimiserBuilder {
-        OptimiserBuilder { decays, ..self }
+    pub fn decay_where(self, decays: impl Fn(&Parameter) -> bool + Send + Sync + 'static) -> OptimiserBuilder {
+        OptimiserBuilder { decays: Arc::new(decays), ..self }
     }
 
     /// Scales the gradients down, where the 2-norm of all of them together is over `limit`.
@@ -145,5 +155,14 @@ impl OptimiserBuilder {
             )),
             None => Ok(()),
         }
+    }
+}
+
+impl fmt::Debug for OptimiserBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("OptimiserBuilder")
+            .field("rule", &self.rule)
+            .field("schedule", &self.schedule)
+            .finish_non_exhaustive()
     }
 }

@@ -1,9 +1,9 @@
 //! The backend chain: for each formula, who may compute it, in order of preference.
 
-use crate::backend::cpu;
-use crate::{Error, Processor, Result};
-use gradloom_codegen::Family;
-use gradloom_ir::{Formula, Graph};
+use crate::backend::cpu::{self, Recurrence};
+use crate::{Error, Numerics, Processor, Result};
+use gradloom_codegen::{Family, Target, suits_delta, suits_flash};
+use gradloom_ir::{Composite, Formula, Graph, Node, Op};
 
 /// One way to compute a region.
 #[derive(Debug)]
@@ -25,7 +25,7 @@ pub(crate) enum Engine {
 
 /// The least error that a GPU link declares.
 pub(super) const GPU_ERROR: f64 = 5e-6;
-pub(super) const FLASH_ERROR: f64 = 8e-6;
+const FLASH_ERROR: f64 = 8e-6;
 
 macro_rules! links {
     ($($name:literal $formula:pat => $engine:expr, $error:expr;)*) => {{
@@ -83,6 +83,19 @@ impl Link {
     /// Its error on one region. A GPU computes integers and moves data without any.
     pub fn error_on(&self, region: &Graph) -> f64 {
         if self.processor() == Processor::Gpu && region.only_moves_floats() { 0.0 } else { self.error }
+    }
+}
+
+/// Whether a composite stays whole for the links. Attention that the GPU may take, though not in one piece, goes there in several.
+pub(super) fn takes_whole(graph: &Graph, node: &Node, target: Option<&Target>, numerics: Numerics) -> bool {
+    match (&node.op, target, node.numerics.unwrap_or(numerics)) {
+        (Op::Composite(op), Some(target), posture) if op.attention().is_some() && posture.admits(GPU_ERROR) => {
+            posture.admits(FLASH_ERROR) && suits_flash(graph, node, target)
+        }
+        (Op::Composite(Composite::Delta(_)), ..) => {
+            suits_delta(graph, node) && Recurrence::suits(&graph[node.args[1]].ty)
+        }
+        _ => true,
     }
 }
 

@@ -62,7 +62,7 @@ impl Kernel {
     }
 
     /// Where it runs.
-    pub fn backend(&self) -> Processor {
+    pub fn processor(&self) -> Processor {
         self.link.processor()
     }
 

@@ -17,11 +17,10 @@ pub(crate) use memory::Home;
 pub use place::Estimate;
 pub(crate) use place::Residence;
 
-use crate::backend::cpu::{Recurrence, Simd};
+use crate::backend::cpu::Simd;
 use crate::{Error, Graph, Numerics, Result};
-use chain::{FLASH_ERROR, GPU_ERROR};
 use gradloom_codegen as codegen;
-use gradloom_ir::{self as ir, Node, Op};
+use gradloom_ir::{self as ir, Node};
 use gradloom_passes::expand::{expand, separate_outputs};
 use gradloom_passes::rewrite::rewrite;
 use gradloom_passes::{cut::cut, partition::partition};
@@ -98,16 +97,7 @@ impl Plan {
         }
         let (traced, rewritten) = (graph.clone(), rewrite(graph, numerics));
         let target = setting.gpu.as_ref().ok();
-        // Attention that the GPU may take, though not in one piece, goes there in several.
-        let keep = |graph: &ir::Graph, node: &Node| match (&node.op, target, node.numerics.unwrap_or(numerics)) {
-            (Op::Composite(op), Some(target), posture) if op.attention().is_some() && posture.admits(GPU_ERROR) => {
-                posture.admits(FLASH_ERROR) && codegen::suits_flash(graph, node, target)
-            }
-            (Op::Composite(ir::Composite::Delta(_)), ..) => {
-                codegen::suits_delta(graph, node) && Recurrence::suits(&graph[node.args[1]].ty)
-            }
-            _ => true,
-        };
+        let keep = |graph: &ir::Graph, node: &Node| chain::takes_whole(graph, node, target, numerics);
         let mut graph = expand(&rewritten.graph, keep).map_err(Error::graph)?;
         if let Some(target) = target {
             graph = cut(&graph, numerics, target.binding_bytes).map_err(Error::graph)?;
@@ -146,12 +136,12 @@ impl Plan {
     }
 
     /// The graph after rewriting, in its text form.
-    pub fn ir(&self) -> String {
+    pub fn to_ir(&self) -> String {
         self.graph.to_string()
     }
 
     /// Each distinct shader, in the order of first use. Each is a module of its own, under a comment.
-    pub fn wgsl(&self) -> String {
+    pub fn to_wgsl(&self) -> String {
         let shaders = self.kernels.iter().flat_map(Kernel::shaders).map(|shader| shader.wgsl.as_str());
         Vec::from_iter(indexmap::IndexSet::<&str>::from_iter(shaders)).join("\n")
     }

@@ -5,7 +5,7 @@ use super::leaves::{Leaves, Source, State};
 use super::{Destination, Outputs, Stepper};
 use crate::backend::cpu::Scratch;
 use crate::backend::gpu::Executable;
-use crate::backend::host::Threads;
+use crate::backend::threads::Threads;
 use crate::backend::waiting::{block, may_block};
 use crate::parameter::Lock;
 use crate::plan::{Code, Home};
@@ -94,7 +94,7 @@ impl Edition {
                 Source::Constant(_) => None,
             });
             let absent = Vec::from_iter(tensors.filter(|tensor| tensor.on_host().is_none()));
-            if absent.is_empty() || Tensor::download(&Vec::from_iter(&absent)).await.is_err() {
+            if absent.is_empty() || Tensor::download_all(&Vec::from_iter(&absent)).await.is_err() {
                 return;
             }
         }

@@ -1,6 +1,6 @@
 //! A run's values on the host, in buffers that the next run reuses.
 
-use crate::backend::host::zeros;
+use crate::backend::arrays::zeros;
 use crate::plan::Home;
 use crate::{Plan, Result};
 use gradloom_ir::{Array, DType, Id, Type};

@@ -1,17 +1,17 @@
 //! Compiled graphs.
 
 mod edition;
-mod editions;
 mod frame;
 mod leaves;
+mod replanning;
 mod stepper;
 
-use crate::backend::gpu::lock;
 use crate::backend::waiting::block;
+use crate::sync::lock;
 use crate::{Device, Element, Error, Graph, Numerics, Plan, Result, Tensor};
-use editions::Editions;
 use gradloom_ir::Type;
 use indexmap::IndexMap;
+use replanning::Editions;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 pub(crate) use stepper::Destination;
@@ -120,13 +120,13 @@ impl Outputs {
     }
 
     /// Brings every output to the host in one wait, where reading them one by one would take a wait for each.
-    pub fn download(&self) -> Result<()> {
+    pub fn download(&self) -> Result<&Outputs> {
         block(self.download_async())
     }
 
     /// [`Outputs::download`] without blocking, after which reading an output does not wait.
-    pub async fn download_async(&self) -> Result<()> {
-        Tensor::download(&Vec::from_iter(self.0.values())).await
+    pub async fn download_async(&self) -> Result<&Outputs> {
+        Tensor::download_all(&Vec::from_iter(self.0.values())).await.map(|()| self)
     }
 
     /// Each output with its name, in the graph's order.

@@ -3,9 +3,10 @@
 
 use super::Program;
 use super::edition::Edition;
-use crate::backend::gpu::{Executable, lock};
+use crate::backend::gpu::{Call, Executable, Step};
 use crate::plan::Residence;
-use crate::{Device, Error, Graph, Numerics, Plan, Result, Tensor};
+use crate::sync::lock;
+use crate::{Device, Error, Graph, Kernel, Numerics, Plan, Result, Tensor};
 use std::sync::Arc;
 
 pub(super) struct Editions {
@@ -94,13 +95,15 @@ async fn compile(
             device.tune(&mut plan, gpu);
             Ok(())
         })?;
-        let edition = match Executable::new(gpu, &plan, device.threads()).await? {
+        let sizes = plan.memory.gpu.buffers.values().copied().collect();
+        let executable = Executable::new(gpu, &steps(&plan), sizes, device.threads()).await?;
+        let edition = match executable {
             // A browser tells only now whether the parameters fit.
             Ok(executable) => Ok(match Edition::new(graph, device, plan, Some(executable)) {
                 Ok(edition) => gpu.settle().await.map(|()| edition),
                 failure => failure,
             }),
-            Err(rejection) => Err(rejection),
+            Err((step, error)) => Err((plan.kernels[step].link, error)),
         };
         match edition {
             Ok(Err(Error::Device(cause))) => *shunned = Some(retreat(graph, device, &cause)?),
@@ -112,6 +115,19 @@ async fn compile(
             }
         }
     }
+}
+
+/// The plan as the GPU sees it.
+fn steps(plan: &Plan) -> Vec<Step<'_>> {
+    let calls = |step: usize| {
+        let kernel = &plan.kernels[step];
+        kernel.shaders().iter().map(move |shader| {
+            let buffers = shader.bindings.iter().map(|binding| plan.memory.gpu.buffer(step, kernel, binding.slot));
+            Call { shader, buffers: buffers.collect() }
+        })
+    };
+    let weights = plan.kernels.iter().map(Kernel::weight);
+    weights.enumerate().map(|(step, weight)| Step { calls: calls(step).collect(), weight }).collect()
 }
 
 /// Gives the GPU back the memory of the parameters that the host has too, and returns the reason for the plan.

@@ -3,10 +3,11 @@
 use super::edition::Edition;
 use super::frame::{Block, Frame};
 use super::leaves::Source;
+use crate::backend::arrays::zeros;
 use crate::backend::cpu::Scratch;
-use crate::backend::gpu::{Buffer, Resident, Run, lock};
-use crate::backend::host::zeros;
+use crate::backend::gpu::{Buffer, Resident, Run};
 use crate::plan::{Code, Home};
+use crate::sync::lock;
 use crate::{Error, Result, Tensor};
 use gradloom_ir::{Array, Graph, Id, Port, Type, interpreter};
 use smallvec::SmallVec;
@@ -48,8 +49,8 @@ impl<'e> Stepper<'e> {
         };
 
         let mut missing = Vec::new();
-        let mut run = executable.begin(plan, |home| {
-            let id = match home {
+        let mut run = executable.begin(|at| {
+            let id = match plan.memory.gpu.buffers.keys()[at] {
                 Home::Leaf(id) => id,
                 Home::Output(id) => {
                     let destination = destinations.iter().find(|(port, _)| plan.memory.ports[port] == [id]);
@@ -185,7 +186,7 @@ impl<'e> Stepper<'e> {
             Code::Shaders(_) => return running(&mut self.gpu).dispatch(step),
             Code::Routine(routine) => self.host.write(&region.outputs, |host, outputs| {
                 let inputs: SmallVec<[_; 8]> = region.inputs.iter().map(|&id| host.bytes(id)).collect();
-                routine.run(&inputs, outputs, &mut self.scratch).map_err(Error::Device)
+                routine.run(&inputs, outputs, &mut self.scratch).map_err(Error::Memory)
             })?,
             Code::Interpreter => {
                 require_room(&region.graph)?;
@@ -210,7 +211,7 @@ fn require_room(region: &Graph) -> Result<()> {
     let mut room = Vec::<u8>::new();
     let outcome = room.try_reserve_exact(bytes);
     std::hint::black_box(room);
-    outcome.map_err(|_| Error::Device(format!("the host cannot allocate the {bytes} bytes that the reference needs")))
+    outcome.map_err(|_| Error::Memory(format!("the host cannot allocate the {bytes} bytes that the reference needs")))
 }
 
 fn running<'a, 'e>(gpu: &'a mut Option<Run<'e>>) -> &'a mut Run<'e> {

@@ -48,7 +48,7 @@ impl Program {
         for (step, kernel) in edition.plan.kernels.iter().enumerate() {
             let [inputs, outputs] = stepper.inspect().await?;
             let witness = Witness { step, kernel, inputs, outputs };
-            if kernel.backend() != Processor::Reference {
+            if kernel.processor() != Processor::Reference {
                 kernels.extend(witness.worst_element()?);
             }
             if first_nan.is_none() {
@@ -57,7 +57,7 @@ impl Program {
         }
 
         let results = stepper.finish()?;
-        Tensor::download(&Vec::from_iter(inputs.iter().copied().chain(&parameters))).await?;
+        Tensor::download_all(&Vec::from_iter(inputs.iter().copied().chain(&parameters))).await?;
         let (graph, mut inputs) = (&self.graph.ir, inputs.into_iter());
         let leaves = graph.nodes.iter().filter_map(|node| match &node.op {
             Op::Input(..) => inputs.next(),

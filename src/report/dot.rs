@@ -11,7 +11,7 @@ impl Plan {
         let mut lines = IndexSet::from(["node [fontname=\"sans-serif\"]".to_string()]);
         let mut makers: HashMap<Id, usize> = HashMap::new();
         for (step, kernel) in self.kernels.iter().enumerate() {
-            let colour = if kernel.backend() == Processor::Gpu { "#dbe9fb" } else { "#fdebd0" };
+            let colour = if kernel.processor() == Processor::Gpu { "#dbe9fb" } else { "#fdebd0" };
             let text = label(&format!("{step}: {}\n{}", kernel.name(), kernel.link()));
             lines.insert(format!("k{step} [shape=box, style=filled, fillcolor=\"{colour}\", label={text}]"));
             for &id in &kernel.region.inputs {

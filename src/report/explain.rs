@@ -13,7 +13,7 @@ impl Plan {
             let declined = kernel.declined().iter().map(|link| json!({"link": link.link(), "reason": link.reason()}));
             json!({
                 "kernel": kernel.name(),
-                "backend": kernel.backend().to_string(),
+                "backend": kernel.processor().to_string(),
                 "link": kernel.link(),
                 "dispatches": kernel.dispatches(),
                 "declined": Vec::from_iter(declined),

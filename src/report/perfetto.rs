@@ -9,7 +9,7 @@ impl Profile {
     /// A trace for Perfetto, with a track for each backend and one for memory.
     ///
     /// Kernels are timed one by one, so the trace lays them end to end. It does not show the gaps of a real run.
-    pub fn to_trace(&self) -> String {
+    pub fn to_perfetto(&self) -> String {
         const TRACKS: [Processor; 3] = [Processor::Gpu, Processor::Cpu, Processor::Reference];
         let mut events = vec![json!({"ph": "M", "name": "process_name", "pid": 1, "args": {"name": "gradloom"}})];
         for (track, backend) in (1..).zip(TRACKS) {
@@ -24,7 +24,7 @@ impl Profile {
                 "name": kernel.name(),
                 "cat": kernel.region.graph.formula().to_string(),
                 "pid": 1,
-                "tid": 1 + TRACKS.iter().take_while(|&&track| track != kernel.backend()).count(),
+                "tid": 1 + TRACKS.iter().take_while(|&&track| track != kernel.processor()).count(),
                 "ts": start,
                 "dur": duration,
                 "args": {

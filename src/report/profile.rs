@@ -1,9 +1,9 @@
 //! Where a run's time goes, against what the device can do.
 
+use super::ceilings::ceilings;
 use crate::backend::waiting::block;
 use crate::tune::WARM_UP;
-use crate::{DType, Device, Kernel, Numerics, Plan, Program, Result, Tensor, Tracer, Value, trace};
-use gradloom_ir::{Array, Type};
+use crate::{Kernel, Plan, Program, Result, Tensor};
 use indexmap::IndexMap;
 use std::fmt;
 use std::sync::Arc;
@@ -13,8 +13,6 @@ use web_time::Instant;
 const RUNS: usize = 5;
 /// How many of the slowest kernels are listed.
 const SHOWN: usize = 20;
-/// A ceiling is measured on work that takes at least this long, unless that would be too large.
-const LONG_ENOUGH: Duration = Duration::from_millis(1);
 
 /// The time of each kernel of a program. It prints as a report.
 #[derive(Clone, Debug)]
@@ -47,17 +45,13 @@ impl Program {
     pub async fn profile_async<'a>(&self, inputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>) -> Result<Profile> {
         let inputs = self.ordered(inputs)?;
         let mut profile = self.times(&inputs, WARM_UP).await?;
-        profile.ceilings = match profile.plan.uses_gpu() {
-            true => {
-                let copy = ceiling(&self.device, 8192, |x| x, |kernel| kernel.traffic() as f64).await?;
-                copy.zip(ceiling(&self.device, 4096, |x| x.matmul(x), Kernel::flops).await?).map(Into::into)
-            }
-            false => None,
-        };
+        if profile.plan.uses_gpu() {
+            profile.ceilings = ceilings(&self.device).await?;
+        }
         Ok(profile)
     }
 
-    async fn times(&self, inputs: &[&Tensor], warm_up: Duration) -> Result<Profile> {
+    pub(super) async fn times(&self, inputs: &[&Tensor], warm_up: Duration) -> Result<Profile> {
         let edition = self.edition(inputs).await?;
         let (began, mut times) = (Instant::now(), vec![Vec::new(); edition.plan.kernels.len()]);
         while times.first().is_some_and(|times| times.len() < RUNS || began.elapsed() < warm_up) {
@@ -75,42 +69,6 @@ impl Program {
             ceilings: None,
         })
     }
-}
-
-/// The rate at which `function` of a square matrix gets its `amount` done, at the first size that takes long enough.
-///
-/// There is none if the chain keeps that work off the GPU.
-async fn ceiling(
-    device: &Device,
-    largest: usize,
-    function: fn(Value<'_>) -> Value<'_>,
-    amount: fn(&Kernel) -> f64,
-) -> Result<Option<f64>> {
-    let mut rate = None;
-    for side in [512, largest / 2, largest] {
-        let graph = trace(|t: &Tracer| t.output("y", function(t.input("x", DType::F32, [side; 2]))))?;
-        let (program, x) = (graph.compile_async(device, Numerics::default()).await?, device.upload(&square(side)?)?);
-        if !program.edition(&[&x]).await?.plan.kernels.iter().all(Kernel::is_on_gpu) {
-            continue;
-        }
-        let profile = program.times(&[&x], if side > 512 { WARM_UP } else { Duration::ZERO }).await?;
-        let time: Duration = profile.times.iter().sum();
-        rate = (!time.is_zero()).then(|| profile.plan.kernels.iter().map(amount).sum::<f64>() / time.as_secs_f64());
-        if time >= LONG_ENOUGH {
-            break;
-        }
-    }
-    Ok(rate)
-}
-
-/// Numbers from -1 to 1. They repeat, so that the host need not hold them all.
-fn square(side: usize) -> Result<Tensor> {
-    let period: Vec<f32> = Tensor::uniform([65_521], -1.0..1.0, 0)?.to_vec()?;
-    Tensor::in_pieces(DType::F32, &[side; 2], move |range| {
-        let fill =
-            |piece: &mut [f32]| piece.iter_mut().zip(range.clone()).for_each(|(x, at)| *x = period[at % period.len()]);
-        Ok(Array::build(Type::new(DType::F32, &[range.len()]), fill))
-    })
 }
 
 impl Profile {
@@ -161,7 +119,7 @@ impl Group<'_> {
 }
 
 fn category(kernel: &Kernel) -> String {
-    format!("{} on {}", kernel.region.graph.formula(), kernel.backend())
+    format!("{} on {}", kernel.region.graph.formula(), kernel.processor())
 }
 
 impl fmt::Display for Profile {

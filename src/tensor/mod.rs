@@ -1,10 +1,11 @@
 //! Tensors: immutable values, on the host or on a device.
 
+mod seeded;
 mod source;
 
 use source::Source;
-pub(crate) use source::{Pieces, each_piece};
 
+use crate::backend::arrays::{pieces_of, written};
 use crate::backend::gpu::{Gpu, Resident};
 use crate::backend::waiting::block;
 use crate::{DType, Error, Result};
@@ -66,12 +67,22 @@ impl Tensor {
 
     /// A tensor with `value`, cast to `dtype`, everywhere.
     pub fn full(dtype: DType, shape: impl AsRef<[usize]>, value: f64) -> Result<Tensor> {
-        Ok(Tensor::host(Array::fill(Scalar::float(dtype, value), &checked(dtype, shape.as_ref())?.shape)))
+        let element = Array::fill(Scalar::float(dtype, value), &[]);
+        Tensor::written(dtype, shape.as_ref(), |bytes| {
+            // Zeros that are never written take no memory.
+            if element.view::<u8>().iter().any(|&byte| byte != 0) {
+                bytes.chunks_exact_mut(dtype.size()).for_each(|slot| slot.copy_from_slice(element.view()));
+            }
+        })
     }
 
     /// A tensor with a copy of little-endian `bytes`, which need no alignment.
     pub fn from_bytes(dtype: DType, shape: impl AsRef<[usize]>, bytes: &[u8]) -> Result<Tensor> {
-        Array::from_bytes(Type::new(dtype, shape.as_ref()), bytes).map(Tensor::host).map_err(Error::Input)
+        let ty = checked(dtype, shape.as_ref())?;
+        if bytes.len() != ty.bytes() {
+            return Err(Error::Input(format!("{ty} takes {} bytes, but there are {}", ty.bytes(), bytes.len())));
+        }
+        Tensor::written(dtype, &ty.shape, |own| own.copy_from_slice(bytes))
     }
 
     /// The elements' type.
@@ -110,13 +121,18 @@ impl Tensor {
         match self.0.source.clone() {
             _ if dtype == self.dtype() => Ok(self.clone()),
             Some(source) => Tensor::sourced(dtype, self.shape(), source.cast(dtype)),
-            None => Ok(Tensor::host(source::cast(&self.array()?, dtype))),
+            None => source::cast(&self.array()?, dtype).map(Tensor::host),
         }
     }
 
-    /// Brings the tensor to the host without blocking, after which reading it does not wait.
+    /// Waits for the tensor and brings it to the host, after which reading it does not wait.
+    pub fn download(&self) -> Result<&Tensor> {
+        block(self.download_async())
+    }
+
+    /// [`Tensor::download`] without blocking.
     pub async fn download_async(&self) -> Result<&Tensor> {
-        Tensor::download(&[self]).await.map(|()| self)
+        Tensor::download_all(&[self]).await.map(|()| self)
     }
 
     /// A tensor that takes no memory until it is used. One that only a GPU uses takes none on the host.
@@ -135,6 +151,14 @@ impl Tensor {
         source: impl Fn(Range<usize>) -> Result<Array> + Send + Sync + 'static,
     ) -> Result<Tensor> {
         Tensor::sourced(dtype, shape, Source::Pieces(Arc::new(source)))
+    }
+
+    fn written(dtype: DType, shape: &[usize], write: impl FnOnce(&mut [u8])) -> Result<Tensor> {
+        let write = |bytes: &mut [u8]| {
+            write(bytes);
+            Ok(())
+        };
+        written(&checked(dtype, shape)?, write).map(Tensor::host)
     }
 
     fn sourced(dtype: DType, shape: &[usize], source: Source) -> Result<Tensor> {
@@ -162,7 +186,7 @@ impl Tensor {
     /// The value on the host, after waiting for it and downloading it if need be.
     pub(crate) fn array(&self) -> Result<Array> {
         if self.on_host().is_none() {
-            block(self.download_async())?;
+            self.download()?;
         }
         Ok(self.on_host().expect("it was downloaded").clone())
     }
@@ -176,17 +200,28 @@ impl Tensor {
             .map_or_else(|| self.array(), |source| source.whole(self.ty()))
     }
 
-    /// Up to `count` of the first elements, without reading the others if that can be avoided.
-    pub(crate) fn leading(&self, count: usize) -> Result<Vec<f64>> {
-        let array = match &self.0.source {
-            Some(Source::Pieces(pieces)) => pieces(0..count.min(self.ty().elements()))?,
-            _ => self.passing_array()?,
-        };
-        Ok(array.scalars().take(count).map(Scalar::to_f64).collect())
+    /// Whether both have the same shape and numbers, in whatever dtypes. Neither is read whole if that can be avoided.
+    pub(crate) fn has_values_of(&self, other: &Tensor) -> Result<bool> {
+        let mut agrees = self.shape() == other.shape();
+        let mut ranges = pieces_of(0..self.ty().elements());
+        while let Some(range) = ranges.next().filter(|_| agrees) {
+            let (own, other) = (self.piece(range.clone())?, other.piece(range)?);
+            agrees = own == other || source::cast(&own, DType::F64)? == source::cast(&other, DType::F64)?;
+        }
+        Ok(agrees)
+    }
+
+    fn piece(&self, elements: Range<usize>) -> Result<Array> {
+        if let Some(Source::Pieces(pieces)) = &self.0.source {
+            return pieces(elements);
+        }
+        let (array, size) = (self.array()?, self.dtype().size());
+        Tensor::from_bytes(self.dtype(), [elements.len()], &array.view()[elements.start * size..elements.end * size])?
+            .array()
     }
 
     /// Gives each tensor a copy on the host, in one wait for each GPU.
-    pub(crate) async fn download(tensors: &[&Tensor]) -> Result<()> {
+    pub(crate) async fn download_all(tensors: &[&Tensor]) -> Result<()> {
         let mut absent = Vec::new();
         for tensor in tensors.iter().filter(|tensor| tensor.on_host().is_none()) {
             match &tensor.0.source {

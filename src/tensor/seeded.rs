@@ -1,8 +1,8 @@
 //! Random tensors on the host, for weights and test data. A seed gives the same bits on every machine.
 
 use crate::{Element, Error, Result, Tensor};
+use gradloom_ir::Unary;
 use gradloom_ir::interpreter::Number;
-use gradloom_ir::{Array, Type, Unary};
 use rayon::prelude::*;
 use std::ops::Range;
 
@@ -44,15 +44,14 @@ fn generate<T>(shape: &[usize], seed: u64, pair: impl Fn([u32; 2]) -> [T; 2] + S
 where
     T: Element + bytemuck::Pod + Send,
 {
-    let ty = Type::new(T::DTYPE, shape);
-    ty.check().map_err(Error::Input)?;
     let stream = split_mix(0, seed);
-    Ok(Tensor::host(Array::build(ty, |elements: &mut [T]| {
+    Tensor::written(T::DTYPE, shape, |bytes| {
+        let elements: &mut [T] = bytemuck::cast_slice_mut(bytes);
         elements.par_chunks_mut(2).with_min_len(1 << 14).enumerate().for_each(|(position, slots)| {
             let bits = split_mix(stream, position as u64);
             slots.iter_mut().zip(pair([bits as u32, (bits >> 32) as u32])).for_each(|(slot, value)| *slot = value);
         });
-    })))
+    })
 }
 
 /// The output of SplitMix64 (Steele, Lea and Flood, 2014) at `position` from the state `start`.

@@ -63,7 +63,7 @@ impl Tracer {
             context.origin = Origin::Source(Location::caller());
         }
         let built = match operands.iter().all(|operand| std::ptr::eq(operand.tracer, self)) {
-            true => self.builder.within(Context::clone(&context), build),
+            true => self.builder.check_size().and_then(|()| self.builder.within(Context::clone(&context), build)),
             false => Err("an operand belongs to another trace".into()),
         };
         // The builder's message begins with the primitive and its operands, which the user did not write.

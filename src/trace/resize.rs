@@ -72,7 +72,11 @@ impl<'t> Value<'t> {
         let old = self.dim(axis as isize) as i64;
         require!(old > 0 || length == 0, "axis {axis} is empty");
         require!(length <= LONGEST, "a length of {length} is more than the limit of {LONGEST}");
-        let taps: Vec<Vec<(i64, f64)>> = (0..length).map(taps).collect();
+        let row = |position: usize| match taps(position) {
+            row if row.len() <= MOST_TAPS / length => Ok(row),
+            _ => Err(format!("its table has more than the limit of {MOST_TAPS} weights")),
+        };
+        let taps: Vec<Vec<(i64, f64)>> = (0..length).map(row).collect::<Result<_, _>>()?;
         if length as i64 == old && taps.iter().zip(0..).all(|(taps, position)| *taps == [(position, 1.0)]) {
             return Ok(self);
         }
@@ -95,4 +99,5 @@ impl<'t> Value<'t> {
 }
 
 /// The longest axis that may be made. Its table of taps is held in the graph.
-const LONGEST: usize = 1 << 24;
+const LONGEST: usize = 1 << 22;
+const MOST_TAPS: usize = 1 << 24;

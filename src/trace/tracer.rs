@@ -1,8 +1,8 @@
 //! A trace's leaves and outputs.
 
 use super::mistakes::Mistake;
-use super::{Operand, Value};
-use crate::nn::Training;
+use super::training::Training;
+use super::{Named, Operand, Value};
 use crate::{DType, Error, Graph, Numerics, Parameter, Result, Tensor};
 use gradloom_ir::{self as ir, Array, Builder, Context, Id, Op, Port, Type};
 use indexmap::{IndexMap, IndexSet};
@@ -41,7 +41,7 @@ pub struct Tracer {
     /// Each parameter has one node, so that its gradient gathers every use.
     parameters: RefCell<IndexMap<Arc<str>, (Parameter, Id)>>,
     ports: RefCell<IndexSet<Port>>,
-    pub(crate) training: Training,
+    pub(super) training: Training,
 }
 
 impl Tracer {
@@ -112,13 +112,9 @@ impl Tracer {
         self.builder.within(Context { numerics: Some(numerics), ..self.builder.context() }, body)
     }
 
-    /// Copies `graph` into this trace, and gives its outputs in order. Its parameters are shared, and its updates happen.
+    /// Copies `graph` into this trace, and gives its outputs. Its parameters are shared, and its updates happen.
     #[track_caller]
-    pub fn call<'t, 'n>(
-        &'t self,
-        graph: &Graph,
-        inputs: impl IntoIterator<Item = (&'n str, Value<'t>)>,
-    ) -> Vec<Value<'t>> {
+    pub fn call<'t, 'n>(&'t self, graph: &Graph, inputs: impl IntoIterator<Item = (&'n str, Value<'t>)>) -> Named<'t> {
         let (names, values): (Vec<&str>, Vec<Value<'t>>) = inputs.into_iter().unzip();
         let results = self.attempt("call", &values, || {
             let mut given = IndexMap::new();
@@ -139,13 +135,13 @@ impl Tracer {
             for output in &graph.ir.outputs {
                 let value = self.value(copies[output.value.index()]);
                 match &output.port {
-                    Port::Result(_) => results.push(value),
+                    Port::Result(name) => results.push((&**name, value)),
                     Port::Update(name) => self.update(&graph.parameters[name], value),
                 }
             }
             Ok(results)
         });
-        results.unwrap_or_else(|| vec![self.stand_in(); graph.outputs().count()])
+        Named::new(self, results.unwrap_or_default())
     }
 
     pub(crate) fn new() -> Tracer {

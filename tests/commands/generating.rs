@@ -66,6 +66,14 @@ fn it_writes_whole_characters_until_a_stop_token() {
 }
 
 #[test]
+fn a_stray_byte_after_a_character_in_bytes_does_not_end_the_text() {
+    let folder = writer();
+    fs::remove_file(folder.path("generation_config.json")).unwrap();
+    let draw = |seed| folder.succeeds(&format!("generate . --prompt é --backend cpu --temperature 99 --seed {seed}"));
+    assert!(Vec::from_iter((0..8).map(draw)).iter().any(|text| text.starts_with('\u{fffd}')));
+}
+
+#[test]
 fn a_seed_repeats_its_text() {
     let folder = writer();
     let draw = |flags: &str| folder.succeeds(&format!("generate . --prompt a --backend cpu --temperature 3 {flags}"));
@@ -92,6 +100,10 @@ fn a_chat_goes_through_the_models_template() {
 
     fs::write(folder.path("chat_template.jinja"), "\u{feff}{% if true %}\r\nb{% endif %}\r\n").unwrap();
     assert_eq!(chat(), [4]);
+
+    write(&folder, "special_tokens_map.json", json!({"sep_token": "<turn>"}));
+    fs::write(folder.path("chat_template.jinja"), "{%- generation %}{{ sep_token }}{% endgeneration -%}").unwrap();
+    assert_eq!(chat(), [2]);
 }
 
 #[test]

@@ -63,7 +63,7 @@ fn emit_prints_shaders_and_the_rewritten_graph() {
 fn emit_prints_stablehlo_and_writes_the_weights_that_it_takes() {
     let folder = Folder::with_model();
     let module = folder.succeeds("emit model --format stablehlo --weights out");
-    assert_eq!(module, super::affine().stablehlo().unwrap());
+    assert_eq!(module, super::affine().to_stablehlo().unwrap());
     assert!(module.contains("\"parameter/weight\""), "{module}");
     assert_eq!(folder.read("out", "parameter/weight"), [1.0, 2.0, 3.0, 4.0, -5.0, -6.0]);
     folder.fails("emit model --format stablehlo --weights model.safetensors", 1, "one of the model's own files");

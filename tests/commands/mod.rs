@@ -1,5 +1,7 @@
 //! The command line, and the files that it reads and writes.
 
+#[cfg(all(target_os = "linux", feature = "onnx"))]
+mod bad_files;
 mod checkpoints;
 mod generating;
 #[cfg(feature = "hub")]

@@ -104,3 +104,24 @@ fn weights_that_are_missing_or_of_another_shape_are_refused() {
     fs::remove_file(folder.path("model.safetensors")).unwrap();
     folder.fails("explain model", 1, "model.safetensors: ");
 }
+
+#[test]
+fn the_weights_of_another_graph_are_refused() {
+    let (folder, weight) = (Folder::with_model(), affine().parameters().next().unwrap().clone());
+    trace(|t| t.output("y", t.parameter(&weight))).unwrap().save(folder.path("other")).unwrap();
+    fs::rename(folder.path("model.safetensors"), folder.path("other.safetensors")).unwrap();
+    folder.fails("explain other", 1, "other.safetensors: these weights were saved with another graph");
+}
+
+#[test]
+fn line_ends_and_the_order_of_keys_change_nothing() {
+    let folder = Folder::new();
+    let graph = trace(|t| t.output("y", t.input("x", F32, [4, 6]).slice(1, 1..))).unwrap();
+    graph.save(folder.path("graph")).unwrap();
+    let text = fs::read_to_string(folder.path("graph")).unwrap();
+    let swapped = text.replace("start=[0, 1] step=[1, 1]", "step=[1, 1] start=[0, 1]");
+    assert_ne!(swapped, text);
+    let edited = format!("\u{feff}{}", swapped.replacen('\n', " editor=mine\n", 1).replace('\n', "\r\n"));
+    fs::write(folder.path("graph"), edited).unwrap();
+    assert_eq!(Graph::load(folder.path("graph")).unwrap().to_string(), graph.to_string());
+}

@@ -39,3 +39,21 @@ fn a_reader_that_leaves_early_is_no_failure() {
     drop(reader);
     assert!(exits_with(0, Folder::with_model().command("emit model").stdout(writer)).stderr.is_empty());
 }
+
+#[test]
+fn the_commands_and_their_flags_are_stable() {
+    let folder = Folder::new();
+    let overview = folder.succeeds("--help");
+    let listed = overview.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
+    let commands = listed.filter_map(|line| line.split_whitespace().next()).filter(|&command| command != "help");
+    // The options that all commands share are shown once.
+    let common = Vec::from_iter(overview.split("\n\n"));
+    let own = |command: &str| {
+        let help = folder.succeeds(&format!("{command} --help"));
+        let paragraphs = Vec::from_iter(help.split("\n\n").filter(|paragraph| !common.contains(paragraph)));
+        format!("\n# {command}\n\n{}\n", paragraphs.join("\n\n"))
+    };
+    insta::with_settings!({ snapshot_path => "../../snapshots", prepend_module_to_snapshot => false, omit_expression => true }, {
+        insta::assert_snapshot!("help", format!("{overview}{}", String::from_iter(commands.map(own))));
+    });
+}

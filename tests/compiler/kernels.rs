@@ -18,7 +18,7 @@ fn matrix_units_scale_operands_that_grow_late_whether_they_guess_or_measure() {
     let expected = function([&[40, 300], &[300, 24], &[300]], |[a, b, p]| (a * p.softmax(0)).matmul(b));
     let (inputs, device) = (normal(&expected), gpu().open().unwrap());
     let converts =
-        |device: &Device| plain.compile(device, Numerics::RELAXED).unwrap().plan().wgsl().contains("// convert");
+        |device: &Device| plain.compile(device, Numerics::RELAXED).unwrap().plan().to_wgsl().contains("// convert");
     let converting = (1..8).map(|number| gpu().layout(number).open().unwrap()).find(converts).unwrap_or(device.clone());
     let late: [fn(usize, f32) -> f32; 4] = [
         |depth, value| if depth < 200 { value * 1e-9 } else { value * 1e9 },
@@ -34,7 +34,7 @@ fn matrix_units_scale_operands_that_grow_late_whether_they_guess_or_measure() {
     ] {
         let program = graph.compile(device, numerics).unwrap();
         // On another adapter the same operands go to the tiles.
-        assert!(program.plan().wgsl().contains(first) || std::env::var_os("GRADLOOM_EXPECT_MATRIX_UNITS").is_none());
+        assert!(program.plan().to_wgsl().contains(first) || std::env::var_os("GRADLOOM_EXPECT_MATRIX_UNITS").is_none());
         for (change, operand) in late.into_iter().flat_map(|change| [(change, 0), (change, 1)]) {
             let mut inputs = inputs.clone();
             inputs[operand] = changed(&inputs[operand], |at, x| change([at % 300, at / 24][operand], x));
@@ -91,7 +91,7 @@ pub(super) fn check_every_layout(graph: &Graph, limits: Limits) -> usize {
     for number in 0.. {
         let device = gpu().limits(limits).layout(number).open().unwrap();
         let program = graph.compile(&device, Numerics::default()).unwrap();
-        if !seen.insert(program.plan().wgsl()) {
+        if !seen.insert(program.plan().to_wgsl()) {
             break;
         }
         assert_passes(program.check(named(graph, &inputs)).unwrap());
@@ -117,7 +117,7 @@ fn a_large_result_takes_the_buffer_of_an_operand_that_nothing_reads_again() {
 
     let (small, device) = (graph(24), gpu().binding_limit(24 * 512 * 4).open().unwrap());
     let (program, inputs) = (small.compile(&device, Numerics::default()).unwrap(), normal(&small));
-    assert!(program.plan().wgsl().contains("= output0["));
+    assert!(program.plan().to_wgsl().contains("= output0["));
     assert_passes(program.check(named(&small, &inputs)).unwrap());
 }
 

@@ -18,7 +18,7 @@ fn patterned(shape: &[usize]) -> Tensor {
 #[track_caller]
 fn assert_gives(graph: &Graph, inputs: &[Tensor], length: usize, expected: impl Fn(usize) -> f32) {
     let plan = DEVICE.plan(graph, Numerics::default()).unwrap();
-    assert!(plan.kernels().iter().all(|kernel| kernel.backend() == Processor::Gpu), "{plan}");
+    assert!(plan.kernels().iter().all(|kernel| kernel.processor() == Processor::Gpu), "{plan}");
     let got = super::run(graph, &DEVICE, inputs);
     assert_eq!(got.len(), length);
     assert_eq!((0..length).find(|&at| got[at] != expected(at)), None);

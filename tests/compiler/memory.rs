@@ -138,7 +138,7 @@ fn memory_is_flat_over_ten_thousand_runs() {
             });
             let (program, inputs) = (graph.compile(&device, Numerics::default()).unwrap(), normal(&graph));
             let run = |count| {
-                (0..count).for_each(|_| program.run(named(&graph, &inputs)).unwrap().download().unwrap());
+                (0..count).for_each(|_| program.run(named(&graph, &inputs)).unwrap().download().map(drop).unwrap());
                 device.wait().unwrap();
             };
             run(100);

@@ -15,6 +15,7 @@ mod reports;
 mod runtime;
 mod snapshots;
 mod streaming;
+mod translation;
 mod tuning;
 mod waiting;
 
@@ -79,7 +80,7 @@ fn reason<'p>(plan: &'p Plan, link: &str) -> &'p str {
 }
 
 fn is_on_gpu(plan: &Plan) -> Vec<bool> {
-    plan.kernels().iter().map(|kernel| kernel.backend() == Processor::Gpu).collect()
+    plan.kernels().iter().map(|kernel| kernel.processor() == Processor::Gpu).collect()
 }
 
 fn product(side: usize) -> Graph {

@@ -24,7 +24,7 @@ fn plan(graph: &Graph) -> Plan {
 fn a_page_has_each_kernel_with_its_source_its_refusals_and_its_shader() {
     let plan = plan(&network("x", 1));
     let page = plan.to_html("A network");
-    let (first, shader) = (&plan.kernels()[0], plan.wgsl());
+    let (first, shader) = (&plan.kernels()[0], plan.to_wgsl());
     let parts = [&first.name(), first.link(), first.declined()[0].link(), file!(), shader.lines().next().unwrap()];
     for part in parts.into_iter().chain(["<h1>A network</h1>", "3 → 2"]) {
         assert!(page.contains(part), "{part:?} is not in\n{page}");
@@ -79,7 +79,7 @@ fn a_dot_graph_joins_leaves_kernels_and_outputs() {
 fn a_trace_lays_the_kernels_end_to_end_beside_the_memory_in_use() {
     let program = network("x", 2).compile(&cpu().open().unwrap(), Numerics::default()).unwrap();
     let profile = program.profile([("x", &Tensor::normal([8, 16], 1.0, 0).unwrap())]).unwrap();
-    let trace: serde_json::Value = serde_json::from_str(&profile.to_trace()).unwrap();
+    let trace: serde_json::Value = serde_json::from_str(&profile.to_perfetto()).unwrap();
     let events =
         |phase| Vec::from_iter(trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["ph"] == phase));
     assert_eq!(events("X").len(), 4);
@@ -99,7 +99,7 @@ fn a_trace_lays_the_kernels_end_to_end_beside_the_memory_in_use() {
 fn a_graph_without_kernels_has_reports_too() {
     let program = trace(|_| ()).unwrap().compile(&cpu().open().unwrap(), Numerics::default()).unwrap();
     let profile = program.profile([]).unwrap();
-    for report in [profile.to_html(""), profile.to_trace(), program.plan().to_dot()] {
+    for report in [profile.to_html(""), profile.to_perfetto(), program.plan().to_dot()] {
         assert!(!report.contains("NaN"), "{report}");
     }
 }

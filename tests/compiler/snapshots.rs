@@ -13,7 +13,7 @@ fn assert_snapshot(folder: &str, name: &str, text: String) {
 }
 
 fn assert_shaders(name: &str, target: Target, graph: Graph) {
-    assert_snapshot("wgsl", name, graph.plan(target, Numerics::default()).unwrap().wgsl());
+    assert_snapshot("wgsl", name, graph.plan(target, Numerics::default()).unwrap().to_wgsl());
 }
 
 #[test]

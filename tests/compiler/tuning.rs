@@ -15,7 +15,7 @@ fn compile(cache: &Path, budget: Duration) -> (u64, String) {
     let (graph, device) = (rows(), gpu().tuning(budget).cache(cache).open().unwrap());
     let program = graph.compile(&device, Numerics::default()).unwrap();
     assert_passes(program.check(named(&graph, &normal(&graph))).unwrap());
-    (device.counters().compilations, program.plan().wgsl())
+    (device.counters().compilations, program.plan().to_wgsl())
 }
 
 fn files(folder: &Path) -> Vec<PathBuf> {
@@ -53,7 +53,7 @@ fn a_cache_that_cannot_be_written_does_no_harm() {
 #[test]
 fn without_a_budget_the_default_layout_runs() {
     let cache = tempfile::tempdir().unwrap();
-    let default = gpu().open().unwrap().plan(&rows(), Numerics::default()).unwrap().wgsl();
+    let default = gpu().open().unwrap().plan(&rows(), Numerics::default()).unwrap().to_wgsl();
     assert_eq!(compile(cache.path(), Duration::ZERO), (1, default));
     assert!(files(cache.path()).is_empty());
 }

@@ -19,7 +19,7 @@ fn assert_exact(graph: &Graph) {
     let expected = exact_bytes(graph, &Device::reference(), &inputs);
     for (name, device) in CPUS.iter() {
         let plan = device.plan(graph, Numerics::Exact).unwrap();
-        assert!(plan.kernels().iter().all(|kernel| kernel.backend() == Processor::Cpu), "{plan}");
+        assert!(plan.kernels().iter().all(|kernel| kernel.processor() == Processor::Cpu), "{plan}");
         assert!(exact_bytes(graph, device, &inputs) == expected, "{name} differs on\n{graph}");
     }
 }

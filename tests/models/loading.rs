@@ -101,6 +101,12 @@ fn a_tied_table_may_be_stored_under_either_name_but_a_head_that_differs_is_used(
         assert_eq!(model.weights().all().len(), table_only.weights().all().len());
         assert_eq!(logits(&model, &prompt(2)), logits(&table_only, &prompt(2)));
     }
+    let last_differs = tied(|tensors| {
+        let mut head = tensors[TABLE].cast(DType::F32).unwrap().to_vec::<f32>().unwrap();
+        *head.last_mut().unwrap() += 1.0;
+        tensors.insert("lm_head.weight".into(), Tensor::new(&head, tensors[TABLE].shape()).unwrap());
+    })?;
+    assert_eq!(last_differs.weights().all().len(), table_only.weights().all().len() + 1);
     assert_eq!(logits(&tied(|_| ())?, &prompt(2)), logits(&model("qwen2"), &prompt(2)));
     Ok(())
 }
@@ -141,6 +147,12 @@ fn settings_that_would_change_the_result_are_refused_by_name() {
             json!({"use_sliding_window": true, "sliding_window": 8, "max_window_layers": 1, "layer_types": null}),
             "use_sliding_window",
         ),
+        ("qwen2", json!({"is_causal": false}), "is_causal false"),
+        ("qwen2", json!({"per_layer_config": {"0": {"intermediate_size": 8}}}), "per_layer_config"),
+        ("qwen2", json!({"rope_parameters": {"full_attention": {"rope_theta": 5}}}), "each type of layer"),
+        ("qwen2", json!({"rope_theta": "high"}), "rope_theta"),
+        ("deberta", json!({"hidden_size": "wide"}), "hidden_size"),
+        ("gpt2_int4", auto_round("spinquant_config", json!({"r4": true})), "spinquant_config"),
         ("deberta", json!({"conv_kernel_size": 3}), "conv_kernel_size"),
         ("deberta", json!({"embedding_size": 8}), "embedding_size"),
         ("gpt2_int4", json!({"quantization_config": null}), "no quantization_config"),
@@ -178,4 +190,38 @@ fn irregular_groups_are_refused() {
         drop(tensors.insert(name.into(), Tensor::full(DType::I32, [32], 1.0).unwrap()))
     });
     assert_refused(outcome, "up_proj.g_idx\" does not put 16 inputs in each group");
+}
+
+#[test]
+fn activation_order_needs_its_groups() {
+    let outcome = changed("qwen3_5_int4", |config, tensors| {
+        config["quantization_config"]["desc_act"] = json!(true);
+        tensors.retain(|name, _| !name.ends_with("g_idx"));
+    });
+    assert_refused(outcome, "g_idx\" is missing, and desc_act needs it");
+}
+
+#[test]
+fn unknown_keys_an_empty_scaling_and_the_form_of_the_file_change_nothing() -> Result<()> {
+    let padded = changed("qwen3", |config, _| (config["rope_scaling"], config["notes"]) = (json!({}), json!([1])))?;
+    let config: Json = serde_json::from_slice(&std::fs::read(fixture("qwen3").join("config.json")).unwrap()).unwrap();
+    let lines =
+        Vec::from_iter(config.as_object().unwrap().iter().rev().map(|(key, value)| format!("{key:?}: {value}")));
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("config.json"), format!("\u{feff}{{{}}}\r\n", lines.join(",\r\n"))).unwrap();
+    std::fs::copy(fixture("qwen3").join("model.safetensors"), folder.path().join("model.safetensors")).unwrap();
+    for other in [padded, Model::load(&Checkpoint::open(&folder)?)?] {
+        assert_eq!(logits(&other, &prompt(5)), logits(&model("qwen3"), &prompt(5)));
+    }
+    Ok(())
+}
+
+#[test]
+fn the_logits_are_the_head_of_the_hidden_state() -> Result<()> {
+    let (model, ids) = (model("qwen2"), Tensor::new(&prompt(3), [1, 3])?);
+    let head = model.weights().get("lm_head.weight")?.get()?.cast(DType::F32)?;
+    let graph = trace(|t| t.output("y", model.hidden(Tokens::new(t.constant(&ids))).linear(&head)))?;
+    let outputs = graph.compile(&device(Backend::Cpu), Numerics::default())?.run([])?;
+    assert_close(&outputs.get("y")?.to_vec()?, &logits(&model, &prompt(3)), "hidden");
+    Ok(())
 }

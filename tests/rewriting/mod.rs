@@ -60,7 +60,9 @@ pub fn public(graph: &Graph) -> gradloom::Graph {
 }
 
 fn array(tensor: &Tensor) -> Array {
-    Array::from_bytes(Type::new(tensor.dtype(), tensor.shape()), &tensor.to_bytes().unwrap()).unwrap()
+    Array::build(Type::new(tensor.dtype(), tensor.shape()), |bytes: &mut [u8]| {
+        bytes.copy_from_slice(&tensor.to_bytes().unwrap())
+    })
 }
 
 /// Seeded values for a graph's inputs and parameters. A mask hides the whole of its first row.

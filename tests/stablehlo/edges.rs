@@ -153,7 +153,7 @@ fn convolutions_and_their_gradients_store_no_windows() {
         conv(&[2, 2, 4, 5, 4], &[3, 2, 2, 3, 1], Conv::new().stride([1, 2, 2])),
     ];
     for (graph, _) in &jobs {
-        let module = graph.stablehlo().unwrap();
+        let module = graph.to_stablehlo().unwrap();
         assert_eq!(module.matches("stablehlo.convolution").count(), 3, "{module}");
         assert!(!module.contains("dot_general") && !module.contains("concatenate"), "{module}");
     }

@@ -32,7 +32,7 @@ pub fn through_jax(jobs: &[(Graph, Vec<Tensor>)]) -> Vec<Vec<Tensor>> {
     let folder = tempfile::tempdir().unwrap();
     let file = |job: usize, extension: &str| folder.path().join(format!("{job}.{extension}"));
     for (job, (graph, inputs)) in jobs.iter().enumerate() {
-        std::fs::write(file(job, "mlir"), graph.stablehlo().unwrap()).unwrap();
+        std::fs::write(file(job, "mlir"), graph.to_stablehlo().unwrap()).unwrap();
         let names = Vec::from_iter(graph.inputs().map(|(name, ..)| format!("input/{name}")));
         write_tensors(file(job, "arguments"), names.iter().map(String::as_str).zip(inputs)).unwrap();
     }

@@ -28,7 +28,7 @@ fn a_step_takes_its_parameters_and_gives_their_updates() {
         t.output("loss", loss);
     });
     insta::with_settings!({ snapshot_path => "../../snapshots/stablehlo", prepend_module_to_snapshot => false, omit_expression => true }, {
-        insta::assert_snapshot!("step", step.unwrap().stablehlo().unwrap());
+        insta::assert_snapshot!("step", step.unwrap().to_stablehlo().unwrap());
     });
 }
 
@@ -94,7 +94,7 @@ fn on_the_reference() -> Vec<f64> {
 fn under_jax(processes: usize) -> (Vec<f64>, String) {
     let (graph, folder) = (step(), tempfile::tempdir().unwrap());
     graph.save(folder.path().join("step")).unwrap();
-    std::fs::write(folder.path().join("step.mlir"), graph.stablehlo().unwrap()).unwrap();
+    std::fs::write(folder.path().join("step.mlir"), graph.to_stablehlo().unwrap()).unwrap();
     write_tensors(folder.path().join("data"), data().iter().map(|(name, tensor)| (*name, tensor))).unwrap();
 
     let free = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();

@@ -132,7 +132,7 @@ fn an_onnx_model_is_fine_tuned_with_a_new_head() -> Result<()> {
     let optimiser = Optimiser::adam(0.05).build(&weights)?;
     let step = Function::new(&cpu, Numerics::default(), |t, inputs| {
         let x = inputs.get("x");
-        let features = onnx.call(t, [("x", x)])[0];
+        let features = onnx.call(t, [("x", x)]).get("y");
         let loss = loss::squared_error(head.forward(features), x.slice(1, ..1) - x.slice(1, 2..));
         optimiser.minimise(loss);
         t.output("loss", loss);

@@ -96,7 +96,7 @@ impl Session {
         let inputs = [("input_ids", &ids)];
         let program = model.graph(inputs)?.compile_async(&self.0, Numerics::default()).await?;
         let profile = program.profile_async(inputs).await?;
-        Ok(json!({"html": profile.to_html(title), "trace": profile.to_trace()}).to_string())
+        Ok(json!({"html": profile.to_html(title), "trace": profile.to_perfetto()}).to_string())
     }
 
     /// Checks and times a row of the benchmark suite.

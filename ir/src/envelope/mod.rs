@@ -24,8 +24,6 @@ use range::{Precision, Range};
 pub struct Deviation {
     /// The greatest difference in an element that has a bound.
     pub absolute: f64,
-    /// That difference, over the greatest finite magnitude in the reference.
-    pub relative: f64,
     /// The row-major position of the element that uses most of its bound.
     pub worst_index: usize,
     /// How much of its bound that element uses. The output passes if this is at most one.
@@ -54,7 +52,7 @@ pub fn compare(region: &Graph, leaves: &[Array], got: &[Array], error: f64) -> R
 }
 
 fn deviation(expected: &Enclosure, got: &Array, wants_bits: bool) -> Deviation {
-    let (mut found, mut greatest) = (Deviation::default(), 0.0f64);
+    let mut found = Deviation::default();
     for (at, got) in got.scalars().enumerate() {
         let range = expected.get(at);
         if range.is_unbounded() {
@@ -72,9 +70,8 @@ fn deviation(expected: &Enclosure, got: &Array, wants_bits: bool) -> Deviation {
         let difference = (got.to_f64() - range.value).abs();
         found.absolute =
             found.absolute.max(if difference.is_finite() || share <= 1.0 { finite(difference) } else { share });
-        greatest = greatest.max(finite(range.value.abs()));
     }
-    Deviation { relative: if found.absolute == 0.0 { 0.0 } else { found.absolute / greatest }, ..found }
+    found
 }
 
 /// `x`, or zero if it is infinite or NaN.

@@ -56,6 +56,7 @@ impl Reader<'_> {
                     check(&graph, &node, depth)?;
                     require!(labels.insert(own, Id::new(graph.nodes.len())).is_none(), "{head} is defined twice");
                     graph.nodes.push(node);
+                    graph.check_size()?;
                 }
             }
         }

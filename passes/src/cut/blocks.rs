@@ -125,7 +125,7 @@ impl<'b> Cutter<'_, 'b> {
         let depth = Span::new(words[0].start * Int4::PER_WORD, words[0].length * Int4::PER_WORD);
         // Where the rows start within a group, the groups are divided until they do not.
         let own = int4.group.min(x.shape()[x.rank() - 1]);
-        let group = (1..=own).rfind(|&part| own % part == 0 && depth.start % part == 0).unwrap_or(1);
+        let group = (1..=own).rfind(|&part| own % part == 0 && depth.start.is_multiple_of(part)).unwrap_or(1);
         let [scales, zeros] = [2, 3].map(|operand| {
             let (rows, count) = (self.args[operand].whole(), self.args[operand].ty().shape[0]);
             let divided = rows.reshape(&[count, 1, columns]).broadcast(&[count, own / group, columns]);

@@ -15,6 +15,9 @@ use pages::{Block, halves, lengths, whole};
 use std::collections::HashMap;
 use std::ops::Range;
 
+/// Half a terabyte, in WebGPU's default bindings.
+const MOST_PAGES: usize = 1 << 12;
+
 /// The graph with no stored value above `limit` bytes, but for those of ops that cannot be cut.
 pub fn cut(graph: &Graph, numerics: Numerics, limit: usize) -> Result<Graph, Error> {
     let is_large = |ty: &Type| Pages::of(ty, limit).is_some();
@@ -44,10 +47,12 @@ pub fn cut(graph: &Graph, numerics: Numerics, limit: usize) -> Result<Graph, Err
     for node in &graph.nodes {
         let args: Vec<&Value<'_>> = node.args.iter().map(|arg| &values[arg.index()]).collect();
         let is_exact = node.numerics.unwrap_or(numerics) == Numerics::Exact;
-        values.push(builder.within(node.context(), || cut_node(&builder, node, &args, limit, is_exact)));
+        let value = builder.within(node.context(), || cut_node(&builder, node, &args, limit, is_exact));
+        values.push(value.map_err(|message| Error { message, origin: node.origin.clone() })?);
     }
     for output in &graph.outputs {
         let (value, node) = (&values[output.value.index()], &graph[output.value]);
+        check_size(&builder, &node.ty, limit).map_err(|message| Error { message, origin: node.origin.clone() })?;
         builder.within(node.context(), || match Pages::of(&node.ty, limit) {
             Some(pages) => pages.blocks().for_each(|block| builder.output(output.port.clone(), value.read(&block))),
             None => builder.output(output.port.clone(), value.whole()),
@@ -76,14 +81,21 @@ pub fn overwritten(graph: &Graph) -> IndexMap<Id, Id> {
     updates.collect()
 }
 
-fn cut_node<'b>(builder: &'b Builder, node: &Node, args: &[&Value<'b>], limit: usize, is_exact: bool) -> Value<'b> {
+fn cut_node<'b>(
+    builder: &'b Builder,
+    node: &Node,
+    args: &[&Value<'b>],
+    limit: usize,
+    is_exact: bool,
+) -> Result<Value<'b>, String> {
     let uncut = || builder.add(node.op.clone(), &args.iter().map(|arg| arg.whole()).collect::<Vec<_>>());
     let reads_pages = args.iter().any(|arg| matches!(arg, Value::Paged { .. }));
     let pages = Pages::of(&node.ty, limit);
     // A view of something small takes no memory, however large it looks.
     if !reads_pages && (pages.is_none() || node.op.is_view() || matches!(node.op, Op::Fill(..) | Op::Iota(_))) {
-        return Value::Whole(uncut());
+        return Ok(Value::Whole(uncut()));
     }
+    check_size(builder, &node.ty, limit)?;
     let blocks: Vec<Block> = pages.as_ref().map_or(vec![whole(&node.ty.shape)], |pages| pages.blocks().collect());
     let parts: Vec<Expr<'b>> = match &pages {
         Some(pages) if node.op.is_stored() => {
@@ -101,9 +113,16 @@ fn cut_node<'b>(builder: &'b Builder, node: &Node, args: &[&Value<'b>], limit: u
             })
         }
     };
-    match pages {
+    Ok(match pages {
         Some(pages) => Value::Paged { ty: node.ty.clone(), pages, parts },
         None => Value::Whole(parts[0]),
+    })
+}
+
+fn check_size(builder: &Builder, ty: &Type, limit: usize) -> Result<(), String> {
+    match Pages::of(ty, limit).map_or(1, |pages| pages.count()) {
+        ..=MOST_PAGES => builder.check_size(),
+        count => Err(format!("{ty} needs {count} of the GPU's largest buffers, and the limit is {MOST_PAGES}")),
     }
 }
 

@@ -43,7 +43,11 @@ impl Pages {
     }
 
     pub(super) fn blocks(&self) -> impl Iterator<Item = Block> + '_ {
-        (0..self.shape[..self.axis].iter().product::<usize>() * self.runs()).map(|page| self.block(page))
+        (0..self.count()).map(|page| self.block(page))
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.shape[..self.axis].iter().product::<usize>() * self.runs()
     }
 
     pub(super) fn block(&self, page: usize) -> Block {

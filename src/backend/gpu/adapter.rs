@@ -1,10 +1,20 @@
 //! Choosing an adapter, and what to ask of it.
 
-use crate::Limits;
 use crate::backend::waiting::{IS_BROWSER, block};
 use gradloom_codegen::Target;
 use std::sync::LazyLock;
 use wgpu::{Adapter, AdapterInfo, CooperativeScalarType, DeviceType, Features};
+
+/// How much of a GPU to use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Limits {
+    /// All that the adapter offers.
+    #[default]
+    Adapter,
+    /// The WebGPU standard's default limits, with no optional features.
+    WebGpu,
+}
 
 const MATRICES: Features = Features::SUBGROUP
     .union(Features::SHADER_F16)

@@ -2,8 +2,9 @@
 //!
 //! Opening one is slow, and a driver may deadlock when threads open and close several at once.
 
-use super::{Fault, adapter, lock};
+use super::{Fault, adapter};
 use crate::backend::waiting::{IS_BROWSER, block};
+use crate::sync::lock;
 use crate::{Error, Result};
 use std::sync::{Arc, Mutex, OnceLock};
 use wgpu::{Adapter, Features, Limits};

@@ -1,8 +1,9 @@
 //! Catching wgpu's errors. A native device reports one at once, and a browser's some time after the call.
 
+use super::Gpu;
 use super::connection::lost;
-use super::{Gpu, lock};
 use crate::backend::waiting::{IS_BROWSER, block};
+use crate::sync::lock;
 use crate::{Error, Result};
 use std::collections::VecDeque;
 use std::pin::Pin;

@@ -1,11 +1,12 @@
-//! A plan's GPU kernels, compiled, and one run of them.
+//! A program's shaders, compiled, and one run of them.
 
 use super::pipelines::Pipeline;
 use super::queue::Submission;
-use super::{Buffer, Gpu, lock};
-use crate::backend::host::Threads;
-use crate::plan::{Home, Link};
-use crate::{Error, Plan, Result};
+use super::{Buffer, Gpu};
+use crate::backend::threads::Threads;
+use crate::sync::lock;
+use crate::{Error, Result};
+use gradloom_codegen::Kernel as Shader;
 use gradloom_ir::{Array, Type};
 use indexmap::IndexMap;
 use rayon::prelude::*;
@@ -20,8 +21,20 @@ const LARGEST_SUBMIT: usize = 128;
 /// How far a loop that reads no result may run ahead of the GPU.
 const RUNS_IN_FLIGHT: usize = 3;
 
-/// The link whose shader does not compile, and why.
-type Rejection = (&'static Link, Error);
+/// One kernel of a program. One that runs on the host makes no calls.
+pub(crate) struct Step<'p> {
+    pub calls: Vec<Call<'p>>,
+    pub weight: u64,
+}
+
+/// A shader, and the position of the buffer for each of its bindings.
+pub(crate) struct Call<'p> {
+    pub shader: &'p Shader,
+    pub buffers: Vec<usize>,
+}
+
+/// The step whose shader does not compile, and why.
+type Rejection = (usize, Error);
 
 pub(crate) struct Executable {
     pub gpu: Arc<Gpu>,
@@ -53,16 +66,22 @@ struct Frame {
 }
 
 impl Executable {
-    /// Compiles the plan's shaders, or names the link whose shader failed.
-    pub async fn new(gpu: &Arc<Gpu>, plan: &Plan, threads: &Threads) -> Result<Result<Executable, Rejection>> {
-        let shaders = plan.kernels.iter().flat_map(|kernel| kernel.shaders().iter().map(|own| (own, kernel.link)));
+    /// Compiles the shaders of `steps`, which work on buffers of `sizes`.
+    pub async fn new(
+        gpu: &Arc<Gpu>,
+        steps: &[Step<'_>],
+        sizes: Vec<usize>,
+        threads: &Threads,
+    ) -> Result<Result<Executable, Rejection>> {
+        let shaders =
+            steps.iter().enumerate().flat_map(|(at, step)| step.calls.iter().map(move |call| (call.shader, at)));
         let distinct: IndexMap<&str, _> = shaders.map(|shader| (shader.0.wgsl.as_str(), shader)).collect();
         let shaders = Vec::from_iter(distinct.values().copied());
         let started: Vec<_> = threads.run(|| Ok(shaders.par_iter().map(|&(shader, _)| gpu.start(shader)).collect()))?;
         // All are proven, even after one has failed, so that the next plan finds them in the cache.
         let mut pipelines = Vec::new();
-        for ((shader, link), started) in shaders.into_iter().zip(started) {
-            pipelines.push(gpu.prove(shader, started).await.map_err(|error| (link, error)));
+        for ((shader, step), started) in shaders.into_iter().zip(started) {
+            pipelines.push(gpu.prove(shader, started).await.map_err(|error| (step, error)));
         }
         let pipelines: Vec<Pipeline> = match pipelines.into_iter().collect() {
             Ok(pipelines) => pipelines,
@@ -70,17 +89,15 @@ impl Executable {
         };
 
         let (mut dispatches, mut starts, mut weights) = (Vec::new(), vec![0], Vec::new());
-        for (step, kernel) in plan.kernels.iter().enumerate() {
-            dispatches.extend(kernel.shaders().iter().map(|shader| Dispatch {
+        for Step { calls, weight } in steps {
+            dispatches.extend(calls.iter().map(|Call { shader, buffers }| Dispatch {
                 pipeline: pipelines[distinct.get_index_of(shader.wgsl.as_str()).expect("it was compiled")].clone(),
-                buffers:
-                    shader.bindings.iter().map(|binding| plan.memory.gpu.buffer(step, kernel, binding.slot)).collect(),
+                buffers: buffers.clone(),
                 grid: shader.grid,
             }));
             starts.push(dispatches.len());
-            weights.resize(dispatches.len(), kernel.weight() / kernel.dispatches().max(1) as u64);
+            weights.resize(dispatches.len(), weight / calls.len().max(1) as u64);
         }
-        let sizes = plan.memory.gpu.buffers.values().copied().collect();
         Ok(Ok(Executable { gpu: gpu.clone(), dispatches, starts, weights, sizes, idle: Mutex::default() }))
     }
 
@@ -94,16 +111,16 @@ impl Executable {
         }
     }
 
-    /// Begins a run, with all its memory. `given` has the buffer of each home that the run does not own.
-    pub fn begin(&self, plan: &Plan, mut given: impl FnMut(Home) -> Option<Buffer>) -> Result<Run<'_>> {
+    /// Begins a run, with all its memory. `given` has each buffer that the run does not own, by its position.
+    pub fn begin(&self, mut given: impl FnMut(usize) -> Option<Buffer>) -> Result<Run<'_>> {
         let mut frame = lock(&self.idle).pop().unwrap_or_else(|| Frame {
             made: vec![Vec::new(); self.sizes.len()],
             bound: Vec::new(),
             groups: Vec::new(),
             in_flight: VecDeque::new(),
         });
-        let buffer = |(at, &home): (usize, &Home)| given(home).map_or_else(|| self.spare(&mut frame, at), Ok);
-        let buffers: Vec<Buffer> = plan.memory.gpu.buffers.keys().enumerate().map(buffer).collect::<Result<_>>()?;
+        let buffer = |at| given(at).map_or_else(|| self.spare(&mut frame, at), Ok);
+        let buffers: Vec<Buffer> = (0..self.sizes.len()).map(buffer).collect::<Result<_>>()?;
         if !frame.bound.iter().eq(buffers.iter().map(|buffer| &**buffer)) {
             self.gpu.attempt(|| "bind a program's buffers".into(), || self.bind(&mut frame, &buffers))?;
         }

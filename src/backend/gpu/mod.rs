@@ -2,6 +2,7 @@
 
 pub(crate) mod adapter;
 mod connection;
+mod counters;
 mod errors;
 mod executable;
 mod fault;
@@ -11,18 +12,20 @@ mod staging;
 mod timing;
 mod transfer;
 
+pub use adapter::Limits;
 pub(crate) use connection::Connection;
-pub(crate) use executable::{Executable, Run};
+pub use counters::Counters;
+pub(crate) use executable::{Call, Executable, Run, Step};
 pub use fault::Fault;
 pub(crate) use timing::{Rival, Trial};
 pub(crate) use transfer::Resident;
 
 use super::waiting::IS_BROWSER;
-use crate::{Counters, Limits};
+use crate::sync::lock;
 use fault::Countdown;
 use gradloom_codegen::Target;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 /// A buffer that is free for other use once nobody else holds it.
 pub(crate) type Buffer = Arc<wgpu::Buffer>;
@@ -78,9 +81,4 @@ impl Gpu {
     pub fn counters(&self) -> MutexGuard<'_, Counters> {
         lock(&self.counters)
     }
-}
-
-/// Locks a mutex whose contents are valid whenever it is unlocked, even by a panic.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,9 +1,10 @@
 //! Compiling shaders, each once for a device.
 
+use super::Gpu;
 use super::errors::Verdict;
-use super::{Gpu, lock};
 use crate::Result;
 use crate::backend::waiting::{IS_BROWSER, block};
+use crate::sync::lock;
 use gradloom_codegen::{Binding, Kernel};
 use std::collections::HashMap;
 use std::sync::Mutex;

@@ -3,8 +3,9 @@
 //! A large transfer goes in chunks, so that the host copies one while the GPU copies another.
 
 use super::queue::Submission;
-use super::{Buffer, Gpu, lock};
+use super::{Buffer, Gpu};
 use crate::backend::waiting::block;
+use crate::sync::lock;
 use crate::{Error, Result};
 use futures_channel::oneshot::{self, Receiver};
 use std::collections::VecDeque;

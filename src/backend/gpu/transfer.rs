@@ -1,8 +1,7 @@
 //! Buffers, and the tensors in them.
 
 use super::{Buffer, Gpu};
-use crate::backend::host::zeros;
-use crate::tensor::{Pieces, each_piece};
+use crate::backend::arrays::{Pieces, each_piece, zeros};
 use crate::{Error, Result};
 use gradloom_ir::{Array, Type};
 use gradloom_passes::cut::Pages;

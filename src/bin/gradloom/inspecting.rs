@@ -33,9 +33,9 @@ pub fn emit(model: &Path, sample: &Sample, format: Code, weights: Option<&Path>,
     let (graph, _) = Model::open_sparing(model, weights)?.sampled(sample)?;
     let plan = || graph.plan(options.target().unwrap_or(Target::WebGpu), options.numerics);
     let code = match format {
-        Code::Wgsl => plan()?.wgsl(),
-        Code::Ir => plan()?.ir(),
-        Code::Stablehlo => graph.stablehlo()?,
+        Code::Wgsl => plan()?.to_wgsl(),
+        Code::Ir => plan()?.to_ir(),
+        Code::Stablehlo => graph.to_stablehlo()?,
     };
     if let Some(file) = weights {
         write_tensors(file, graph.weights()?.iter().map(|(name, tensor)| (&**name, tensor)))?;
@@ -49,7 +49,7 @@ pub fn profile(model: &Path, sample: &Sample, format: Times, options: &Options) 
     say(match format {
         Times::Text => profile.to_string(),
         Times::Html => profile.to_html(&model.to_string_lossy()),
-        Times::Trace => profile.to_trace(),
+        Times::Trace => profile.to_perfetto(),
     })
 }
 

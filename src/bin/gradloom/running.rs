@@ -9,20 +9,28 @@ use gradloom::{Error, Graph, Value, trace};
 use indexmap::{IndexMap, IndexSet};
 
 pub fn run(job: &Job, options: &Options) -> Outcome {
-    let mut inputs = read_tensors(&job.input)?;
+    let mut inputs = inputs(job)?;
     execute(&Model::open_sparing(&job.model, Some(&job.output))?.graph(&mut inputs)?, &inputs, job, options)
 }
 
 pub fn grad(job: &Job, wrt: &[String], options: &Options) -> Outcome {
-    let mut inputs = read_tensors(&job.input)?;
+    let mut inputs = inputs(job)?;
     let model = Model::open_sparing(&job.model, Some(&job.output))?.trainable(wrt)?;
     execute(&gradients(&model.graph(&mut inputs)?, wrt)?, &inputs, job, options)
+}
+
+fn inputs(job: &Job) -> Outcome<Inputs> {
+    let inputs = read_tensors(&job.input)?;
+    if job.output.canonicalize().ok() == Some(job.input.canonicalize()?) {
+        return Err(format!("{}: this is the input; choose another file", job.output.display()).into());
+    }
+    Ok(inputs)
 }
 
 fn execute(graph: &Graph, inputs: &Inputs, job: &Job, options: &Options) -> Outcome {
     let program = graph.compile(&options.device()?, options.numerics)?;
     let first_values = graph.parameters().map(|parameter| parameter.get()).collect::<Result<Vec<_>, _>>()?;
-    let run = || program.run(named(inputs)).and_then(|outputs| outputs.download().map(|()| outputs));
+    let run = || program.run(named(inputs)).and_then(|outputs| outputs.download().cloned());
     let outputs = match run() {
         // The GPU took the results with it, but the host has all that they were made from.
         Err(Error::Lost(_)) => {
@@ -55,7 +63,7 @@ fn gradients(graph: &Graph, wrt: &[String]) -> Outcome<Graph> {
         let weights = graph.parameters().map(|parameter| (parameter.name(), t.parameter(parameter)));
         let values: IndexMap<&str, Value<'_>> = weights.chain(inputs.iter().copied()).collect();
         let sources: Vec<Value<'_>> = wrt.iter().map(|name| values[name]).collect();
-        let total = t.call(graph, inputs)[0].sum(..);
+        let total = t.call(graph, inputs).get(first).sum(..);
         for (name, gradient) in wrt.iter().zip(gradloom::grad(total, &sources)) {
             t.output(name, gradient);
         }

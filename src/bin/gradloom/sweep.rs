@@ -124,7 +124,7 @@ impl Case {
         let mut times = [const { Vec::new() }; 3];
         for _ in 0..ROUNDS {
             for (program, times) in self.programs.iter().zip(&mut times) {
-                let run = || program.run(named(&self.inputs))?.download();
+                let run = || program.run(named(&self.inputs))?.download().map(drop);
                 // The first run of a turn finds the caches cold and the threads asleep.
                 run()?;
                 let began = Instant::now();
@@ -143,7 +143,7 @@ impl Case {
 
     fn columns(&self, times: [Duration; 3], ratio: f64) -> String {
         let (forced, chosen) = (self.programs[1].plan(), self.programs[2].plan());
-        let is_on_gpu = chosen.kernels().iter().any(|kernel| kernel.backend() == Processor::Gpu);
+        let is_on_gpu = chosen.kernels().iter().any(|kernel| kernel.processor() == Processor::Gpu);
         let dispatches: usize = forced.kernels().iter().map(|kernel| kernel.dispatches()).sum();
         let (Load { products, operations, functions, bytes }, Estimate { on_gpu, on_host }) = chosen.estimate();
         let [cpu, gpu, auto] = times.map(|time| time.as_secs_f64() * 1e6);

@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 /// The most elements of a value that is folded without need. Larger ones cost less to compute than to store.
 const FOLDED: usize = 1 << 12;
-/// The most elements of a value that a shape may depend on.
-const EVALUATED: usize = 1 << 26;
+/// The most elements and flops that one value may take to work out.
+const EFFORT: f64 = (1 << 24) as f64;
 
 /// What is known of the values in one trace.
 pub struct Constants<'a> {
@@ -50,9 +50,11 @@ impl<'a> Constants<'a> {
                 pending.extend(&graph[id].args);
             }
         }
+        let computed = unknown.iter().map(|&id| &graph[id]).filter(|node| !node.op.is_stored());
+        let effort: f64 = computed.map(|node| node.ty.elements() as f64 + graph.flops(node)).sum();
+        require!(effort <= EFFORT, "a shape depends on more than the limit of {EFFORT} operations");
         for id in unknown {
             let node = &graph[id];
-            require!(node.ty.elements() <= EVALUATED, "a shape depends on {}, which is too large", node.ty);
             let array = match &node.op {
                 Op::Input(name, _) | Op::Parameter(name, _) => {
                     self.needed.insert(name.clone());

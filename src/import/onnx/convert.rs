@@ -38,7 +38,7 @@ pub fn graph<'a>(model: &'a Onnx, inputs: &IndexMap<&'a str, Tensor>) -> Result<
         }
         let needed = constants.borrow().needed.clone();
         if needed.is_empty() {
-            return t.finish().map_err(Error::graph);
+            return t.finish().map_err(|cause| Error::file(&model.path, cause));
         }
         fixed.extend(needed);
     }
@@ -54,10 +54,10 @@ struct Scope<'a, 't> {
 
 impl<'a, 't> Scope<'a, 't> {
     fn import(&mut self, position: usize, proto: &'a proto::Node) {
-        let label = if proto.name.is_empty() { format!("node {position}") } else { format!("node {:?}", proto.name) };
         let operands: Vec<Value<'t>> =
             proto.input.iter().filter_map(|name| self.values.get(&**name).copied()).collect();
-        let results = self.at(label, || self.t.attempt(&proto.op_type, &operands, || self.results(proto)));
+        let results =
+            self.at(proto.label(position), || self.t.attempt(&proto.op_type, &operands, || self.results(proto)));
         let named = proto.output.iter().map(String::as_str).zip(results.unwrap_or_default());
         self.values.extend(named.filter(|(name, _)| !name.is_empty()));
     }
@@ -74,7 +74,7 @@ impl<'a, 't> Scope<'a, 't> {
     }
 
     fn get(&self, name: &str) -> Outcome<Value<'t>> {
-        self.values.get(name).copied().ok_or_else(|| format!("no input, initializer or earlier node gives {name:?}"))
+        self.values.get(name).copied().ok_or_else(|| format!("nothing gives {name:?}"))
     }
 
     fn at<T>(&self, label: String, body: impl FnOnce() -> T) -> T {

@@ -6,15 +6,20 @@ mod node;
 mod ops;
 mod proto;
 mod tensors;
+mod wiring;
 
+use crate::files::read_bytes;
 use crate::nn::Weights;
 use crate::trace::require;
-use crate::{DType, Error, Graph, Parameter, Result, Tensor, Tracer, Value};
+use crate::{DType, Error, Graph, Named, Parameter, Result, Tensor, Tracer, Value};
 use indexmap::{IndexMap, IndexSet};
 use node::Outcome;
 use prost::Message;
 use std::fmt;
 use std::path::{Path, PathBuf};
+
+/// Protobuf's own limit. A larger model keeps its weights in external data.
+const LARGEST: u64 = 2 << 30;
 
 /// An ONNX model, which gives a [`Graph`] for each shape of its inputs. All of them share its weights.
 ///
@@ -62,7 +67,7 @@ impl Onnx {
     /// If the model uses operators that are not supported, the error lists them all.
     pub fn open(path: impl AsRef<Path>) -> Result<Onnx> {
         let path = path.as_ref();
-        let bytes = prost::bytes::Bytes::from(std::fs::read(path).map_err(|error| Error::file(path, error))?);
+        let bytes = prost::bytes::Bytes::from(read_bytes(path, LARGEST)?);
         let model = proto::Model::decode(bytes).map_err(|error| format!("it is not a whole ONNX model: {error}"));
         model.and_then(|model| Onnx::new(model, path)).map_err(|cause| Error::file(path, cause))
     }
@@ -72,9 +77,10 @@ impl Onnx {
         let standard = model.opset_import.iter().find(|set| proto::is_standard(&set.domain));
         let opset = standard.map(|set| set.version);
         ops::check(&graph, opset)?;
+        wiring::check(&graph)?;
         require!(graph.sparse_initializer.is_empty(), "sparse initializers are not supported");
         let attributes =
-            graph.node.iter().flat_map(|node| &node.attribute).filter_map(|attribute| attribute.t.as_ref());
+            graph.node.iter().flat_map(|node| &node.attribute).filter_map(|attribute| attribute.t.as_deref());
         let entries = graph.initializer.iter().chain(attributes).flat_map(|tensor| &tensor.external_data);
         let external = entries.filter(|entry| entry.key == "location").map(|entry| path.with_file_name(&entry.value));
         let files: IndexSet<PathBuf> = external.chain([path.into()]).collect();
@@ -124,17 +130,13 @@ impl Onnx {
     /// An input whose elements determine a shape, such as the target of a `Reshape`, is static: the
     /// graph holds the value that is given here, and it is not among [`Graph::inputs`].
     pub fn graph<'a>(&self, inputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>) -> Result<Graph> {
-        let inputs = self.checked(inputs.into_iter().collect()).map_err(Error::Input)?;
+        let inputs = self.checked(inputs).map_err(Error::Input)?;
         convert::graph(self, &inputs)
     }
 
-    /// Copies the model into the trace of `inputs`, and gives its outputs in order. No input may determine a shape.
+    /// Copies the model into the trace of `inputs`, and gives its outputs. No input may determine a shape.
     #[track_caller]
-    pub fn call<'t, 'n>(
-        &self,
-        t: &'t Tracer,
-        inputs: impl IntoIterator<Item = (&'n str, Value<'t>)>,
-    ) -> Vec<Value<'t>> {
+    pub fn call<'t, 'n>(&self, t: &'t Tracer, inputs: impl IntoIterator<Item = (&'n str, Value<'t>)>) -> Named<'t> {
         let inputs = Vec::from_iter(inputs);
         let outputs = t.attempt("the ONNX model", &Vec::from_iter(inputs.iter().map(|input| input.1)), || {
             let samples = inputs.iter().map(|(_, value)| Tensor::full(value.dtype(), value.shape(), 0.0));
@@ -149,7 +151,7 @@ impl Onnx {
             }
             Ok(t.call(&graph, inputs.iter().copied()))
         });
-        outputs.unwrap_or_else(|| vec![t.stand_in(); self.outputs.len()])
+        outputs.unwrap_or_else(|| Named::new(t, []))
     }
 
     /// A new collection of its parameters, to fine-tune.
@@ -171,10 +173,12 @@ impl Onnx {
     }
 
     /// `given` in the model's order.
-    fn checked(&self, given: IndexMap<&str, &Tensor>) -> Outcome<IndexMap<&str, Tensor>> {
+    fn checked<'a>(&self, inputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>) -> Outcome<IndexMap<&str, Tensor>> {
+        let mut given = IndexMap::new();
         let names: Vec<&str> = self.inputs().map(|(name, ..)| name).collect();
-        for (name, tensor) in &given {
-            let input = self.inputs.get(*name).ok_or_else(|| format!("there is no input {name:?}, only {names:?}"))?;
+        for (name, tensor) in inputs {
+            require!(given.insert(name, tensor).is_none(), "input {name:?} is given twice");
+            let input = self.inputs.get(name).ok_or_else(|| format!("there is no input {name:?}, only {names:?}"))?;
             require!(input.admits(tensor), "input {name:?} must be {input}, not {}", tensor.ty());
         }
         for name in names {

@@ -4,12 +4,15 @@ use super::constants::Constants;
 use super::{proto, tensors};
 use crate::trace::require;
 use crate::{DType, Tracer, Value};
-use gradloom_ir::{Array, Scalar};
+use gradloom_ir::{Array, MAX_RANK, Scalar};
 use std::cell::RefCell;
 use std::path::Path;
 
 /// A result whose failure is a cause. The trace adds the operator, its operands and the node's name.
 pub type Outcome<T> = Result<T, String>;
+
+/// The most numbers in an input that determines a shape.
+const LONGEST_LIST: usize = 1 << 16;
 
 /// A node that is being imported.
 pub struct Node<'a, 't> {
@@ -48,7 +51,7 @@ attributes! {
     usize: 2 "a count", |a| count(a.i).ok();
     bool: 2 "an integer", |a| Some(a.i != 0);
     &'a str: 3 "a string", |a| str::from_utf8(&a.s).ok();
-    &'a proto::Tensor: 4 "a tensor", |a| a.t.as_ref();
+    &'a proto::Tensor: 4 "a tensor", |a| a.t.as_deref();
     Vec<f64>: 6 "a list of floats", |a| Some(a.floats.iter().map(|&float| float.into()).collect());
     Vec<i64>: 7 "a list of integers", |a| Some(a.ints.clone());
     Vec<usize>: 7 "a list of counts", |a| counts(&a.ints).ok();
@@ -73,6 +76,7 @@ pub fn axis(number: i64, rank: usize) -> Outcome<usize> {
 
 /// The positions of distinct axes.
 pub fn axes(numbers: &[i64], rank: usize) -> Outcome<Vec<usize>> {
+    require!(numbers.len() <= MAX_RANK, "{} axes are more than the limit of {MAX_RANK}", numbers.len());
     let axes: Vec<usize> = numbers.iter().map(|&number| axis(number, rank)).collect::<Outcome<_>>()?;
     require!((0..axes.len()).all(|at| !axes[..at].contains(&axes[at])), "an axis is named twice in {numbers:?}");
     Ok(axes)
@@ -139,7 +143,13 @@ impl<'a, 't> Node<'a, 't> {
 
     /// The elements of an input that determines a shape. Whatever it depends on becomes static.
     pub fn fixed(&self, position: usize) -> Outcome<Option<Vec<Scalar>>> {
-        let elements = |value| Ok(self.constants.borrow_mut().evaluate(value)?.scalars().collect());
+        let elements = |value: Value<'t>| {
+            require!(
+                value.ty().elements() <= LONGEST_LIST,
+                "input {position} has more than the limit of {LONGEST_LIST} numbers"
+            );
+            Ok(self.constants.borrow_mut().evaluate(value)?.scalars().collect())
+        };
         self.optional(position).map(elements).transpose()
     }
 

@@ -49,6 +49,13 @@ pub struct Node {
     pub domain: String,
 }
 
+impl Node {
+    /// What messages call it.
+    pub fn label(&self, position: usize) -> String {
+        if self.name.is_empty() { format!("node {position}") } else { format!("node {:?}", self.name) }
+    }
+}
+
 #[derive(Clone, Message)]
 pub struct Attribute {
     #[prost(string, tag = "1")]
@@ -59,10 +66,10 @@ pub struct Attribute {
     pub i: i64,
     #[prost(bytes = "vec", tag = "4")]
     pub s: Vec<u8>,
-    #[prost(message, optional, tag = "5")]
-    pub t: Option<Tensor>,
-    #[prost(message, optional, tag = "6")]
-    pub g: Option<Graph>,
+    #[prost(message, optional, boxed, tag = "5")]
+    pub t: Option<Box<Tensor>>,
+    #[prost(message, optional, boxed, tag = "6")]
+    pub g: Option<Box<Graph>>,
     #[prost(float, repeated, tag = "7")]
     pub floats: Vec<f32>,
     #[prost(int64, repeated, tag = "8")]

@@ -1,9 +1,11 @@
 //! Tensors in a model's file, and in files beside it.
 
 use super::proto;
-use crate::DType;
+use crate::backend::arrays::written;
 use crate::trace::require;
+use crate::{DType, Error, Tensor};
 use gradloom_ir::{Array, Type};
+use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Component, Path, PathBuf};
@@ -40,10 +42,11 @@ pub fn read(tensor: &proto::Tensor, model: &Path) -> Result<Array, String> {
     let shape: Result<Vec<usize>, _> = tensor.dims.iter().map(|&length| usize::try_from(length)).collect();
     let shape = shape.map_err(|_| format!("the shape {:?} has a negative length", tensor.dims))?;
     let ty = Type::new(dtype(tensor.data_type.into())?, &shape);
+    ty.check()?;
     let size = ty.dtype.size();
-    let bytes: Vec<u8> = match ty.dtype {
-        _ if tensor.is_external => external(&tensor.external_data, model)?,
-        _ if !tensor.raw_data.is_empty() => return Array::from_bytes(ty, &tensor.raw_data),
+    let bytes: Cow<'_, [u8]> = match ty.dtype {
+        _ if tensor.is_external => return external(&ty, &tensor.external_data, model),
+        _ if !tensor.raw_data.is_empty() => tensor.raw_data[..].into(),
         DType::F32 => bytemuck::cast_slice(&tensor.float_data).into(),
         DType::F64 => bytemuck::cast_slice(&tensor.double_data).into(),
         DType::I64 => bytemuck::cast_slice(&tensor.int64_data).into(),
@@ -51,10 +54,10 @@ pub fn read(tensor: &proto::Tensor, model: &Path) -> Result<Array, String> {
         // Each smaller element, half floats included, is the low bits of an int32.
         _ => tensor.int32_data.iter().flat_map(|word| word.to_le_bytes().into_iter().take(size)).collect(),
     };
-    Array::from_bytes(ty, &bytes)
+    Tensor::from_bytes(ty.dtype, shape, &bytes).and_then(|tensor| tensor.array()).map_err(|error| error.to_string())
 }
 
-fn external(entries: &[proto::Entry], model: &Path) -> Result<Vec<u8>, String> {
+fn external(ty: &Type, entries: &[proto::Entry], model: &Path) -> Result<Array, String> {
     let entry = |key: &str| entries.iter().find(|entry| entry.key == key).map(|entry| &*entry.value);
     let number = |key: &str| {
         let parse = |text: &str| text.parse::<u64>().map_err(|_| format!("its {key} {text:?} is not a whole number"));
@@ -66,12 +69,14 @@ fn external(entries: &[proto::Entry], model: &Path) -> Result<Vec<u8>, String> {
     let path = beside(model, Path::new(location)).map_err(unreadable)?;
     let path = path.ok_or_else(|| format!("its data file {location:?} is outside the model's folder"))?;
     require!(path.is_file(), "its data file {location:?} is not a plain file");
-    let mut bytes = Vec::new();
-    let mut file = File::open(path).map_err(unreadable)?;
+    let mut file = File::open(&path).map_err(unreadable)?;
+    let rest = file.metadata().map_err(unreadable)?.len().saturating_sub(offset);
+    let length = length.unwrap_or(rest);
+    require!(length <= rest, "its data file {location:?} is cut short");
+    require!(length == ty.bytes() as u64, "{ty} takes {} bytes, but there are {length}", ty.bytes());
     file.seek(SeekFrom::Start(offset)).map_err(unreadable)?;
-    file.take(length.unwrap_or(u64::MAX)).read_to_end(&mut bytes).map_err(unreadable)?;
-    require!(length.is_none_or(|length| length == bytes.len() as u64), "its data file {location:?} is cut short");
-    Ok(bytes)
+    let array = written(ty, |bytes| file.read_exact(bytes).map_err(|cause| Error::file(&path, cause)));
+    array.map_err(|error| error.to_string())
 }
 
 /// Where `location` really is, unless that is outside the model's folder.

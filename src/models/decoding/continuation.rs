@@ -44,6 +44,7 @@ impl<'d> Continuation<'d> {
     }
 
     /// The program that runs for each token after the first, to inspect or to profile. It takes no inputs.
+    #[doc(hidden)]
     pub fn program(&mut self) -> Result<&Program> {
         if self.last.is_none() {
             self.decoder.reserve(self.tokens.len(), self.end);

@@ -103,7 +103,7 @@ impl Config {
         if self.family == Family::Qwen3_5 {
             let (values, keys) = (self.linear_num_value_heads, self.linear_num_key_heads);
             require!(divides(values, keys), "{values} linear value heads do not fall into {keys} key heads");
-            require!(self.linear_conv_kernel_dim > 0, "linear_conv_kernel_dim must be positive");
+            require!((1..=256).contains(&self.linear_conv_kernel_dim), "linear_conv_kernel_dim must be from 1 to 256");
             require!(self.attn_output_gate != Some(false), "Qwen3.5 without attn_output_gate is not supported");
         } else {
             require!(has(LayerType::Linear) != Some(true), "only Qwen3.5 has linear_attention layers");

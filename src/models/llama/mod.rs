@@ -31,6 +31,7 @@ pub(super) struct Llama {
 
 impl Architecture for Llama {
     type Config = Config;
+    type Flattened = rope::Config;
     const BASE: &'static str = "model";
     const WORDS: &'static str = "embed_tokens";
 

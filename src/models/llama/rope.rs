@@ -6,11 +6,12 @@ use crate::{DType, Result, Tensor, Value};
 use gradloom_ir::Unary;
 use gradloom_ir::interpreter::Number;
 use serde::Deserialize;
+use serde_json::Value as Json;
 use std::f64::consts::TAU;
 
 /// transformers 5 keeps everything in `rope_parameters`. Earlier releases have `rope_scaling`, and the rest beside it.
 #[derive(Clone, Debug, Deserialize)]
-pub(super) struct Config {
+pub(in crate::models) struct Config {
     rope_parameters: Option<Parameters>,
     rope_scaling: Option<Parameters>,
     rope_theta: Option<f64>,
@@ -18,8 +19,11 @@ pub(super) struct Config {
     original_max_position_embeddings: Option<f64>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 struct Parameters {
+    /// Present if they are nested by the type of layer.
+    full_attention: Option<Json>,
+    sliding_attention: Option<Json>,
     rope_type: Option<String>,
     r#type: Option<String>,
     rope_theta: Option<f64>,
@@ -38,7 +42,8 @@ struct Parameters {
 
 impl Config {
     fn parameters(&self) -> Parameters {
-        let own = self.rope_scaling.clone().or(self.rope_parameters.clone()).unwrap_or_default();
+        let scaling = self.rope_scaling.clone().filter(|own| *own != Parameters::default());
+        let own = scaling.or(self.rope_parameters.clone()).unwrap_or_default();
         Parameters {
             rope_type: own.rope_type.or(own.r#type.clone()),
             rope_theta: own.rope_theta.or(self.rope_theta),
@@ -55,8 +60,12 @@ impl Config {
     }
 
     /// For heads of `width`, in a model whose `context` is this many tokens.
-    pub fn rope(&self, width: usize, context: usize) -> Result<Rope, String> {
+    pub(super) fn rope(&self, width: usize, context: usize) -> Result<Rope, String> {
         let (own, turned) = (self.parameters(), (width as f64 * self.share()) as usize);
+        require!(
+            own.full_attention.is_none() && own.sliding_attention.is_none(),
+            "rope_parameters for each type of layer are not supported"
+        );
         let fits = turned % 2 == 0 && (2..=width.min(1 << 16)).contains(&turned);
         require!(fits, "rotary positions cannot turn {turned} of a head's {width} features");
         let (base, original) =

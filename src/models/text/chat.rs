@@ -40,5 +40,11 @@ pub(super) fn render<'m>(
     let tokens = settings.as_object().into_iter().flatten().filter(|(name, _)| name.ends_with("_token"));
     variables.extend(tokens.filter_map(|(name, token)| Some((&**name, Value::from(spelling(token)?)))));
     // Jinja reads every line ending as a line feed, which matters after a checkout on Windows.
-    jinja.render_str(&template.replace("\r\n", "\n"), Value::from(variables))
+    let mut template = template.replace("\r\n", "\n");
+    // transformers' own tag only marks the assistant's part for training.
+    for open in ["{%", "{%-"] {
+        template = template.replace(&format!("{open} generation "), &format!("{open} if true "));
+        template = template.replace(&format!("{open} endgeneration "), &format!("{open} endif "));
+    }
+    jinja.render_str(&template, Value::from(variables))
 }

@@ -6,8 +6,9 @@ mod stream;
 pub use stream::Stream;
 
 use super::Continuation;
+use super::architecture::overlaid;
 use super::checkpoint::{CONFIG, read_json};
-use crate::files::read_text;
+use crate::files::{LARGEST_TEXT, read_text};
 use crate::{Error, Result};
 use serde_json::Value as Json;
 use std::fmt::{self, Display};
@@ -15,6 +16,8 @@ use std::path::{Path, PathBuf};
 
 const TOKENIZER: &str = "tokenizer.json";
 const SETTINGS: &str = "tokenizer_config.json";
+/// Where older folders name their special tokens.
+const SPECIAL: &str = "special_tokens_map.json";
 const GENERATION: &str = "generation_config.json";
 const TEMPLATE: &str = "chat_template.jinja";
 
@@ -22,7 +25,6 @@ const TEMPLATE: &str = "chat_template.jinja";
 pub struct Tokenizer {
     folder: PathBuf,
     inner: tokenizers::Tokenizer,
-    /// Null if there are none.
     settings: Json,
     template: Option<String>,
     stop_tokens: Vec<u32>,
@@ -32,11 +34,14 @@ impl Tokenizer {
     /// The tokenizer in a checkpoint's folder.
     pub fn open(folder: impl AsRef<Path>) -> Result<Tokenizer> {
         let (folder, path) = (folder.as_ref(), folder.as_ref().join(TOKENIZER));
-        let mut inner: tokenizers::Tokenizer = read_text(&path)?.parse().map_err(|cause| Error::file(&path, cause))?;
+        let mut inner: tokenizers::Tokenizer = read_text(&path, LARGEST_TEXT)?
+            .parse()
+            .map_err(|cause| Error::file(&path, format!("it is not a tokenizer in format 1.0: {cause}")))?;
         inner.with_padding(None).with_truncation(None).map_err(|cause| Error::file(&path, cause))?;
         let present = |name| Some(folder.join(name)).filter(|path| path.exists());
         let json = |name| present(name).map_or(Ok(Json::Null), |path| read_json(&path));
-        let (settings, generation, config) = (json(SETTINGS)?, json(GENERATION)?, json(CONFIG)?);
+        let (settings, generation, config) =
+            (overlaid(json(SPECIAL)?, &json(SETTINGS)?), json(GENERATION)?, json(CONFIG)?);
 
         // Chat models often name the end of a turn in only one of these files.
         let ends = [&generation, &config, &config["text_config"]].map(|own| &own["eos_token_id"]);
@@ -46,7 +51,7 @@ impl Tokenizer {
         stop_tokens.sort_unstable();
         stop_tokens.dedup();
 
-        let template = present(TEMPLATE).map(|path| read_text(&path)).transpose()?;
+        let template = present(TEMPLATE).map(|path| read_text(&path, LARGEST_TEXT)).transpose()?;
         Ok(Tokenizer { folder: folder.into(), inner, settings, template, stop_tokens })
     }
 
@@ -55,7 +60,7 @@ impl Tokenizer {
     pub fn from_hub(id: &str) -> Result<Tokenizer> {
         let repository = super::Repository::open(id)?;
         let path = repository.file(TOKENIZER)?;
-        [CONFIG, SETTINGS, GENERATION, TEMPLATE].into_iter().for_each(|name| repository.try_for(name));
+        [CONFIG, SETTINGS, SPECIAL, GENERATION, TEMPLATE].into_iter().for_each(|name| repository.try_for(name));
         Tokenizer::open(path.with_file_name(""))
     }
 

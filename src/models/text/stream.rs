@@ -33,18 +33,30 @@ impl<'s, 'd> Stream<'s, 'd> {
     }
 
     fn piece(&mut self) -> Result<Option<String>> {
-        let (tokenizer, (text, count)) = (self.tokenizer, &mut self.known);
-        for token in self.continuation.by_ref() {
-            let piece =
-                tokenizers::step_decode_stream(&tokenizer.inner, vec![token?], true, &mut self.window, text, count);
+        let tokenizer = self.tokenizer;
+        while let Some(token) = self.continuation.next().transpose()? {
             self.times.push(Instant::now());
-            if let Some(piece) = piece.map_err(|cause| tokenizer.fault(cause))? {
-                return Ok(Some(piece));
+            let (text, count) = &mut self.known;
+            match tokenizers::step_decode_stream(&tokenizer.inner, vec![token], true, &mut self.window, text, count) {
+                Ok(None) => {}
+                Ok(piece) => return Ok(piece),
+                Err(_) => return self.restart().map(Some),
             }
         }
         // What is left is the start of a character that never ended.
-        let last = tokenizer.decode(&std::mem::take(&mut self.window))?;
-        Ok(last.strip_prefix(&**text).filter(|rest| !rest.is_empty()).map(String::from))
+        let rest = match tokenizer.decode(&self.window)?.strip_prefix(&self.known.0) {
+            Some(rest) => rest.into(),
+            None => self.restart()?,
+        };
+        (self.window, self.known) = Default::default();
+        Ok(Some(rest).filter(|rest| !rest.is_empty()))
+    }
+
+    /// The text of the new tokens alone. A stray byte spoils the characters in bytes before it, which are already out.
+    fn restart(&mut self) -> Result<String> {
+        self.window.drain(..self.known.1.min(self.window.len()));
+        self.known = (self.tokenizer.decode(&self.window)?, self.window.len());
+        Ok(self.known.0.clone())
     }
 }
 

@@ -13,7 +13,7 @@ const SHOWN: usize = 10;
 pub(super) fn section(profile: &Profile, kinds: &Kinds) -> Markup {
     let slowest = Vec::from_iter(profile.slowest().into_iter().take(SHOWN));
     let unseen = profile.kernels().filter(|(_, time)| time.is_zero()).count();
-    let categories = profile.grouped(|kernel| format!("{} {}", class(kernel), kernel.backend()));
+    let categories = profile.grouped(|kernel| format!("{} {}", class(kernel), kernel.processor()));
     let share = |group: &Group<'_>| html! { td.number { (duration(group.seconds)) } td.number { (at(group.percentage(profile))) "%" } };
     html! {
         div.pair {
@@ -26,7 +26,7 @@ pub(super) fn section(profile: &Profile, kinds: &Kinds) -> Markup {
                     @for group in &categories {
                         @let (class, name) = category(group.kernel.region.graph.formula());
                         tr {
-                            td { (name) } td { (group.kernel.backend()) } td.number { (group.count) } (share(group))
+                            td { (name) } td { (group.kernel.processor()) } td.number { (group.count) } (share(group))
                             td.bar { div.(class) style={ "width:" (at(group.percentage(profile))) "%" } {} }
                         }
                     }

@@ -40,7 +40,7 @@ fn an_imported_graph_has_gradients_by_its_weights_and_by_numbers_made_trainable(
     model.make_trainable(["gain"]);
     let graph = model.graph([("x", &x)]).unwrap();
     let gradients = trace(|t| {
-        let y = t.call(&graph, [("x", t.input("x", F32, [2, 2]))])[0];
+        let y = t.call(&graph, [("x", t.input("x", F32, [2, 2]))]).get("y");
         graph.parameters().for_each(|weight| t.output(weight.name(), grad(y.sum(0), weight)));
     });
     graph_gives(&gradients.unwrap(), &[&x], &[&floats(&[4.0, 8.0]), &Tensor::scalar(42.0f32)], 0.0);
@@ -52,7 +52,7 @@ fn the_length_of_a_vector_of_zeros_has_gradient_zero() {
     let x = tensor(&[0.0f32, 0.0, 3.0, -4.0], &[2, 2]);
     let lengths = model.open().unwrap().graph([("x", &x)]).unwrap();
     let expected = tensor(&[0.0f32, 0.0, 0.6, -0.8], &[2, 2]);
-    gives_about([&x], |t, [x]| [grad(t.call(&lengths, [("x", x)])[0].sum(..), x)], [&expected]);
+    gives_about([&x], |t, [x]| [grad(t.call(&lengths, [("x", x)]).get("y").sum(..), x)], [&expected]);
 }
 
 #[test]
@@ -118,7 +118,15 @@ fn each_refusal_names_its_cause() {
         over_x(99).node("y = Relu(x)", &[]),
         over_x(18),
         over_x(18).node("y = Add(x, later)", &[]).node("later = Relu(x)", &[]),
+        over_x(18).node("y = Add(x, y)", &[]),
+        over_x(18).node("y = Add(x, absent)", &[]),
+        over_x(18).node("y = Relu(x)", &[]).node("y = Neg(x)", &[]),
+        with("twice", &[1]).initializer("twice", &vector(&[2i64])).node("y = Relu(x)", &[]),
         over_x(18).node("y = Add(x)", &[]),
+        over_x(18).node("y = Add(x, x, x)", &[]),
+        over_x(18).node("y = Softmax(x)", &[("temperature", Float(2.0))]),
+        over_x(18).node("y = Softmax(x)", &[("axis", Integer(0)), ("axis", Integer(1))]),
+        over_x(18).node("y, z = Split(x)", &[("num_outputs", Integer(3))]),
         over_x(18).node("y, z = Relu(x)", &[]),
         over_x(18).node("y = MatMul(x, x)", &[]),
         over_x(18).node("y = Softmax(x)", &[("axis", Integer(2))]),
@@ -130,10 +138,14 @@ fn each_refusal_names_its_cause() {
         with("pads", &[0, 1, 0, 1]).node("y = Pad(x, pads)", &[("mode", Text("mirror"))]),
         with("split", &[1, 1]).node("y, z = Split(x, split)", &[("axis", Integer(1))]),
         over_x(18).initializer("training", &Tensor::scalar(true)).node("y = Dropout(x, , training)", &[]),
+        with("shape", &[1 << 13, 1 << 13])
+            .node("large = ConstantOfShape(shape)", &[])
+            .node("total = ReduceSum(large)", &[("keepdims", Integer(0))])
+            .node("y = Range(total, total, total)", &[]),
         Model::new(18).input("x", I64, "2 3"),
         Model::new(18).input("x", F32, "batch 4"),
         Model::new(18).input("image", F32, "2 3"),
-        over_x(18).input("mask", F32, "batch"),
+        over_x(18).input("mask", F32, "batch").node("y = Relu(x)", &[]),
     ];
     let message = |model: &Model| match model.open().and_then(|model| model.graph([("x", &x)])).unwrap_err() {
         gradloom::Error::File { cause, .. } => format!("{cause}\n"),
@@ -146,5 +158,9 @@ fn each_refusal_names_its_cause() {
 fn every_operator_in_the_manual_is_supported() {
     let (_, list) = include_str!("../../../docs/onnx.md").split_once("\nAbs,").unwrap();
     let names = list.split_once('.').unwrap().0.split(',');
-    names.fold(Model::new(29), |model, name| model.node(&format!("y = {name}(x)"), &[])).open().unwrap();
+    names
+        .map(str::trim)
+        .fold(Model::new(29), |model, name| model.node(&format!("{name} = {name}()"), &[]))
+        .open()
+        .unwrap();
 }

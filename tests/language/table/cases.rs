@@ -254,5 +254,5 @@ fn written<'t>(op: &str, operands: &[Value<'t>]) -> Value<'t> {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, format!("gradloom 1\n{inputs}%{count} = {op} : {result}\noutput \"y\" %{count}\nend\n"))
         .unwrap();
-    operands[0].tracer().call(&Graph::load(&file).unwrap(), names.into_iter().zip(operands.iter().copied()))[0]
+    operands[0].tracer().call(&Graph::load(&file).unwrap(), names.into_iter().zip(operands.iter().copied())).get("y")
 }

@@ -16,7 +16,7 @@ fn every_simd_level_and_thread_count_gives_the_same_bytes() {
             (Vec::from_iter(leaves.iter().map(tensor)), run(&graph, &leaves), public(&graph));
         for (name, device) in CPUS.iter() {
             let program = loaded.compile(device, Numerics::Exact).unwrap();
-            for kernel in program.plan().kernels().iter().filter(|kernel| kernel.backend() != Processor::Cpu) {
+            for kernel in program.plan().kernels().iter().filter(|kernel| kernel.processor() != Processor::Cpu) {
                 let work = kernel.name();
                 assert!(
                     ["scatter", "cumsum", "argsort", "..."].iter().any(|op| work.contains(op)),

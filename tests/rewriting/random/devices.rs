@@ -26,7 +26,7 @@ pub(super) fn faithfully(dice: &Dice, device: &Device, numerics: Numerics) -> (G
     assert!(check.passed(), "{check}\n{graph:#}");
     let got = Vec::from_iter(program.run(inputs()).unwrap().iter().map(|(_, tensor)| array(tensor)));
     assert_within(&graph, &leaves, &got, if numerics == Numerics::Exact { 0.0 } else { 1e-5 });
-    let on_gpu = program.plan().kernels().iter().filter(|kernel| kernel.backend() == Processor::Gpu).count();
+    let on_gpu = program.plan().kernels().iter().filter(|kernel| kernel.processor() == Processor::Gpu).count();
     (graph, on_gpu)
 }
 

@@ -11,6 +11,7 @@ mod recurrent;
 mod reductions;
 mod resize;
 mod shapes;
+mod signatures;
 mod slicing;
 mod table;
 mod windows;
@@ -29,6 +30,8 @@ const LATEST: i64 = 29;
 struct Operator {
     name: &'static str,
     since: i64,
+    /// How many of its inputs `build` takes by name.
+    required: usize,
     build: for<'t> fn(&Node<'_, 't>) -> Outcome<Vec<Value<'t>>>,
 }
 
@@ -41,7 +44,7 @@ pub fn check(graph: &proto::Graph, opset: Option<i64>) -> Outcome<()> {
     let (mut missing, mut graphs) = (BTreeSet::new(), vec![graph]);
     while let Some(graph) = graphs.pop() {
         for node in &graph.node {
-            graphs.extend(node.attribute.iter().filter_map(|attribute| attribute.g.as_ref()));
+            graphs.extend(node.attribute.iter().filter_map(|attribute| attribute.g.as_deref()));
             missing.extend(match (find(node), opset) {
                 (None, _) if proto::is_standard(&node.domain) => Some(node.op_type.clone()),
                 (None, _) => Some(format!("{}.{}", node.domain, node.op_type)),
@@ -60,7 +63,9 @@ pub fn check(graph: &proto::Graph, opset: Option<i64>) -> Outcome<()> {
 
 /// The outputs of a node.
 pub fn apply<'t>(node: &Node<'_, 't>) -> Outcome<Vec<Value<'t>>> {
-    (find(node.proto).ok_or("it is not supported")?.build)(node)
+    let operator = find(node.proto).ok_or("it is not supported")?;
+    signatures::check(operator, node.proto)?;
+    (operator.build)(node)
 }
 
 /// `x` in a float dtype that holds it and its sums.

@@ -34,6 +34,7 @@ pub fn layer<'t>(n: &Node<'_, 't>, cell: Cell, x: Value<'t>, w: Value<'t>, r: Va
     let swapped = |x: Value<'t>| if is_batch_first { x.transpose(0, 1) } else { x };
     let (x, (gates, states, defaults)) = (swapped(x), cell.anatomy());
     let ([length, batch, _], [.., hidden]) = (x.dims(), r.dims::<3>());
+    require!(n.or("hidden_size", hidden)? == hidden, "the weights are for a hidden_size of {hidden}");
     let rows = [directions.len(), gates * hidden];
     require!(
         [w, r].iter().all(|weights| weights.shape().starts_with(&rows)),

@@ -6,6 +6,9 @@ use crate::trace::{Filter, require};
 use crate::{DType, Value};
 use gradloom_ir::Scalar;
 
+/// Each tap of an antialiasing filter is a node.
+const MOST_STRETCH: f64 = 1024.0;
+
 /// How one axis changes.
 #[derive(Clone, Copy)]
 struct Change {
@@ -52,11 +55,12 @@ pub fn resize<'t>(n: &Node<'_, 't>, x: Value<'t>) -> Outcome<Value<'t>> {
     let mut y = if filter.is_some() { real(x) } else { x };
     let mut is_inside = None;
     for (axis, change) in changes(n, x)? {
+        let stretch = if antialiases && filter.is_some() { change.scale.recip().max(1.0) } else { 1.0 };
+        require!(stretch <= MOST_STRETCH, "antialiasing shrinks an axis by {MOST_STRETCH} times at most");
         let place = |position: usize| transformation(change, position as f64);
         let taps = |position: usize| {
             // The scales are f32, so a place that is whole to f32's precision is whole.
             let Some(filter) = filter else { return vec![(round(place(position) as f32) as i64, 1.0)] };
-            let stretch = if antialiases { change.scale.recip().max(1.0) } else { 1.0 };
             let mut taps = filter.taps(place(position).clamp(-change.old, 2.0 * change.old), stretch);
             taps.retain(|tap| !excludes || (0..change.old as i64).contains(&tap.0));
             let total: f64 = if antialiases || excludes { taps.iter().map(|tap| tap.1).sum() } else { 1.0 };

@@ -28,6 +28,7 @@ pub fn slice<'t>(n: &Node<'_, 't>, mut x: Value<'t>) -> Outcome<Value<'t>> {
 
 pub fn split<'t>(n: &Node<'_, 't>, x: Value<'t>) -> Outcome<Vec<Value<'t>>> {
     let (axis, parts) = (n.axis(x, 0)?, n.proto.output.len().max(1));
+    require!(n.or("num_outputs", parts)? == parts, "it has {parts} outputs, which is not its num_outputs");
     let total = x.dim(axis);
     let most = total.div_ceil(parts);
     let lengths = match n.list(1, "split")? {

@@ -30,6 +30,7 @@ macro_rules! operators {
         pub(super) const OPERATORS: &[Operator] = &[$(Operator {
             name: stringify!($name),
             since: $since,
+            required: <[&str]>::len(&[$(stringify!($input)),*]),
             build: |$node| {
                 let [$($input),*] = required($node)?;
                 Ok($outputs.listed())

@@ -1,0 +1,45 @@
+//! Arrays in the host's memory, which may run out.
+
+use crate::{DType, Error, Result};
+use gradloom_ir::{Array, Type};
+use std::ops::Range;
+use std::sync::Arc;
+
+/// The most elements that are asked of [`Pieces`] at once.
+const PIECE: usize = 1 << 21;
+
+/// Gives any range of a tensor's elements, in row-major order.
+pub(crate) type Pieces = Arc<dyn Fn(Range<usize>) -> Result<Array> + Send + Sync>;
+
+/// An array that nobody else holds.
+pub(crate) fn zeros(ty: &Type) -> Result<Array> {
+    let shortage = || Error::Memory(format!("the host cannot allocate the {} bytes of {ty}", ty.bytes()));
+    Array::try_zeros(ty.clone()).ok_or_else(shortage)
+}
+
+/// An array whose zeroed, aligned bytes `write` fills in. A bool is true unless its byte is zero.
+pub(crate) fn written(ty: &Type, write: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Array> {
+    let mut array = zeros(ty)?;
+    let bytes = array.bytes_mut().expect("it is new");
+    write(bytes)?;
+    if ty.dtype == DType::Bool {
+        bytes.iter_mut().for_each(|byte| *byte = (*byte).min(1));
+    }
+    Ok(array)
+}
+
+pub(crate) fn pieces_of(elements: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    elements.clone().step_by(PIECE).map(move |start| start..elements.end.min(start + PIECE))
+}
+
+/// Hands `take` these elements a piece at a time, each with the number of bytes before it.
+pub(crate) fn each_piece(
+    pieces: &Pieces,
+    elements: Range<usize>,
+    mut take: impl FnMut(usize, &[u8]) -> Result<()>,
+) -> Result<()> {
+    pieces_of(elements.clone()).try_for_each(|range| {
+        let piece = pieces(range.clone())?;
+        take((range.start - elements.start) * piece.ty().dtype.size(), piece.view())
+    })
+}

@@ -1,0 +1,60 @@
+//! The part of a trace in which layers behave as in training.
+
+use crate::{Parameter, Tracer, Value};
+use gradloom_ir::Id;
+use indexmap::IndexMap;
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+
+/// What a trace knows of training.
+#[derive(Default)]
+pub(super) struct Training {
+    /// The random state, while a training scope is open.
+    key: RefCell<Option<Parameter>>,
+    /// The keys that have been drawn. Number zero is the next run's state.
+    draws: Cell<u32>,
+    /// The latest value of each buffer that layers have revised.
+    revisions: RefCell<IndexMap<Arc<str>, (Parameter, Id)>>,
+}
+
+impl Tracer {
+    /// Records `body` as training, with `key` for the random state.
+    pub(crate) fn training_with<T>(&self, key: &Parameter, body: impl FnOnce() -> T) -> T {
+        let outer = self.training.key.replace(Some(key.clone()));
+        let result = body();
+        self.training.key.replace(outer);
+        result
+    }
+
+    /// Whether this is inside [`Tracer::training`].
+    pub fn is_training(&self) -> bool {
+        self.training.key.borrow().is_some()
+    }
+
+    /// A random key that differs from call to call and from run to run. Outside training it is a mistake.
+    #[track_caller]
+    pub fn random_key(&self) -> Value<'_> {
+        self.op("random_key", &[], || {
+            let state = self.training.key.borrow().clone().ok_or("it is called outside `training`")?;
+            let (key, number) = (self.parameter(&state), self.training.draws.get() + 1);
+            if self.training.draws.replace(number) == 0 {
+                self.update(&state, key.fold_in(0));
+            }
+            Ok(key.fold_in(number))
+        })
+    }
+
+    /// Like [`Tracer::update`], for a layer that may be called again: each `change` starts from the last one's result.
+    pub(crate) fn revise<'t>(&'t self, buffer: &Parameter, change: impl FnOnce(Value<'t>) -> Value<'t>) {
+        let (stored, mut revisions) = (self.parameter(buffer), self.training.revisions.borrow_mut());
+        let (_, latest) = revisions.entry(buffer.name.clone()).or_insert((buffer.clone(), stored.expr().id));
+        *latest = change(self.value(self.builder.expr(*latest))).expr().id;
+    }
+
+    /// Call it at the end of the trace.
+    pub(super) fn store_revisions(&self) {
+        for (buffer, latest) in self.training.revisions.take().into_values() {
+            self.update(&buffer, self.value(self.builder.expr(latest)));
+        }
+    }
+}
