@@ -131,7 +131,9 @@ fn build<A: Architecture>(source: Source<'_>, given: &Json) -> Result<Model> {
     let weights = seed.map_or_else(|| Weights::seeded(0).reading(lookup), Weights::seeded);
     let (root, prefix) = (Loader { weights, supply: &supply }, source.prefix::<A>().map_err(fault)?);
     let base = if prefix.is_empty() { root.clone() } else { root.at(prefix) };
-    let network = Arc::new(A::new(config, &base, &root)?);
+    let network = A::new(config, &base, &root);
+    let network =
+        Arc::new(network.map_err(|error| if let Error::Input(cause) = error { fault(cause) } else { error })?);
     check_common(given, network.head().is_some()).map_err(fault)?;
     supply.verdict()?;
     warn_of_unused(checkpoint, &base.weights);

@@ -16,8 +16,9 @@ pub struct Tokens<'t> {
 
 impl<'t> Tokens<'t> {
     /// Tokens by their integer ids.
+    #[track_caller]
     pub fn new(ids: Value<'t>) -> Tokens<'t> {
-        Tokens { ids, mask: None, types: None }
+        Tokens { ids: as_index(ids), mask: None, types: None }
     }
 
     /// With a zero in `mask` for each token, such as padding, that the others must not see.
@@ -26,8 +27,9 @@ impl<'t> Tokens<'t> {
     }
 
     /// With each token's type, such as the number of its sentence.
+    #[track_caller]
     pub fn types(self, types: Value<'t>) -> Tokens<'t> {
-        Tokens { types: Some(types), ..self }
+        Tokens { types: Some(as_index(types)), ..self }
     }
 
     pub(super) fn attention(self, is_causal: bool) -> Attention<'t> {
@@ -35,6 +37,12 @@ impl<'t> Tokens<'t> {
             (if is_causal { Attention::new().causal() } else { Attention::new() }, self.ids.dims());
         self.mask.map_or(options, |mask| options.mask(mask.cast(DType::Bool).reshape([batch, 1, 1, length])))
     }
+}
+
+/// A tokenizer's ids are u32, which ops do not take as indices.
+#[track_caller]
+fn as_index(ids: Value<'_>) -> Value<'_> {
+    if ids.dtype().is_integer() && ids.dtype() != DType::I64 { ids.cast(DType::I32) } else { ids }
 }
 
 impl Model {
@@ -48,9 +56,8 @@ impl Model {
             let declare = |name: &str, tensor: &Tensor| t.input(name, tensor.dtype(), tensor.shape());
             let ids = declare("input_ids", inputs["input_ids"]);
             let [mask, types] = ["attention_mask", "token_type_ids"].map(|name| Some(declare(name, inputs.get(name)?)));
-            let index = |ids| if Value::dtype(ids) == DType::I64 { ids } else { ids.cast(DType::I32) };
             let output = if self.is_language_model() { "logits" } else { "last_hidden_state" };
-            t.output(output, self.forward(Tokens { ids: index(ids), mask, types: types.map(index) }));
+            t.output(output, self.forward(Tokens { ids: as_index(ids), mask, types: types.map(as_index) }));
         })
     }
 

@@ -119,7 +119,7 @@ fn line_ends_and_the_order_of_keys_change_nothing() {
     let graph = trace(|t| t.output("y", t.input("x", F32, [4, 6]).slice(1, 1..))).unwrap();
     graph.save(folder.path("graph")).unwrap();
     let text = fs::read_to_string(folder.path("graph")).unwrap();
-    let swapped = text.replace("start=[0, 1] step=[1, 1]", "step=[1, 1] start=[0, 1]");
+    let swapped = text.replace("start=[0,1] step=[1,1]", "step=[1, 1] start=[0, 1]");
     assert_ne!(swapped, text);
     let edited = format!("\u{feff}{}", swapped.replacen('\n', " editor=mine\n", 1).replace('\n', "\r\n"));
     fs::write(folder.path("graph"), edited).unwrap();
