@@ -40,7 +40,7 @@ impl Program {
     /// [`Program::run`], with the named outputs written to an application's buffers. Needs the feature `wgpu-31`.
     ///
     /// Kernels write there directly, and commands that are submitted afterwards see the results. The other outputs are
-    /// returned. A buffer must be as for [`Tensor::from_wgpu`], but with the usages `STORAGE` and `COPY_DST`, and may
+    /// returned. A buffer must be as for [`Tensor::from_wgpu`], and have `COPY_DST` too, and may
     /// not be one that the run reads. Its padding is overwritten too.
     pub fn run_into<'a>(
         &self,
@@ -56,7 +56,8 @@ impl Program {
                 return Err(Error::Input(format!("there is no output {name:?}, only {names:?}")));
             };
             let ty = &self.graph.ir[output.value].ty;
-            let Resident { gpu, mut pages, .. } = lend(&self.device, buffer, ty, BufferUsages::COPY_DST, &subject)?;
+            let Resident { gpu, mut pages, .. } =
+                lend(&self.device, buffer, ty, BufferUsages::COPY_SRC | BufferUsages::COPY_DST, &subject)?;
             let holds = |tensor: &Tensor| tensor.memory(&gpu).is_some_and(|memory| *memory.pages[0] == *buffer);
             let mut weights = self.graph.parameters().filter_map(|parameter| parameter.get().ok());
             if inputs.iter().any(|input| holds(input)) || weights.any(|weight| holds(&weight)) {

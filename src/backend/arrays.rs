@@ -20,12 +20,16 @@ pub(crate) fn zeros(ty: &Type) -> Result<Array> {
 /// An array whose zeroed, aligned bytes `write` fills in. A bool is true unless its byte is zero.
 pub(crate) fn written(ty: &Type, write: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Array> {
     let mut array = zeros(ty)?;
-    let bytes = array.bytes_mut().expect("it is new");
-    write(bytes)?;
-    if ty.dtype == DType::Bool {
-        bytes.iter_mut().for_each(|byte| *byte = (*byte).min(1));
-    }
+    write(array.bytes_mut().expect("it is new"))?;
+    settle_bools(&mut array);
     Ok(array)
+}
+
+/// Makes each bool of a new array 0 or 1.
+pub(crate) fn settle_bools(array: &mut Array) {
+    if array.ty().dtype == DType::Bool {
+        array.bytes_mut().expect("it is new").iter_mut().for_each(|byte| *byte = (*byte).min(1));
+    }
 }
 
 pub(crate) fn pieces_of(elements: Range<usize>) -> impl Iterator<Item = Range<usize>> {

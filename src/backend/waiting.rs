@@ -1,7 +1,7 @@
 //! Each call that waits for the GPU is written once, as a future. Its blocking form is that future under [`block`].
 //!
 //! A wait asks [`may_block`] how it is being driven. So a blocking call keeps its thread, spins where that is quicker
-//! than sleeping, and needs no executor.
+//! than sleeping, and needs no executor. It knows by the waker, so no combinator with a waker of its own may come between.
 
 use crate::Error;
 use std::future::poll_fn;

@@ -50,7 +50,12 @@ impl Checkpoint {
     pub fn new(config: &str, tensors: impl IntoIterator<Item = (String, Tensor)>) -> Result<Checkpoint> {
         let config = serde_json::from_str(config.trim_start_matches('\u{feff}'));
         let config = config.map_err(|cause| Error::Input(format!("the config is invalid: {cause}")))?;
-        let tensors = tensors.into_iter().map(|(name, tensor)| (name, Ok(tensor))).collect();
+        let (given, mut tensors) = (tensors, BTreeMap::new());
+        for (name, tensor) in given {
+            if tensors.insert(name.clone(), Ok(tensor)).is_some() {
+                return Err(Error::Input(format!("tensor {name:?} is given twice")));
+            }
+        }
         Ok(Checkpoint { folder: None, shards: Arc::default(), config: Arc::new(config), tensors: Arc::new(tensors) })
     }
 

@@ -100,17 +100,19 @@ pub(super) fn download(bytes: usize) -> f64 {
     DOWNLOAD.0 + bytes as f64 / DOWNLOAD.1
 }
 
-/// The bytes of a region's inputs and outputs. Of a table that it gathers from, it reads at most what it gathers.
+/// The bytes of a region's outputs, and of as much of each input as its slices and gathers can reach.
 pub(super) fn traffic(region: &Graph) -> usize {
-    let mut read = Vec::from_iter(region.inputs().map(|(.., ty)| ty.bytes()));
-    for node in region.nodes.iter().filter(|node| matches!(node.op, Op::Gather(_))) {
-        let mut table = node.args[0];
-        while let &[operand] = &region[table].args[..] {
-            table = operand;
+    let mut reached = vec![0; region.nodes.len()];
+    region.outputs.iter().for_each(|output| reached[output.value.index()] = region[output.value].ty.elements());
+    for (id, node) in region.iter().rev() {
+        for (operand, arg) in node.args.iter().enumerate() {
+            let is_pointwise = node.op.is_view() || matches!((&node.op, operand), (Op::Map(_), _) | (Op::Gather(_), 0));
+            let (all, own) = (region[*arg].ty.elements(), reached[id.index()]);
+            reached[arg.index()] = if is_pointwise { all.min(reached[arg.index()] + own) } else { all };
         }
-        read.get_mut(table.index()).into_iter().for_each(|bytes| *bytes = node.ty.bytes().min(*bytes));
     }
-    read.into_iter().chain(region.outputs.iter().map(|output| region[output.value].ty.bytes())).sum()
+    let read = region.inputs().map(|(id, _, ty)| reached[id.index()] * ty.dtype.size());
+    read.chain(region.outputs.iter().map(|output| region[output.value].ty.bytes())).sum()
 }
 
 fn is_function(op: Elementwise) -> bool {

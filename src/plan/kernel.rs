@@ -87,7 +87,14 @@ impl Kernel {
 
     /// The bytes that it reads and writes.
     pub(crate) fn traffic(&self) -> usize {
-        cost::traffic(&self.region.graph)
+        let (graph, all) = (&self.region.graph, cost::traffic(&self.region.graph));
+        match graph.anchor().map(|(_, node)| (&node.op, &node.args[..], node.ty.bytes())) {
+            // In place, it touches only what it updates.
+            Some((Op::Scatter(..), &[.., updates], whole)) if !self.overwrites.is_empty() => {
+                all.saturating_sub(2 * whole) + graph[updates].ty.bytes()
+            }
+            _ => all,
+        }
     }
 
     /// Flops, with a byte of traffic counted as the flops that take a GPU as long.

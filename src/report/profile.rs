@@ -1,7 +1,7 @@
 //! Where a run's time goes, against what the device can do.
 
 use super::ceilings::ceilings;
-use crate::backend::waiting::block;
+use crate::backend::waiting::{IS_BROWSER, block};
 use crate::tune::WARM_UP;
 use crate::{Kernel, Plan, Program, Result, Tensor};
 use indexmap::IndexMap;
@@ -61,13 +61,20 @@ impl Program {
             }
             stepper.finish()?;
         }
-        let median = |times: &mut Vec<Duration>| Some(*times.last_chunk_mut::<RUNS>()?.select_nth_unstable(RUNS / 2).1);
         Ok(Profile {
             plan: edition.plan.clone(),
             device: self.device.to_string(),
-            times: times.iter_mut().filter_map(median).collect(),
+            times: times.iter_mut().filter_map(|times| typical(times)).collect(),
             ceilings: None,
         })
+    }
+}
+
+/// The median of the last runs. A browser rounds its clock, so that most runs may take no time, and there it is the mean of all.
+fn typical(times: &mut [Duration]) -> Option<Duration> {
+    match IS_BROWSER {
+        true => times.iter().sum::<Duration>().checked_div(times.len() as u32),
+        false => Some(*times.last_chunk_mut::<RUNS>()?.select_nth_unstable(RUNS / 2).1),
     }
 }
 

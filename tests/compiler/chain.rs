@@ -130,3 +130,13 @@ fn a_tolerance_that_is_no_number_is_refused() {
     let error = product(8).compile(&Device::reference(), Numerics::Envelope(f64::NAN)).unwrap_err();
     assert_eq!(error.to_string(), "a tolerance must be finite and not negative, and NaN is not");
 }
+
+#[test]
+fn loops_within_functions_count_towards_a_threads_limit() {
+    let graph = gradloom::trace(|t| {
+        let x = t.input("x", gradloom::DType::I64, [128, 1 << 16]);
+        t.output("y", (2..7).fold(x - x.max(gradloom::Keep(1)), |rest, divisor| rest % (1000 / divisor)));
+    });
+    let plan = graph.unwrap().plan(gradloom::Target::WebGpu, Numerics::default()).unwrap();
+    assert!(plan.to_string().contains("one thread would loop"), "{plan}");
+}

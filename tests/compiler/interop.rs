@@ -117,3 +117,10 @@ fn a_buffer_that_does_not_fit_is_refused_with_the_cause() {
         assert!(message.contains(cause), "{message}");
     }
 }
+
+#[test]
+fn any_bytes_can_be_read_as_bools_without_blocking() {
+    let flags = Tensor::from_wgpu(&guest(), &buffer(&[1.0; 4], USAGE), gradloom::DType::Bool, [4]).unwrap();
+    let read = pollster::block_on(flags.download_async()).unwrap();
+    assert_eq!(read.to_vec::<bool>().unwrap(), [false, false, true, true]);
+}

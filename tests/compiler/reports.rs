@@ -103,3 +103,20 @@ fn a_graph_without_kernels_has_reports_too() {
         assert!(!report.contains("NaN"), "{report}");
     }
 }
+
+#[test]
+fn layers_of_unlike_depth_are_not_folded_together() {
+    let graph = trace(|t| {
+        for (number, depth) in [8, 8, 8, 8, 64].into_iter().enumerate() {
+            let x = t.input(&format!("x{number}"), F32, [8, depth]);
+            t.output(&format!("y{number}"), x.linear(x));
+        }
+    });
+    assert_eq!(plan(&graph.unwrap()).to_html("").matches("<b>×4</b>").count(), 2);
+}
+
+#[test]
+fn a_slice_counts_as_the_bytes_that_it_reads() {
+    let graph = trace(|t| t.output("y", t.input("x", F32, [4096, 256]).at(0, 7).exp())).unwrap();
+    assert!(plan(&graph).to_html("").contains("2.0 KiB read and written"));
+}

@@ -13,6 +13,9 @@ fn modules() -> Vec<(String, Module)> {
     let mut modules = Vec::new();
     for file in std::fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("snapshots/wgsl")).unwrap() {
         let path = file.unwrap().path();
+        if path.extension().is_none_or(|extension| extension != "snap") {
+            continue;
+        }
         let text = std::fs::read_to_string(&path).unwrap();
         let lines = Vec::from_iter(text.lines());
         let starts =

@@ -225,3 +225,9 @@ fn the_logits_are_the_head_of_the_hidden_state() -> Result<()> {
     assert_close(&outputs.get("y")?.to_vec()?, &logits(&model, &prompt(3)), "hidden");
     Ok(())
 }
+
+#[test]
+fn a_tensor_that_is_given_twice_is_refused() {
+    let entry = || ("weight".to_string(), Tensor::scalar(0f32));
+    assert_refused(Checkpoint::new("{}", [entry(), entry()]), "\"weight\" is given twice");
+}

@@ -92,7 +92,7 @@ impl Shader {
         (self.block.replace(outer.0), self.trips.replace(outer.1))
     }
 
-    fn add_trips(&self, trips: usize) {
+    pub(super) fn add_trips(&self, trips: usize) {
         self.trips.set(self.trips.get().saturating_add(trips));
     }
 

@@ -70,7 +70,7 @@ fn exponential(x: f32) -> f32 {
     return select(exp(x), x, is_nan(x));
 }
 
-// One Newton step makes exact quotients exact, which `floor` relies on.
+// Where `fma` is fused, one Newton step makes exact quotients exact, which `floor` relies on.
 fn divide(a: f32, b: f32) -> f32 {
     let scale = select(1.0, 0.25, magnitude(b) > 0x7e000000u);
     let top = a * scale;

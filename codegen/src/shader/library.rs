@@ -13,6 +13,19 @@ static ITEMS: LazyLock<IndexMap<&'static str, &'static str>> = LazyLock::new(|| 
     paragraphs.filter_map(|text| Some((name(text)?, text))).collect()
 });
 
+/// The most trips of each loop that depends on data. Drivers unroll the others.
+const LOOPS: &[(&str, usize)] =
+    &[("remainder", 32), ("power", 6), ("unsigned_power", 32), ("long_divide", 64), ("long_power", 64)];
+
+/// The most times that one call of `name` loops.
+pub(super) fn trips(name: &str) -> usize {
+    static TRIPS: LazyLock<IndexMap<&str, usize>> = LazyLock::new(|| {
+        let within = |(name, _): (&str, &str)| LOOPS.iter().find(|own| own.0 == name).map_or(0, |own| own.1);
+        ITEMS.keys().map(|&name| (name, closure([name].into_iter()).into_iter().map(within).sum())).collect()
+    });
+    TRIPS.get(name).copied().unwrap_or(0)
+}
+
 fn words(text: &'static str) -> impl Iterator<Item = &'static str> {
     let code = text.lines().filter(|line| !line.trim_start().starts_with("//"));
     code.flat_map(|line| line.split(|c: char| !c.is_alphanumeric() && c != '_')).filter(|word| !word.is_empty())

@@ -48,6 +48,7 @@ impl Shader {
 
     /// A function in the library.
     pub fn library<'s>(&'s self, name: &'static str, ty: Ty, args: &[Val<'s>]) -> Val<'s> {
+        self.add_trips(super::library::trips(name));
         self.apply(Operator::Library(name), ty, args)
     }
 

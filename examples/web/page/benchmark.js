@@ -3,7 +3,9 @@
 import { element, onSubmit, withWorker } from "./common.js";
 
 export function benchmark(section, about) {
-  const rows = about.rows.map(({ label, is_small }, number) => {
+  const rows = about.rows.flatMap(({ label, is_small, is_split }, number) => {
+    // The CPU has only one way to multiply a vector.
+    if (is_split && !about.has_gpu) return [];
     const tick = Object.assign(element("input", ""), { type: "checkbox", checked: is_small });
     const cells = ["number", "number", "bar"].map((style) => element("td", style));
     const row = element("tr", "", element("td", "", element("label", "", tick, ` ${label}`)), ...cells);

@@ -1,8 +1,11 @@
 // What the tabs share.
 
+/** Where workers run, `gpu` or `cpu`. None of them falls back alone, so the banner is true of all. */
+export const device = { name: "gpu" };
+
 /** Lends `work` a function that calls a new worker, one call at a time. Ending the worker frees all that it held. */
 export async function withWorker(work) {
-  const worker = new Worker("worker.js", { type: "module" });
+  const worker = new Worker("worker.js", { type: "module", name: device.name });
   const call = (...message) =>
     new Promise((resolve, reject) => {
       worker.onmessage = ({ data }) => ("error" in data ? reject(new Error(data.error)) : resolve(data.result));

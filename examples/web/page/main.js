@@ -1,5 +1,5 @@
 import { benchmark } from "./benchmark.js";
-import { withWorker } from "./common.js";
+import { device, withWorker } from "./common.js";
 import { profiler } from "./profiler.js";
 import { tests } from "./tests.js";
 
@@ -15,11 +15,15 @@ select(tabs[0]);
 
 const banner = document.getElementById("device");
 try {
-  const about = await withWorker((call) => call("describe"));
+  const describe = () => withWorker((call) => call("describe"));
+  const about = await describe().catch(async ({ message }) => {
+    device.name = "cpu";
+    return { ...(await describe()), cause: message };
+  });
   banner.className = about.has_gpu ? "" : "failed";
   banner.textContent = about.has_gpu
     ? `Running on ${about.device}.`
-    : "WebGPU is not available in this browser, so everything runs on one core of the CPU, and no shader is tested.";
+    : `WebGPU is not available (${about.cause}), so everything runs on one core of the CPU, and no shader is tested.`;
   for (const [id, start] of Object.entries({ tests, profiler, benchmark })) start(document.getElementById(id), about);
 } catch (error) {
   Object.assign(banner, { className: "failed", textContent: `Gradloom cannot start: ${error.message}` });

@@ -36,9 +36,20 @@ async function checkpoint({ name, get }) {
     if (!found) throw new Error(`${name} has no ${wanted}.`);
     return found;
   };
-  const [config, single] = [await (await need(CONFIG)).text(), await get(WEIGHTS)];
+  const json = async (file, wanted) => {
+    const text = await (await need(file, wanted)).text();
+    try {
+      return { text, fields: JSON.parse(text) ?? {} };
+    } catch ({ message }) {
+      throw new Error(`${name}/${file}: ${message}`);
+    }
+  };
+  // GLiNER's own config describes its heads.
+  const [outer, single] = [await json(CONFIG), await get(WEIGHTS)];
+  const config = (outer.fields.model_type === "extractor" ? await json(`encoder_config/${CONFIG}`) : outer).text;
   if (single) return { config, shards: [single] };
-  const { weight_map } = JSON.parse(await (await need(INDEX, `${WEIGHTS} or ${INDEX}`)).text());
+  const { weight_map } = (await json(INDEX, `${WEIGHTS} or ${INDEX}`)).fields;
+  if (!weight_map) throw new Error(`${name}/${INDEX} has no weight_map.`);
   const shards = [];
   for (const file of new Set(Object.values(weight_map))) shards.push(await need(file));
   return { config, shards };

@@ -21,7 +21,7 @@ export function tests(section, { trials, digests }) {
   list(all);
 
   onSubmit(section, async ({ only }, say) => {
-    const chosen = all.filter(({ name }) => name.includes(only.value.trim()));
+    const chosen = all.filter(({ name }) => name.toLowerCase().includes(only.value.trim().toLowerCase()));
     if (!chosen.length) throw new Error(`No test's name contains "${only.value}".`);
     list(chosen);
     let [done, failed] = [0, 0];

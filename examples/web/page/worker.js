@@ -2,7 +2,7 @@
 
 import init, { Session } from "./gradloom_web.js";
 
-const opened = init().then(async ({ memory }) => ({ memory, session: await Session.open() }));
+const opened = init().then(async ({ memory }) => ({ memory, session: await Session.open(self.name === "gpu") }));
 
 // A panic in an async call surfaces here, and would leave that call unanswered.
 onunhandledrejection = ({ reason }) => postMessage({ error: String(reason) });

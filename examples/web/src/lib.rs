@@ -11,7 +11,6 @@ use gradloom::models::{Checkpoint, Model};
 use gradloom::suite::{ROWS, Trial};
 use gradloom::{Backend, Device, Numerics, Tensor};
 use serde_json::json;
-use std::collections::BTreeMap;
 use wasm_bindgen::prelude::*;
 
 /// A label, the row of the suite, and a size in place of the row's own that even a software adapter gets through.
@@ -39,24 +38,22 @@ fn failure(cause: impl std::fmt::Display) -> JsError {
 
 #[wasm_bindgen]
 impl Session {
-    /// The GPU for all work, however small, or else the CPU.
-    pub async fn open() -> Result<Session, JsError> {
+    /// The GPU for all work, however small, or the CPU.
+    pub async fn open(is_on_gpu: bool) -> Result<Session, JsError> {
         console_error_panic_hook::set_once();
-        Ok(Session(match Device::builder().backend(Backend::Gpu).open_async().await {
-            Ok(device) => device,
-            Err(_) => Device::builder().open_async().await?,
-        }))
+        Ok(Session(Device::builder().backend(if is_on_gpu { Backend::Gpu } else { Backend::Cpu }).open_async().await?))
     }
 
     /// The device, and what there is to run on it.
     pub fn describe(&self) -> Result<String, JsError> {
         let trials = Trial::all("", Numerics::default()).map_err(failure)?;
+        let row = |&(label, name, size): &(&str, &str, Option<_>)| json!({"label": label, "is_small": size.is_some(), "is_split": name.ends_with("_split")});
         let description = json!({
             "device": self.0.to_string(),
             "has_gpu": self.0.has_gpu(),
             "trials": Vec::from_iter(trials.into_iter().map(Trial::name)),
             "digests": Vec::from_iter(pinned::PINS.iter().map(|pin| pin.name)),
-            "rows": Vec::from_iter(BENCHMARKS.iter().map(|(label, _, size)| json!({"label": label, "is_small": size.is_some()}))),
+            "rows": Vec::from_iter(BENCHMARKS.iter().map(row)),
         });
         Ok(description.to_string())
     }
@@ -87,7 +84,7 @@ impl Session {
         shards: Vec<web_sys::File>,
         tokens: usize,
     ) -> Result<String, JsError> {
-        let mut tensors = BTreeMap::new();
+        let mut tensors = Vec::new();
         for shard in shards {
             tensors.extend(stream_tensors(&shard.name(), BlobReader::new(shard.into()))?);
         }

@@ -99,7 +99,7 @@ pub(super) fn target(adapter: &Adapter, device: &wgpu::Device, limits: Limits) -
         f16: features.contains(Features::SHADER_F16),
         matrix: sides.max(),
         is_software: is_software(adapter),
-        exp_drops_nan: IS_BROWSER,
+        exp_drops_nan: info.backend != wgpu::Backend::Vulkan,
         storage_buffers: limits.max_storage_buffers_per_shader_stage as usize,
         binding_bytes: binding_bytes as usize / 256 * 256,
         threads: 1

@@ -58,7 +58,8 @@ impl Gpu {
         let source =
             wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl([directive, wgsl].concat().into()) };
         // SAFETY: every loop that the generators write has a bounded count. Every position is in range of a buffer
-        // that the plan has sized, by construction or by a clamp where it comes from data.
+        // that the plan has sized, by construction or by a clamp where it comes from data. Integer division
+        // goes through functions that guard the divisor.
         let module =
             unsafe { self.device.create_shader_module_trusted(source, wgpu::ShaderRuntimeChecks::unchecked()) };
 

@@ -6,11 +6,13 @@ use crate::{Error, Result};
 use futures_channel::oneshot::{self, Receiver};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering;
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 use wgpu::{PollStatus, PollType};
 
 /// Waking a sleeping thread takes as long as a large kernel, so a wait first polls for this long.
 const SPIN: Duration = Duration::from_millis(10);
+const NAP: Duration = Duration::from_micros(250);
 
 #[derive(Clone)]
 pub(super) struct Submission {
@@ -23,12 +25,18 @@ pub(super) struct Submission {
 impl Gpu {
     /// Submits the commands that `encode` records in order to do `what`.
     pub(super) fn submit(&self, what: &str, encode: impl FnOnce(&mut wgpu::CommandEncoder)) -> Result<Submission> {
-        let submit = || {
-            let mut encoder = self.device.create_command_encoder(&Default::default());
-            encode(&mut encoder);
-            self.queue.submit([encoder.finish()])
-        };
-        let index = self.attempt(|| what.into(), submit)?;
+        self.send(what, || self.record(encode))
+    }
+
+    pub(super) fn record(&self, encode: impl FnOnce(&mut wgpu::CommandEncoder)) -> wgpu::CommandBuffer {
+        let mut encoder = self.device.create_command_encoder(&Default::default());
+        encode(&mut encoder);
+        encoder.finish()
+    }
+
+    /// The same for commands that may have been recorded earlier.
+    pub(super) fn send(&self, what: &str, commands: impl FnOnce() -> wgpu::CommandBuffer) -> Result<Submission> {
+        let index = self.attempt(|| what.into(), || self.queue.submit([commands()]))?;
         // Only a lost device refuses a submit without reporting an error.
         if index.is_none() && !IS_BROWSER {
             return Err(self.abandon("it takes no more work"));
@@ -98,14 +106,23 @@ impl Gpu {
             self.queue.on_submitted_work_done(move || drop(sender.send(Ok(()))));
         } else {
             // A native device makes no progress with its callbacks unless some thread polls it.
-            let (device, how) = (self.device.clone(), sleeping(submission));
-            let waiter = std::thread::Builder::new().spawn(move || drop(sender.send(poll(&device, how).map(drop))));
+            let (device, how, signal) =
+                (self.device.clone(), sleeping(submission), (!self.may_stall).then(|| self.signal()));
+            let wait = move || signal.map_or_else(|| poll(&device, how).map(drop), |signal| doze(&device, &signal));
+            let waiter = std::thread::Builder::new().spawn(move || drop(sender.send(wait())));
             waiter.map_err(|cause| Error::Device(format!("cannot start a thread to wait for the GPU: {cause}")))?;
         }
         let outcome = outcome.await.unwrap_or_else(|_| Err("it never answered".into()));
         outcome.map_err(|cause| self.give_up(&cause))?;
         self.finished.fetch_max(number, Ordering::Relaxed);
         self.settle().await
+    }
+
+    /// It is sent once all submitted work is done.
+    fn signal(&self) -> mpsc::Receiver<()> {
+        let (sender, signal) = mpsc::channel();
+        self.queue.on_submitted_work_done(move || sender.send(()).unwrap_or(()));
+        signal
     }
 
     fn number(&self, submission: Option<&Submission>) -> u64 {
@@ -117,6 +134,14 @@ impl Gpu {
         let status = poll(&self.device, how).map_err(|cause| self.give_up(&cause))?;
         self.health().map(|()| status)
     }
+}
+
+/// Waits without sleeping inside wgpu, which would hold a lock that an application needs to present a frame.
+fn doze(device: &wgpu::Device, signal: &mpsc::Receiver<()>) -> Result<(), String> {
+    while signal.recv_timeout(NAP) == Err(mpsc::RecvTimeoutError::Timeout) {
+        poll(device, PollType::Poll)?;
+    }
+    Ok(())
 }
 
 fn sleeping(submission: Option<&Submission>) -> PollType {

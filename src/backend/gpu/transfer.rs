@@ -1,7 +1,7 @@
 //! Buffers, and the tensors in them.
 
 use super::{Buffer, Gpu};
-use crate::backend::arrays::{Pieces, each_piece, zeros};
+use crate::backend::arrays::{Pieces, each_piece, settle_bools, zeros};
 use crate::{Error, Result};
 use gradloom_ir::{Array, Type};
 use gradloom_passes::cut::Pages;
@@ -73,7 +73,11 @@ impl Gpu {
             }
         }
         match (self.read(parts, meanwhile).await, self.failure()) {
-            (Ok(()), _) => Ok(arrays),
+            (Ok(()), _) => {
+                // An application's buffer may hold any bytes.
+                arrays.iter_mut().for_each(settle_bools);
+                Ok(arrays)
+            }
             (_, Some(cause)) => Err(Error::Lost(format!("the only copy of a tensor is gone, as {cause}"))),
             (Err(error), None) => Err(error),
         }

@@ -16,8 +16,9 @@ const GUTTER: f64 = 64.0;
 pub(super) struct Flow(Vec<Step>);
 
 struct Step {
-    /// Alike steps have the same text.
     text: String,
+    /// Steps are alike if they have the same text and the same of this.
+    likeness: String,
     class: &'static str,
     /// Shown beside it.
     note: String,
@@ -40,6 +41,7 @@ impl Flow {
                 op => {
                     steps.push(Step {
                         text: format!("{} {}", op.name(), node.ty),
+                        likeness: format!("{:?}", graph.operand_types(node)),
                         class: category(Formula::of(graph, node)).0,
                         note: Vec::from_iter(operands.clone().filter_map(|(_, leaf)| leaf)).join(", "),
                         tooltip: format!("from {}", node.origin),
@@ -59,6 +61,7 @@ impl Flow {
         for (step, kernel) in plan.kernels.iter().enumerate() {
             steps.push(Step {
                 text: kernel.name(),
+                likeness: format!("{} {}", kernel.link(), kernel.flops()),
                 class: class(kernel),
                 note: kernel.link().into(),
                 tooltip: format!("step {step}"),
@@ -76,7 +79,8 @@ impl Flow {
 
     pub fn draw(&self) -> Markup {
         let mut texts = IndexSet::new();
-        let folded = Folded::new(&Vec::from_iter(self.0.iter().map(|step| texts.insert_full(&step.text).0)));
+        let folded =
+            Folded::new(&Vec::from_iter(self.0.iter().map(|step| texts.insert_full((&step.text, &step.likeness)).0)));
         let Folded { shown, rows, repeats } = &folded;
         let reads =
             |(step, &row): (&Step, &usize)| Vec::from_iter(step.sources.iter().map(|&source| (rows[source], row)));

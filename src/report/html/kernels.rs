@@ -33,7 +33,7 @@ impl Kinds {
 
     pub fn section(&self, plan: &Plan) -> Markup {
         html! {
-            h2 { "The " (self.steps.len()) " distinct kernels" }
+            h2 { "Distinct kernels: " (self.steps.len()) }
             p { "Each is offered to a chain of backends, the fastest first, and runs on the first that accepts it." }
             @for (number, steps) in self.steps.iter().enumerate() {
                 @let kernel = &plan.kernels[steps[0]];

@@ -49,7 +49,7 @@ fn page(title: &str, plan: &Plan, profile: Option<&Profile>) -> Markup {
                     @if let Some(profile) = profile { (figure(&time::duration(profile.seconds()), "in kernels, for one run")) }
                     (figure(&format!("{} → {}", before.len(), after.len()), "ops, fused into kernels"))
                     (figure(&format!("{on_gpu} of {}", after.len()), &format!("kernels on the GPU, in {dispatches} dispatches")))
-                    (figure(&bytes(plan.peak_bytes()), "peak memory"))
+                    (figure(&bytes(plan.peak_bytes()), "memory allocated"))
                     (figure(&plan.numerics.to_string(), "numerics: the error allowed"))
                 }
                 @if let Some(profile) = profile { (time::section(profile, &kinds)) }
@@ -62,7 +62,7 @@ fn page(title: &str, plan: &Plan, profile: Option<&Profile>) -> Markup {
                 p.legend { @for (class, name) in CATEGORIES { span { i.(class) {} (name) } } }
                 div.pair {
                     div { h3 { "The program: " (before.len()) " ops, with the weights that they read" } (before.draw()) }
-                    div { h3 { "What runs: " (after.len()) " kernels, with their backends. Click for code." } (after.draw()) }
+                    div { h3 { "What runs: " (after.len()) " kernels, with their backends. Click for details." } (after.draw()) }
                 }
                 div.pair {
                     div { (memory::section(plan)) }

@@ -19,7 +19,7 @@ pub(super) fn section(profile: &Profile, kinds: &Kinds) -> Markup {
         div.pair {
             div {
                 h2 { "Time by category" }
-                p { "Each kernel is timed alone, as the median of a few runs, on " (profile.device) "." }
+                p { "Each kernel is timed alone, over a few runs, on " (profile.device) "." }
                 @if unseen > 0 { p.warning { (unseen) " kernels were too quick for this device's clock, and count as zero." } }
                 table {
                     tr { th { "Category" } th { "On" } th.number { "Kernels" } th.number { "Time" } th.number { "Share" } th {} }
@@ -37,7 +37,7 @@ pub(super) fn section(profile: &Profile, kinds: &Kinds) -> Markup {
                 @if let Some(ceilings @ [bytes, flops]) = profile.ceilings {
                     p {
                         "The line is what this GPU reached in a copy (" (rate(bytes, "B/s")) ") and in a large product ("
-                        (rate(flops, "FLOP/s")) "). The dots are the slowest kernels. One far below it has room to get faster."
+                        (rate(flops, "FLOP/s")) "). The dots are the slowest kernels. A dot far below the line has room to get faster."
                     }
                     (roofline(&slowest, ceilings))
                 } @else {
@@ -49,7 +49,7 @@ pub(super) fn section(profile: &Profile, kinds: &Kinds) -> Markup {
         table {
             tr {
                 th {} th { "Kernel" } th { "Runs on" }
-                @for heading in ["Count", "Time", "Share", "Memory traffic", "Arithmetic", "Of the roofline"] { th.number { (heading) } }
+                @for heading in ["Count", "Time of all", "Share", "Memory traffic", "Arithmetic", "Of the roofline"] { th.number { (heading) } }
             }
             @for (group, rank) in slowest.iter().zip(1..) {
                 tr {

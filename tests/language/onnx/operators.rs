@@ -244,3 +244,14 @@ fn a_recurrent_layer_stops_at_each_sequences_length() {
         &outputs([gru(0.0, 0.5), gru(gru(0.0, 0.5), -2.0), gru(0.0, 1.0)]),
     );
 }
+
+#[test]
+fn clip_before_opset_11_has_finite_defaults() {
+    gives(10, "x = Clip(a)", &[("min", Float(0.0))], &[floats(&[-1.0, INF])], &[floats(&[0.0, f32::MAX])]);
+}
+
+#[test]
+fn a_norm_with_a_stash_of_doubles_does_not_overflow() {
+    let inputs = [floats(&[1e30, 2e30]), floats(&[1.0, 1.0])];
+    gives(17, "x = LayerNormalization(a, b)", &[("stash_type", Integer(11))], &inputs, &[floats(&[-1.0, 1.0])]);
+}

@@ -37,9 +37,13 @@ pub fn power<'t>(base: Value<'t>, exponent: Value<'t>) -> Value<'t> {
 pub fn clip<'t>(n: &Node<'_, 't>, x: Value<'t>) -> Outcome<Value<'t>> {
     // An attribute is an f32, which may lie beyond a half type's range.
     let attribute = |limit: f64| n.t.full(F32, [], limit).cast(x.dtype());
-    let limit = |position, name| Outcome::Ok(n.optional(position).or(n.attribute(name)?.map(attribute)));
-    let raised = limit(1, "min")?.map_or(x, |low| x.maximum(low));
-    Ok(limit(2, "max")?.map_or(raised, |high| raised.minimum(high)))
+    // Where the limits are attributes, they have defaults.
+    let limit = |position, name, default: f32| {
+        let given = n.attribute(name)?.or((n.opset < 11).then_some(default.into()));
+        Outcome::Ok(n.optional(position).or(given.map(attribute)))
+    };
+    let raised = limit(1, "min", f32::MIN)?.map_or(x, |low| x.maximum(low));
+    Ok(limit(2, "max", f32::MAX)?.map_or(raised, |high| raised.minimum(high)))
 }
 
 pub fn is_infinite<'t>(n: &Node<'_, 't>, x: Value<'t>) -> Outcome<Value<'t>> {

@@ -1,7 +1,7 @@
 //! Normalisations. Half types compute in f32.
 
 use super::{Node, Outcome, along, axes_from};
-use crate::DType::F32;
+use crate::DType::{F32, F64};
 use crate::trace::require;
 use crate::{Keep, Value};
 
@@ -9,8 +9,14 @@ fn epsilon(n: &Node<'_, '_>) -> Outcome<f64> {
     n.or("epsilon", 1e-5f32.into())
 }
 
+/// `x` in the dtype that its statistics are to be computed in. Half types widen within the ops.
+fn stashed<'t>(n: &Node<'_, 't>, x: Value<'t>) -> Outcome<Value<'t>> {
+    Ok(if n.dtype("stash_type")? == Some(F64) { x.cast(F64) } else { x })
+}
+
 pub fn batch<'t>(n: &Node<'_, 't>, x: Value<'t>, channels: [Value<'t>; 4]) -> Outcome<Vec<Value<'t>>> {
     require!(n.or("spatial", true)?, "statistics for each position are not supported");
+    require!(n.opset >= 14 || !n.wants(1), "training mode is not supported before opset 14");
     let wide = x.widened()?;
     let [scale, bias, mut mean, mut variance] = channels.map(|vector| vector.cast(wide.dtype()));
     let mut running = Vec::new();
@@ -39,7 +45,7 @@ pub fn group<'t>(
     // Before opset 21, a group's channels share one scale and bias.
     let spread =
         |vector: Value<'t>| along(if n.opset < 21 { vector.repeat(0, channels / groups) } else { vector }, x, 1);
-    Ok(rows.layer_norm(epsilon(n)?).reshape(x.shape()) * spread(scale) + spread(bias))
+    Ok(stashed(n, rows)?.layer_norm(epsilon(n)?).cast(x.dtype()).reshape(x.shape()) * spread(scale) + spread(bias))
 }
 
 #[derive(Clone, Copy)]
@@ -50,7 +56,7 @@ pub enum Norm {
 
 /// A norm over all the axes from `axis` on.
 pub fn trailing<'t>(n: &Node<'_, 't>, norm: Norm, x: Value<'t>, scale: Value<'t>) -> Outcome<Vec<Value<'t>>> {
-    let (axis, epsilon) = (n.axis(x, -1)?, epsilon(n)?);
+    let (axis, epsilon, x) = (n.axis(x, -1)?, epsilon(n)?, stashed(n, x)?);
     let scaled = |rows: Value<'t>| rows.reshape(x.shape()).cast(scale.dtype()) * scale.broadcast(x.shape());
     if let Norm::Rms = norm {
         return Ok(vec![scaled(x.flatten(axis).rms_norm(epsilon))]);
