@@ -46,10 +46,16 @@ impl<'f> Function<'f> {
         if let Some(program) = programs.get(&signature) {
             return Ok(program.clone());
         }
+        let mut unasked = None;
         let graph = trace(|tracer| {
             let values = signature.iter().map(|(name, ty)| (&**name, tracer.input(name, ty.dtype, &ty.shape)));
-            (self.body)(tracer, &Named::new(tracer, values));
+            let inputs = Named::new(tracer, values);
+            (self.body)(tracer, &inputs);
+            unasked = inputs.unasked().map(String::from);
         })?;
+        if let Some(name) = unasked {
+            return Err(Error::Input(format!("input {name:?} was given, but the function does not ask for it")));
+        }
         let program = Arc::new(graph.compile(&self.device, self.numerics)?);
         programs.insert(signature, program.clone());
         Ok(program)

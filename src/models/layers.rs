@@ -110,7 +110,7 @@ pub(super) fn words_and_head(
 
 pub(super) fn layer_norm(loader: &Loader<'_>, width: usize, epsilon: f64) -> Result<LayerNorm> {
     let weight = loader.vector("weight", [width], Init::Constant(1.0))?;
-    Ok(LayerNorm::of(weight, loader.vector("bias", [width], Init::Constant(0.0))?).epsilon(epsilon))
+    Ok(LayerNorm::from_parameters(weight, loader.vector("bias", [width], Init::Constant(0.0))?).epsilon(epsilon))
 }
 
 /// The heads of `[batch, heads, length, width]`, side by side again.

@@ -83,7 +83,7 @@ impl Model {
     }
 
     /// The number of token ids.
-    pub fn vocabulary(&self) -> usize {
+    pub fn vocabulary_size(&self) -> usize {
         self.outline.vocabulary
     }
 

@@ -67,7 +67,7 @@ impl Model {
         require!(length <= self.max_length(), "{length} tokens are more than the model's {}", self.max_length());
         for (&name, tensor) in inputs {
             let count = match name {
-                "input_ids" => self.vocabulary(),
+                "input_ids" => self.vocabulary_size(),
                 "token_type_ids" => self.outline.token_types.unwrap_or(usize::MAX),
                 "attention_mask" => 2,
                 _ => {

@@ -23,7 +23,7 @@ impl Linear {
     }
 
     /// A layer over parameters that start in another way, or are tied to another layer's.
-    pub fn of(weight: Parameter, bias: Option<Parameter>) -> Linear {
+    pub fn from_parameters(weight: Parameter, bias: Option<Parameter>) -> Linear {
         Linear { weight, bias }
     }
 
@@ -56,7 +56,7 @@ impl Embedding {
     }
 
     /// A layer over a table that starts in another way, or is tied to another layer's.
-    pub fn of(weight: Parameter) -> Embedding {
+    pub fn from_parameters(weight: Parameter) -> Embedding {
         Embedding { weight }
     }
 
@@ -113,7 +113,7 @@ impl Convolution {
     }
 
     /// A layer over parameters that start in another way, or are tied to another layer's.
-    pub fn of(weight: Parameter, bias: Option<Parameter>, options: Conv) -> Convolution {
+    pub fn from_parameters(weight: Parameter, bias: Option<Parameter>, options: Conv) -> Convolution {
         Convolution { weight, bias, options }
     }
 

@@ -5,20 +5,22 @@ use crate::trace::require;
 
 /// The cross-entropy of `[.., classes]` logits against `[..]` integer labels.
 ///
-/// A label that is no class, such as -100, is left out of the mean. If all are, the loss is zero.
+/// A negative label, such as -100, is left out of the mean. If all are, the loss is zero. One past the last class
+/// makes the loss NaN, as a program cannot stop for it.
 #[track_caller]
 pub fn cross_entropy<'t>(logits: Value<'t>, labels: Value<'t>) -> Value<'t> {
     logits.tracer().op("cross_entropy", &[logits, labels], || {
         let losses = logits.cross_entropy(labels).widened()?;
-        let counts = labels.greater_equal(0) & labels.less(logits.dim(-1) as i64);
-        Ok(losses.sum(..) / counts.cast(losses.dtype()).sum(..).maximum(1.0))
+        let (dtype, is_beyond) = (losses.dtype(), labels.greater_equal(logits.dim(-1) as i64));
+        let terms = losses + is_beyond.select(logits.tracer().full(dtype, [], f64::NAN), 0.0);
+        Ok(terms.sum(..) / labels.greater_equal(0).cast(dtype).sum(..).maximum(1.0))
     })
 }
 
 /// The cross-entropy of logits against probabilities of being true.
 #[track_caller]
-pub fn binary_cross_entropy<'t>(logits: Value<'t>, targets: Value<'t>) -> Value<'t> {
-    mean("binary_cross_entropy", logits, targets, || Ok(logits.softplus() - logits * targets))
+pub fn binary_cross_entropy_with_logits<'t>(logits: Value<'t>, targets: Value<'t>) -> Value<'t> {
+    mean("binary_cross_entropy_with_logits", logits, targets, || Ok(logits.softplus() - logits * targets))
 }
 
 /// The squared error.

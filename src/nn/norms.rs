@@ -61,7 +61,7 @@ impl LayerNorm {
         Ok(LayerNorm { affine: Affine::new(weights, width)?, epsilon: EPSILON })
     }
 
-    pub(crate) fn of(weight: Parameter, bias: Parameter) -> LayerNorm {
+    pub(crate) fn from_parameters(weight: Parameter, bias: Parameter) -> LayerNorm {
         LayerNorm { affine: Affine { weight, bias }, epsilon: EPSILON }
     }
 

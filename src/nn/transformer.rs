@@ -27,7 +27,7 @@ impl MultiHeadAttention {
             heads,
             weight: weights.parameter("in_proj_weight", [all, width], Init::Xavier)?,
             bias: weights.parameter("in_proj_bias", [all], Init::Constant(0.0))?,
-            output: Linear::of(
+            output: Linear::from_parameters(
                 output.parameter("weight", [width, width], Init::for_inputs(width))?,
                 Some(output.parameter("bias", [width], Init::Constant(0.0))?),
             ),

@@ -107,3 +107,10 @@ fn the_kernels_of_residual_blocks_grow_linearly() {
     let [few, many] = [20, 200].map(|depth| kernels(depth, |x, w| x + x.layer_norm(1e-5).matmul(w).gelu()));
     assert!(many <= 11 * few, "{few} kernels become {many}");
 }
+
+#[test]
+fn terabytes_are_refused_before_they_are_cut() {
+    let graph = gradloom::trace(|t| t.output("y", t.input("x", gradloom::DType::F32, [1 << 31, 96]).softmax(-1)));
+    let error = graph.unwrap().plan(gradloom::Target::Matrix16, Numerics::default()).unwrap_err();
+    assert!(error.to_string().contains("and the limit is 512"), "{error}");
+}

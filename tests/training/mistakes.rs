@@ -75,3 +75,26 @@ fn a_misuse_in_a_trace_names_its_cause_and_its_line() -> Result<()> {
     assert_refused(trace(|t| optimiser.minimise(t.input("x", DType::F32, [1]))), "depends on none of its parameters");
     Ok(())
 }
+
+#[test]
+fn a_function_refuses_an_input_that_it_never_asks_for() {
+    let (device, x) = (gradloom::Device::reference(), gradloom::Tensor::scalar(1f32));
+    let function = gradloom::Function::new(&device, Default::default(), |t, inputs| {
+        t.output("y", inputs.optional("mask").map_or(inputs.get("x"), |mask| inputs.get("x") * mask));
+    });
+    function.run([("x", &x), ("mask", &x)]).unwrap();
+    super::assert_refused(function.run([("x", &x), ("maks", &x)]), "\"maks\" was given, but");
+}
+
+#[test]
+fn a_label_past_the_last_class_shows_in_the_loss() {
+    let loss = |label: i32| {
+        let (logits, labels) = (gradloom::Tensor::new(&[0f32; 4], [2, 2])?, gradloom::Tensor::new(&[0, label], [2])?);
+        let graph = gradloom::trace(|t| {
+            t.output("y", gradloom::nn::loss::cross_entropy(t.constant(&logits), t.constant(&labels)))
+        })?;
+        graph.compile(&gradloom::Device::reference(), Default::default())?.run([])?.scalar::<f32>("y")
+    };
+    assert_eq!(loss(-100).unwrap(), 2f32.ln());
+    assert!(loss(2).unwrap().is_nan());
+}

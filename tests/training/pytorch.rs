@@ -198,7 +198,7 @@ fn each_layer_and_loss_has_pytorchs_values_and_gradients() -> Result<()> {
             ("block", block.forward(x, causal)),
             ("norms_last", norms_last.forward(x, all)),
             ("cross_entropy", loss::cross_entropy(x, ids.greater(2).select(ids, -100))),
-            ("binary_cross_entropy", loss::binary_cross_entropy(x, targets)),
+            ("binary_cross_entropy", loss::binary_cross_entropy_with_logits(x, targets)),
             ("squared_error", loss::squared_error(x, targets)),
             ("absolute_error", loss::absolute_error(x, targets)),
             ("huber", loss::huber(x, targets, 0.7)),

@@ -14,7 +14,7 @@ fn run_once(body: impl FnOnce(&Tracer)) -> Result<()> {
 fn a_tied_parameter_moves_once_against_the_gradients_of_both_uses() -> Result<()> {
     let weights = Weights::seeded(0);
     let embedding = Embedding::new(&weights, 2, 1)?;
-    let head = Linear::of(embedding.weight().clone(), None);
+    let head = Linear::from_parameters(embedding.weight().clone(), None);
     embedding.weight().set(Tensor::new(&[2f32, 3.0], [2, 1])?)?;
     let optimiser = Optimiser::sgd(1.0).build(&weights)?;
     // For a table of a and b the loss is a * a + a * b.
@@ -127,7 +127,7 @@ fn an_onnx_model_is_fine_tuned_with_a_new_head() -> Result<()> {
         .node("y = BatchNormalization(product, scale, bias, mean, variance)", &[])
         .output("y")
         .open()?;
-    let (weights, cpu) = (onnx.weights()?, device(Backend::Cpu));
+    let (weights, cpu) = (onnx.weights().clone(), device(Backend::Cpu));
     let (head, before) = (Linear::new(&weights.at("head"), 4, 1)?, bits(&weights));
     let optimiser = Optimiser::adam(0.05).build(&weights)?;
     let step = Function::new(&cpu, Numerics::default(), |t, inputs| {

@@ -89,7 +89,7 @@ impl Session {
             tensors.extend(stream_tensors(&shard.name(), BlobReader::new(shard.into()))?);
         }
         let model = Model::load(&Checkpoint::new(config, tensors)?)?;
-        let ids = Tensor::integers([1, tokens], 0..model.vocabulary().try_into()?, 0)?;
+        let ids = Tensor::integers([1, tokens], 0..model.vocabulary_size().try_into()?, 0)?;
         let inputs = [("input_ids", &ids)];
         let program = model.graph(inputs)?.compile_async(&self.0, Numerics::default()).await?;
         let profile = program.profile_async(inputs).await?;

@@ -7,6 +7,9 @@ use gradloom_ir::{
     Axes, Binary, Builder, Compare, Composite, Edge, Expr, Int4, Node, Op, Reduction, Span, Window, inverse, strides,
 };
 
+/// The most parts that a window or a scatter is taken in.
+const MOST_TERMS: usize = 512;
+
 pub(super) struct Cutter<'a, 'b> {
     pub builder: &'b Builder,
     pub node: &'a Node,
@@ -59,6 +62,7 @@ impl<'b> Cutter<'_, 'b> {
                     });
                     concat(self.builder, axis, &parts.collect::<Vec<_>>())
                 }
+                Op::Unfold(window) | Op::Fold(window, _) if window.size > MOST_TERMS => return None,
                 &Op::Unfold(window) => self.unfold(block, window),
                 &Op::Fold(window, _) => self.fold(block, window),
                 Op::Reduce(reduction, axes) => {
@@ -77,7 +81,7 @@ impl<'b> Cutter<'_, 'b> {
                 &Op::Composite(Composite::Int4(int4)) => self.int4(&whole(&self.args[1].ty().shape), int4),
                 &Op::CumSum(axis) => self.cumsum(block, axis),
                 &Op::Gather(axis) => self.gather(&with(block, axis, Span::new(0, from[axis])), block[axis], axis),
-                &Op::Scatter(axis, reduction) => self.scatter(block, axis, reduction),
+                &Op::Scatter(axis, reduction) => self.scatter(block, axis, reduction)?,
                 &Op::ArgSort { axis, .. } => self.lines(block, axis)?,
                 _ => return None,
             }
@@ -164,15 +168,16 @@ impl<'b> Cutter<'_, 'b> {
     }
 
     /// The block with every update applied, a buffer's worth at a time.
-    fn scatter(&self, block: &Block, axis: usize, reduction: Option<Reduction>) -> Expr<'b> {
+    fn scatter(&self, block: &Block, axis: usize, reduction: Option<Reduction>) -> Option<Expr<'b>> {
         let (indices, wide) = (self.args[1].ty(), self.node.ty.dtype.accumulator());
         let across: usize = lengths(&with(block, axis, Span::new(0, 1))).iter().product();
         let step = (capacity(&indices, self.limit).min(capacity(&self.node.ty, self.limit)) / across).max(1);
-        (0..indices.shape[axis]).step_by(step).fold(self.args[0].read(block).cast(wide), |target, start| {
+        let starts = Some((0..indices.shape[axis]).step_by(step)).filter(|starts| starts.len() <= MOST_TERMS)?;
+        Some(starts.fold(self.args[0].read(block).cast(wide), |target, start| {
             let updates = with(block, axis, Span::new(start, step.min(indices.shape[axis] - start)));
             let places = self.indices(&clipped(&updates, &indices.shape), axis, block[axis].start);
             target.scatter(axis, reduction, places, self.args[2].read(&updates).cast(wide))
-        })
+        }))
     }
 
     /// Indices counted from `start` along `axis`. Those before it move past the end, where they cannot wrap again.

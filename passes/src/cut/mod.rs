@@ -15,8 +15,8 @@ use pages::{Block, halves, lengths, whole};
 use std::collections::HashMap;
 use std::ops::Range;
 
-/// Half a terabyte, in WebGPU's default bindings.
-const MOST_PAGES: usize = 1 << 12;
+/// That is 64 GiB in WebGPU's default bindings. Each page is a kernel, so far more would take minutes to plan.
+const MOST_PAGES: usize = 512;
 
 /// The graph with no stored value above `limit` bytes, but for those of ops that cannot be cut.
 pub fn cut(graph: &Graph, numerics: Numerics, limit: usize) -> Result<Graph, Error> {

@@ -20,6 +20,7 @@ const FIRST_SUBMIT: usize = 6;
 const LARGEST_SUBMIT: usize = 128;
 /// How far a loop that reads no result may run ahead of the GPU.
 const RUNS_IN_FLIGHT: usize = 3;
+const RUN: &str = "run a program";
 
 /// One kernel of a program. One that runs on the host makes no calls.
 pub(crate) struct Step<'p> {
@@ -63,6 +64,8 @@ struct Frame {
     bound: Vec<wgpu::Buffer>,
     groups: Vec<wgpu::BindGroup>,
     in_flight: VecDeque<Submission>,
+    /// The next run's first submit and its dispatches, recorded while the GPU was busy with the last run.
+    ahead: Option<(Range<usize>, wgpu::CommandBuffer)>,
 }
 
 impl Executable {
@@ -118,13 +121,26 @@ impl Executable {
             bound: Vec::new(),
             groups: Vec::new(),
             in_flight: VecDeque::new(),
+            ahead: None,
         });
         let buffer = |at| given(at).map_or_else(|| self.spare(&mut frame, at), Ok);
         let buffers: Vec<Buffer> = (0..self.sizes.len()).map(buffer).collect::<Result<_>>()?;
-        if !frame.bound.iter().eq(buffers.iter().map(|buffer| &**buffer)) {
+        let is_steady = frame.bound.iter().eq(buffers.iter().map(|buffer| &**buffer));
+        if !is_steady {
+            frame.ahead = None;
             self.gpu.attempt(|| "bind a program's buffers".into(), || self.bind(&mut frame, &buffers))?;
         }
-        Ok(Run { executable: self, frame, buffers, pending: 0..0, weight: 0, batch: FIRST_SUBMIT, last: None })
+        Ok(Run {
+            executable: self,
+            frame,
+            buffers,
+            pending: 0..0,
+            weight: 0,
+            batch: FIRST_SUBMIT,
+            first: None,
+            last: None,
+            is_steady,
+        })
     }
 
     fn spare(&self, frame: &mut Frame, at: usize) -> Result<Buffer> {
@@ -159,7 +175,11 @@ pub(crate) struct Run<'e> {
     pending: Range<usize>,
     weight: u64,
     batch: usize,
+    /// The dispatches of the first submit.
+    first: Option<Range<usize>>,
     last: Option<Submission>,
+    /// Whether it has the last run's buffers, as the next one then is likely to.
+    is_steady: bool,
 }
 
 impl Run<'_> {
@@ -211,6 +231,11 @@ impl Run<'_> {
     /// Submits what is left, without waiting for it.
     pub fn finish(mut self) -> Result<Vec<Buffer>> {
         self.submit()?;
+        if let Some(first) = self.first.take().filter(|_| self.is_steady) {
+            // The run is under way, and a failure here is the next one's to meet.
+            let commands = self.executable.gpu.attempt(|| RUN.into(), || self.record(first.clone()));
+            self.frame.ahead = commands.ok().map(|commands| (first, commands));
+        }
         self.frame.in_flight.extend(self.last);
         lock(&self.executable.idle).push(self.frame);
         Ok(self.buffers)
@@ -223,13 +248,20 @@ impl Run<'_> {
         }
         (self.pending.start, self.weight) = (due.end, 0);
         gpu.counters().dispatches += due.len() as u64;
-        self.last = Some(gpu.submit("run a program", |encoder| {
+        self.first.get_or_insert(due.clone());
+        let ahead = self.frame.ahead.take().filter(|(dispatches, _)| *dispatches == due);
+        self.last = Some(gpu.send(RUN, || ahead.map_or_else(|| self.record(due), |(_, commands)| commands))?);
+        Ok(())
+    }
+
+    fn record(&self, due: Range<usize>) -> wgpu::CommandBuffer {
+        let Executable { gpu, dispatches, .. } = self.executable;
+        gpu.record(|encoder| {
             let mut pass = encoder.begin_compute_pass(&Default::default());
             for at in due.filter(|_| !gpu.countdown.omits_dispatch()) {
-                self.executable.dispatches[at].encode(&mut pass, &self.frame.groups[at]);
+                dispatches[at].encode(&mut pass, &self.frame.groups[at]);
             }
-        })?);
-        Ok(())
+        })
     }
 }
 

@@ -58,7 +58,7 @@ impl Model {
         match &mut self {
             Model::Checkpoint(model, checkpoint) => *model = models::Model::load(&checkpoint.widened())?,
             #[cfg(feature = "onnx")]
-            Model::Onnx(onnx) => onnx.make_trainable(names.iter().map(String::as_str)),
+            Model::Onnx(onnx) => onnx.make_trainable(names.iter().map(String::as_str))?,
             Model::Saved(_) => {}
         }
         Ok(self)
@@ -98,7 +98,7 @@ impl Model {
         match self {
             Model::Checkpoint(model, _) => {
                 let shape = [lengths.of("batch_size", 1), lengths.of("sequence_length", model.max_length().min(128))];
-                let ids = Tensor::integers(shape, 0..model.vocabulary().try_into()?, 0)?;
+                let ids = Tensor::integers(shape, 0..model.vocabulary_size().try_into()?, 0)?;
                 Ok([("input_ids".into(), ids)].into())
             }
             #[cfg(feature = "onnx")]

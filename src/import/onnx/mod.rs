@@ -39,6 +39,7 @@ pub struct Onnx {
     initializers: IndexMap<String, Parameter>,
     /// The initializers that are parameters. The others are constants.
     trainable: IndexSet<String>,
+    weights: Weights,
     nodes: Vec<proto::Node>,
     outputs: Vec<String>,
 }
@@ -93,16 +94,20 @@ impl Onnx {
             Ok((input.name, declaration))
         };
         let initializers: IndexMap<_, _> = graph.initializer.into_iter().map(initializer).collect::<Outcome<_>>()?;
-        Ok(Onnx {
+        let names = Vec::from_iter(initializers.values().filter(|&one| is_weight(one)).map(|one| one.name.clone()));
+        let mut onnx = Onnx {
             path: path.into(),
             files: files.into_iter().collect(),
             opset: opset.unwrap_or(0),
             inputs: graph.input.into_iter().map(input).collect::<Outcome<_>>()?,
-            trainable: initializers.values().filter(|&one| is_weight(one)).map(|one| one.name().into()).collect(),
+            trainable: IndexSet::new(),
+            weights: Weights::seeded(0),
             initializers,
             nodes: graph.node,
             outputs: graph.output.into_iter().map(|output| output.name).collect(),
-        })
+        };
+        onnx.make_trainable(names.iter().map(|name| &**name)).map_err(|error| error.to_string())?;
+        Ok(onnx)
     }
 
     /// The name, dtype and axes of each input that has no default. The axes are `None` if even their number is open.
@@ -121,8 +126,20 @@ impl Onnx {
     ///
     /// Weights with an axis are parameters already. A single number, such as a learnt temperature, is
     /// otherwise a constant, since that lets rewriting recognise the formula that it is part of.
-    pub fn make_trainable<'a>(&mut self, names: impl IntoIterator<Item = &'a str>) {
-        self.trainable.extend(names.into_iter().map(String::from));
+    pub fn make_trainable<'a>(&mut self, names: impl IntoIterator<Item = &'a str>) -> Result<()> {
+        let learnt = |node: &proto::Node| match &*node.op_type {
+            "BatchNormalization" => 3,
+            "Resize" | "QuantizeLinear" | "DequantizeLinear" => 1,
+            _ => node.input.len(),
+        };
+        let settings: IndexSet<&String> =
+            self.nodes.iter().flat_map(|node| node.input.iter().skip(learnt(node))).collect();
+        for (name, parameter) in names.into_iter().filter_map(|name| self.initializers.get_key_value(name)) {
+            if self.trainable.insert(name.clone()) {
+                self.weights.insert(parameter.clone(), parameter.dtype().is_float() && !settings.contains(name))?;
+            }
+        }
+        Ok(())
     }
 
     /// The graph for inputs shaped like these.
@@ -154,22 +171,11 @@ impl Onnx {
         outputs.unwrap_or_else(|| Named::new(t, []))
     }
 
-    /// A new collection of its parameters, to fine-tune.
+    /// Its parameters, to train, freeze or save. A head's can be added to them.
     ///
     /// Integers, batch norms' statistics, and the scales of resizing and of quantising are not trainable.
-    pub fn weights(&self) -> Result<Weights> {
-        let learnt = |node: &proto::Node| match &*node.op_type {
-            "BatchNormalization" => 3,
-            "Resize" | "QuantizeLinear" | "DequantizeLinear" => 1,
-            _ => node.input.len(),
-        };
-        let settings: IndexSet<&String> =
-            self.nodes.iter().flat_map(|node| node.input.iter().skip(learnt(node))).collect();
-        let weights = Weights::seeded(0);
-        for (name, parameter) in self.initializers.iter().filter(|(name, _)| self.trainable.contains(*name)) {
-            weights.insert(parameter.clone(), parameter.dtype().is_float() && !settings.contains(name))?;
-        }
-        Ok(weights)
+    pub fn weights(&self) -> &Weights {
+        &self.weights
     }
 
     /// `given` in the model's order.

@@ -85,7 +85,7 @@ impl Model {
     }
 
     fn check_prompt(&self, prompt: &[u32]) -> Result<(), String> {
-        let (length, context, count) = (prompt.len(), self.max_length(), self.vocabulary());
+        let (length, context, count) = (prompt.len(), self.max_length(), self.vocabulary_size());
         require!(length > 0, "the prompt has no tokens");
         require!(
             length < context,

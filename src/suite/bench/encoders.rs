@@ -31,7 +31,7 @@ pub fn deberta(size: &[usize]) -> Outcome<Workload> {
 /// A model's full pass over seeded tokens.
 pub fn on_tokens(config: &Json, [batch, length]: [usize; 2]) -> Outcome<Workload> {
     let model = Model::seeded(&config.to_string(), 0)?;
-    let ids = Tensor::integers([batch, length], 0..model.vocabulary() as i32, 0)?;
+    let ids = Tensor::integers([batch, length], 0..model.vocabulary_size() as i32, 0)?;
     let inputs = Inputs::from([("input_ids".into(), ids)]);
     Ok(Workload { graph: model.graph(named(&inputs))?, inputs, work: Work::Items(batch * length, "tokens/s") })
 }

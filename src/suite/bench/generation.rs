@@ -95,5 +95,5 @@ impl Run<'_> {
 }
 
 fn prompt(model: &Model, length: usize) -> Outcome<Vec<u32>> {
-    Ok(Tensor::integers([length], 0..model.vocabulary() as i32, 0)?.cast(DType::U32)?.to_vec()?)
+    Ok(Tensor::integers([length], 0..model.vocabulary_size() as i32, 0)?.cast(DType::U32)?.to_vec()?)
 }
