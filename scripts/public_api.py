@@ -30,7 +30,8 @@ def item(link: str) -> Iterator[str]:
     # A trait fixes its methods' signatures, so only its associated types are listed.
     inherent, _, traits = own.partition('id="trait-implementations"')
     for level, header in re.findall(r'<h([34]) class="code-header">(.*?)</h', inherent, re.S):
-        yield ("    " if level == "4" else "") + text(header)
+        if level == "4" or text(header).startswith("impl"):
+            yield ("    " if level == "4" else "") + text(header)
     for level, header in re.findall(r'<h([34]) class="code-header">(.*?)</h', traits, re.S):
         if level == "3" or text(header).startswith("type "):
             yield ("    " if level == "4" else "") + text(header)

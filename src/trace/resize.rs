@@ -70,6 +70,7 @@ impl<'t> Value<'t> {
         taps: impl Fn(usize) -> Vec<(i64, f64)>,
     ) -> Result<Value<'t>, String> {
         let old = self.dim(axis as isize) as i64;
+        require!(axis < self.rank(), "there is no axis {axis}");
         require!(old > 0 || length == 0, "axis {axis} is empty");
         require!(length <= LONGEST, "a length of {length} is more than the limit of {LONGEST}");
         let row = |position: usize| match taps(position) {

@@ -136,6 +136,7 @@ fn each_refusal_names_its_cause() {
         with("shape", &[4, -1]).node("y = Reshape(x, shape)", &[]),
         with("shape", &[1 << 30, 1 << 30]).node("y = ConstantOfShape(shape)", &[]),
         with("pads", &[0, 1, 0, 1]).node("y = Pad(x, pads)", &[("mode", Text("mirror"))]),
+        with("pads", &[-3, 0, 5, 0]).node("y = Pad(x, pads)", &[("mode", Text("reflect"))]),
         with("split", &[1, 1]).node("y, z = Split(x, split)", &[("axis", Integer(1))]),
         over_x(18).initializer("training", &Tensor::scalar(true)).node("y = Dropout(x, , training)", &[]),
         with("shape", &[1 << 13, 1 << 13])
