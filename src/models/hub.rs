@@ -1,4 +1,6 @@
 //! Files from the Hugging Face hub, kept in the cache that its Python client uses.
+//!
+//! It makes plain requests, because the hub's mirrors answer a ranged GET without the headers that `hf-hub` needs.
 
 use super::checkpoint::{CONFIG, Checkpoint, INDEX, WEIGHTS, config_name, shard_names};
 use crate::files::{Staged, stays_inside};
