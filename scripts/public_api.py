@@ -14,6 +14,8 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 SNAPSHOT = ROOT / "snapshots/api.txt"
 PAGES = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "doc/gradloom"
+# Their methods are the `half` crate's promise, and vary with the features that other crates ask of it.
+REEXPORTED = {"struct.bf16.html", "struct.f16.html"}
 
 
 def text(markup: str) -> str:
@@ -26,6 +28,8 @@ def item(link: str) -> Iterator[str]:
     page = (PAGES / link).read_text().partition('id="blanket-implementations"')[0]
     own, _, automatic = page.partition('id="synthetic-implementations"')
     yield f"\n# {re.sub(r'[a-z]+[.](?=.*[.])|[.]html', '', link).replace('/', '::')}"
+    if link in REEXPORTED:
+        return
     yield from map(text, re.findall(r'<pre class="rust item-decl">(.*?)</pre>', own, re.S))
     # A trait fixes its methods' signatures, so only its associated types are listed.
     inherent, _, traits = own.partition('id="trait-implementations"')

@@ -25,6 +25,9 @@ pub enum Error {
         /// What is wrong.
         cause: String,
     },
+    /// A model or a file that the Hugging Face hub did not give.
+    #[error("{0}")]
+    Hub(String),
     /// A device that is missing, out of memory or lost.
     #[error("{0}")]
     Device(String),

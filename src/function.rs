@@ -8,6 +8,8 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 type Signature = BTreeMap<String, Type>;
+/// Locked while its program compiles, which then holds up no run of another shape.
+type Slot = Arc<Mutex<Option<Arc<Program>>>>;
 type Body<'f> = dyn for<'t> Fn(&'t Tracer, &Named<'t>) + Send + Sync + 'f;
 
 /// A [`Program`] for each shape of the inputs, compiled on its first use. All of them share their parameters.
@@ -15,7 +17,7 @@ pub struct Function<'f> {
     device: Device,
     numerics: Numerics,
     body: Box<Body<'f>>,
-    programs: Mutex<HashMap<Signature, Arc<Program>>>,
+    programs: Mutex<HashMap<Signature, Slot>>,
 }
 
 impl<'f> Function<'f> {
@@ -42,10 +44,15 @@ impl<'f> Function<'f> {
                 return Err(Error::Input(format!("input {name:?} is given twice")));
             }
         }
-        let mut programs = lock(&self.programs);
-        if let Some(program) = programs.get(&signature) {
-            return Ok(program.clone());
+        let slot = lock(&self.programs).entry(signature.clone()).or_default().clone();
+        let mut slot = lock(&slot);
+        match &*slot {
+            Some(program) => Ok(program.clone()),
+            None => Ok(slot.insert(Arc::new(self.compile(&signature)?)).clone()),
         }
+    }
+
+    fn compile(&self, signature: &Signature) -> Result<Program> {
         let mut unasked = None;
         let graph = trace(|tracer| {
             let values = signature.iter().map(|(name, ty)| (&**name, tracer.input(name, ty.dtype, &ty.shape)));
@@ -56,9 +63,7 @@ impl<'f> Function<'f> {
         if let Some(name) = unasked {
             return Err(Error::Input(format!("input {name:?} was given, but the function does not ask for it")));
         }
-        let program = Arc::new(graph.compile(&self.device, self.numerics)?);
-        programs.insert(signature, program.clone());
-        Ok(program)
+        graph.compile(&self.device, self.numerics)
     }
 }
 

@@ -74,8 +74,8 @@ impl Graph {
         let constant =
             |id: Id| weight(&constant_key(id)).and_then(|tensor| tensor.array()).map_err(|error| error.to_string());
         let ir = text::parse(body, constant).map_err(|cause| Error::file(path, cause))?;
-        if let Some(node) = ir.nodes.iter().find(|node| matches!(node.op, Op::Page { .. } | Op::Pullback(_))) {
-            return Err(Error::file(path, format!("`{}` is internal to the compiler", node.op.name())));
+        if let Some(op) = internal_op(&ir) {
+            return Err(Error::file(path, format!("`{}` is internal to the compiler", op.name())));
         }
 
         let updated = ir.outputs.iter().filter_map(|output| match &output.port {
@@ -94,6 +94,15 @@ impl Graph {
         }
         Ok(Graph { ir, parameters })
     }
+}
+
+/// An op that has a meaning only within one of the compiler's passes.
+fn internal_op(graph: &gradloom_ir::Graph) -> Option<&Op> {
+    graph.nodes.iter().find_map(|node| match &node.op {
+        Op::Page { .. } | Op::Pullback(_) => Some(&node.op),
+        Op::Custom(_, rule) => internal_op(rule),
+        _ => None,
+    })
 }
 
 /// Checks the first line, and gives its stamp. Other keys there are ignored.

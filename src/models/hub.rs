@@ -5,6 +5,7 @@
 use super::checkpoint::{CONFIG, Checkpoint, INDEX, WEIGHTS, config_name, shard_names};
 use crate::files::{Staged, stays_inside};
 use crate::{Error, Result};
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{env, fs, io};
@@ -28,21 +29,20 @@ impl Repository {
     /// The main branch of `owner/name`, as the cache last saw it, or else as the hub has it now.
     pub fn open(id: &str) -> Result<Repository> {
         if !Repository::is_id(id) {
-            return Err(Error::file(id, "a hub id is owner/name"));
+            return Err(Error::Input(format!("{id}: a hub id is owner/name")));
         }
         let cache = env::var_os("HF_HUB_CACHE").map(PathBuf::from).or_else(|| Some(home()?.join("hub")));
-        let cache = cache.ok_or_else(|| Error::file(id, "there is no home folder for the hub's cache; set HF_HOME"))?;
+        let cache = cache.ok_or_else(|| failure(id, "there is no home folder for the hub's cache; set HF_HOME"))?;
         let folder = cache.join(format!("models--{}", id.replace('/', "--")));
         let is_commit = |text: &String| text.len() == 40 && text.bytes().all(|digit| digit.is_ascii_hexdigit());
         let branch = folder.join("refs/main");
         let commit = match fs::read_to_string(&branch).ok().filter(is_commit) {
             Some(commit) => commit,
             None => {
-                let missing = || Error::file(id, format!("cannot fetch {CONFIG} from the hub: there is no such model"));
+                let missing = || failure(id, format!("cannot fetch {CONFIG} from the hub: there is no such model"));
                 let response = request("HEAD", id, "main", CONFIG)?.ok_or_else(missing)?;
                 let named = response.header("x-repo-commit").map(String::from);
-                let commit =
-                    named.filter(is_commit).ok_or_else(|| Error::file(id, "the hub names no commit for it"))?;
+                let commit = named.filter(is_commit).ok_or_else(|| failure(id, "the hub names no commit for it"))?;
                 store(&branch, commit.as_bytes())?;
                 commit
             }
@@ -63,9 +63,9 @@ impl Repository {
     /// The local copy of a file such as `onnx/model.onnx`, which is downloaded if the cache lacks it.
     pub fn file(&self, name: &str) -> Result<PathBuf> {
         if !stays_inside(name) {
-            return Err(Error::file(&self.id, format!("{name:?} is outside the repository")));
+            return Err(Error::Input(format!("{}: {name:?} is outside the repository", self.id)));
         }
-        let missing = || Error::file(&self.id, format!("cannot fetch {name} from the hub: there is no such file"));
+        let missing = || failure(&self.id, format!("cannot fetch {name} from the hub: there is no such file"));
         self.fetch(name)?.ok_or_else(missing)
     }
 
@@ -129,6 +129,10 @@ impl Checkpoint {
     }
 }
 
+fn failure(id: &str, cause: impl Display) -> Error {
+    Error::Hub(format!("{id}: {cause}"))
+}
+
 fn home() -> Option<PathBuf> {
     let caches = || env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cache")));
     env::var_os("HF_HOME").map(PathBuf::from).or_else(|| Some(caches()?.join("huggingface")))
@@ -152,7 +156,7 @@ fn request(method: &str, id: &str, revision: &str, name: &str) -> Result<Option<
     }
     match request.call() {
         Err(ureq::Error::Status(404, _)) => Ok(None),
-        other => other.map(Some).map_err(|cause| Error::file(id, format!("cannot fetch {name} from the hub: {cause}"))),
+        other => other.map(Some).map_err(|cause| failure(id, format!("cannot fetch {name} from the hub: {cause}"))),
     }
 }
 

@@ -22,7 +22,8 @@ impl Linear {
         Ok(Linear { weight: weights.parameter("weight", [outputs, inputs], Init::for_inputs(inputs))?, bias: None })
     }
 
-    /// A layer over parameters that start in another way, or are tied to another layer's.
+    /// A layer over another layer's parameters, or over ones from [`Weights::parameter`]. An optimiser trains
+    /// only what its [`Weights`] hold.
     pub fn from_parameters(weight: Parameter, bias: Option<Parameter>) -> Linear {
         Linear { weight, bias }
     }
@@ -55,7 +56,8 @@ impl Embedding {
         Ok(Embedding { weight: weights.parameter("weight", [count, width], Init::Normal(1.0))? })
     }
 
-    /// A layer over a table that starts in another way, or is tied to another layer's.
+    /// A layer over another layer's weight, or over a table from [`Weights::parameter`]. An optimiser trains
+    /// only what its [`Weights`] hold.
     pub fn from_parameters(weight: Parameter) -> Embedding {
         Embedding { weight }
     }
@@ -112,7 +114,8 @@ impl Convolution {
         Ok(Convolution { weight: weights.parameter("weight", shape, init)?, bias: None, options })
     }
 
-    /// A layer over parameters that start in another way, or are tied to another layer's.
+    /// A layer over another layer's parameters, or over ones from [`Weights::parameter`]. An optimiser trains
+    /// only what its [`Weights`] hold.
     pub fn from_parameters(weight: Parameter, bias: Option<Parameter>, options: Conv) -> Convolution {
         Convolution { weight, bias, options }
     }

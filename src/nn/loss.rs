@@ -6,14 +6,12 @@ use crate::trace::require;
 /// The cross-entropy of `[.., classes]` logits against `[..]` integer labels.
 ///
 /// A negative label, such as -100, is left out of the mean. If all are, the loss is zero. One past the last class
-/// makes the loss NaN, as a program cannot stop for it.
+/// makes the loss NaN.
 #[track_caller]
 pub fn cross_entropy<'t>(logits: Value<'t>, labels: Value<'t>) -> Value<'t> {
     logits.tracer().op("cross_entropy", &[logits, labels], || {
         let losses = logits.cross_entropy(labels).widened()?;
-        let (dtype, is_beyond) = (losses.dtype(), labels.greater_equal(logits.dim(-1) as i64));
-        let terms = losses + is_beyond.select(logits.tracer().full(dtype, [], f64::NAN), 0.0);
-        Ok(terms.sum(..) / labels.greater_equal(0).cast(dtype).sum(..).maximum(1.0))
+        Ok(losses.sum(..) / labels.greater_equal(0).cast(losses.dtype()).sum(..).maximum(1.0))
     })
 }
 

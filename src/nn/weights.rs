@@ -51,8 +51,10 @@ impl Weights {
         let (name, shape) = (format!("{}{name}", self.prefix), shape.as_ref());
         let tensor = match self.stored.as_ref().and_then(|lookup| lookup(&name, shape)) {
             Some(stored) => stored?,
-            None => (init.tensor(shape, self.seed_of(&name)))
-                .map_err(|cause| Error::Input(format!("parameter {name:?}: {cause}")))?,
+            None => init.tensor(shape, self.seed_of(&name)).map_err(|error| match error {
+                Error::Memory(cause) => Error::Memory(format!("parameter {name:?}: {cause}")),
+                cause => Error::Input(format!("parameter {name:?}: {cause}")),
+            })?,
         };
         self.insert(Parameter::new(&name, tensor), true)
     }
@@ -64,9 +66,14 @@ impl Weights {
 
     /// Takes in parameters that exist already, such as those of a loaded [`Graph`](crate::Graph), under their own names.
     ///
-    /// Floats are trainable, but for a batch norm's running statistics. The state of an earlier optimiser is left out.
+    /// Each name must lie under this prefix. Floats are trainable, but for a batch norm's running statistics.
+    /// The state of an earlier optimiser is left out.
     pub fn adopt<'p>(&self, parameters: impl IntoIterator<Item = &'p Parameter>) -> Result<()> {
-        parameters.into_iter().filter(|one| !is_training_state(one.name())).try_for_each(|one| {
+        let parameters = Vec::from_iter(parameters.into_iter().filter(|one| !is_training_state(one.name())));
+        if let Some(outside) = parameters.iter().find(|one| !one.name().starts_with(&self.prefix)) {
+            return Err(Error::Input(format!("{:?} keeps its name, which is not in {self:?}", outside.name())));
+        }
+        parameters.into_iter().try_for_each(|one| {
             let is_statistic = matches!(one.name().rsplit('.').next(), Some("running_mean" | "running_var"));
             self.insert(one.clone(), one.dtype().is_float() && !is_statistic).map(drop)
         })

@@ -125,7 +125,8 @@ impl OptimiserBuilder {
         };
         let states = parameters.iter().map(state).collect::<Result<_>>()?;
         let runs = Parameter::new(&format!("optimiser/{}step", weights.prefix()), Tensor::scalar(0u32));
-        Ok(Optimiser { weights: weights.clone(), rule, schedule, clip_norm, accumulation, runs, parameters, states })
+        let (weights, gathering) = (weights.clone(), Default::default());
+        Ok(Optimiser { weights, rule, schedule, clip_norm, accumulation, runs, parameters, states, gathering })
     }
 
     fn check(&self, weights: &Weights, parameters: &[Parameter]) -> Result<(), String> {

@@ -33,6 +33,7 @@ use crate::nn::Weights;
 use crate::trace::{reached, require};
 use crate::{DType, Parameter, Result, Tracer, Value};
 use rule::Rule;
+use std::sync::{Arc, OnceLock};
 
 /// Updates the parameters that were trainable when it was built. Clones, and all programs that use it, share its state.
 #[derive(Clone, Debug)]
@@ -47,6 +48,8 @@ pub struct Optimiser {
     runs: Parameter,
     parameters: Vec<Parameter>,
     states: Vec<State>,
+    /// Under accumulation, which parameters got a gradient in the first trace.
+    gathering: Arc<OnceLock<Vec<bool>>>,
 }
 
 /// What an optimiser keeps for one parameter.
@@ -93,7 +96,9 @@ impl Optimiser {
             let step = self.rule.step(done, self.schedule.rate(done));
             t.update(&self.runs, runs + 1);
 
-            let all = self.parameters.iter().zip(&self.states).zip(gradients()?);
+            let gradients = gradients()?;
+            self.check_gathering(&gradients)?;
+            let all = self.parameters.iter().zip(&self.states).zip(gradients);
             let (trained, gradients): (Vec<_>, Vec<_>) =
                 all.filter_map(|(own, gradient)| Some((own, self.gather(gradient?, own.1, is_due)))).unzip();
             for ((parameter, state), gradient) in trained.into_iter().zip(clip::by_norm(gradients, self.clip_norm)) {
@@ -122,6 +127,22 @@ impl Optimiser {
     /// All that it changes, but for the model's own parameters.
     pub(crate) fn state(&self) -> impl Iterator<Item = &Parameter> {
         self.states.iter().flat_map(|state| state.moments.iter().chain(&state.gathered)).chain([&self.runs])
+    }
+
+    /// A run that left out a parameter would neither apply nor clear the sum that other runs gathered for it.
+    fn check_gathering(&self, gradients: &[Option<Value<'_>>]) -> Result<(), String> {
+        if self.accumulation == 1 {
+            return Ok(());
+        }
+        let first = self.gathering.get_or_init(|| gradients.iter().map(Option::is_some).collect());
+        match first.iter().zip(gradients).position(|(&had, gradient)| had != gradient.is_some()) {
+            Some(at) => Err(format!(
+                "it accumulates, so all its losses must use the same parameters, and only some use {:?}; \
+                 `update` with `grad` gives zeros to the rest",
+                self.parameters[at].name()
+            )),
+            None => Ok(()),
+        }
     }
 
     /// The mean gradient of an update's runs, if this is the last of them.

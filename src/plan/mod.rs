@@ -135,7 +135,7 @@ impl Plan {
         self.kernels.iter().any(Kernel::is_on_gpu)
     }
 
-    /// The graph after rewriting, in its text form.
+    /// The graph that the kernels are made from, in its text form.
     pub fn to_ir(&self) -> String {
         self.graph.to_string()
     }

@@ -9,6 +9,9 @@ use std::ops::Range;
 impl Tensor {
     /// f32 values from a normal distribution with mean zero and this standard deviation.
     pub fn normal(shape: impl AsRef<[usize]>, deviation: f32, seed: u64) -> Result<Tensor> {
+        if !(0.0..f32::INFINITY).contains(&deviation) {
+            return Err(Error::Input(format!("the deviation must be finite and not negative, unlike {deviation}")));
+        }
         // Box and Muller's transform.
         generate(shape.as_ref(), seed, |words| {
             let radius = deviation * (-2.0 * (1.0 - unit(words[0])).unary(Unary::Log)).sqrt();

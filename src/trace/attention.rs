@@ -36,12 +36,26 @@ impl<'t> Attention<'t> {
     }
 
     /// Floats that are added to the scaled scores, `[.., heads, queries, keys]`, to which they broadcast.
+    ///
+    /// A further bias is added too.
+    #[track_caller]
     pub fn bias(self, bias: Value<'t>) -> Attention<'t> {
+        let bias = match self.bias {
+            Some(earlier) => earlier + bias,
+            None => bias,
+        };
         Attention { bias: Some(bias), ..self }
     }
 
     /// Bools that broadcast to the scores, and hold where a query sees a key. A query that sees none gives zeros.
+    ///
+    /// With a further mask, a query sees the keys that both allow.
+    #[track_caller]
     pub fn mask(self, mask: Value<'t>) -> Attention<'t> {
+        let mask = match self.mask {
+            Some(earlier) => earlier & mask,
+            None => mask,
+        };
         Attention { mask: Some(mask), ..self }
     }
 }

@@ -66,6 +66,9 @@ impl<'t> Value<'t> {
                     .for_each(|(position, result)| t.output(&position.to_string(), result));
             });
             let graph = graph.map_err(|error| format!("in the rule, {error}"))?;
+            if mode == Mode::Forward {
+                autodiff::refuse_offsets(&graph.ir, operands.len())?;
+            }
             Ok(self.tracer.builder.add(Op::Custom(mode, Arc::new(graph.ir)), &exprs(&operands)))
         })
     }

@@ -59,7 +59,8 @@ impl<'t> Value<'t> {
 
     /// The loss of each row of `[.., classes]` logits against `[..]` i32 or i64 labels; add `.mean(..)` for one number.
     ///
-    /// A label that is no class, such as -100, gives zero loss and zero gradient.
+    /// A negative label, such as -100, gives zero loss and zero gradient. One past the last class gives NaN, as a
+    /// program cannot stop for it.
     #[track_caller]
     pub fn cross_entropy(self, labels: impl Operand<'t>) -> Value<'t> {
         let labels = labels.traced(self.tracer, None);
@@ -67,7 +68,10 @@ impl<'t> Value<'t> {
             let rows = &self.shape()[..self.axis(-1)?];
             require!(labels.shape() == rows, "the labels must have shape {rows:?}");
             let operands = [self.expr(), labels.unsqueeze(-1).expr()];
-            Ok(self.tracer.builder.add(Op::Composite(Composite::CrossEntropy), &operands).reshape(rows))
+            let losses = self.tracer.builder.add(Op::Composite(Composite::CrossEntropy), &operands).reshape(rows);
+            let (is_beyond, nan) =
+                (labels.greater_equal(self.dim(-1) as i64), self.tracer.full(self.dtype(), [], f64::NAN));
+            Ok(self.tracer.value(losses) + is_beyond.select(nan, 0.0))
         })
     }
 

@@ -7,6 +7,7 @@ use crate::{DType, Error, Graph, Numerics, Parameter, Result, Tensor};
 use gradloom_ir::{self as ir, Array, Builder, Context, Id, Op, Port, Type};
 use indexmap::{IndexMap, IndexSet};
 use std::cell::RefCell;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 /// Records the tensor program that `body` describes.
@@ -40,6 +41,8 @@ pub struct Tracer {
     inputs: RefCell<IndexSet<Arc<str>>>,
     /// Each parameter has one node, so that its gradient gathers every use.
     parameters: RefCell<IndexMap<Arc<str>, (Parameter, Id)>>,
+    /// So has each tensor. It is kept, so that no other takes its address.
+    constants: RefCell<HashMap<usize, (Tensor, Id)>>,
     ports: RefCell<IndexSet<Port>>,
     pub(super) training: Training,
 }
@@ -71,7 +74,15 @@ impl Tracer {
     /// A tensor that is fixed in the graph. A `&Tensor` also serves as an [`Operand`] directly.
     #[track_caller]
     pub fn constant(&self, tensor: &Tensor) -> Value<'_> {
-        self.op("constant", &[], || Ok(self.array(tensor.array().map_err(|error| error.to_string())?)))
+        self.op("constant", &[], || {
+            if let Some(&(_, id)) = self.constants.borrow().get(&tensor.address()) {
+                return Ok(self.builder.expr(id));
+            }
+            let array = tensor.array().map_err(|error| error.to_string())?;
+            let value = self.unscoped(|| self.array(array));
+            self.constants.borrow_mut().insert(tensor.address(), (tensor.clone(), value.id));
+            Ok(value.expr())
+        })
     }
 
     /// A tensor with `value`, a number or anything else of `dtype` that broadcasts, everywhere.
@@ -145,8 +156,8 @@ impl Tracer {
     }
 
     pub(crate) fn new() -> Tracer {
-        let (builder, mistake, inputs, parameters, ports, training) = Default::default();
-        Tracer { builder, mistake, inputs, parameters, ports, training }
+        let (builder, mistake, inputs, parameters, constants, ports, training) = Default::default();
+        Tracer { builder, mistake, inputs, parameters, constants, ports, training }
     }
 
     /// A constant. A single number becomes a fill, which kernels hold in their code.
@@ -159,9 +170,13 @@ impl Tracer {
         }))
     }
 
-    /// Leaves are shared between scopes, so they have no posture.
     fn leaf(&self, op: Op) -> ir::Expr<'_> {
-        self.builder.within(Context { numerics: None, ..self.builder.context() }, || self.builder.add(op, &[]))
+        self.unscoped(|| self.builder.add(op, &[]))
+    }
+
+    /// Leaves are shared between scopes, so they have no posture.
+    fn unscoped<T>(&self, build: impl FnOnce() -> T) -> T {
+        self.builder.within(Context { numerics: None, ..self.builder.context() }, build)
     }
 
     fn send(&self, port: Port, value: Value<'_>) -> Result<(), String> {

@@ -61,6 +61,7 @@ fn tensors() {
     fs::write(folder.path("in"), file(json!({"x": good(), "__metadata__": {"unknown": ["key"]}}), 8)).unwrap();
     folder.succeeds("run model --input in --output out --backend cpu");
     folder.fails("run model --input in --output ./in", 1, "this is the input");
+    folder.fails("emit model --format stablehlo --input in --weights ./in", 1, "this is the input");
 }
 
 #[test]
@@ -68,7 +69,10 @@ fn graphs() {
     let folder = Folder::with_model();
     let rule = "%1 = custom %0 %0 mode=forward : f32[] {\n%0 = input name=\"0\" : f32[]\n";
     let vast = |shape: &str| format!("%1 = fill value=1 : f32[{shape}]\n%2 = cumsum %1 axis=0 : f32[{shape}]");
+    let paged = "%2 = custom %0 mode=forward : f32[1, 2] {\n%0 = input name=\"0\" : f32[1, 2]\n\
+        %1 = page %0 start=0 : f32[2]\n%2 = reshape %1 : f32[1, 2]\noutput \"0\" %2\n}";
     for (lines, words) in [
+        (paged.into(), ["model: `page`", "internal to the compiler"]),
         ("%1 = neg %2 : f32[1, 2]\n%2 = neg %1 : f32[1, 2]".into(), ["model: line 3", "%2 is not defined above"]),
         ("%2 = neg %0 fast=true : f32[1, 2]".into(), ["model: line 3", "neg takes no `fast`"]),
         (vast("4294967296, 4294967296"), ["model: line 3", "more than the limit"]),

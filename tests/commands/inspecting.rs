@@ -32,7 +32,7 @@ fn explain_and_profile_write_pages_graphs_and_traces() {
     let page = folder.succeeds("explain model --format html --target webgpu");
     assert!(page.contains("<h1>model</h1>") && page.contains("@compute"));
     assert!(folder.succeeds("profile model --format html --backend cpu").contains("Time by category"));
-    let trace = json(folder.succeeds("profile model --format trace --backend cpu"));
+    let trace = json(folder.succeeds("profile model --format perfetto --backend cpu"));
     assert!(trace["traceEvents"].as_array().unwrap().iter().any(|event| event["cat"] == "matmul"), "{trace}");
 }
 

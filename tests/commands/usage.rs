@@ -21,6 +21,7 @@ fn wrong_usage_exits_with_two_and_names_the_mistake() {
         ("explain model --threshold reference=nan", "not a number of flops"),
         ("explain model --adapter 0 --backend cpu", "--adapter picks a GPU"),
         ("emit model --chain reference", "open no device"),
+        ("emit model --target subgroups --limits webgpu", "open no device"),
         ("emit model --weights out", "goes with --format stablehlo"),
         ("emit model --format stablehlo --numerics exact", "cannot be exact"),
         ("emit model --backend cpu", "plan for a GPU"),

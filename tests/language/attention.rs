@@ -50,6 +50,19 @@ fn a_wholly_hidden_row_gives_zeros_and_passes_no_gradient() {
 }
 
 #[test]
+fn masks_and_biases_that_are_given_apart_all_apply() {
+    let masks = tensor(&[false, true, true, true, true, true, true, false], &[2, 4]);
+    gives_about(
+        [&counting(&[4, 1]), &masks, &tensor(&[0.0, 0.0, 2f32.ln(), 0.0], &[4])],
+        |_, [v, masks, bias]| {
+            let how = Attention::new().scale(0.0).mask(masks.at(0, 0)).mask(masks.at(0, 1)).bias(bias).bias(bias);
+            [v.slice(0, ..1).attention(v, v, how)]
+        },
+        [&tensor(&[1.8f32], &[1, 1])],
+    );
+}
+
+#[test]
 fn additive_masks_and_fills_stay_plain_arithmetic_through_rewriting() {
     gives_about(
         [&column([0.0, 0.0]), &counting(&[2, 1]), &tensor(&[false, false, false, true], &[2, 2])],

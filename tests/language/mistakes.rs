@@ -94,6 +94,9 @@ fn mistakes_in_transforms_name_their_cause() {
         t.scan(x.at(0, 0), x, |state, _| (state.sum(0), ()));
         x.with_jvp([x], |_, _, [dx]| dx.sum(0));
         x.with_vjp([x], |_, _, cotangent| [cotangent.matmul(cotangent)]);
+        x.with_jvp([x], |_, [x], _| x.sigmoid());
+        x.with_jvp([x], |_, [x], [dx]| dx + x);
+        x.with_jvp([x], |_, [x], [dx]| x.greater(0.0).select(dx, 0.1));
         grad(x.with_jvp([x], |_, _, [dx]| dx * dx).sum(..), x);
         t.output("y", jvp(x.with_vjp([x], |_, _, cotangent| [cotangent]), x, x));
     };

@@ -91,6 +91,33 @@ fn a_gradient_has_its_operands_dtype() {
 }
 
 #[test]
+fn a_gradient_by_a_tensor_gathers_its_uses() {
+    let (row, single) = (floats(&[3.0, 4.0]), Tensor::scalar(2f32));
+    gives(
+        [&floats(&[1.0, 2.0])],
+        |_, [x]| grad((x * &row * &single + &row).sum(0), [&row, &single]),
+        [&floats(&[3.0, 5.0]), &Tensor::scalar(11f32)],
+    );
+}
+
+#[test]
+fn a_forward_rule_may_have_terms_that_are_zero() {
+    gives(
+        [&floats(&[-2.0, 3.0])],
+        |_, [x]| {
+            [
+                x.with_jvp([x], |_, [x], [dx]| x.greater(0.0).select(dx, 0.0)),
+                x.with_jvp([x], |_, [x], _| x * 0.0),
+                x.with_jvp([x], |_, _, [dx]| dx.slice(0, ..1).pad(0, 0, 1, 0.0)),
+                x.with_jvp([x], |_, [x], [dx]| jvp(x.relu() * x, x, dx)),
+            ]
+            .map(|y| grad(y.sum(0), x))
+        },
+        [[0.0, 1.0], [0.0, 0.0], [1.0, 0.0], [0.0, 6.0]].map(|x| floats(&x)).each_ref(),
+    );
+}
+
+#[test]
 fn custom_rules_replace_the_derivative_and_keep_the_value() {
     gives(
         [&floats(&[0.25, 2.75])],

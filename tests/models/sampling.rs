@@ -83,4 +83,5 @@ fn options_that_mean_nothing_are_refused() {
         assert_refused(generate(&dice(), &[0], &warm().top_p(share)), "top-p");
     }
     assert_refused(generate(&dice(), &[0], &warm().top_k(0)), "top-k");
+    assert_refused(generate(&dice(), &[0], &Generation::new(1).top_p(0.5)), "need a temperature");
 }

@@ -38,6 +38,9 @@ fn layers_that_cannot_be_made_are_refused() {
     assert_refused(weights.parameter("wild", [1], Init::Normal(f64::NAN)), r#""wild": Normal(NaN) must be finite"#);
     assert_refused(nn::MultiHeadAttention::new(&weights, 8, 3), "8 does not divide into 3 heads");
     assert_refused(nn::Convolution::new(&weights, 4, 3, [1], Conv::new().groups(2)), "do not fall into 2 groups");
+    let stray = Parameter::new("stray", Tensor::scalar(0f32));
+    assert_refused(weights.at("part").adopt([&stray]), r#""stray" keeps its name, which is not in Weights("part.*")"#);
+    assert_refused(Tensor::normal([1], -1.0, 0), "the deviation must be finite and not negative");
     assert_refused(weights.at("hiden").freeze(), r#"Weights("hiden.*") has nothing to freeze"#);
     assert_refused(weights.get("hidden.bias"), r#"no parameter "hidden.bias""#);
 }
@@ -73,6 +76,17 @@ fn a_misuse_in_a_trace_names_its_cause_and_its_line() -> Result<()> {
     assert_refused(trace(|t| optimiser.minimise(t.input("x", DType::F32, [2]))), "not a single number");
     assert_refused(trace(|t| optimiser.update(t, &[])), "2 parameters, and was given 0");
     assert_refused(trace(|t| optimiser.minimise(t.input("x", DType::F32, [1]))), "depends on none of its parameters");
+    Ok(())
+}
+
+#[test]
+fn losses_that_accumulate_together_must_use_the_same_parameters() -> Result<()> {
+    let weights = Weights::seeded(0);
+    let [first, second] = ["first", "second"].map(|name| weights.parameter(name, [], Init::Constant(1.0)).unwrap());
+    let optimiser = Optimiser::sgd(0.1).accumulate(2).build(&weights)?;
+    trace(|t| optimiser.minimise(t.parameter(&first)))?;
+    trace(|t| optimiser.minimise(t.parameter(&first).exp()))?;
+    assert_refused(trace(|t| optimiser.minimise(t.parameter(&first) * &second)), r#"only some use "second""#);
     Ok(())
 }
 

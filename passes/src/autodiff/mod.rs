@@ -6,6 +6,7 @@
 
 mod cotangents;
 mod jvp;
+mod offsets;
 mod path;
 mod recompute;
 mod reverse;
@@ -13,6 +14,7 @@ mod transpose;
 mod vmap;
 
 pub use jvp::jvp;
+pub use offsets::refuse_offsets;
 pub use recompute::recompute;
 pub use reverse::vjp;
 pub use vmap::vmap;

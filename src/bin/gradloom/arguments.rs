@@ -139,14 +139,14 @@ pub enum Times {
     /// One self-contained page, with the plan too
     Html,
     /// JSON that Perfetto opens
-    Trace,
+    Perfetto,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Code {
     /// Each distinct shader
     Wgsl,
-    /// The graph after rewriting
+    /// The graph that the kernels are made from
     Ir,
     /// A module for XLA and other compilers
     Stablehlo,
@@ -164,7 +164,7 @@ pub struct Options {
     /// For `emit` and `explain`: plan for a described device, and open none
     #[arg(long, global = true)]
     target: Option<TargetName>,
-    /// The GPU to use, by its number in `gradloom devices` [default: 0]
+    /// The GPU to use, by its number in `gradloom devices` [default: the best one that suits --backend]
     #[arg(long, global = true, value_name = "N")]
     adapter: Option<usize>,
     /// The links to ask before the reference, in order [default: all, as in `gradloom devices`]
@@ -224,7 +224,7 @@ enum TargetName {
     Matrix16,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum LimitsName {
     /// All that the adapter has
     Adapter,
@@ -235,7 +235,7 @@ enum LimitsName {
 impl Arguments {
     /// What is wrong with options that each make sense alone.
     pub fn conflict(&self) -> Option<&'static str> {
-        let Options { target, backend, adapter, ref chain, ref thresholds, .. } = self.options;
+        let Options { target, backend, adapter, limits, ref chain, ref thresholds, .. } = self.options;
         let is_described = target.is_some() || matches!(self.command, Command::Emit { .. });
         let is_host = matches!(backend, BackendName::Cpu | BackendName::Reference);
         match self.command {
@@ -250,10 +250,13 @@ impl Arguments {
             Command::Explain { .. } | Command::Emit { .. } if is_host => {
                 Some("`emit` and --target plan for a GPU, so --backend must be auto or gpu")
             }
-            Command::Explain { .. } | Command::Emit { .. } => {
-                (adapter.is_some() || chain.is_some() || !thresholds.is_empty())
-                    .then_some("`emit` and --target open no device, so --adapter, --chain and --threshold do not apply")
-            }
+            Command::Explain { .. } | Command::Emit { .. } => (adapter.is_some()
+                || chain.is_some()
+                || !thresholds.is_empty()
+                || limits != LimitsName::Adapter)
+                .then_some(
+                    "`emit` and --target open no device, so --adapter, --chain, --limits and --threshold do not apply",
+                ),
             _ => is_described.then_some("--target describes a device for `emit` and `explain`; nothing can run on it"),
         }
     }

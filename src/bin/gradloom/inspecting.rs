@@ -30,7 +30,7 @@ pub fn explain(model: &Path, sample: &Sample, format: Report, options: &Options)
 }
 
 pub fn emit(model: &Path, sample: &Sample, format: Code, weights: Option<&Path>, options: &Options) -> Outcome {
-    let (graph, _) = Model::open_sparing(model, weights)?.sampled(sample)?;
+    let (graph, _) = Model::open_sparing(model, sample.input.as_deref(), weights)?.sampled(sample)?;
     let plan = || graph.plan(options.target().unwrap_or(Target::WebGpu), options.numerics);
     let code = match format {
         Code::Wgsl => plan()?.to_wgsl(),
@@ -49,7 +49,7 @@ pub fn profile(model: &Path, sample: &Sample, format: Times, options: &Options) 
     say(match format {
         Times::Text => profile.to_string(),
         Times::Html => profile.to_html(&model.to_string_lossy()),
-        Times::Trace => profile.to_perfetto(),
+        Times::Perfetto => profile.to_perfetto(),
     })
 }
 

@@ -40,16 +40,20 @@ impl Model {
         Ok((Model::Checkpoint(models::Model::load(&checkpoint)?, checkpoint), files))
     }
 
-    /// The model, unless writing `output` would replace a part of it.
-    pub fn open_sparing(path: &Path, output: Option<&Path>) -> Outcome<Model> {
+    /// The model, unless writing `output` would replace a part of it or `input`.
+    pub fn open_sparing(path: &Path, input: Option<&Path>, output: Option<&Path>) -> Outcome<Model> {
         let (model, files) = Model::open(path)?;
-        let is_own = |real: PathBuf| files.iter().any(|file| real_path(file).as_ref() == Some(&real));
-        match output.filter(|output| real_path(output).is_some_and(is_own)) {
-            Some(output) => {
-                Err(format!("{}: this is one of the model's own files; choose another", output.display()).into())
-            }
-            None => Ok(model),
+        let Some((output, real)) = output.and_then(|output| Some((output, real_path(output)?))) else {
+            return Ok(model);
+        };
+        let is_replaced = |file: &Path| real_path(file).as_ref() == Some(&real);
+        if input.is_some_and(is_replaced) {
+            return Err(format!("{}: this is the input; choose another file", output.display()).into());
         }
+        if files.iter().any(|file| is_replaced(file)) {
+            return Err(format!("{}: this is one of the model's own files; choose another", output.display()).into());
+        }
+        Ok(model)
     }
 
     /// The model with these weights as parameters, even those that it would take for constants. A checkpoint's are f32.
@@ -58,7 +62,10 @@ impl Model {
         match &mut self {
             Model::Checkpoint(model, checkpoint) => *model = models::Model::load(&checkpoint.widened())?,
             #[cfg(feature = "onnx")]
-            Model::Onnx(onnx) => onnx.make_trainable(names.iter().map(String::as_str))?,
+            Model::Onnx(onnx) => {
+                let weights = Vec::from_iter(names.iter().filter(|&name| onnx.inputs().all(|input| input.0 != name)));
+                onnx.make_trainable(weights.into_iter().map(String::as_str))?
+            }
             Model::Saved(_) => {}
         }
         Ok(self)

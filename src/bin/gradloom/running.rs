@@ -9,22 +9,18 @@ use gradloom::{Error, Graph, Value, trace};
 use indexmap::{IndexMap, IndexSet};
 
 pub fn run(job: &Job, options: &Options) -> Outcome {
-    let mut inputs = inputs(job)?;
-    execute(&Model::open_sparing(&job.model, Some(&job.output))?.graph(&mut inputs)?, &inputs, job, options)
+    let mut inputs = read_tensors(&job.input)?;
+    execute(&open(job)?.graph(&mut inputs)?, &inputs, job, options)
 }
 
 pub fn grad(job: &Job, wrt: &[String], options: &Options) -> Outcome {
-    let mut inputs = inputs(job)?;
-    let model = Model::open_sparing(&job.model, Some(&job.output))?.trainable(wrt)?;
+    let mut inputs = read_tensors(&job.input)?;
+    let model = open(job)?.trainable(wrt)?;
     execute(&gradients(&model.graph(&mut inputs)?, wrt)?, &inputs, job, options)
 }
 
-fn inputs(job: &Job) -> Outcome<Inputs> {
-    let inputs = read_tensors(&job.input)?;
-    if job.output.canonicalize().ok() == Some(job.input.canonicalize()?) {
-        return Err(format!("{}: this is the input; choose another file", job.output.display()).into());
-    }
-    Ok(inputs)
+fn open(job: &Job) -> Outcome<Model> {
+    Model::open_sparing(&job.model, Some(&job.input), Some(&job.output))
 }
 
 fn execute(graph: &Graph, inputs: &Inputs, job: &Job, options: &Options) -> Outcome {

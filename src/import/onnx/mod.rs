@@ -122,7 +122,7 @@ impl Onnx {
         &self.files
     }
 
-    /// Makes the initializers among `names` parameters of later graphs.
+    /// Makes these initializers parameters of later graphs.
     ///
     /// Weights with an axis are parameters already. A single number, such as a learnt temperature, is
     /// otherwise a constant, since that lets rewriting recognise the formula that it is part of.
@@ -134,7 +134,9 @@ impl Onnx {
         };
         let settings: IndexSet<&String> =
             self.nodes.iter().flat_map(|node| node.input.iter().skip(learnt(node))).collect();
-        for (name, parameter) in names.into_iter().filter_map(|name| self.initializers.get_key_value(name)) {
+        let missing = |name: &str| Error::Input(format!("the model has no weight called {name:?}"));
+        let found = names.into_iter().map(|name| self.initializers.get_key_value(name).ok_or_else(|| missing(name)));
+        for (name, parameter) in found.collect::<Result<Vec<_>>>()? {
             if self.trainable.insert(name.clone()) {
                 self.weights.insert(parameter.clone(), parameter.dtype().is_float() && !settings.contains(name))?;
             }

@@ -11,7 +11,7 @@ pub struct Generation {
     pub(super) max_tokens: usize,
     pub(super) stop_tokens: Vec<u32>,
     pub(super) keeps_logits: bool,
-    temperature: f64,
+    temperature: Option<f64>,
     top_k: Option<usize>,
     top_p: f64,
     seed: u64,
@@ -21,15 +21,15 @@ impl Generation {
     /// At most `max_tokens` new tokens. There are fewer if the model's context fills up first.
     pub fn new(max_tokens: usize) -> Generation {
         let stop_tokens = Vec::new();
-        Generation { max_tokens, stop_tokens, keeps_logits: false, temperature: 0.0, top_k: None, top_p: 1.0, seed: 0 }
+        Generation { max_tokens, stop_tokens, keeps_logits: false, temperature: None, top_k: None, top_p: 1.0, seed: 0 }
     }
 
     /// Draws each token at random, from the logits divided by `temperature`. Zero takes the likeliest.
     pub fn temperature(self, temperature: f64) -> Generation {
-        Generation { temperature, ..self }
+        Generation { temperature: Some(temperature), ..self }
     }
 
-    /// Draws only from the `count` likeliest tokens.
+    /// Draws only from the `count` likeliest tokens. It needs a temperature, as `top_p` does.
     pub fn top_k(self, count: usize) -> Generation {
         Generation { top_k: Some(count), ..self }
     }
@@ -57,14 +57,17 @@ impl Generation {
 
     pub(super) fn rule(&self) -> Result<Rule, String> {
         let Generation { temperature, top_k, top_p, .. } = *self;
+        let is_truncated = top_k.is_some() || top_p != 1.0;
+        require!(temperature.is_some() || !is_truncated, "top-k and top-p need a temperature");
+        let temperature = temperature.unwrap_or(0.0);
         let is_sound = (0.0..f32::INFINITY).contains(&(temperature as f32));
         require!(is_sound, "the temperature must be finite and not negative, unlike {temperature}");
         require!(top_p > 0.0 && top_p <= 1.0, "top-p must be above 0 and at most 1, unlike {top_p}");
         require!(top_k != Some(0), "top-k must be at least 1");
         Ok(match (temperature as f32).is_normal() {
             false => Rule::Greedy,
-            true if top_k.is_none() && top_p == 1.0 => Rule::Free,
-            true => Rule::Truncated,
+            true if is_truncated => Rule::Truncated,
+            true => Rule::Free,
         })
     }
 }
@@ -95,7 +98,8 @@ impl Sampler {
     pub fn set(&self, &Generation { temperature, top_k, top_p, seed, .. }: &Generation) -> Result<()> {
         // Rounding may take a running sum past one, which must not cut the tail off.
         let top_p = if top_p < 1.0 { (top_p as f32).max(f32::MIN_POSITIVE) } else { f32::MAX };
-        self.numbers.set(Tensor::new(&[temperature as f32, top_k.unwrap_or(usize::MAX) as f32, top_p], [3])?)?;
+        let numbers = [temperature.unwrap_or(0.0) as f32, top_k.unwrap_or(usize::MAX) as f32, top_p];
+        self.numbers.set(Tensor::new(&numbers, [3])?)?;
         self.key.set(Tensor::new(&[seed as u32, (seed >> 32) as u32], [2])?)
     }
 

@@ -37,6 +37,7 @@ fn each_length_of_a_symbolic_axis_gives_a_graph_over_the_same_weights() {
 fn an_imported_graph_has_gradients_by_its_weights_and_by_numbers_made_trainable() {
     let (mut model, x) = (layer().open().unwrap(), counting(&[2, 2]));
     assert_eq!(model.graph([("x", &x)]).unwrap().parameters().count(), 1);
+    assert!(model.make_trainable(["gian"]).unwrap_err().to_string().contains(r#"no weight called "gian""#));
     model.make_trainable(["gain"]).unwrap();
     let graph = model.graph([("x", &x)]).unwrap();
     let gradients = trace(|t| {

@@ -5,6 +5,7 @@ mod cases;
 mod devices;
 mod differences;
 mod export;
+mod stored;
 
 use super::support::{numbers, tensor};
 use gradloom::{DType, Tensor, Tracer, Value, trace};

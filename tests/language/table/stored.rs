@@ -1,0 +1,37 @@
+//! A saved graph with every op, as a user may have stored one.
+
+use crate::language::support::numbers;
+use gradloom::files::read_tensors;
+use gradloom::{Device, Graph, Numerics, Result, grad, trace};
+use std::path::{Path, PathBuf};
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/language/fixtures").join(name)
+}
+
+/// The graph's outputs, and the gradient of all its floats, which follows its custom rules.
+fn with_gradient(stored: &Graph) -> Result<Graph> {
+    trace(|t| {
+        let (name, dtype, shape) = stored.inputs().next().unwrap();
+        let x = t.input(name, dtype, shape);
+        let outputs = t.call(stored, [(name, x)]);
+        outputs.iter().for_each(|(name, y)| t.output(name, y));
+        let sums = outputs.iter().filter(|(_, y)| y.dtype() == dtype).map(|(_, y)| (y * y).sum(..));
+        t.output("gradient", grad(sums.reduce(|a, b| a + b).unwrap(), x));
+    })
+}
+
+/// The files stand for users' files, so they are never written again. The answers are those of the graph that was saved.
+#[test]
+fn a_stored_graph_of_version_1_gives_the_bits_that_it_gave() -> Result<()> {
+    let (stored, answers) =
+        (Graph::load(fixture("version_1.gradloom"))?, read_tensors(fixture("answers.safetensors"))?);
+    let program = with_gradient(&stored)?.compile(&Device::reference(), Numerics::Exact)?;
+    let outputs = program.run([("x", &answers["x"])])?;
+    assert_eq!(outputs.iter().count(), answers.len() - 1);
+    for (name, result) in outputs.iter() {
+        assert_eq!((result.shape(), result.to_bytes()?), (answers[name].shape(), answers[name].to_bytes()?), "{name}");
+    }
+    assert_eq!(numbers(&stored.parameters().next().unwrap().get()?), [42.0]);
+    Ok(())
+}
