@@ -56,7 +56,7 @@ impl Graph {
     /// Reads a graph that [`Graph::save`] wrote. Its parameters are new ones, with the saved values.
     pub fn load(path: impl AsRef<Path>) -> Result<Graph> {
         let path = path.as_ref();
-        let text = read_text(path, LARGEST_TEXT)?;
+        let text = read_text(path, LARGEST_TEXT)?.replace("\r\n", "\n").replace('\r', "\n");
         let header = text.lines().next().unwrap_or_default();
         let stamp = stamp(header).map_err(|cause| Error::file(path, cause))?;
         // What is left of the first line keeps the line numbers in messages right.

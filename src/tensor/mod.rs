@@ -179,11 +179,6 @@ impl Tensor {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    /// The same for all handles to one tensor, and another for each other tensor that is alive.
-    pub(crate) fn address(&self) -> usize {
-        Arc::as_ptr(&self.0).addr()
-    }
-
     pub(crate) fn ty(&self) -> &Type {
         &self.0.ty
     }

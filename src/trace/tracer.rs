@@ -7,7 +7,6 @@ use crate::{DType, Error, Graph, Numerics, Parameter, Result, Tensor};
 use gradloom_ir::{self as ir, Array, Builder, Context, Id, Op, Port, Type};
 use indexmap::{IndexMap, IndexSet};
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::sync::Arc;
 
 /// Records the tensor program that `body` describes.
@@ -41,8 +40,6 @@ pub struct Tracer {
     inputs: RefCell<IndexSet<Arc<str>>>,
     /// Each parameter has one node, so that its gradient gathers every use.
     parameters: RefCell<IndexMap<Arc<str>, (Parameter, Id)>>,
-    /// So has each tensor. It is kept, so that no other takes its address.
-    constants: RefCell<HashMap<usize, (Tensor, Id)>>,
     ports: RefCell<IndexSet<Port>>,
     pub(super) training: Training,
 }
@@ -74,15 +71,7 @@ impl Tracer {
     /// A tensor that is fixed in the graph. A `&Tensor` also serves as an [`Operand`] directly.
     #[track_caller]
     pub fn constant(&self, tensor: &Tensor) -> Value<'_> {
-        self.op("constant", &[], || {
-            if let Some(&(_, id)) = self.constants.borrow().get(&tensor.address()) {
-                return Ok(self.builder.expr(id));
-            }
-            let array = tensor.array().map_err(|error| error.to_string())?;
-            let value = self.unscoped(|| self.array(array));
-            self.constants.borrow_mut().insert(tensor.address(), (tensor.clone(), value.id));
-            Ok(value.expr())
-        })
+        self.op("constant", &[], || Ok(self.array(tensor.array().map_err(|error| error.to_string())?)))
     }
 
     /// A tensor with `value`, a number or anything else of `dtype` that broadcasts, everywhere.
@@ -156,8 +145,8 @@ impl Tracer {
     }
 
     pub(crate) fn new() -> Tracer {
-        let (builder, mistake, inputs, parameters, constants, ports, training) = Default::default();
-        Tracer { builder, mistake, inputs, parameters, constants, ports, training }
+        let (builder, mistake, inputs, parameters, ports, training) = Default::default();
+        Tracer { builder, mistake, inputs, parameters, ports, training }
     }
 
     /// A constant. A single number becomes a fill, which kernels hold in their code.
@@ -170,13 +159,9 @@ impl Tracer {
         }))
     }
 
-    fn leaf(&self, op: Op) -> ir::Expr<'_> {
-        self.unscoped(|| self.builder.add(op, &[]))
-    }
-
     /// Leaves are shared between scopes, so they have no posture.
-    fn unscoped<T>(&self, build: impl FnOnce() -> T) -> T {
-        self.builder.within(Context { numerics: None, ..self.builder.context() }, build)
+    fn leaf(&self, op: Op) -> ir::Expr<'_> {
+        self.builder.within(Context { numerics: None, ..self.builder.context() }, || self.builder.add(op, &[]))
     }
 
     fn send(&self, port: Port, value: Value<'_>) -> Result<(), String> {

@@ -121,7 +121,9 @@ fn line_ends_and_the_order_of_keys_change_nothing() {
     let text = fs::read_to_string(folder.path("graph")).unwrap();
     let swapped = text.replace("start=[0,1] step=[1,1]", "step=[1, 1] start=[0, 1]");
     assert_ne!(swapped, text);
-    let edited = format!("\u{feff}{}", swapped.replacen('\n', " editor=mine\n", 1).replace('\n', "\r\n"));
-    fs::write(folder.path("graph"), edited).unwrap();
-    assert_eq!(Graph::load(folder.path("graph")).unwrap().to_string(), graph.to_string());
+    for end in ["\r\n", "\r"] {
+        let edited = format!("\u{feff}{}", swapped.replacen('\n', " editor=mine\n", 1).replace('\n', end));
+        fs::write(folder.path("graph"), edited).unwrap();
+        assert_eq!(Graph::load(folder.path("graph")).unwrap().to_string(), graph.to_string());
+    }
 }
