@@ -89,6 +89,7 @@ impl Optimiser {
     #[track_caller]
     fn record<'t>(&self, t: &'t Tracer, gradients: impl FnOnce() -> Result<Vec<Option<Value<'t>>>, String>) {
         t.attempt("optimiser", &[], || {
+            require!(!t.updates(&self.runs), "it takes one step in a trace, and already has; add the losses up");
             // What all updates share comes first, so that each can join the kernel that makes its gradient.
             let runs = t.parameter(&self.runs);
             let is_due = (self.accumulation > 1).then(|| ((runs + 1) % self.accumulation).equal(0));

@@ -30,7 +30,7 @@ impl<'t> Attention<'t> {
         Attention { is_causal: true, offset: None, ..self }
     }
 
-    /// Lets query `i` see only the keys up to `i + offset`.
+    /// Lets query `i` see only the keys up to `i + offset`. Of this and [`causal`](Self::causal), the later call holds.
     pub fn causal_offset(self, offset: i32) -> Attention<'t> {
         Attention { is_causal: true, offset: Some(offset), ..self }
     }
@@ -49,6 +49,7 @@ impl<'t> Attention<'t> {
 
     /// Bools that broadcast to the scores, and hold where a query sees a key. A query that sees none gives zeros.
     ///
+    /// Axes line up from the last, so a `[batch, keys]` mask of padding needs `.reshape([batch, 1, 1, keys])`.
     /// With a further mask, a query sees the keys that both allow.
     #[track_caller]
     pub fn mask(self, mask: Value<'t>) -> Attention<'t> {
@@ -84,7 +85,15 @@ impl<'t> Value<'t> {
                 );
             }
             let scores = self.ty().with_length(rank - 1, keys).shape;
-            args.extend(extras().map(|extra| extra.broadcast(&scores).expr()));
+            for (name, extra) in [("bias", options.bias), ("mask", options.mask)] {
+                let Some(extra) = extra else { continue };
+                let mut lengths = extra.shape().into_iter().rev().zip(scores.iter().rev());
+                require!(
+                    extra.rank() <= rank && lengths.all(|(own, &length)| own == 1 || own == length),
+                    "the {name} does not broadcast to {scores:?}, which is [.., heads, queries, keys]"
+                );
+                args.push(extra.broadcast(&scores).expr());
+            }
             let aligned = i32::try_from(keys as i64 - queries as i64).map_err(|_| "positions do not fit in i32")?;
             let attention = ir::Attention {
                 scale: Scalar::real(options.scale.unwrap_or(1.0 / (width as f64).sqrt())),

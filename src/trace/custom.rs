@@ -67,7 +67,7 @@ impl<'t> Value<'t> {
             });
             let graph = graph.map_err(|error| format!("in the rule, {error}"))?;
             if mode == Mode::Forward {
-                autodiff::refuse_offsets(&graph.ir, operands.len())?;
+                autodiff::check_linear(&graph.ir, operands.len())?;
             }
             Ok(self.tracer.builder.add(Op::Custom(mode, Arc::new(graph.ir)), &exprs(&operands)))
         })

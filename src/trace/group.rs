@@ -2,11 +2,12 @@
 
 use super::operand::sealed::Traced;
 use super::{Tracer, Value};
-use crate::{Parameter, Tensor};
+use crate::Parameter;
 
-/// A [`Value`], a `&`[`Parameter`] or a `&`[`Tensor`], or an array, a `Vec`, a tuple or a borrowed slice of them.
+/// A [`Value`] or a `&`[`Parameter`], or an array, a `Vec`, a tuple or a borrowed slice of them.
 ///
-/// A transform's result has the form of the group that it is given.
+/// A transform's result has the form of the group that it is given. A [`Tensor`](crate::Tensor) is no member, as each of
+/// its uses is a value of its own: make one with [`Tracer::constant`], and use that throughout.
 pub trait Group<'t>: sealed::Members<'t, Self::Values> {
     /// The same form with a [`Value`] for each member. A slice becomes a `Vec`.
     type Values: Group<'t, Values = Self::Values>;
@@ -59,7 +60,6 @@ macro_rules! groups {
 groups! {
     [] Value<'t> => Value<'t>: |value, tracer, change| change(value.traced(tracer, None));
     [] Parameter => Value<'t>: |parameter, tracer, change| change(parameter.traced(tracer, None));
-    [] Tensor => Value<'t>: |tensor, tracer, change| change(tensor.traced(tracer, None));
     [] () => (): |_unit, _tracer, _change| ();
     [G: Group<'t> + ?Sized] &G => G::Values: |group, tracer, change| G::each(group, tracer, change);
     [G: Group<'t>] [G] => Vec<G::Values>: |all, tracer, change| all.iter().map(|one| one.each(tracer, change)).collect();

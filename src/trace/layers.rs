@@ -59,8 +59,9 @@ impl<'t> Value<'t> {
 
     /// The loss of each row of `[.., classes]` logits against `[..]` i32 or i64 labels; add `.mean(..)` for one number.
     ///
-    /// A negative label, such as -100, gives zero loss and zero gradient. One past the last class gives NaN, as a
-    /// program cannot stop for it.
+    /// A negative label, such as -100, gives zero loss and zero gradient. A mean still counts its row, unlike
+    /// [`nn::loss::cross_entropy`](crate::nn::loss::cross_entropy). A label past the last class gives a loss of NaN, as
+    /// a program cannot stop for it, and zero gradient.
     #[track_caller]
     pub fn cross_entropy(self, labels: impl Operand<'t>) -> Value<'t> {
         let labels = labels.traced(self.tracer, None);

@@ -164,6 +164,11 @@ impl Tracer {
         self.builder.within(Context { numerics: None, ..self.builder.context() }, || self.builder.add(op, &[]))
     }
 
+    /// Whether this trace already updates `parameter`.
+    pub(crate) fn updates(&self, parameter: &Parameter) -> bool {
+        self.ports.borrow().contains(&Port::Update(parameter.name.clone()))
+    }
+
     fn send(&self, port: Port, value: Value<'_>) -> Result<(), String> {
         require!(self.ports.borrow_mut().insert(port.clone()), "there is already an {port}");
         self.builder.output(port, value.expr());
@@ -178,7 +183,9 @@ impl Tracer {
         let ir = whole.prune(|id| matches!(&whole[id].op, Op::Input(name, _) if inputs.contains(name)));
         for node in &ir.nodes {
             let message = match &node.op {
-                Op::Input(name, _) if !inputs.contains(name) => "a value from inside vmap is used outside it",
+                Op::Input(name, _) if !inputs.contains(name) => {
+                    "a value from inside vmap is used outside it, or stored, as by an optimiser or batch norm"
+                }
                 Op::Pullback(_) => "forward mode cannot pass through with_vjp; give the rule by with_jvp",
                 _ => continue,
             };

@@ -74,6 +74,7 @@ fn mistakes_in_ops_name_their_cause() {
         x.broadcast([3, 2, 3]).attention(x.broadcast([2, 2, 3]), x.broadcast([2, 2, 3]), Attention::new());
         t.input("x", F32, [1]);
         [t.output("y", x), t.output("y", x)];
+        x.attention(x, x, gradloom::Attention::new().mask(x.greater(0.0)));
         t.update(&Parameter::new("w", counting(&[3])), x);
         x + &Parameter::new("w", counting(&[3])) + &Parameter::new("w", counting(&[3]));
     };
@@ -97,7 +98,9 @@ fn mistakes_in_transforms_name_their_cause() {
         x.with_jvp([x], |_, [x], _| x.sigmoid());
         x.with_jvp([x], |_, [x], [dx]| dx + x);
         x.with_jvp([x], |_, [x], [dx]| x.greater(0.0).select(dx, 0.1));
-        grad(x.with_jvp([x], |_, _, [dx]| dx * dx).sum(..), x);
+        x.with_jvp([x], |_, _, [dx]| dx * dx);
+        x.with_jvp([x], |_, _, [dx]| dx.exp());
+        x.with_jvp([x], |_, [x], [dx]| dx.attention(x, x, gradloom::Attention::new()));
         t.output("y", jvp(x.with_vjp([x], |_, _, cotangent| [cotangent]), x, x));
     };
     assert_snapshot("mistakes_in_transforms", &text);

@@ -2,7 +2,7 @@
 
 use super::support::{counting, exactly, floats, gives, gives_about, tensor, vector};
 use gradloom::DType::{F16, F32};
-use gradloom::{Tensor, Value, grad, hvp, jacobian, jacobian_forward, jvp, vjp};
+use gradloom::{Attention, Tensor, Value, grad, hvp, jacobian, jacobian_forward, jvp, vjp};
 
 fn number(value: f32) -> Tensor {
     Tensor::scalar(value)
@@ -91,13 +91,44 @@ fn a_gradient_has_its_operands_dtype() {
 }
 
 #[test]
-fn a_gradient_by_a_tensor_gathers_its_uses() {
-    let (row, single) = (floats(&[3.0, 4.0]), Tensor::scalar(2f32));
+fn two_constants_of_one_tensor_have_a_gradient_each() {
+    let zeros = floats(&[0.0, 0.0]);
     gives(
         [&floats(&[1.0, 2.0])],
-        |_, [x]| grad((x * &row * &single + &row).sum(0), [&row, &single]),
-        [&floats(&[3.0, 5.0]), &Tensor::scalar(11f32)],
+        |t, [x]| {
+            let [hidden, cell] = [t.constant(&zeros), t.constant(&zeros)];
+            grad((hidden * x + cell).sum(0), [hidden, cell])
+        },
+        [&floats(&[1.0, 2.0]), &floats(&[1.0, 1.0])],
     );
+}
+
+#[test]
+fn a_linear_function_serves_as_its_own_forward_rule() {
+    type Linear = for<'t> fn(Value<'t>, Value<'t>) -> Value<'t>;
+    fn zeros<'t>(x: Value<'t>) -> Value<'t> {
+        x.tracer().full(F32, x.shape(), 0.0)
+    }
+    let functions: [Linear; 6] = [
+        |a, x| a.tracer().scan(zeros(a.at(0, 0)), x, |state, row| (state.matmul(a) + row, state + row)).1,
+        |a, x| zeros(a) / a - zeros(a).sum(0) + x,
+        |a, x| a.tracer().concat(&[a.slice(0, ..0), x], 0),
+        |a, x| a.attention(a, x, Attention::new().causal()),
+        |a, x| jvp(a.attention(a * 0.5, a.exp(), Attention::new().causal()), a, x),
+        |a, x| a.delta_rule(a * 0.1, x, a.at(1, 0).sigmoid(), a.at(1, 1).sigmoid(), zeros(a)).0,
+    ];
+    for function in functions {
+        gives_about(
+            [&tensor(&[0.5f32, -1.0, 0.25, 2.0], &[2, 2])],
+            |_, [a]| {
+                let x = a.sin();
+                let (plain, fixed) = (function(a, x), a.stop_gradient());
+                let ruled = plain.with_jvp([fixed, x], |_, [a, _], [_, dx]| function(a, dx));
+                [1.0 + jacobian(ruled, x) - jacobian_forward(plain, x)]
+            },
+            [&Tensor::full(F32, [2; 4], 1.0).unwrap()],
+        );
+    }
 }
 
 #[test]

@@ -91,6 +91,15 @@ fn losses_that_accumulate_together_must_use_the_same_parameters() -> Result<()> 
 }
 
 #[test]
+fn an_optimiser_takes_one_step_in_a_trace() -> Result<()> {
+    let weights = Weights::seeded(0);
+    let weight = weights.parameter("weight", [], Init::Constant(1.0))?;
+    let optimiser = Optimiser::sgd(0.1).build(&weights)?;
+    assert_refused(trace(|t| (0..2).for_each(|_| optimiser.minimise(t.parameter(&weight)))), "one step in a trace");
+    Ok(())
+}
+
+#[test]
 fn a_function_refuses_an_input_that_it_never_asks_for() {
     let (device, x) = (gradloom::Device::reference(), gradloom::Tensor::scalar(1f32));
     let function = gradloom::Function::new(&device, Default::default(), |t, inputs| {

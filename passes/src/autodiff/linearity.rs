@@ -1,11 +1,22 @@
-//! Terms of a forward rule that have no tangent in them.
-//!
-//! Transposing drops such a term, so forward and reverse mode would disagree without a word.
+//! Whether a user's forward rule is linear in its tangents, so that forward and reverse mode agree.
 
-use gradloom_ir::{Binary, Elementwise, Graph, Id, Node, Op};
+use super::placeholder;
+use super::transpose::{not_linear, transpose};
+use gradloom_ir::{Binary, Builder, Elementwise, Graph, Id, Node, Op, Reduction, Unary};
 
-/// Refuses a rule that is not zero where its tangents are. They are its inputs after the first `primals`.
-pub fn refuse_offsets(rule: &Graph, primals: usize) -> Result<(), String> {
+/// Refuses a rule whose form does not show it to be linear in its inputs after the first `primals`.
+pub fn check_linear(rule: &Graph, primals: usize) -> Result<(), String> {
+    let rule = rule.decomposed(|_| false).map_err(|error| error.message)?;
+    refuse_offsets(&rule, primals)?;
+    let builder = Builder::default();
+    let inputs = Vec::from_iter(rule.inputs().map(|(.., ty)| placeholder(&builder, ty.clone())));
+    let seeds = Vec::from_iter(builder.inline(&rule, &inputs).into_iter().map(|y| (y, y.like(1.0))));
+    transpose(&seeds, &inputs[primals..]);
+    builder.error().map_or(Ok(()), |error| Err(error.message))
+}
+
+/// Transposing would drop a term that has no tangent in it, without a word.
+fn refuse_offsets(rule: &Graph, primals: usize) -> Result<(), String> {
     let (mut has_tangent, mut zero) = (vec![false; rule.nodes.len()], vec![false; rule.nodes.len()]);
     rule.inputs().skip(primals).for_each(|(id, ..)| has_tangent[id.index()] = true);
     for (id, node) in rule.iter() {
@@ -18,11 +29,7 @@ pub fn refuse_offsets(rule: &Graph, primals: usize) -> Result<(), String> {
     }
     let offsets = |node: &Node| pads_with_more_than_zero(node) || terms(node).any(is_offset);
     match rule.iter().find(|&(id, node)| has_tangent[id.index()] && node.ty.dtype.is_float() && offsets(node)) {
-        Some((_, node)) => Err(format!(
-            "the rule is not linear in its tangents, because {} at {} has a term without one",
-            node.op.name(),
-            node.origin
-        )),
+        Some((_, node)) => Err(format!("{}, which has a term without one", not_linear(node))),
         None => Ok(()),
     }
 }
@@ -32,7 +39,9 @@ fn terms(node: &Node) -> impl Iterator<Item = Id> + '_ {
     let is_term = |operand: usize| match &node.op {
         Op::Map(Elementwise::Binary(Binary::Add | Binary::Sub) | Elementwise::Cast(_)) | Op::Concat(_) => true,
         Op::Map(Elementwise::Select) => operand != 0,
-        Op::Scatter(..) => operand != 1,
+        Op::Scatter(_, None | Some(Reduction::Sum)) => operand != 1,
+        Op::Gather(_) => operand == 0,
+        Op::Map(Elementwise::Unary(Unary::Neg)) | Op::Reduce(Reduction::Sum, _) | Op::CumSum(_) | Op::Fold(..) => true,
         op => op.is_view(),
     };
     node.args.iter().enumerate().filter(move |&(operand, _)| is_term(operand)).map(|(_, &arg)| arg)
@@ -44,9 +53,11 @@ fn pads_with_more_than_zero(node: &Node) -> bool {
 
 fn is_zero(node: &Node, zero: impl Fn(Id) -> bool) -> bool {
     match &node.op {
+        _ if node.ty.elements() == 0 => true,
         Op::Fill(value, _) => value.to_f64() == 0.0,
         Op::Constant(array) => array.scalars().all(|value| value.to_f64() == 0.0),
-        Op::Map(Elementwise::Binary(Binary::Mul)) => node.args.iter().any(|&arg| zero(arg)),
+        Op::Map(Elementwise::Binary(Binary::Mul)) | Op::Dot(_) => node.args.iter().any(|&arg| zero(arg)),
+        Op::Map(Elementwise::Binary(Binary::Div)) => zero(node.args[0]),
         _ => terms(node).next().is_some() && terms(node).all(zero) && !pads_with_more_than_zero(node),
     }
 }

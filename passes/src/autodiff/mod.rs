@@ -6,7 +6,7 @@
 
 mod cotangents;
 mod jvp;
-mod offsets;
+mod linearity;
 mod path;
 mod recompute;
 mod reverse;
@@ -14,7 +14,7 @@ mod transpose;
 mod vmap;
 
 pub use jvp::jvp;
-pub use offsets::refuse_offsets;
+pub use linearity::check_linear;
 pub use recompute::recompute;
 pub use reverse::vjp;
 pub use vmap::vmap;

@@ -1,10 +1,10 @@
 //! The transpose of each linear op.
 
-use super::Seeds;
 use super::path::{self, ALWAYS};
+use super::{Seeds, alias};
 use gradloom_ir::{
-    AttentionPart, Binary, Compare, Composite, Contraction, Edge, Elementwise, Expr, Int4, Op, Reduction, Scalar, Span,
-    Unary, inverse,
+    AttentionPart, Binary, Compare, Composite, Contraction, Edge, Elementwise, Expr, Int4, Node, Op, Reduction, Scalar,
+    Span, Unary, inverse,
 };
 
 /// The cotangents of `unknowns`, given those of some results that are linear in them.
@@ -26,7 +26,7 @@ fn rule<'b>(y: Expr<'b>, c: Expr<'b>, linear: &[bool]) -> Vec<Option<Expr<'b>>> 
             (Binary::Mul, [true, false]) => all(&[c * args[1]]),
             (Binary::Mul, [false, true]) => vec![None, Some(x * c)],
             (Binary::Div, [true, false]) => all(&[c / args[1]]),
-            _ => not_linear(y),
+            _ => refuse(y),
         },
         (Op::Map(Select), [false, ..]) => vec![None, Some(c.only_where(x)), Some(x.select(c.like(0.0), c))],
         (Op::Map(Cast(to)), _) if to.is_float() => all(&[c.cast(x.dtype())]),
@@ -91,6 +91,12 @@ fn rule<'b>(y: Expr<'b>, c: Expr<'b>, linear: &[bool]) -> Vec<Option<Expr<'b>>> 
                 [AttentionPart::Query, AttentionPart::Key, AttentionPart::Value].map(|which| part(which, &rest));
             std::iter::repeat_n(None, own.len() + 1).chain(gradients.map(Some)).collect()
         }
+        (Op::Composite(op), _) => {
+            let operands = Vec::from_iter(args.iter().copied().map(alias));
+            let unknowns = Vec::from_iter(operands.iter().zip(linear).filter(|pair| *pair.1).map(|pair| *pair.0));
+            let mut cotangents = transpose(&[(op.decompose(&operands), c)], &unknowns).into_iter();
+            linear.iter().map(|&is_linear| is_linear.then(|| cotangents.next()?)?).collect()
+        }
 
         (Op::Barrier | Op::StopGradient | Op::Custom(..), [true, ..]) => all(&[c]),
         (Op::Pullback(pull), _) => {
@@ -98,14 +104,16 @@ fn rule<'b>(y: Expr<'b>, c: Expr<'b>, linear: &[bool]) -> Vec<Option<Expr<'b>>> 
             let cotangents = y.builder.inline(pull, &[primals, &[c]].concat());
             primals.iter().map(|_| None).chain(cotangents.into_iter().map(Some)).collect()
         }
-        _ => not_linear(y),
+        _ => refuse(y),
     }
 }
 
-fn not_linear(y: Expr<'_>) -> Vec<Option<Expr<'_>>> {
-    let (name, origin) = (y.op().name(), y.node().origin);
-    y.builder.fail(format!(
-        "transpose: a rule given to with_jvp is not linear in its tangents, because of {name} at {origin}"
-    ));
+fn refuse(y: Expr<'_>) -> Vec<Option<Expr<'_>>> {
+    y.builder.fail(not_linear(&y.node()));
     Vec::new()
+}
+
+/// Gradloom's own rules are linear, so only a user's can be to blame.
+pub(super) fn not_linear(node: &Node) -> String {
+    format!("the rule must be linear in its tangents, and they pass through {} at {}", node.op.name(), node.origin)
 }
