@@ -8,6 +8,7 @@ use crate::Parameter;
 ///
 /// A transform's result has the form of the group that it is given. A [`Tensor`](crate::Tensor) is no member, as each of
 /// its uses is a value of its own: make one with [`Tracer::constant`], and use that throughout.
+#[diagnostic::on_unimplemented(note = "for a `Tensor`, pass the value that `t.constant(&tensor)` gives")]
 pub trait Group<'t>: sealed::Members<'t, Self::Values> {
     /// The same form with a [`Value`] for each member. A slice becomes a `Vec`.
     type Values: Group<'t, Values = Self::Values>;
