@@ -42,8 +42,7 @@ impl Op {
                 Type { dtype: x.dtype, shape: order.iter().map(|&axis| x.shape[axis]).collect() }
             }
             (Op::Broadcast(shape), [x]) => {
-                let fits =
-                    shape.len() == x.rank() && x.shape.iter().zip(shape).all(|(from, to)| *from == 1 || from == to);
+                let fits = shape.len() == x.rank() && x.broadcasts_to(shape);
                 require!(fits, "{:?} does not broadcast to {shape:?}", x.shape);
                 Type::new(x.dtype, shape)
             }

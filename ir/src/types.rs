@@ -65,6 +65,12 @@ impl Type {
         Type::new(dtype, &self.shape)
     }
 
+    /// Whether each axis, counted from the last, has length one or that of `shape`.
+    pub fn broadcasts_to(&self, shape: &[usize]) -> bool {
+        let mut lengths = self.shape.iter().rev().zip(shape.iter().rev());
+        self.rank() <= shape.len() && lengths.all(|(from, to)| *from == 1 || from == to)
+    }
+
     /// This type with another length along `axis`.
     pub fn with_length(&self, axis: usize, length: usize) -> Type {
         let mut ty = self.clone();

@@ -67,8 +67,7 @@ impl<'t> Value<'t> {
     /// With fewer groups than heads, neighbouring heads share one group's keys and values.
     #[track_caller]
     pub fn attention(self, key: Value<'t>, value: Value<'t>, options: Attention<'t>) -> Value<'t> {
-        let extras = || options.bias.into_iter().chain(options.mask);
-        let operands: Vec<Value<'t>> = [self, key, value].into_iter().chain(extras()).collect();
+        let operands: Vec<Value<'t>> = [self, key, value].into_iter().chain(options.bias).chain(options.mask).collect();
         self.tracer.op("attention", &operands, || {
             let rank = self.rank();
             require!(rank >= 2 && [key.rank(), value.rank()] == [rank; 2], "all three need one rank, of two or more");
@@ -87,9 +86,8 @@ impl<'t> Value<'t> {
             let scores = self.ty().with_length(rank - 1, keys).shape;
             for (name, extra) in [("bias", options.bias), ("mask", options.mask)] {
                 let Some(extra) = extra else { continue };
-                let mut lengths = extra.shape().into_iter().rev().zip(scores.iter().rev());
                 require!(
-                    extra.rank() <= rank && lengths.all(|(own, &length)| own == 1 || own == length),
+                    extra.ty().broadcasts_to(&scores),
                     "the {name} does not broadcast to {scores:?}, which is [.., heads, queries, keys]"
                 );
                 args.push(extra.broadcast(&scores).expr());

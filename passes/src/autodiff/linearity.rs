@@ -10,8 +10,10 @@ pub fn check_linear(rule: &Graph, primals: usize) -> Result<(), String> {
     refuse_offsets(&rule, primals)?;
     let builder = Builder::default();
     let inputs = Vec::from_iter(rule.inputs().map(|(.., ty)| placeholder(&builder, ty.clone())));
-    let seeds = Vec::from_iter(builder.inline(&rule, &inputs).into_iter().map(|y| (y, y.like(1.0))));
-    transpose(&seeds, &inputs[primals..]);
+    let tangents = Vec::from_iter(inputs[primals..].iter().copied().map(Some));
+    for y in builder.inline(&rule, &inputs) {
+        transpose(y, y.like(1.0), &tangents);
+    }
     builder.error().map_or(Ok(()), |error| Err(error.message))
 }
 

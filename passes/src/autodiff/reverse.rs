@@ -15,8 +15,6 @@ pub fn vjp<'b>(seeds: Seeds<'_, 'b>, sources: &[Expr<'b>]) -> Vec<Option<Expr<'b
         let tangent = |(x, &is_wanted): (&Expr<'b>, &bool)| is_wanted.then(|| placeholder(y.builder, x.ty()));
         let tangents: Vec<Option<Expr<'b>>> = y.args().iter().zip(wanted).map(tangent).collect();
         let Some(linear) = jvp::rule(y, &tangents) else { return Vec::new() };
-        let unknowns: Vec<Expr<'b>> = tangents.iter().flatten().copied().collect();
-        let mut cotangents = transpose(&[(linear, cotangent)], &unknowns).into_iter();
-        tangents.iter().map(|tangent| tangent.and_then(|_| cotangents.next()?)).collect()
+        transpose(linear, cotangent, &tangents)
     })
 }

@@ -1,15 +1,17 @@
 //! The transpose of each linear op.
 
+use super::alias;
 use super::path::{self, ALWAYS};
-use super::{Seeds, alias};
 use gradloom_ir::{
     AttentionPart, Binary, Compare, Composite, Contraction, Edge, Elementwise, Expr, Int4, Node, Op, Reduction, Scalar,
     Span, Unary, inverse,
 };
 
-/// The cotangents of `unknowns`, given those of some results that are linear in them.
-pub(super) fn transpose<'b>(seeds: Seeds<'_, 'b>, unknowns: &[Expr<'b>]) -> Vec<Option<Expr<'b>>> {
-    path::backward(seeds, unknowns, ALWAYS, rule)
+/// The cotangent of each of `unknowns` that is there, given `c`, that of a `y` that is linear in them.
+pub(super) fn transpose<'b>(y: Expr<'b>, c: Expr<'b>, unknowns: &[Option<Expr<'b>>]) -> Vec<Option<Expr<'b>>> {
+    let present = Vec::from_iter(unknowns.iter().flatten().copied());
+    let mut cotangents = path::backward(&[(y, c)], &present, ALWAYS, rule).into_iter();
+    unknowns.iter().map(|unknown| unknown.and_then(|_| cotangents.next()?)).collect()
 }
 
 /// The cotangents of the operands of `y`, given its own, `c`. The operands that are not `linear` are factors, or zero.
@@ -93,9 +95,8 @@ fn rule<'b>(y: Expr<'b>, c: Expr<'b>, linear: &[bool]) -> Vec<Option<Expr<'b>>> 
         }
         (Op::Composite(op), _) => {
             let operands = Vec::from_iter(args.iter().copied().map(alias));
-            let unknowns = Vec::from_iter(operands.iter().zip(linear).filter(|pair| *pair.1).map(|pair| *pair.0));
-            let mut cotangents = transpose(&[(op.decompose(&operands), c)], &unknowns).into_iter();
-            linear.iter().map(|&is_linear| is_linear.then(|| cotangents.next()?)?).collect()
+            let unknowns = Vec::from_iter(operands.iter().zip(linear).map(|(&x, is_linear)| is_linear.then_some(x)));
+            transpose(op.decompose(&operands), c, &unknowns)
         }
 
         (Op::Barrier | Op::StopGradient | Op::Custom(..), [true, ..]) => all(&[c]),

@@ -238,6 +238,8 @@ impl Arguments {
         let Options { target, backend, adapter, limits, ref chain, ref thresholds, .. } = self.options;
         let is_described = target.is_some() || matches!(self.command, Command::Emit { .. });
         let is_host = matches!(backend, BackendName::Cpu | BackendName::Reference);
+        let shapes_device =
+            adapter.is_some() || chain.is_some() || !thresholds.is_empty() || limits != LimitsName::Adapter;
         match self.command {
             _ if is_host && adapter.is_some() => Some("--adapter picks a GPU, so --backend must be auto or gpu"),
             Command::Emit { format: Code::Wgsl | Code::Ir, weights: Some(_), .. } => {
@@ -250,13 +252,9 @@ impl Arguments {
             Command::Explain { .. } | Command::Emit { .. } if is_host => {
                 Some("`emit` and --target plan for a GPU, so --backend must be auto or gpu")
             }
-            Command::Explain { .. } | Command::Emit { .. } => (adapter.is_some()
-                || chain.is_some()
-                || !thresholds.is_empty()
-                || limits != LimitsName::Adapter)
-                .then_some(
-                    "`emit` and --target open no device, so --adapter, --chain, --limits and --threshold do not apply",
-                ),
+            Command::Explain { .. } | Command::Emit { .. } => shapes_device.then_some(
+                "`emit` and --target open no device, so --adapter, --chain, --limits and --threshold do not apply",
+            ),
             _ => is_described.then_some("--target describes a device for `emit` and `explain`; nothing can run on it"),
         }
     }
