@@ -37,7 +37,7 @@ pub(crate) fn tune(plan: &mut Plan, gpu: &Gpu, budget: Duration, folder: Option<
     }
     let mut distinct: Vec<_> = distinct.into_values().collect();
     distinct.sort_by_cached_key(|(kernel, _, steps)| std::cmp::Reverse(steps.len() as u64 * kernel.weight()));
-    let entry = |default| folder.map(|folder| Entry::new(folder, &gpu.description, default));
+    let entry = |default| folder.map(|folder| Entry::new(folder, &gpu.identity, default));
     let cached: Vec<Option<Lowered>> = distinct
         .par_iter()
         .map(|(kernel, default, _)| entry(default)?.load(|choice| kernel.lower(&gpu.target, choice)))
@@ -52,7 +52,7 @@ pub(crate) fn tune(plan: &mut Plan, gpu: &Gpu, budget: Duration, folder: Option<
     }
     // What one compilation had no time for, the next with the same budget leaves too, so that it starts quickly.
     let receipt = |open: &[&(_, &Lowered, _)]| {
-        Some(Receipt::new(folder?, &gpu.description, budget, open.iter().map(|entrant| entrant.1)))
+        Some(Receipt::new(folder?, &gpu.identity, budget, open.iter().map(|entrant| entrant.1)))
     };
     if receipt(&open).is_some_and(|receipt| receipt.exists()) {
         open.clear();

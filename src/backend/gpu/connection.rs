@@ -62,7 +62,7 @@ impl Connection {
             memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()
         };
-        let (device, queue) = adapter.request_device(&descriptor).await.map_err(|error| {
+        let (device, queue) = request(adapter, &descriptor).await.map_err(|error| {
             Error::Device(format!("cannot open {}: {error}", adapter::describe(&adapter.get_info())))
         })?;
         let failure = Arc::new(OnceLock::new());
@@ -73,6 +73,17 @@ impl Connection {
         device.on_uncaptured_error(Arc::new(move |error| drop(on_error.set(lost(&error.to_string())))));
         Ok(Connection { device, queue, failure, is_own: true })
     }
+}
+
+async fn request(
+    adapter: &Adapter,
+    descriptor: &wgpu::DeviceDescriptor<'_>,
+) -> Result<(wgpu::Device, wgpu::Queue), wgpu::RequestDeviceError> {
+    #[cfg(any(windows, target_os = "linux", target_os = "android", target_os = "freebsd"))]
+    if let Some(opened) = super::compute_queue::open(adapter, descriptor) {
+        return Ok(opened);
+    }
+    adapter.request_device(descriptor).await
 }
 
 pub(super) fn lost(cause: &str) -> String {

@@ -1,6 +1,9 @@
 //! The wgpu runtime.
 
 pub(crate) mod adapter;
+// Where wgpu has Vulkan.
+#[cfg(any(windows, target_os = "linux", target_os = "android", target_os = "freebsd"))]
+mod compute_queue;
 mod connection;
 mod counters;
 mod errors;
@@ -33,6 +36,8 @@ pub(crate) type Buffer = Arc<wgpu::Buffer>;
 /// An open adapter.
 pub(crate) struct Gpu {
     pub description: String,
+    /// What the tuner's choices hold for. An application's device may have another kind of queue.
+    pub identity: String,
     pub target: Target,
     /// The weight of kernels after which a submit ends.
     heaviest_submit: u64,
@@ -61,8 +66,10 @@ impl Gpu {
     ) -> Gpu {
         let mut target = adapter::target(adapter, &device, limits);
         target.binding_bytes = binding_limit.map_or(target.binding_bytes, |limit| limit.min(target.binding_bytes));
+        let description = adapter::describe(&adapter.get_info());
         Gpu {
-            description: adapter::describe(&adapter.get_info()),
+            identity: format!("{description}, {}", if is_own { "own" } else { "borrowed" }),
+            description,
             target,
             heaviest_submit: adapter::heaviest_submit(adapter),
             may_stall: is_own && !IS_BROWSER,
