@@ -48,8 +48,16 @@ impl Product {
             .filter(move |&parts| parts <= most)
     }
 
-    pub fn cut(&self, work: &Work<'_>, sides: [usize; 2], step: usize, parts: usize) -> Result<Cut<'_>, Refusal> {
-        let steps = self.depth.div_ceil(step * parts);
+    /// Steps of zeros fill a part's last `run`, if they add at most a tenth. Whole runs are faster by more than that.
+    pub fn cut(
+        &self,
+        work: &Work<'_>,
+        sides: [usize; 2],
+        [step, run]: [usize; 2],
+        parts: usize,
+    ) -> Result<Cut<'_>, Refusal> {
+        let needed = self.depth.div_ceil(step * parts);
+        let steps = Some(needed.next_multiple_of(run)).filter(|&whole| whole - needed <= needed / 10).unwrap_or(needed);
         let parts = self.depth.div_ceil(step * steps);
         let partials = (parts > 1).then(|| work.scratch(DType::F32, parts * self.elements())).transpose()?;
         Ok(Cut { product: self, sides, step, steps, parts, partials })

@@ -12,7 +12,11 @@ pub fn in_runs<'s>(sums: &[Var<'s>], zero: Val<'s>, steps: usize, run: usize, ta
     }
     let totals = Vec::from_iter(sums.iter().map(|_| shader.var("total", zero)));
     shader.repeat("run", steps.div_ceil(run), |number| {
-        let left = (number * run).mirrored(steps).val().builtin("min", &[shader.word(run as u32)]).below(run + 1);
+        // With a constant count, a driver unrolls the run and overlaps its steps.
+        let left = match steps.is_multiple_of(run) {
+            true => shader.index(run),
+            false => (number * run).mirrored(steps).val().builtin("min", &[shader.word(run as u32)]).below(run + 1),
+        };
         shader.repeat_until("step", left, |step| take(number * run + step));
         for (total, sum) in totals.iter().zip(sums) {
             total.update(|total| total + sum.settled());

@@ -60,7 +60,7 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
     let mut layouts = TILES.map(|tile| (tile, best_parts(tile).unwrap_or(1)));
     layouts.sort_by_key(|&(tile, parts)| tile.cost(&product, parts));
     let (tile, parts) = work.choose(layouts.into_iter().take(4))?;
-    let cut = product.cut(work, tile.sides, tile.depth, parts)?;
+    let cut = product.cut(work, tile.sides, [tile.depth, 1], parts)?;
     let launch =
         Launch { name: "matmul_tiles", layout: cut.to_string(), groups: cut.groups(), threads: tile.threads() };
 

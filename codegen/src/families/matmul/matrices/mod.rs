@@ -58,7 +58,7 @@ pub fn lower(work: &Work<'_>, may_round: bool) -> Result<(), Refusal> {
         _ => (Form::Rounded, "matmul_rounded"),
     };
     let layout = work.choose(layout::candidates(work, &product, form, side, subgroup))?;
-    let cut = product.cut(work, layout.sides(), layout.depth(), layout.parts)?;
+    let cut = product.cut(work, layout.sides(), [layout.depth(), layout.run.unwrap_or(1)], layout.parts)?;
     let prepared =
         (layout.feed != Feed::Direct).then(|| Prepared::new(work, &product, layout, cut.depth())).transpose()?;
     let text = format!("{cut}, {layout}");
@@ -102,20 +102,28 @@ struct Block<'a, 's> {
 }
 
 impl<'s> Block<'_, 's> {
-    /// Sums all steps, of which the stages hold the first. Each step's loads run during the products before it.
+    /// Sums all steps, of which the stages hold the first.
+    ///
+    /// A trip loads the next step during this one's products, and stores it too. A driver puts off a load until just
+    /// before the end of the trip if only the next trip uses it.
     fn accumulate(&self, steps: usize, scales: Option<&Scales<'s>>) {
         let shader = self.zero.shader;
         let scales = scales.filter(|_| self.layout.feed != Feed::Converted);
         let factors = self.stages.each_ref().map(|stage| scales.map(|scales| scales.factors(stage)));
+        let halves = || [0, 1].map(|side| self.stages[side].halves(factors[side].as_deref()));
+        let put = |halves: [_; 2]| self.stages.iter().zip(halves).for_each(|(stage, halves)| stage.put(halves));
         self.sums.iter().for_each(|sum| sum.set(self.zero));
+        put(halves());
         in_runs(&self.sums, self.zero, steps, self.layout.run.filter(|&run| run > 1).unwrap_or(steps), |step| {
-            self.stages.iter().zip(&factors).for_each(|(stage, factors)| stage.put(factors.as_deref()));
             shader.barrier();
-            if steps > 1 {
-                self.stages.iter().for_each(|stage| stage.fetch((step + 1).clamped(steps).1));
+            if steps == 1 {
+                return self.multiply();
             }
+            self.stages.iter().for_each(|stage| stage.fetch((step + 1).clamped(steps).1));
             self.multiply();
+            let next = halves();
             shader.barrier();
+            put(next);
         });
     }
 

@@ -73,7 +73,9 @@ impl<'s> Scales<'s> {
             });
             verdict.set(self.greatest.read_uniformly("worst", worst));
             shader.leave_when(!verdict.settled().is(WRONG));
-            stages.iter().for_each(|stage| stage.fetch(shader.index(0)));
+            // Loads that a driver knows for the first ones would hold their registers throughout.
+            let first = shader.word(0).opaque().below(2);
+            stages.iter().for_each(|stage| stage.fetch(first));
         });
         verdict.settled().compare("<=", shader.word(WRONG as u32))
     }

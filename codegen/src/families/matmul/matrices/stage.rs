@@ -109,16 +109,25 @@ impl<'a, 's> Stage<'a, 's> {
         });
     }
 
-    /// Stores the step that it holds, with each line multiplied by its factor.
-    pub fn put(&self, factors: Option<&[Val<'s>]>) {
+    /// The halves of each quad that it holds, with each line multiplied by its factor.
+    pub fn halves(&self, factors: Option<&[Val<'s>]>) -> Vec<Vec<Val<'s>>> {
         self.measure();
-        for (turn, ((row, quad), next)) in self.shares().zip(&self.next).enumerate() {
+        let halves = |(turn, next): (usize, &Var<'s>)| {
             let scaled = match factors {
                 None => next.settled(),
                 Some(factors) if self.runs_deep => next.settled() * factors[turn],
                 Some(factors) => next.settled() * pack([0, 1, 2, 3].map(|lane| factors[lane])),
             };
-            for (half, value) in halves::split(scaled, self.layout.form.halves()).into_iter().enumerate() {
+            let halves = halves::split(scaled, self.layout.form.halves());
+            halves.into_iter().map(|half| half.shader.define("half", half)).collect()
+        };
+        self.next.iter().enumerate().map(halves).collect()
+    }
+
+    /// Stores what [`Stage::halves`] gave.
+    pub fn put(&self, quads: Vec<Vec<Val<'s>>>) {
+        for ((row, quad), halves) in self.shares().zip(quads) {
+            for (half, value) in halves.into_iter().enumerate() {
                 self.memory.store(self.place(half, row, quad), value);
             }
         }
