@@ -113,6 +113,6 @@ fn every_layout_keeps_its_bound() {
     let attention = function([&[2, 1, 24], &[2, 300, 24]], |[q, k]| q.attention(k, k, Attention::new()));
     let delta = function([&[3, 40], &[3], &[40, 40]], |[x, gate, state]| x.delta_rule(x * 0.1, x, gate, gate, state).0);
     for graph in [deep, int4([1, 512, 24, 64]).0, attention, delta] {
-        assert!(check_every_layout(&graph, Limits::Adapter) >= 2);
+        assert!(check_every_layout(&graph, Limits::Adapter).len() >= 2);
     }
 }

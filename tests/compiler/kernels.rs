@@ -85,8 +85,8 @@ fn flash_attention_and_its_gradients_keep_their_bounds_with_hidden_rows_and_infi
     }
 }
 
-/// Checks each layout that the tuner could pick, and gives how many there are.
-pub(super) fn check_every_layout(graph: &Graph, limits: Limits) -> usize {
+/// Checks each layout that the tuner could pick, and gives their sources.
+pub(super) fn check_every_layout(graph: &Graph, limits: Limits) -> HashSet<String> {
     let (inputs, mut seen) = (normal(graph), HashSet::new());
     for number in 0.. {
         let device = gpu().limits(limits).layout(number).open().unwrap();
@@ -96,7 +96,7 @@ pub(super) fn check_every_layout(graph: &Graph, limits: Limits) -> usize {
         }
         assert_passes(program.check(named(graph, &inputs)).unwrap());
     }
-    seen.len()
+    seen
 }
 
 #[test]
@@ -104,8 +104,15 @@ fn every_layout_of_a_product_keeps_its_bound() {
     let small = function([&[70, 132], &[132, 68]], |[a, b]| a.matmul(b));
     let large = function([&[1024, 36], &[1020, 36]], |[a, b]| a.linear(b));
     for limits in [Limits::Adapter, Limits::WebGpu] {
-        assert!(check_every_layout(&small, limits) >= 4 && check_every_layout(&large, limits) >= 4);
+        assert!(check_every_layout(&small, limits).len() >= 4 && check_every_layout(&large, limits).len() >= 4);
     }
+}
+
+#[test]
+fn steps_of_zeros_that_fill_a_last_run_add_nothing() {
+    let graph = function([&[128, 5, 1353], &[128, 1353, 6]], |[a, b]| a.matmul(b));
+    let has_runs = check_every_layout(&graph, Limits::Adapter).iter().any(|wgsl| wgsl.contains("steps a run"));
+    assert!(has_runs || std::env::var_os("GRADLOOM_EXPECT_MATRIX_UNITS").is_none());
 }
 
 #[test]
@@ -124,9 +131,9 @@ fn a_large_result_takes_the_buffer_of_an_operand_that_nothing_reads_again() {
 #[test]
 fn every_layout_of_attention_and_of_rows_keeps_its_bound() {
     let causal = |width| function([&[2, 150, width]; 3], |[q, k, v]| q.attention(k, v, Attention::new().causal()));
-    assert!(check_every_layout(&causal(6), Limits::Adapter) >= 4);
-    assert!(check_every_layout(&causal(width_for_matrices()), Limits::Adapter) >= 3);
-    assert!(check_every_layout(&function([&[5, 700]], |[x]| x.layer_norm(1e-5)), Limits::Adapter) >= 3);
+    assert!(check_every_layout(&causal(6), Limits::Adapter).len() >= 4);
+    assert!(check_every_layout(&causal(width_for_matrices()), Limits::Adapter).len() >= 3);
+    assert!(check_every_layout(&function([&[5, 700]], |[x]| x.layer_norm(1e-5)), Limits::Adapter).len() >= 3);
 }
 
 #[test]

@@ -109,7 +109,6 @@ pub const FAMILIES: &[Family] = families! { l;
     "matmul: skinny" => [l.f32([1, 515]).linear(l.f32([259, 515])), l.f32([259, 515]).matmul(l.f32([515, 3]))];
     "matmul: long" => [l.f32([9, 20_011]).matmul(l.f32([20_011, 7]))];
     "matmul: long and uncut" => [256, 1024].map(|depth| l.f32([128, 5, depth]).matmul(l.f32([128, depth, 6])));
-    "matmul: a last run that is not whole" => [l.f32([128, 5, 1353]).matmul(l.f32([128, 1353, 6]))];
     "matmul: epilogue" => [(l.f32([2, 67, 96]).linear(l.f32([132, 96])) + l.f32([132])).gelu() + l.f32([2, 67, 132])];
     "matmul: half types" => [F16, BF16].map(|dtype| l.of(dtype, [131, 96]).matmul(l.of(dtype, [96, 140])));
     "matmul: integers" => [l.of(I32, [35, 41]).matmul(l.of(I32, [41, 29]))];
