@@ -7,8 +7,8 @@ use wgpu::hal::api::Vulkan;
 use wgpu::hal::vulkan::CreateDeviceCallbackArgs;
 use wgpu::{Adapter, Device, DeviceDescriptor, Queue};
 
-/// Only this vendor's queues have been measured.
-const NVIDIA: u32 = 0x10de;
+/// Only this driver's queues have been measured.
+const DRIVER: &str = "NVIDIA";
 /// Bits of `VkQueueFlags`.
 const GRAPHICS: u32 = 1;
 const COMPUTE: u32 = 2;
@@ -17,7 +17,7 @@ const COMPUTE: u32 = 2;
 pub(super) fn open(adapter: &Adapter, descriptor: &DeviceDescriptor<'_>) -> Option<(Device, Queue)> {
     let DeviceDescriptor { required_features: features, required_limits: limits, memory_hints, .. } = descriptor;
     let is_offered = adapter.features().contains(*features) && limits.check_limits(&adapter.limits());
-    if adapter.get_info().vendor != NVIDIA || !is_offered {
+    if adapter.get_info().driver != DRIVER || !is_offered {
         return None;
     }
     // SAFETY: nothing is destroyed through the guard.
@@ -36,6 +36,7 @@ pub(super) fn open(adapter: &Adapter, descriptor: &DeviceDescriptor<'_>) -> Opti
     // SAFETY: the adapter offers the features and limits. The queue takes dispatches, copies and timestamps, which is all
     // that the runtime records, and no application is given the device. wgpu fits its barriers to the queue's kind.
     let opened = unsafe { raw.open_with_callback(*features, limits, memory_hints, Some(Box::new(choose))) }.ok()?;
+    tracing::debug!("opened a compute queue, of family {family}");
     // SAFETY: it was opened on this adapter, with the descriptor's features.
     unsafe { adapter.create_device_from_hal(opened, descriptor) }.ok()
 }

@@ -48,7 +48,7 @@ impl Product {
             .filter(move |&parts| parts <= most)
     }
 
-    /// Steps of zeros fill a part's last `run`, if they add at most a tenth. Whole runs are faster by more than that.
+    /// A part grows to whole runs if that adds at most a tenth, as those are faster by more. Past the depth, terms are zero.
     pub fn cut(
         &self,
         work: &Work<'_>,

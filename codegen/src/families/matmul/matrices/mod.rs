@@ -104,8 +104,8 @@ struct Block<'a, 's> {
 impl<'s> Block<'_, 's> {
     /// Sums all steps, of which the stages hold the first.
     ///
-    /// A trip loads the next step during this one's products, and stores it too. A driver puts off a load until just
-    /// before the end of the trip if only the next trip uses it.
+    /// A trip loads the next step during this one's products, and stores it too. If only the next trip used the loads, a
+    /// driver would issue them too late to hide their wait. The last trip loads its own step again, which spares a branch.
     fn accumulate(&self, steps: usize, scales: Option<&Scales<'s>>) {
         let shader = self.zero.shader;
         let scales = scales.filter(|_| self.layout.feed != Feed::Converted);

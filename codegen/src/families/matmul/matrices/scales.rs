@@ -73,7 +73,7 @@ impl<'s> Scales<'s> {
             });
             verdict.set(self.greatest.read_uniformly("worst", worst));
             shader.leave_when(!verdict.settled().is(WRONG));
-            // Loads that a driver knows for the first ones would hold their registers throughout.
+            // Hide the step, or a driver reuses the first loads and keeps their registers throughout.
             let first = shader.word(0).opaque().below(2);
             stages.iter().for_each(|stage| stage.fetch(first));
         });
