@@ -51,7 +51,7 @@ pub struct Layout {
 type Shape = ([usize; 2], [usize; 2], usize, usize, [usize; 3]);
 
 /// The times are tens of microseconds for a product of side 4096 on an H100's compute queue. Some are estimated from
-/// other sizes, and some are raised because the shape is slower where an operand is transposed.
+/// other sizes, and some are raised because the shape is slower in the products of whole models.
 const SHAPES: &[Shape] = &[
     ([2, 4], [4, 2], 2, 4, [136, 70, 70]),
     ([2, 2], [2, 4], 2, 4, [158, 65, 65]),
