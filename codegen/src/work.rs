@@ -22,6 +22,9 @@ const GRID_LIMIT: usize = 65_535;
 const MOST_TRIPS: usize = 60_000;
 /// How many steps [`Work::spread`] takes. One step could fall inside a broadcast or a packed word.
 pub const PROBED_STEPS: usize = 8;
+/// Where along the positions it takes them. Steps that pass from one image or row to the next say
+/// little, so it takes the median of three. They are far from simple fractions, where those end.
+const PROBED_SHARES: [f64; 3] = [0.382, 0.447, 0.618];
 
 /// A region, and the kernels that have been generated for it so far.
 pub struct Work<'a> {
@@ -83,8 +86,8 @@ impl<'a> Work<'a> {
         }
     }
 
-    /// How many elements of the largest input are crossed by [`PROBED_STEPS`] steps from the middle
-    /// of `length` positions of a node. It is `usize::MAX` if they cross none, or if data decides.
+    /// How many elements of the largest input are usually crossed by [`PROBED_STEPS`] steps among
+    /// `length` positions of a node. It is `usize::MAX` if they cross none, or if data decides.
     ///
     /// For coalesced loads, neighbouring threads should take the direction in which this is least.
     pub fn spread(
@@ -94,17 +97,21 @@ impl<'a> Work<'a> {
         position: impl for<'s> Fn(Index<'s>) -> Index<'s>,
     ) -> usize {
         let steps = PROBED_STEPS.min(length.saturating_sub(1));
-        let middle = (length - steps) / 2 / PROBED_STEPS * PROBED_STEPS;
         let offset_read = |step: usize| {
             let shader = Shader::default();
             let values = Evaluator::new(&shader, &self.graph, self.job);
-            values.value(id, position(shader.index(middle + step)));
+            values.value(id, position(shader.index(step)));
             values.largest_read().and_then(Index::constant)
         };
-        match (offset_read(0), offset_read(steps)) {
-            (Some(from), Some(to)) if from != to => from.abs_diff(to) * PROBED_STEPS / steps,
-            _ => usize::MAX,
-        }
+        let mut spreads = PROBED_SHARES.map(|share| {
+            let start = ((length - steps) as f64 * share) as usize / PROBED_STEPS * PROBED_STEPS;
+            match (offset_read(start), offset_read(start + steps)) {
+                (Some(from), Some(to)) if from != to => from.abs_diff(to) * PROBED_STEPS / steps,
+                _ => usize::MAX,
+            }
+        });
+        spreads.sort_unstable();
+        spreads[spreads.len() / 2]
     }
 
     /// Whether neighbours along `first` of the node's axes lie closer in memory than those along

@@ -10,3 +10,4 @@ pub mod liveness;
 pub mod partition;
 pub mod positions;
 pub mod rewrite;
+pub mod windows;

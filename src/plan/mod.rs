@@ -24,6 +24,7 @@ use gradloom_ir::{self as ir, Node};
 use gradloom_passes::effects::{Assertion, WithoutEffects, lower_effects};
 use gradloom_passes::expand::{expand, separate_outputs};
 use gradloom_passes::rewrite::rewrite;
+use gradloom_passes::windows::recompute_windows;
 use gradloom_passes::{cut::cut, partition::partition};
 use memory::Memory;
 use route::Routes;
@@ -127,7 +128,8 @@ impl Plan {
         let target = setting.gpu.as_ref().ok();
         let keep =
             |graph: &ir::Graph, node: &Node| chain::takes_whole(graph, node, target, numerics);
-        let mut graph = expand(&rewritten.graph, keep).map_err(Error::graph)?;
+        let expanded = expand(&rewritten.graph, keep);
+        let mut graph = expanded.and_then(recompute_windows).map_err(Error::graph)?;
         if let Some(target) = target {
             graph = cut(&graph, numerics, target.binding_bytes).map_err(Error::graph)?;
         }

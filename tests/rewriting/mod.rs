@@ -9,6 +9,7 @@ mod siblings;
 mod simplifying;
 mod size;
 mod stages;
+mod windows;
 
 use gradloom::DType::{self, Bool, F32};
 use gradloom::{Parameter, Tensor, Tracer, Value, trace};

@@ -5,6 +5,7 @@
 
 mod casts;
 mod elementwise;
+mod fold;
 mod memory;
 mod views;
 

@@ -1,8 +1,8 @@
 //! Ops that move elements: where each position of the result is read from.
 
-use super::{Evaluator, binary, cast, constant, register_dtype};
-use crate::shader::{I32, Index, Kind, Place, Strided, U32, Val};
-use gradloom_ir::{Binary, DType, Id, Op, Scalar, Type, Window, strides};
+use super::{Evaluator, constant};
+use crate::shader::{I32, Index, Kind, Place, Strided, Val};
+use gradloom_ir::{DType, Id, Op, Scalar, Type, strides};
 
 /// A row-major position as its parts before, along and after `axis`.
 pub fn split<'s>(at: Index<'s>, ty: &Type, axis: usize) -> [Index<'s>; 3] {
@@ -100,17 +100,7 @@ impl<'s> Evaluator<'s> {
                     self.zero(ty.dtype),
                 )
             }
-            &Op::Fold(window, _) => {
-                let known = self.functions.borrow().get(&id).copied();
-                let function = known.unwrap_or_else(|| {
-                    let body = |args: &[Val<'s>]| {
-                        Some(self.fold(x, window, ty, args[0].assume_below(ty.elements())))
-                    };
-                    self.shader.function("fold", &[("position", U32)], body)
-                });
-                self.functions.borrow_mut().insert(id, function);
-                function.call(&[at.val()])
-            }
+            &Op::Fold(window, _) => self.fold(id, window, at),
             op => unreachable!("partitioning leaves {} to a family or to memory", op.name()),
         }
     }
@@ -144,37 +134,7 @@ impl<'s> Evaluator<'s> {
         }
     }
 
-    fn zero(&self, dtype: DType) -> Val<'s> {
+    pub(super) fn zero(&self, dtype: DType) -> Val<'s> {
         constant(self.shader, Scalar::integer(dtype, 0))
-    }
-
-    /// The sum over the windows that hold a position.
-    fn fold(&self, x: Id, window: Window, ty: &Type, at: Index<'s>) -> Val<'s> {
-        let Window { axis, size, stride, dilation } = window;
-        let [_, length, step] = ty.around(axis);
-        let wide = register_dtype(ty.dtype);
-        let [outer, along, inner] = split(at, ty, axis);
-        let count = window.count(length);
-        let sum = self.shader.var("sum", self.zero(wide));
-        // Without dilation only every stride-th tap can fall on the position.
-        let taps = if dilation == 1 { size.div_ceil(stride) } else { size };
-        self.shader.repeat("tap", if count == 0 { 0 } else { taps }, |tap| {
-            // Which window holds the position, and at which of its taps.
-            let (which, tap) = if dilation == 1 {
-                let own_tap = (tap * stride + along % stride).clamped(size);
-                let which = (along / stride).beyond(tap, count);
-                (Place { inside: own_tap.inside & which.inside, ..which }, own_tap.at)
-            } else {
-                let start = along.beyond(tap * dilation, (count - 1) * stride + 1);
-                let inside = start.inside & (start.at % stride).is_zero();
-                (Place { inside, at: start.at / stride }, tap)
-            };
-            self.shader.when(which.inside, || {
-                let term =
-                    self.widened(x, ((outer * count + which.at) * size + tap) * step + inner);
-                sum.update(|sum| binary(Binary::Add, wide, sum, term));
-            });
-        });
-        cast(sum.get(), wide, ty.dtype)
     }
 }

@@ -13,6 +13,7 @@ mod reduce;
 mod rows;
 mod scatter;
 mod sort;
+mod stencil;
 mod team;
 mod vector;
 
@@ -32,6 +33,8 @@ pub enum Family {
     Rows,
     /// A tree of partial results.
     Reduce,
+    /// A convolution with few channels in a group, in tiles of windows and taps.
+    Stencil,
     /// A dot as a reduction, for few rows or columns and for integers.
     Matvec,
     /// Vectors times matrices of floats or of int4, with each sum inside one workgroup.
@@ -76,6 +79,7 @@ impl Family {
                 Family::Map => map::lower(&work),
                 Family::Rows => rows::lower(&work),
                 Family::Reduce => reduce::lower(&work),
+                Family::Stencil => stencil::lower(&work),
                 Family::Matvec => matmul::matvec::lower(&work),
                 Family::Vector => vector::lower(&work, false),
                 Family::SplitVector => vector::lower(&work, true),

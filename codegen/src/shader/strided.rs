@@ -1,6 +1,6 @@
 //! Strided views: maps from row-major positions to offsets in memory.
 
-use super::{Index, Shader};
+use super::Index;
 
 #[derive(Clone, Copy, Debug)]
 struct Axis {
@@ -41,9 +41,9 @@ impl Strided {
         self.axes.iter().map(|axis| axis.length).product()
     }
 
-    /// The offset of the middle position.
+    /// The offset of the position that is in the middle of every axis.
     pub fn middle(&self) -> usize {
-        self.offset(Shader::default().index(self.length() / 2)).constant().unwrap_or(0)
+        self.axes.iter().map(|axis| axis.length / 2 * axis.stride).sum()
     }
 
     pub fn offset<'s>(&self, position: Index<'s>) -> Index<'s> {

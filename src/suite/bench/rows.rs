@@ -98,6 +98,7 @@ pub const ROWS: &[Row] = rows! {
         |size| streaming(size, |x| x.sum(0));
     "depthwise_32x144x56x56"     [32, 144, 56, 56]   Sample[1, 144, 56, 56]
         |size| streaming(size, depthwise);
+    "depthwise_gradients_32x96x56x56" [32, 96, 56, 56] Smaller[2, 6, 56, 56] depthwise_gradients;
     "attention_f32_8x12x1024x64" [8, 12, 1024, 64]   Sample[1, 1, 1024, 64]
         |size| attention(F32, size);
     "attention_f32_4x16x1001x80" [4, 16, 1001, 80]   Sample[1, 1, 1001, 80]
@@ -170,6 +171,23 @@ fn depthwise(x: Value<'_>) -> Value<'_> {
         x.tracer().input("filters", F32, [x.dim(1), 1, 3, 3]),
         Conv::new().padding([1]).groups(x.dim(1)),
     )
+}
+
+/// Both gradients of ConvNeXt's 7x7 filters, without the convolution itself.
+fn depthwise_gradients(shape: &[usize]) -> Outcome<Workload> {
+    const SIDE: usize = 7;
+    let channels = shape[1];
+    let graph = trace(|t| {
+        let x = t.input("x", F32, shape);
+        let filters = t.input("filters", F32, [channels, 1, SIDE, SIDE]);
+        let y = x.conv(filters, Conv::new().padding([SIDE / 2]).groups(channels));
+        let loss = (y * t.input("cotangent", F32, shape)).sum(..);
+        let [by_image, by_filters] = grad(loss, [x, filters]);
+        t.output("x_gradient", by_image);
+        t.output("filters_gradient", by_filters);
+    })?;
+    let work = Work::Flops(4.0 * volume(shape) * volume(&[SIDE, SIDE]));
+    Ok(Workload { inputs: inputs::seeded(graph.inputs())?, work, graph })
 }
 
 /// The size is any batch axes, then rows, columns and depth.

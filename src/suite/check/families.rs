@@ -29,12 +29,16 @@ struct Leaves<'t> {
 }
 
 impl<'t> Leaves<'t> {
-    fn of<const RANK: usize>(&self, dtype: DType, shape: [usize; RANK]) -> Value<'t> {
+    fn of(&self, dtype: DType, shape: impl AsRef<[usize]>) -> Value<'t> {
         self.t.input(&format!("x{}", self.count.replace(self.count.get() + 1)), dtype, shape)
     }
 
     fn f32<const RANK: usize>(&self, shape: [usize; RANK]) -> Value<'t> {
         self.of(F32, shape)
+    }
+
+    fn like(&self, x: Value<'t>) -> Value<'t> {
+        self.of(x.dtype(), x.shape())
     }
 
     /// Each function, on an input of its own.
@@ -48,6 +52,13 @@ impl<'t> Leaves<'t> {
         let groups = [depth.div_ceil(group), columns];
         let scales = (self.of(I32, groups).cast(F32) * 0.01).cast(F16);
         self.f32([rows, depth]).linear_int4(words, scales, self.of(U8, groups), group)
+    }
+
+    /// A convolution with both its gradients.
+    fn convolve(&self, x: Value<'t>, filters: Value<'t>, options: Conv) -> [Value<'t>; 3] {
+        let y = x.conv(filters, options);
+        let [by_image, by_filters] = grad((y * self.like(y)).sum(..), [x, filters]);
+        [y, by_image, by_filters]
     }
 
     fn attend(
@@ -200,6 +211,26 @@ pub const FAMILIES: &[Family] = families! { l;
     "convolution: transposed" => {
         [l.f32([2, 7, 9, 5]).conv_transpose(l.f32([7, 5, 3, 3]), Conv::new().stride([2]))]
     };
+    "stencil: rows of quads" => {
+        l.convolve(l.f32([2, 5, 12, 16]), l.f32([5, 1, 5, 5]), Conv::new().padding([2]).groups(5))
+    };
+    "stencil: ragged" => {
+        l.convolve(l.f32([9, 13, 31, 29]), l.f32([13, 1, 3, 3]), Conv::new().padding([1]).groups(13))
+    };
+    "stencil: channels last" => {
+        let x = l.f32([2, 9, 7, 35]).permute([0, 3, 1, 2]);
+        l.convolve(x, l.f32([35, 1, 3, 3]), Conv::new().padding([1]).groups(35))
+    };
+    "stencil: strided groups" => {
+        let options = Conv::new().stride([2]).padding([2, 1]).groups(3);
+        l.convolve(l.f32([2, 6, 13, 11]), l.f32([9, 2, 5, 3]), options)
+    };
+    "stencil: long filter" => {
+        l.convolve(l.f32([2, 3, 411]), l.f32([3, 1, 157]), Conv::new().dilation([2]).groups(3))
+    };
+    "stencil: half types" => [F16, BF16].into_iter().flat_map(|dtype| {
+        l.convolve(l.of(dtype, [2, 3, 37]), l.of(dtype, [3, 1, 4]), Conv::new().groups(3))
+    }).collect::<Vec<_>>();
     "pooling" => {
         let pool = Pool::new([3, 3]).stride([2]).padding([1]);
         [l.f32([2, 5, 19, 23]).max_pool(pool.clone()), l.f32([2, 5, 19, 23]).average_pool(pool)]
@@ -238,11 +269,23 @@ pub const FAMILIES: &[Family] = families! { l;
         grad((attended * l.f32([3, 67, 32])).sum(..), [query, key, value])
     };
     "gradients: convolution" => {
-        let x = l.f32([2, 5, 13, 11]);
-        let filters = l.f32([7, 5, 3, 3]);
-        let y = x.conv(filters, Conv::new().stride([2]).padding([1]));
-        grad((y * l.f32([2, 7, 7, 6])).sum(..), [x, filters])
+        l.convolve(l.f32([2, 5, 13, 11]), l.f32([7, 5, 3, 3]), Conv::new().stride([2]).padding([1]))
     };
+    "gradients: convolution by phases" => {
+        l.convolve(l.f32([2, 6, 19, 17]), l.f32([9, 6, 5, 4]), Conv::new().stride([2]).padding([2]))
+    };
+    "gradients: convolution in 3-D" => {
+        let options = Conv::new().dilation([1, 2, 1]).padding([1]);
+        l.convolve(l.f32([1, 5, 5, 7, 6]), l.f32([6, 5, 2, 2, 3]), options)
+    };
+    "gradients: pooling" => [Pool::new([3, 3]).stride([2]).padding([1]), Pool::new([7, 7]).stride([1])]
+        .into_iter()
+        .flat_map(|pool| [Value::max_pool, Value::average_pool].map(|pooled| {
+            let x = l.f32([2, 3, 12, 16]);
+            let y = pooled(x, pool.clone());
+            grad((y * l.like(y)).sum(..), x)
+        }))
+        .collect::<Vec<_>>();
     "gradients: layer" => {
         let x = l.f32([37, 48]);
         let weight = l.f32([41, 48]);

@@ -149,6 +149,14 @@ impl<'s> Index<'s> {
         Place { inside, at: nearest * unit + low }
     }
 
+    /// The lesser of the position and `last`.
+    pub fn at_most(self, last: usize) -> Index<'s> {
+        if self.bound() <= last + 1 {
+            return self;
+        }
+        self.0.builtin("min", &[self.shader().word(last as u32)]).assume_below(last + 1)
+    }
+
     /// Whether the position is zero.
     pub fn is_zero(self) -> Val<'s> {
         self.clamped(1).inside

@@ -25,6 +25,10 @@ const NO_SCALE_FITS: u32 = 2;
 /// The scale of a line with an infinity: that float's biased exponent.
 const INFINITE: i32 = 255;
 
+/// A line of which nothing is known is guessed to be this share of the greatest. A guess may be 16
+/// times too high or 512 times too low, so this suits lines from 1/128 of the greatest.
+const TYPICAL_LINE: f32 = 0.125;
+
 /// The scales in workgroup memory: those of the tile's rows, and then those of its columns.
 pub struct LineScales<'s> {
     shader: &'s Shader,
@@ -77,9 +81,11 @@ impl<'s> LineScales<'s> {
         shader.comment("Guess each line's scale from the first step.");
         loaders.iter().for_each(TileLoader::measure);
         self.publish_maxima(loaders);
-        self.for_each_below(self.tile.lines(), |line| {
-            self.scales.store(line, self.maxima.read("greatest", line).library("scale_for", &[]))
-        });
+        for factor in [Factor::A, Factor::B] {
+            self.for_each_below(self.tile.along(factor), |line| {
+                self.scales.store(self.slot(factor, line), self.first_guess(factor, line))
+            });
+        }
         shader.barrier();
 
         let worst = self.worst_verdict();
@@ -104,6 +110,25 @@ impl<'s> LineScales<'s> {
             loaders.iter().for_each(|loader| loader.fetch(first_step));
         });
         verdict.get().compare("<=", shader.word(NEEDS_ANOTHER_SCALE as u32)).hint("is_finite")
+    }
+
+    /// The scale for a line, from the first step's maxima.
+    ///
+    /// A line often starts with zeros: in a filter's gradient, one tap in three starts in the
+    /// padding. It is then taken to be like the operand's other lines.
+    fn first_guess(&self, factor: Factor, line: Index<'s>) -> Val<'s> {
+        let shader = self.shader;
+        let maximum = |line| self.maxima.read("greatest", self.slot(factor, line));
+        let greatest = shader.var("greatest", maximum(line));
+        shader.when(greatest.get().is(0), || {
+            shader.repeat("other", self.tile.along(factor), |other| {
+                let other = maximum(other);
+                greatest.update(|greatest| greatest.max(other));
+            });
+            let lowered = greatest.get().bitcast(Kind::F32) * shader.float(TYPICAL_LINE);
+            greatest.set(lowered.bitcast(Kind::U32));
+        });
+        greatest.get().library("scale_for", &[])
     }
 
     /// What multiplies each of a loader's lines.

@@ -1,0 +1,350 @@
+//! Recognising a dot whose result is folded: a transposed convolution, or the gradient of a
+//! convolution by its input.
+//!
+//! ```text
+//! windows[.., i, k] = sum over channels of image[.., i] * filter[.., k]     a dot
+//! full[.., i * stride + k * dilation] += windows[.., i, k]                  a fold, for each axis
+//! result = full[.., kept]                                                   without the padding
+//! ```
+
+use gradloom_ir::{
+    Binary, Builder, Contraction, DType, Edge, Elementwise, Expr, Graph, Id, Node, Op, Scalar, Shape, Span,
+    Window,
+};
+use std::collections::HashMap;
+use std::ops::Range;
+
+/// A dot, or the sum of two as in a tangent, with its folds.
+#[derive(Clone)]
+pub(super) struct FoldedDot<'b> {
+    pub dots: Vec<Dot<'b>>,
+    /// The innermost comes first.
+    pub folds: Vec<Fold>,
+}
+
+/// The fold of one axis.
+#[derive(Clone)]
+pub(super) struct Fold {
+    /// Its `axis` is the dot's label that counts the windows. The next label counts the taps.
+    pub window: Window,
+    /// How many windows there are.
+    pub count: usize,
+    /// The positions that are kept. Those that no window covers are zero.
+    pub kept: Range<usize>,
+}
+
+/// A dot whose operands can be replaced by views of them.
+#[derive(Clone)]
+pub(super) struct Dot<'b> {
+    factors: [Factor<'b>; 2],
+    /// The labels below this are the result's axes.
+    rank: usize,
+}
+
+/// An operand of a dot.
+#[derive(Clone)]
+pub(super) struct Factor<'b> {
+    pub value: Expr<'b>,
+    pub labels: Vec<usize>,
+}
+
+/// A [`FoldedDot`] by the nodes of the graph in which it was found.
+#[derive(Clone)]
+pub(super) struct Chain {
+    dots: Vec<Id>,
+    folds: Vec<Fold>,
+    /// The last node, whose value is the result.
+    pub end: Id,
+}
+
+/// The folded dots of `graph`, each under its last dot. Only a chain's end has other readers.
+pub(super) fn chains(graph: &Graph) -> HashMap<Id, Chain> {
+    let mut readers = vec![0; graph.nodes.len()];
+    let operands = graph.nodes.iter().flat_map(|node| &node.args);
+    for id in operands.chain(graph.outputs.iter().map(|output| &output.value)) {
+        readers[id.index()] += 1;
+    }
+
+    let mut by_end: HashMap<Id, Chain> = HashMap::new();
+    for (end, node) in graph.iter().filter(|(_, node)| node.ty.elements() > 0) {
+        let is_own = |arg: &Id| readers[arg.index()] == 1 && graph[*arg].numerics == node.numerics;
+        let start = |dots: &[Id]| Chain { dots: dots.into(), folds: Vec::new(), end };
+        let chain = match (&node.op, &node.args[..]) {
+            (Op::Dot(_), _) => Some(start(&[end])),
+            _ if !node.args.iter().all(is_own) => None,
+            (Op::Map(Elementwise::Binary(Binary::Add)), dots) => {
+                dots.iter().all(|&dot| is_dot(&graph[dot])).then(|| start(dots))
+            }
+            (op, [arg]) => {
+                let longer = by_end.get(arg).and_then(|chain| chain.clone().followed_by(graph, op));
+                longer.inspect(|_| drop(by_end.remove(arg)))
+            }
+            _ => None,
+        };
+        by_end.extend(chain.map(|chain| (end, Chain { end, ..chain })));
+    }
+    let folded = by_end.into_values().filter(|chain| !chain.folds.is_empty());
+    folded.filter_map(|chain| Some((*chain.dots.iter().max()?, chain))).collect()
+}
+
+fn is_dot(node: &Node) -> bool {
+    matches!(node.op, Op::Dot(_))
+}
+
+impl Chain {
+    /// The chain with `op` at its end, if that is another fold or only changes what is kept.
+    fn followed_by(mut self, graph: &Graph, op: &Op) -> Option<Chain> {
+        let windows = &graph[self.dots[0]].ty;
+        let is_tap = |label: &usize| self.folds.iter().any(|fold| fold.tap_label() == *label);
+        let labels = Vec::from_iter((0..windows.rank()).filter(|label| !is_tap(label)));
+        match op {
+            &Op::Fold(window, length) => {
+                let label = labels[window.axis];
+                let is_folded = |label| self.folds.iter().any(|fold| fold.label() == label);
+                let is_fresh = !is_folded(label) && !is_folded(labels[window.axis + 1]);
+                let is_convolution = self.dots.iter().all(|&dot| slides(&graph[dot], label));
+                if !is_fresh || !is_convolution {
+                    return None;
+                }
+                let window = Window { axis: label, ..window };
+                self.folds.push(Fold { window, count: windows.shape[label], kept: 0..length });
+            }
+            Op::Slice(spans) if !self.folds.is_empty() => {
+                for (span, label) in spans.iter().zip(labels) {
+                    match self.fold_mut(label) {
+                        Some(fold) if span.step == 1 => {
+                            let start = fold.kept.start + span.start;
+                            fold.kept = start..start + span.length;
+                        }
+                        None if span.length == windows.shape[label] => {}
+                        _ => return None,
+                    }
+                }
+            }
+            // A transposed convolution's output padding.
+            Op::Pad(edges, value) if *value == Scalar::integer(windows.dtype, 0) => {
+                let padded = edges.iter().zip(labels).filter(|(edge, _)| **edge != Edge::default());
+                for (edge, label) in padded {
+                    let fold = self.fold_mut(label)?;
+                    if edge.before > 0 || edge.between > 0 || fold.kept.end < fold.covered() {
+                        return None;
+                    }
+                    fold.kept.end += edge.after;
+                }
+            }
+            _ => return None,
+        }
+        Some(self)
+    }
+
+    fn fold_mut(&mut self, label: usize) -> Option<&mut Fold> {
+        self.folds.iter_mut().find(|fold| fold.label() == label)
+    }
+
+    /// The chain over `values`, which stand for the nodes of `graph`.
+    pub fn over<'b>(&self, graph: &Graph, values: &[Expr<'b>]) -> FoldedDot<'b> {
+        let dot = |&id: &Id| {
+            let node = &graph[id];
+            let Op::Dot(contraction) = &node.op else { unreachable!("a chain starts with dots") };
+            let factor = |side: usize| Factor {
+                value: values[node.args[side].index()],
+                labels: [&contraction.lhs, &contraction.rhs][side].to_vec(),
+            };
+            Dot { factors: [factor(0), factor(1)], rank: contraction.rank }
+        };
+        FoldedDot { dots: self.dots.iter().map(dot).collect(), folds: self.folds.clone() }
+    }
+}
+
+/// Whether one operand alone has the windows at `label`, and the other alone has their taps.
+fn slides(dot: &Node, label: usize) -> bool {
+    let Op::Dot(contraction) = &dot.op else { return false };
+    let labels = contraction.labels();
+    let are_apart = |image: &[usize], filter: &[usize]| {
+        image.contains(&label) && filter.contains(&(label + 1))
+    };
+    are_apart(&labels.rows, &labels.columns) || are_apart(&labels.columns, &labels.rows)
+}
+
+impl Fold {
+    /// The dot's label that counts the windows.
+    pub fn label(&self) -> usize {
+        self.window.axis
+    }
+
+    /// The dot's label that counts the taps.
+    pub fn tap_label(&self) -> usize {
+        self.window.axis + 1
+    }
+
+    /// The positions from the first window's start to the last one's end.
+    fn covered(&self) -> usize {
+        (self.count - 1) * self.window.stride + self.window.reach()
+    }
+}
+
+impl<'b> FoldedDot<'b> {
+    pub fn builder(&self) -> &'b Builder {
+        self.dots[0].factors[0].value.builder
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dots[0].factors[0].value.dtype()
+    }
+
+    /// How many windows hold one position, on average.
+    pub fn overlap(&self) -> f64 {
+        self.folds.iter().map(|fold| fold.window.size as f64 / fold.window.stride as f64).product()
+    }
+
+    /// The elements of all windows together.
+    pub fn window_elements(&self) -> usize {
+        self.dots[0].elements()
+    }
+
+    /// The elements of one dot's operands.
+    pub fn operand_elements(&self) -> usize {
+        self.dots[0].factors.iter().map(|factor| factor.value.ty().elements()).sum()
+    }
+
+    /// The result's shape.
+    pub fn shape(&self) -> Shape {
+        let mut shape = self.dots[0].shape();
+        for fold in &self.folds {
+            shape[fold.label()] = fold.kept.len();
+        }
+        let is_tap = |label: usize| self.folds.iter().any(|fold| fold.tap_label() == label);
+        (0..shape.len()).filter(|&label| !is_tap(label)).map(|label| shape[label]).collect()
+    }
+
+    /// The sum of what `build` makes of each dot.
+    pub fn sum_of(&self, build: impl Fn(&Dot<'b>) -> Expr<'b>) -> Expr<'b> {
+        self.dots.iter().map(build).reduce(|a, b| a + b).expect("there is a dot")
+    }
+
+    /// Folds `windows`, which has the dots' shape, as the traced ops do.
+    pub fn fold(&self, windows: Expr<'b>) -> Expr<'b> {
+        let mut folded = windows;
+        for (done, fold) in self.folds.iter().enumerate() {
+            let axis = axis_after(&self.folds[..done], fold.label());
+            folded = folded.apply(Op::Fold(Window { axis, ..fold.window }, fold.covered()));
+        }
+        let frames = self.folds.iter().map(|fold| Frame {
+            axis: axis_after(&self.folds, fold.label()),
+            start: fold.kept.start as isize,
+            length: fold.kept.len(),
+        });
+        reframe(folded, frames)
+    }
+}
+
+/// The axis that a label of the dot has become after `folds`.
+pub(super) fn axis_after(folds: &[Fold], label: usize) -> usize {
+    label - folds.iter().filter(|fold| fold.label() < label).count()
+}
+
+impl<'b> Dot<'b> {
+    /// The operand that has `label`, which the other lacks.
+    pub fn factor_mut(&mut self, label: usize) -> &mut Factor<'b> {
+        let side = usize::from(!self.factors[0].labels.contains(&label));
+        &mut self.factors[side]
+    }
+
+    pub fn factors_mut(&mut self) -> &mut [Factor<'b>; 2] {
+        &mut self.factors
+    }
+
+    /// A label above all that it has.
+    pub fn fresh_label(&self) -> usize {
+        self.factors.iter().flat_map(|factor| &factor.labels).max().map_or(0, |last| last + 1)
+    }
+
+    fn contraction(&self) -> Contraction {
+        let [lhs, rhs] = &self.factors;
+        Contraction::new(&lhs.labels, &rhs.labels, &Vec::from_iter(0..self.rank))
+    }
+
+    /// The length of each label.
+    fn space(&self) -> Shape {
+        let [lhs, rhs] = &self.factors;
+        self.contraction().space(&lhs.value.ty(), &rhs.value.ty()).shape
+    }
+
+    fn shape(&self) -> Shape {
+        self.space()[..self.rank].into()
+    }
+
+    /// The elements of the result.
+    pub fn elements(&self) -> usize {
+        self.shape().iter().product()
+    }
+
+    /// The terms in each sum.
+    pub fn depth(&self) -> usize {
+        self.space()[self.rank..].iter().product()
+    }
+
+    pub fn build(&self) -> Expr<'b> {
+        let [lhs, rhs] = &self.factors;
+        lhs.value.dot(self.contraction(), rhs.value)
+    }
+
+    /// A dot of depth one as a product of broadcasts. The two differ only in the sign of a zero,
+    /// which a fold loses.
+    pub fn elementwise(&self) -> Expr<'b> {
+        let shape = self.shape();
+        let [lhs, rhs] = self.factors.clone().map(|mut factor| {
+            factor.sort_axes();
+            let own = |label| if factor.labels.contains(&label) { shape[label] } else { 1 };
+            factor.value.reshape(&Vec::from_iter((0..self.rank).map(own)))
+        });
+        lhs * rhs
+    }
+}
+
+impl Factor<'_> {
+    pub fn axis_of(&self, label: usize) -> usize {
+        self.labels.iter().position(|&own| own == label).expect("the operand has the label")
+    }
+
+    /// Puts the axes in the order of their labels: those of the result, and then the summed ones.
+    pub fn sort_axes(&mut self) {
+        let mut order = Vec::from_iter(0..self.labels.len());
+        order.sort_by_key(|&axis| self.labels[axis]);
+        self.value = self.value.transpose(&order);
+        self.labels.sort_unstable();
+    }
+
+    /// Keeps only `span` of the positions along `label`.
+    pub fn narrow(&mut self, label: usize, span: Span) {
+        self.value = self.value.slice(self.axis_of(label), span);
+    }
+}
+
+/// A stretch of an axis, which may reach past either end.
+pub(super) struct Frame {
+    pub axis: usize,
+    pub start: isize,
+    pub length: usize,
+}
+
+/// What `frames` show of `x`, with zeros past its ends. It takes one slice and one pad at most.
+pub(super) fn reframe<'b>(x: Expr<'b>, frames: impl IntoIterator<Item = Frame>) -> Expr<'b> {
+    let shape = x.shape();
+    let whole = Vec::from_iter(shape.iter().map(|&length| Span::new(0, length)));
+    let mut spans = whole.clone();
+    let mut edges = vec![Edge::default(); shape.len()];
+    for Frame { axis, start, length } in frames {
+        let inside = |position: isize| position.clamp(0, shape[axis] as isize) as usize;
+        let first = inside(start);
+        let shown = inside(start + length as isize) - first;
+        let before = (-start).clamp(0, length as isize) as usize;
+        spans[axis] = Span::new(first, shown);
+        edges[axis] = Edge { before, after: length - before - shown, between: 0 };
+    }
+    let sliced = if spans == whole { x } else { x.apply(Op::Slice(spans.into())) };
+    if edges.iter().all(|&edge| edge == Edge::default()) {
+        return sliced;
+    }
+    sliced.apply(Op::Pad(edges.into(), Scalar::integer(x.dtype(), 0)))
+}

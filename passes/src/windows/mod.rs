@@ -1,0 +1,111 @@
+//! Forms of convolutions' and pools' gradients that never store every window.
+//!
+//! A convolution is a dot over the windows of an image, which are only a view. Its transpose is a
+//! dot that *makes* windows, and folds that add them up where they overlap. As traced, a 7x7 filter
+//! would store 49 times the image. [`unstore_folds`] gives each such [`FoldedDot`] another form:
+//!
+//! | Form | Bits | For |
+//! |---|---|---|
+//! | A convolution with reversed filters (`convolve`) | envelope | Most |
+//! | Folds of an elementwise product, which fuse | exact | Dots with one term, as in depthwise convolutions |
+//! | One dot for each tap, added in the folds' order (`by_taps`) | exact | Large ones under Exact |
+//!
+//! A *tap* is a position within a window. Pools have no dot, and need only [`recompute_windows`].
+
+mod by_taps;
+mod convolve;
+mod folded_dot;
+mod recompute;
+
+pub use recompute::recompute_windows;
+
+use crate::rewrite::{Fidelity, Rewritten};
+use folded_dot::FoldedDot;
+use gradloom_ir::{Builder, Expr, Graph, Id, Numerics, Op};
+use indexmap::IndexMap;
+use std::collections::HashMap;
+
+/// Strided windows that hold at most so many times the image are cheaper to store than to compute
+/// phase by phase. It covers 3x3 at stride two.
+const SLIGHT_OVERLAP: f64 = 2.5;
+
+/// One of the forms in the module's table.
+#[derive(Clone, Copy)]
+enum Form {
+    Convolution,
+    Elementwise,
+    ByTaps,
+}
+
+impl Form {
+    /// The form that suits `folded`, unless it is best as it is.
+    fn of(folded: &FoldedDot<'_>, posture: Numerics) -> Option<Form> {
+        // A convolution rounds to a half type once, where the folds would round at each axis.
+        let dtype = folded.dtype().accumulator();
+        let may_regroup = !dtype.is_float() || posture.admits(Fidelity::Envelope.error(dtype));
+        let is_strided = folded.folds.iter().any(|fold| fold.window.stride > 1);
+        if may_regroup && (!is_strided || folded.overlap() > SLIGHT_OVERLAP) {
+            Some(Form::Convolution)
+        } else if folded.dots.iter().all(|dot| dot.depth() == 1) {
+            Some(Form::Elementwise)
+        } else {
+            (folded.window_elements() > by_taps::budget(folded)).then_some(Form::ByTaps)
+        }
+    }
+
+    /// Its name in plans.
+    fn name(self) -> &'static str {
+        match self {
+            Form::Convolution => "transposed-convolution",
+            Form::Elementwise => "folded-product",
+            Form::ByTaps => "folded-by-taps",
+        }
+    }
+
+    fn build<'b>(self, folded: &FoldedDot<'b>) -> Expr<'b> {
+        match self {
+            Form::Convolution => convolve::convolve(folded),
+            Form::Elementwise => folded.fold(folded.sum_of(|dot| dot.elementwise())),
+            Form::ByTaps => by_taps::by_taps(folded, by_taps::budget(folded)),
+        }
+    }
+}
+
+/// The graph with a better form for its folded dots, unless it has none or would pass a limit on
+/// graphs.
+pub(crate) fn unstore_folds(graph: &Graph, numerics: Numerics) -> Option<Rewritten> {
+    if !graph.nodes.iter().any(|node| matches!(node.op, Op::Fold(..))) {
+        return None;
+    }
+    let is_input = |graph: &Graph, id: Id| matches!(graph[id].op, Op::Input(..));
+    let graph = &graph.prune(|id| is_input(graph, id));
+    let chains = folded_dot::chains(graph);
+
+    let builder = Builder::default();
+    let mut fired: IndexMap<&'static str, usize> = IndexMap::new();
+    let mut values: Vec<Expr<'_>> = Vec::with_capacity(graph.nodes.len());
+    let mut replacements = HashMap::new();
+    for (id, node) in graph.iter() {
+        // The new form takes the dot's place, so that it reads the filters before their update.
+        if let Some(chain) = chains.get(&id) {
+            let folded = chain.over(graph, &values);
+            if let Some(form) = Form::of(&folded, node.numerics.unwrap_or(numerics)) {
+                *fired.entry(form.name()).or_default() += 1;
+                let replacement = builder.within(node.context(), || form.build(&folded));
+                replacements.insert(chain.end, replacement);
+            }
+        }
+        if builder.error().is_some() {
+            return None;
+        }
+        let args = Vec::from_iter(node.args.iter().map(|arg| values[arg.index()]));
+        let copy = || builder.within(node.context(), || builder.add(node.op.clone(), &args));
+        values.push(replacements.remove(&id).unwrap_or_else(copy));
+    }
+    for output in &graph.outputs {
+        builder.output(output.port.clone(), values[output.value.index()]);
+    }
+    let graph = builder.finish().ok()?;
+    let graph = graph.prune(|id| is_input(&graph, id));
+    Some(Rewritten { graph, fired: fired.into_iter().collect() })
+}
