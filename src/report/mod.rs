@@ -1,6 +1,6 @@
 //! What the compiler did, and how well, for people to read.
 
-mod ceilings;
+pub(crate) mod ceilings;
 mod check;
 mod difference;
 mod dot;

@@ -6,7 +6,8 @@ mod check;
 mod inputs;
 
 pub use crate::backend::waiting::block;
-pub use bench::{ROWS, Row, Timing};
+pub use crate::report::ceilings::ceilings;
+pub use bench::{ROWS, Row, Steady, Timing, time_runs};
 pub use check::{Passed, Trial};
 pub use inputs::{Inputs, named, seeded};
 

@@ -1,4 +1,4 @@
-//! `explain`, `emit`, `check`, `bench` and `devices`.
+//! `explain`, `emit`, `check`, `bench`, `cliffs` and `devices`.
 
 use super::{Folder, exits_with};
 use serde_json::Value;
@@ -125,6 +125,43 @@ fn bench_prints_nothing_but_json_when_asked_to() {
     let [row] = &rows.as_array().unwrap()[..] else { panic!("{rows}") };
     assert_eq!(row["name"], "gemm_f32_1024");
     assert!(row["median_ms"].as_f64().unwrap() > 0.0);
+}
+
+#[test]
+fn bench_times_a_model_forward_or_as_a_step() {
+    let folder = Folder::with_model();
+    let timing = |flags: &str| {
+        json(folder.succeeds(&format!("bench model --json --input in --output out {flags}")))[0]
+            .clone()
+    };
+    let forward = timing("--backend gpu");
+    assert_eq!(folder.read("out", "y"), [15.0, 31.0, 0.0]);
+    assert_eq!((&forward["kernels"], &forward["host_kernels"]), (&1.into(), &0.into()));
+    for figure in ["median_ms", "first_ms", "planned_bytes"] {
+        assert!(forward[figure].as_f64().unwrap() > 0.0, "{forward}");
+    }
+
+    let step = timing("--train --backend cpu");
+    super::assert_close(&folder.read("out", "loss"), &[(225.0 + 961.0) / 3.0], 1e-3);
+    assert_eq!(step["host_kernels"], step["kernels"]);
+    let plan = json(folder.succeeds("explain model --train --backend cpu --format json"));
+    assert_eq!(step["kernels"], plan["kernels"].as_array().unwrap().len());
+    assert!(step["kernels"].as_u64().unwrap() > 1);
+
+    folder.fails("bench model --output model.safetensors", 1, "one of the model's own files");
+    folder.fails("bench missing.onnx", 1, "there is no such file");
+}
+
+#[test]
+fn cliffs_lists_the_cases_that_it_is_asked_for() {
+    let folder = Folder::new();
+    let report = folder.succeeds("cliffs dropout --backend cpu");
+    assert!(report.starts_with("2 cases on the host"), "{report}");
+    assert!(
+        report.contains("\ndropout NxN  ") && report.contains("\ndropout NxN grad"),
+        "{report}"
+    );
+    folder.fails("cliffs nothing", 1, "no case's name contains");
 }
 
 #[test]

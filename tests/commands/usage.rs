@@ -28,6 +28,8 @@ fn wrong_usage_exits_with_two_and_names_the_mistake() {
         ("run model --input in --output out --target webgpu", "nothing can run on it"),
         ("check --input in", "MODEL"),
         ("bench gemm", "gemm_f32_4096"),
+        ("bench copy --train", "go with a MODEL"),
+        ("bench copy model", "timed alone"),
     ];
     for (line, cause) in mistakes {
         folder.fails(line, 2, cause);

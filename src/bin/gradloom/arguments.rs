@@ -1,8 +1,7 @@
 //! The command line's grammar.
 
-use clap::builder::PossibleValuesParser;
+use crate::bench::{self, Subject};
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use gradloom::suite::ROWS;
 use gradloom::{Backend, Device, DeviceBuilder, Fault, Limits, Numerics, Target};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -38,6 +37,8 @@ pub enum Command {
         model: PathBuf,
         #[command(flatten)]
         sample: Sample,
+        #[arg(long, help = TRAIN)]
+        train: bool,
         /// How to show the plan
         #[arg(long, default_value = "text")]
         format: Report,
@@ -73,21 +74,20 @@ pub enum Command {
         model: PathBuf,
         #[command(flatten)]
         sample: Sample,
+        #[arg(long, help = TRAIN)]
+        train: bool,
         /// How to show the times
         #[arg(long, default_value = "text")]
         format: Times,
     },
-    /// Time the benchmark suite
-    Bench {
-        /// The rows to time [default: all]
-        #[arg(value_name = "NAME", value_parser = PossibleValuesParser::new(ROWS.iter().map(|row| row.name)))]
-        names: Vec<String>,
-        /// Print a JSON list
-        #[arg(long)]
-        json: bool,
-        /// Also print each row's profile, to stderr
-        #[arg(long)]
-        profile: bool,
+    /// Time a model, or rows of the benchmark suite
+    #[command(after_help = bench::list_of_rows())]
+    Bench(Bench),
+    /// Time each op and its gradient over many shapes, and list those that are slow for their size
+    Cliffs {
+        /// Only the cases whose names contain one of these [default: all]
+        #[arg(value_name = "TEXT")]
+        only: Vec<String>,
     },
     /// Time the CPU, the GPU and `auto` over a range of sizes, transfers included
     Sweep,
@@ -96,6 +96,28 @@ pub enum Command {
 }
 
 const MODEL: &str = "An .onnx file, a saved graph, a Hugging Face checkpoint folder or a hub id";
+const TRAIN: &str = "Take a step of SGD on the mean square of the model's first float output";
+
+#[derive(Args)]
+pub struct Bench {
+    /// Rows of the suite, or one model: an .onnx file, a saved graph, a Hugging Face checkpoint
+    /// folder or a hub id [default: all rows]
+    #[arg(id = "model", value_name = "NAME|MODEL", value_parser = Subject::parse)]
+    pub subjects: Vec<Subject>,
+    #[command(flatten)]
+    pub sample: Sample,
+    #[arg(long, help = TRAIN)]
+    pub train: bool,
+    /// A safetensors file to write the results of the model's first run to
+    #[arg(long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    /// Print a JSON list
+    #[arg(long)]
+    pub json: bool,
+    /// Also print each profile, to stderr
+    #[arg(long)]
+    pub profile: bool,
+}
 
 #[derive(Args)]
 pub struct Job {
@@ -252,6 +274,11 @@ impl Arguments {
             || chain.is_some()
             || !thresholds.is_empty()
             || limits != LimitsName::Adapter;
+        if let Command::Bench(request) = &self.command
+            && let Some(conflict) = request.conflict()
+        {
+            return Some(conflict);
+        }
         match self.command {
             _ if is_host && adapter.is_some() => {
                 Some("--adapter picks a GPU, so --backend must be auto or gpu")
@@ -282,7 +309,26 @@ impl Arguments {
     }
 }
 
+impl Bench {
+    fn conflict(&self) -> Option<&'static str> {
+        let has_model = self.subjects.iter().any(|subject| matches!(subject, Subject::Model(_)));
+        let Sample { input, dims } = &self.sample;
+        let needs_model =
+            self.train || self.output.is_some() || input.is_some() || !dims.is_empty();
+        if has_model {
+            (self.subjects.len() > 1).then_some("a MODEL is timed alone, with no other and no row")
+        } else {
+            needs_model.then_some("--train, --input, --dim and --output go with a MODEL")
+        }
+    }
+}
+
 impl Options {
+    /// The same options, with every kernel at its default layout.
+    pub fn untuned(self) -> Options {
+        Options { tune: Some(0), ..self }
+    }
+
     pub fn target(&self) -> Option<Target> {
         self.target.map(|target| match target {
             TargetName::Webgpu => Target::WebGpu,

@@ -1,17 +1,117 @@
-//! `bench`: timing the rows of the suite.
+//! `bench`: timing a model, or rows of the suite.
 
-use crate::arguments::Options;
+use crate::arguments::{Bench, Options};
+use crate::inputs::{Inputs, named};
+use crate::model::Model;
 use crate::{Outcome, note, say};
-use gradloom::suite::{ROWS, Timing, block};
+use gradloom::files::write_tensors;
+use gradloom::suite::{ROWS, Timing, block, time_runs};
+use gradloom::{Plan, Processor};
+use serde::Serialize;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
 
-pub fn bench(names: &[String], as_json: bool, profiles: bool, options: &Options) -> Outcome {
+/// What can be timed.
+#[derive(Clone, PartialEq)]
+pub enum Subject {
+    Row(&'static str),
+    Model(PathBuf),
+}
+
+impl Subject {
+    /// A row's name wins over a file's, which can be written `./NAME`.
+    pub fn parse(word: &str) -> Result<Subject, String> {
+        if let Some(row) = ROWS.iter().find(|row| row.name == word) {
+            Ok(Subject::Row(row.name))
+        } else if word.contains(['/', '.']) || Path::new(word).exists() {
+            Ok(Subject::Model(word.into()))
+        } else {
+            Err(format!("there is no such row, file or folder\n\n{}", list_of_rows()))
+        }
+    }
+}
+
+pub fn list_of_rows() -> String {
+    format!("Rows: {}", Vec::from_iter(ROWS.iter().map(|row| row.name)).join(", "))
+}
+
+pub fn bench(request: &Bench, options: &Options) -> Outcome {
+    match &request.subjects[..] {
+        [Subject::Model(path)] => model(path, request, options),
+        _ => rows(request, options),
+    }
+}
+
+#[derive(Serialize)]
+struct ModelTiming {
+    name: String,
+    median_ms: f64,
+    runs: usize,
+    /// From opening the device and the model until the first run's results are on the host.
+    first_ms: f64,
+    kernels: usize,
+    host_kernels: usize,
+    dispatches: usize,
+    planned_bytes: usize,
+}
+
+fn model(path: &Path, request: &Bench, options: &Options) -> Outcome {
+    let Bench { sample, output, .. } = request;
+    let began = Instant::now();
+    let device = options.device()?;
+    let mut model = Model::open_sparing(path, sample.input.as_deref(), output.as_deref())?;
+    let (graph, inputs) = model.pass_or_step(sample, request.train)?;
+    note(format!("timing {device}"));
+    let program = graph.compile(&device, options.numerics)?;
+    let inputs = (inputs.into_iter())
+        .map(|(name, tensor)| Ok((name, device.upload(&tensor)?)))
+        .collect::<Outcome<Inputs>>()?;
+    let outputs = program.run(named(&inputs))?;
+    outputs.download()?;
+    let first_ms = began.elapsed().as_secs_f64() * 1e3;
+    if let Some(file) = output {
+        write_tensors(file, outputs.iter())?;
+    }
+    drop(outputs);
+
+    let steady = block(time_runs(&program, &inputs))?;
+    if request.profile {
+        note(program.profile(named(&inputs))?);
+    }
+    let plan = program.plan();
+    let timing = ModelTiming {
+        name: path.display().to_string(),
+        median_ms: steady.median_ms,
+        runs: steady.runs,
+        first_ms,
+        kernels: plan.kernels().len(),
+        host_kernels: host_kernels(&plan),
+        dispatches: steady.dispatches,
+        planned_bytes: plan.peak_bytes(),
+    };
+    if request.json {
+        return say(serde_json::to_string_pretty(&[timing])?);
+    }
+    let work = if request.train { "steps" } else { "runs" };
+    say(format!("median        {:.3} ms, of {} {work}", timing.median_ms, timing.runs))?;
+    say(format!("first result  {:.2} s", first_ms / 1e3))?;
+    say(format!("kernels       {}, with {} on the host", timing.kernels, timing.host_kernels))?;
+    say(format!("peak memory   {:.1} MiB", timing.planned_bytes as f64 / f64::from(1 << 20)))
+}
+
+pub fn host_kernels(plan: &Plan) -> usize {
+    plan.kernels().iter().filter(|kernel| kernel.processor() != Processor::Gpu).count()
+}
+
+fn rows(request: &Bench, options: &Options) -> Outcome {
+    let &Bench { ref subjects, json: as_json, profile: profiles, .. } = request;
     let device = options.device()?;
     let checker = options.without_thresholds(&device)?;
     note(format!("timing {device}"));
     let mut timings = Vec::new();
     let mut failures = Vec::new();
     for row in
-        ROWS.iter().filter(|row| names.is_empty() || names.iter().any(|name| name == row.name))
+        ROWS.iter().filter(|row| subjects.is_empty() || subjects.contains(&Subject::Row(row.name)))
     {
         match block(row.time(&device, &checker, options.numerics, profiles)) {
             Ok(timing) => {

@@ -3,15 +3,21 @@
 use crate::arguments::{Code, Options, Report, Sample, Times};
 use crate::inputs::named;
 use crate::memory::Memory;
-use crate::model::{Model, sampled};
+use crate::model::Model;
 use crate::{Outcome, say};
 use gradloom::files::write_tensors;
 use gradloom::{Device, Target};
 use std::path::Path;
 
-pub fn explain(model: &Path, sample: &Sample, format: Report, options: &Options) -> Outcome {
-    let opened = Model::open(model)?.0;
-    let (graph, _) = opened.sampled(sample)?;
+pub fn explain(
+    model: &Path,
+    sample: &Sample,
+    trains: bool,
+    format: Report,
+    options: &Options,
+) -> Outcome {
+    let mut opened = Model::open(model)?.0;
+    let (graph, _) = opened.pass_or_step(sample, trains)?;
     let plan = match options.target() {
         Some(target) => graph.plan(target, options.numerics)?,
         None => options.device()?.plan(&graph, options.numerics)?,
@@ -52,8 +58,14 @@ pub fn emit(
     say(code)
 }
 
-pub fn profile(model: &Path, sample: &Sample, format: Times, options: &Options) -> Outcome {
-    let (graph, inputs) = sampled(model, sample)?;
+pub fn profile(
+    model: &Path,
+    sample: &Sample,
+    trains: bool,
+    format: Times,
+    options: &Options,
+) -> Outcome {
+    let (graph, inputs) = Model::open(model)?.0.pass_or_step(sample, trains)?;
     let profile = graph.compile(&options.device()?, options.numerics)?.profile(named(&inputs))?;
     say(match format {
         Times::Text => profile.to_string(),

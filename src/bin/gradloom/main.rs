@@ -6,6 +6,7 @@
 mod arguments;
 mod bench;
 mod check;
+mod cliffs;
 mod console;
 mod generate;
 mod inputs;
@@ -47,8 +48,8 @@ fn execute(arguments: Arguments) -> Outcome {
     match command {
         Command::Run(job) => running::run(&job, &options),
         Command::Grad { job, wrt } => running::grad(&job, &wrt, &options),
-        Command::Explain { model, sample, format } => {
-            inspecting::explain(&model, &sample, format, &options)
+        Command::Explain { model, sample, train, format } => {
+            inspecting::explain(&model, &sample, train, format, &options)
         }
         Command::Emit { model, sample, format, weights } => {
             inspecting::emit(&model, &sample, format, weights.as_deref(), &options)
@@ -59,10 +60,11 @@ fn execute(arguments: Arguments) -> Outcome {
         Command::Check { model: None, only, .. } => {
             check::device(only.as_deref().unwrap_or(""), &options)
         }
-        Command::Profile { model, sample, format } => {
-            inspecting::profile(&model, &sample, format, &options)
+        Command::Profile { model, sample, train, format } => {
+            inspecting::profile(&model, &sample, train, format, &options)
         }
-        Command::Bench { names, json, profile } => bench::bench(&names, json, profile, &options),
+        Command::Bench(request) => bench::bench(&request, &options),
+        Command::Cliffs { only } => cliffs::cliffs(&only, &options.untuned()),
         Command::Generate(request) => generate::generate(&request, &options),
         Command::Sweep => sweep::sweep(&options),
         Command::Devices => inspecting::devices(&options),

@@ -6,7 +6,9 @@ use crate::inputs::{self, Inputs, Lengths, named};
 use crate::sparing::{is_companion, real_path};
 use gradloom::files::read_tensors;
 use gradloom::models::{self, Checkpoint, Tokenizer};
-use gradloom::{Graph, Tensor};
+use gradloom::nn::Weights;
+use gradloom::optim::Optimiser;
+use gradloom::{DType, Graph, Tensor, trace};
 use std::path::{Path, PathBuf};
 
 pub enum Model {
@@ -84,11 +86,11 @@ impl Model {
         Ok(model)
     }
 
-    /// The model with these weights as parameters, even those that it would take for constants. A
-    /// checkpoint's are f32.
+    /// Makes these weights parameters, even those that the model would take for constants. A
+    /// checkpoint's all become f32.
     #[cfg_attr(not(feature = "onnx"), allow(unused))]
-    pub fn trainable(mut self, names: &[String]) -> Outcome<Model> {
-        match &mut self {
+    pub fn make_trainable(&mut self, names: &[String]) -> Outcome {
+        match self {
             Model::Checkpoint(model, checkpoint) => {
                 *model = models::Model::load(&checkpoint.widened())?
             }
@@ -101,7 +103,7 @@ impl Model {
             }
             Model::Saved(_) => {}
         }
-        Ok(self)
+        Ok(())
     }
 
     /// The model's graph for tensors like these. Those that it takes in as constants leave
@@ -138,6 +140,31 @@ impl Model {
         }
     }
 
+    /// [`Model::sampled`], or if it `trains`, a step of SGD on those inputs.
+    pub fn pass_or_step(&mut self, sample: &Sample, trains: bool) -> Outcome<(Graph, Inputs)> {
+        if !trains {
+            return self.sampled(sample);
+        }
+        self.make_trainable(&[])?;
+        let (pass, inputs) = self.sampled(sample)?;
+        let step = training_step(&pass, &self.weights()?)
+            .map_err(|cause| format!("--train cannot make a step of this model: {cause}"))?;
+        Ok((step, inputs))
+    }
+
+    fn weights(&self) -> Outcome<Weights> {
+        Ok(match self {
+            Model::Checkpoint(model, _) => model.weights().clone(),
+            #[cfg(feature = "onnx")]
+            Model::Onnx(onnx) => onnx.weights().clone(),
+            Model::Saved(graph) => {
+                let weights = Weights::seeded(0);
+                weights.adopt(graph.parameters())?;
+                weights
+            }
+        })
+    }
+
     fn seeded_inputs(&self, lengths: &mut Lengths<'_>) -> Outcome<Inputs> {
         match self {
             Model::Checkpoint(model, _) => {
@@ -168,6 +195,24 @@ impl Model {
             Model::Saved(graph) => inputs::seeded(graph.inputs()),
         }
     }
+}
+
+/// A step of SGD on the mean square of the first float output of `pass`, which it gives as `loss`.
+fn training_step(pass: &Graph, weights: &Weights) -> Outcome<Graph> {
+    /// So small that the weights stay sound over any number of timed steps.
+    const RATE: f64 = 1e-6;
+    let mut floats = pass.outputs().filter(|(_, dtype, _)| dtype.is_float());
+    let (output, dtype, _) = floats.next().ok_or("it has no float output")?;
+    let optimiser = Optimiser::sgd(RATE).build(weights)?;
+    Ok(trace(|t| {
+        let inputs = pass.inputs().map(|(name, dtype, shape)| (name, t.input(name, dtype, shape)));
+        let y = t.call(pass, inputs).get(output);
+        // The square of a half overflows from 256 on.
+        let y = if matches!(dtype, DType::F16 | DType::BF16) { y.cast(DType::F32) } else { y };
+        let loss = (y * y).mean(..);
+        optimiser.minimise(loss);
+        t.output("loss", loss);
+    })?)
 }
 
 /// The graph of the model at `path`, which is only inspected, and inputs for it.

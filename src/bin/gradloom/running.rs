@@ -15,7 +15,8 @@ pub fn run(job: &Job, options: &Options) -> Outcome {
 
 pub fn grad(job: &Job, wrt: &[String], options: &Options) -> Outcome {
     let mut inputs = read_tensors(&job.input)?;
-    let model = open(job)?.trainable(wrt)?;
+    let mut model = open(job)?;
+    model.make_trainable(wrt)?;
     execute(&gradients(&model.graph(&mut inputs)?, wrt)?, &inputs, job, options)
 }
 

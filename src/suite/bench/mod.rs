@@ -105,22 +105,7 @@ impl Run<'_> {
         }
         drop(outputs);
 
-        let run = async |batch: u32| {
-            let start = Instant::now();
-            for _ in 0..batch {
-                program.run_async(named(&inputs)).await?;
-            }
-            device.wait_async().await?;
-            Ok(start.elapsed() / batch)
-        };
-        let quickest =
-            repeat(2, WARM_UP, async || run(1).await).await?.into_iter().min().unwrap_or(BATCH);
-        let batch =
-            if IS_BROWSER { BATCH.div_duration_f64(quickest).clamp(1.0, 500.0) as u32 } else { 1 };
-        let before = device.counters().dispatches;
-        let times = repeat(LEAST_RUNS, TIMED, async || run(batch).await).await?;
-        let runs = times.len() * batch as usize;
-        let dispatches = (device.counters().dispatches - before) as usize / runs;
+        let Steady { median_ms, runs, dispatches } = time_runs(&program, &inputs).await?;
         let stages_ms = match method {
             Method::Staged(..) => Some(self.stages(&program, &workload.inputs).await?),
             _ => None,
@@ -132,7 +117,6 @@ impl Run<'_> {
             Work::Bytes(bytes) => (bytes as f64 / 1e9, "GB/s"),
             Work::Items(count, unit) => (count as f64, unit),
         };
-        let median_ms = median(times);
         let planned_bytes = program.plan().peak_bytes();
         let rate = amount * 1e3 / median_ms;
         Ok(Timing {
@@ -172,6 +156,36 @@ impl Run<'_> {
         let times = repeat(LEAST_RUNS, TIMED, stages).await?;
         Ok([0, 1, 2].map(|stage| median(times.iter().map(|all| all[stage]).collect())))
     }
+}
+
+/// How a program runs once the device is warm.
+pub struct Steady {
+    pub median_ms: f64,
+    pub runs: usize,
+    /// Those of one run.
+    pub dispatches: usize,
+}
+
+/// Warms the device up and then times runs, draining it after each.
+pub async fn time_runs(program: &Program, inputs: &Inputs) -> Outcome<Steady> {
+    let device = &program.device;
+    let run = async |batch: u32| {
+        let start = Instant::now();
+        for _ in 0..batch {
+            program.run_async(named(inputs)).await?;
+        }
+        device.wait_async().await?;
+        Ok(start.elapsed() / batch)
+    };
+    let quickest =
+        repeat(2, WARM_UP, async || run(1).await).await?.into_iter().min().unwrap_or(BATCH);
+    let batch =
+        if IS_BROWSER { BATCH.div_duration_f64(quickest).clamp(1.0, 500.0) as u32 } else { 1 };
+    let before = device.counters().dispatches;
+    let times = repeat(LEAST_RUNS, TIMED, async || run(batch).await).await?;
+    let runs = times.len() * batch as usize;
+    let dispatches = (device.counters().dispatches - before) as usize / runs;
+    Ok(Steady { median_ms: median(times), runs, dispatches })
 }
 
 /// What `measure` gives, at least so many times and for so long.
