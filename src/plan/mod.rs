@@ -126,19 +126,16 @@ impl Plan {
             graph.outputs.iter().map(|output| graph[output.value].ty.clone()).collect();
         let rewritten = rewrite(&graph, numerics);
         let target = setting.gpu.as_ref().ok();
+        let buffers = target.map_or(HOST_BUFFERS, codegen::Target::region_buffers);
         let keep =
             |graph: &ir::Graph, node: &Node| chain::takes_whole(graph, node, target, numerics);
         let expanded = expand(&rewritten.graph, keep);
         let mut graph = expanded.and_then(recompute_windows).map_err(Error::graph)?;
         if let Some(target) = target {
-            graph = cut(&graph, numerics, target.binding_bytes).map_err(Error::graph)?;
+            graph = cut(&graph, numerics, target.binding_bytes, buffers).map_err(Error::graph)?;
         }
         let graph = separate_outputs(graph);
-        let regions = partition(
-            &graph,
-            numerics,
-            target.map_or(HOST_BUFFERS, codegen::Target::region_buffers),
-        );
+        let regions = partition(&graph, numerics, buffers);
         let Routes { kernels, suits, estimate } = route::route(&graph, regions, setting)?;
         let memory = Memory::plan(&graph, &kernels);
         let assertions = assertions.into();

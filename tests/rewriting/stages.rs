@@ -51,7 +51,7 @@ fn each_pass_gives_its_snapshot() {
     let rewritten = rewrite(&lowered, numerics).graph;
     snapshot("4_rewritten", &rewritten);
     snapshot("5_expanded", expand(&rewritten, |_, _| false).unwrap());
-    snapshot("6_cut", cut(&rewritten, numerics, 256).unwrap());
+    snapshot("6_cut", cut(&rewritten, numerics, 256, 8).unwrap());
     let regions = partition(&rewritten, numerics, 8).into_iter().map(|region| {
         let list =
             |ids: &[gradloom_ir::Id]| Vec::from_iter(ids.iter().map(ToString::to_string)).join(" ");

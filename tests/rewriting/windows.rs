@@ -70,8 +70,13 @@ fn every_axis() -> impl Iterator<Item = Axis> {
     all(7).flat_map(move |size| {
         all(4).flat_map(move |stride| {
             all(3).flat_map(move |dilation| {
-                [0, 1, size * dilation + 1]
-                    .map(|padding| Axis { length: 20, size, stride, dilation, padding })
+                [0, 1, size * dilation + 1].map(|padding| Axis {
+                    length: 20,
+                    size,
+                    stride,
+                    dilation,
+                    padding,
+                })
             })
         })
     })
@@ -185,4 +190,16 @@ fn so_do_a_pools() {
             assert_needs_little(&graph, &format!("{size} by {stride}"));
         }
     }
+}
+
+#[test]
+fn windows_that_no_binding_could_hold_are_still_not_stored() {
+    let pooled = graph(|l| {
+        let x = l.x([64, 32, 64, 64]);
+        let y = x.max_pool(Pool::new([31, 31]).stride([1]).padding([15]));
+        grad((y * l.x(y.shape())).sum(..), x)
+    });
+    assert_needs_little(&pooled, "a large max-pool");
+    let depthwise = gradient(F32, 1024, 1024, &[axis(64, 31, 1); 2], 0);
+    assert_needs_little(&depthwise, "a large depthwise convolution");
 }

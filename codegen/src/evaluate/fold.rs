@@ -29,7 +29,8 @@ impl<'s> Evaluator<'s> {
             for candidate in 0..candidates(window) {
                 let term = self.fold_term(node, window, at, self.shader.index(candidate));
                 if term.inside.bits() != Some(0) {
-                    let term = term.inside.select(self.widened(node.args[0], term.at), self.zero(wide));
+                    let term =
+                        term.inside.select(self.widened(node.args[0], term.at), self.zero(wide));
                     sum = add(sum, term).hint("folded");
                 }
             }

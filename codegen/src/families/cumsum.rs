@@ -20,6 +20,11 @@ use gradloom_ir::{Binary, DType, Op, Reduction, Scalar};
 
 /// The terms that one thread adds up. Three levels of them cover a vocabulary.
 const BLOCK: usize = 64;
+/// The terms that it loads before it stores any: four quads.
+const RUN: usize = 16;
+/// From so many elements, a scan along the last axis has blocks of one run. Neighbouring threads'
+/// loads then lie close together, which is worth the dispatches of more levels.
+const MANY_ELEMENTS: usize = 1 << 21;
 
 pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
     let (anchor, node) = work.anchor()?;
@@ -47,9 +52,14 @@ struct Scan {
 }
 
 impl Scan {
+    /// The terms in a block.
+    fn block(self) -> usize {
+        if self.inner == 1 && self.outer * self.length >= MANY_ELEMENTS { RUN } else { BLOCK }
+    }
+
     /// The blocks of one line.
     fn blocks(self) -> usize {
-        self.length.div_ceil(BLOCK)
+        self.length.div_ceil(self.block())
     }
 
     fn all_blocks(self) -> usize {
@@ -62,7 +72,8 @@ impl Scan {
         let starts = (blocks > 1).then(|| self.scan_block_totals(work, source)).transpose()?;
 
         let lines = outer * inner;
-        let summary = format!("{lines} lines of {length}, a thread for each block of {BLOCK}");
+        let size = self.block();
+        let summary = format!("{lines} lines of {length}, a thread for each block of {size}");
         work.kernel_for_each("cumsum", summary, self.all_blocks(), |values, item| {
             let shader = values.shader;
             let zero = constant(shader, Scalar::integer(dtype, 0));
@@ -78,16 +89,25 @@ impl Scan {
             });
             shader.comment("Run through this thread's block.");
             let sum = shader.var("sum", zero);
-            shader.repeat("term", BLOCK.min(length), |term| {
-                let term = (block * BLOCK + term).clamped(length);
-                sum.update(|sum| {
-                    binary(Binary::Add, dtype, sum, source(values, before * inner + after, term.at))
-                });
-                // Adding the start last keeps the block's own rounding errors small.
-                let total =
-                    start.map_or(sum.get(), |start| binary(Binary::Add, dtype, start, sum.get()));
-                let place = Place { at: (before * length + term.at) * inner + after, ..term };
-                sink(values, &[place], &[total]);
+            let run = RUN.min(length);
+            shader.repeat("run", size.min(length).div_ceil(run), |number| {
+                let first = block * size + number * run;
+                let terms = Vec::from_iter((0..run).map(|term| (first + term).clamped(length)));
+                let mut running = sum.get();
+                let mut totals = Vec::new();
+                for term in &terms {
+                    let value = source(values, before * inner + after, term.at);
+                    running = shader.define("running", binary(Binary::Add, dtype, running, value));
+                    // Adding the start last keeps the block's own rounding errors small.
+                    totals.push(
+                        start.map_or(running, |start| binary(Binary::Add, dtype, start, running)),
+                    );
+                }
+                sum.set(running);
+                let places = terms
+                    .iter()
+                    .map(|&term| Place { at: (before * length + term.at) * inner + after, ..term });
+                sink(values, &Vec::from_iter(places), &totals);
             });
         })
     }
@@ -103,13 +123,13 @@ impl Scan {
             reduction: Reduction::Sum,
             dtype,
             lines: self.all_blocks(),
-            length: BLOCK,
+            length: self.block(),
             is_interleaved: inner > 1,
         };
         block_sums.reduce(
             work,
             &|values, item, term| {
-                let term = (item / inner % blocks * BLOCK + term).clamped(length);
+                let term = (item / inner % blocks * self.block() + term).clamped(length);
                 let line = item / inner / blocks * inner + item % inner;
                 let value = source(values, line, term.at);
                 term.inside.select(value, constant(values.shader, Scalar::integer(dtype, 0)))

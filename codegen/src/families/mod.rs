@@ -33,7 +33,7 @@ pub enum Family {
     Rows,
     /// A tree of partial results.
     Reduce,
-    /// A convolution with few channels in a group, in tiles of windows and taps.
+    /// A narrow dot, such as a depthwise convolution, in tiles of one thread's registers.
     Stencil,
     /// A dot as a reduction, for few rows or columns and for integers.
     Matvec,

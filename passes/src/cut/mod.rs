@@ -5,6 +5,7 @@
 
 mod blocks;
 mod pages;
+mod unstored;
 
 pub use pages::Pages;
 
@@ -16,13 +17,21 @@ use indexmap::IndexMap;
 use pages::{Block, halves, lengths, whole};
 use std::collections::HashMap;
 use std::ops::Range;
+use unstored::{takes_memory, unstored};
 
 /// That is 64 GiB in WebGPU's default bindings. Each page is a kernel, so far more would take
 /// minutes to plan.
 const MOST_PAGES: usize = 512;
 
 /// The graph with no stored value above `limit` bytes, but for those of ops that cannot be cut.
-pub fn cut(graph: &Graph, numerics: Numerics, limit: usize) -> Result<Graph, Error> {
+///
+/// It will be partitioned into regions of so many `buffers`.
+pub fn cut(
+    graph: &Graph,
+    numerics: Numerics,
+    limit: usize,
+    buffers: usize,
+) -> Result<Graph, Error> {
     let is_large = |ty: &Type| Pages::of(ty, limit).is_some();
     if !graph.nodes.iter().any(|node| is_large(&node.ty)) {
         return Ok(graph.clone());
@@ -50,11 +59,14 @@ pub fn cut(graph: &Graph, numerics: Numerics, limit: usize) -> Result<Graph, Err
 
     let builder = Builder::default();
     let mut values: Vec<Value<'_>> = Vec::with_capacity(graph.nodes.len());
-    for node in &graph.nodes {
+    let is_unstored = unstored(&graph, numerics, buffers, is_large);
+    for (id, node) in graph.iter() {
         let args: Vec<&Value<'_>> = node.args.iter().map(|arg| &values[arg.index()]).collect();
         let is_exact = node.numerics.unwrap_or(numerics) == Numerics::Exact;
-        let value =
-            builder.within(node.context(), || cut_node(&builder, node, &args, limit, is_exact));
+        let value = builder.within(node.context(), || match is_unstored[id.index()] {
+            true => Ok(Value::Whole(uncut(&builder, node, &args))),
+            false => cut_node(&builder, node, &args, limit, is_exact),
+        });
         values.push(value.map_err(|message| Error { message, origin: node.origin.clone() })?);
     }
     for output in &graph.outputs {
@@ -95,6 +107,10 @@ pub fn overwritten(graph: &Graph) -> IndexMap<Id, Id> {
     updates.collect()
 }
 
+fn uncut<'b>(builder: &'b Builder, node: &Node, args: &[&Value<'b>]) -> Expr<'b> {
+    builder.add(node.op.clone(), &Vec::from_iter(args.iter().map(|arg| arg.whole())))
+}
+
 fn cut_node<'b>(
     builder: &'b Builder,
     node: &Node,
@@ -102,14 +118,10 @@ fn cut_node<'b>(
     limit: usize,
     is_exact: bool,
 ) -> Result<Value<'b>, String> {
-    let uncut =
-        || builder.add(node.op.clone(), &args.iter().map(|arg| arg.whole()).collect::<Vec<_>>());
+    let uncut = || uncut(builder, node, args);
     let reads_pages = args.iter().any(|arg| matches!(arg, Value::Paged { .. }));
     let pages = Pages::of(&node.ty, limit);
-    // A view of something small takes no memory, however large it looks.
-    if !reads_pages
-        && (pages.is_none() || node.op.is_view() || matches!(node.op, Op::Fill(..) | Op::Iota(_)))
-    {
+    if !reads_pages && (pages.is_none() || !takes_memory(node)) {
         return Ok(Value::Whole(uncut()));
     }
     check_size(builder, &node.ty, limit)?;

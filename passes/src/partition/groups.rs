@@ -25,6 +25,8 @@ pub(super) struct Group {
     pub formula: Formula,
     pub class: Class,
     pub size: usize,
+    /// The elementwise ops, without the views that it repeats.
+    pub members: Vec<Id>,
     /// The values that it reads, and whether it reads each at aligned positions only.
     pub reads: IndexMap<Id, bool>,
     /// Those values, and the operands whose fate is still open.
@@ -75,6 +77,7 @@ pub(super) fn groups(graph: &Graph, numerics: Numerics, buffers: usize) -> Vec<G
                 formula,
                 class,
                 size: 0,
+                members: Vec::new(),
                 reads: IndexMap::new(),
                 frontier: IndexSet::new(),
             });
@@ -83,6 +86,7 @@ pub(super) fn groups(graph: &Graph, numerics: Numerics, buffers: usize) -> Vec<G
         let (owner, frame) = host.unwrap_or((groups.len() - 1, Frame::OWN));
         let group = &mut groups[owner];
         group.size += size;
+        group.members.extend(host.map(|_| id));
         group.frontier.swap_remove(&id);
         group.frontier.extend(bases);
         for operand in 0..node.args.len() {

@@ -46,6 +46,18 @@ pub fn partition(graph: &Graph, numerics: Numerics, buffers: usize) -> Vec<Regio
         .collect()
 }
 
+/// For each node that [`partition`] would pull into its only reader, the stored node that it helps
+/// to compute.
+pub(crate) fn fused_into(graph: &Graph, numerics: Numerics, buffers: usize) -> Vec<Option<Id>> {
+    let mut roots = vec![None; graph.nodes.len()];
+    for group in groups::groups(graph, numerics, buffers) {
+        for member in group.members {
+            roots[member.index()] = Some(group.root);
+        }
+    }
+    roots
+}
+
 /// For each node, whether it is a softmax, or follows from one element by element, as a
 /// cross-entropy's gradient does.
 fn probabilities(graph: &Graph) -> Vec<bool> {

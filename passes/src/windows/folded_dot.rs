@@ -8,8 +8,8 @@
 //! ```
 
 use gradloom_ir::{
-    Binary, Builder, Contraction, DType, Edge, Elementwise, Expr, Graph, Id, Node, Op, Scalar, Shape, Span,
-    Window,
+    Binary, Builder, Contraction, DType, Edge, Elementwise, Expr, Graph, Id, Node, Op, Scalar,
+    Shape, Span, Window,
 };
 use std::collections::HashMap;
 use std::ops::Range;
@@ -160,9 +160,8 @@ impl Chain {
 fn slides(dot: &Node, label: usize) -> bool {
     let Op::Dot(contraction) = &dot.op else { return false };
     let labels = contraction.labels();
-    let are_apart = |image: &[usize], filter: &[usize]| {
-        image.contains(&label) && filter.contains(&(label + 1))
-    };
+    let are_apart =
+        |image: &[usize], filter: &[usize]| image.contains(&label) && filter.contains(&(label + 1));
     are_apart(&labels.rows, &labels.columns) || are_apart(&labels.columns, &labels.rows)
 }
 

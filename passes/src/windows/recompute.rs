@@ -29,7 +29,8 @@ pub fn recompute_windows(graph: Graph) -> Result<Graph, Error> {
             let node = &graph[id];
             let operand = |arg: &Id| copies.get(arg).copied().unwrap_or(values[arg.index()]);
             let args = Vec::from_iter(node.args.iter().map(operand));
-            copies.insert(id, builder.within(node.context(), || builder.add(node.op.clone(), &args)));
+            copies
+                .insert(id, builder.within(node.context(), || builder.add(node.op.clone(), &args)));
         }
         values.push(copies[&id]);
     }

@@ -9,7 +9,7 @@ use crate::evaluate::Evaluator;
 use crate::families::places::quad;
 use crate::families::reduce::Lines;
 use crate::shader::{Function, Index, Place, U32, VEC4, Val};
-use crate::work::Work;
+use crate::work::{CORES, Work};
 use crate::{Refusal, Slot};
 use gradloom_ir::{DType, Reduction};
 use std::fmt;
@@ -72,12 +72,14 @@ impl QuadOffset {
     pub const ALONE: &[QuadOffset] = &[QuadOffset { rows: 0, quads: 0 }];
 }
 
-/// The numbers of K slices that are worth weighing, if a slice may have `deepest` terms.
+/// The numbers of K slices that are worth weighing, if each has so many `tiles` and may have
+/// `deepest` terms.
 ///
 /// There are none if scratch memory cannot hold that many: a deeper slice could lose accuracy.
 pub fn k_slice_options(
     work: &Work<'_>,
     product: &Product,
+    tiles: usize,
     deepest: usize,
 ) -> impl Iterator<Item = usize> + use<> {
     let slice_bytes = DType::F32.size() * product.elements();
@@ -85,7 +87,8 @@ pub fn k_slice_options(
     let fewest = product.depth.div_ceil(deepest);
     let a_few_more = (0..SLICE_OPTIONS).map(move |more| fewest + more);
     let doubled = (1..SLICE_OPTIONS).map(move |doublings| fewest << doublings);
-    a_few_more.chain(doubled).filter(move |&slices| slices <= most)
+    let one_wave = (CORES / tiles).max(fewest);
+    a_few_more.chain(doubled).chain([one_wave]).filter(move |&slices| slices <= most)
 }
 
 impl<'p> TileGrid<'p> {

@@ -5,7 +5,7 @@
 //! ```
 //!
 //! Nothing is reused through workgroup memory, so this suits products that have little to reuse:
-//! those with a few rows or columns. It also takes integers.
+//! those with one row or column. It also takes integers.
 
 use super::product::Product;
 use crate::Refusal;

@@ -119,7 +119,8 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
 /// The likely fastest tilings: each shape with its best number of slices.
 fn candidates(work: &Work<'_>, product: &Product) -> impl Iterator<Item = RegisterTiling> {
     let with_best_slices = |&shape: &TileShape| {
-        let options = k_slice_options(work, product, DEEPEST_SLICE);
+        let tiles = product.batch * product.tiles(shape.workgroup).area();
+        let options = k_slice_options(work, product, tiles, DEEPEST_SLICE);
         let tilings = options.map(|k_slices| RegisterTiling { shape, k_slices });
         tilings.min_by_key(|tiling| tiling.cost(product))
     };

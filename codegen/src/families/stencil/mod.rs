@@ -1,5 +1,5 @@
-//! A convolution with too few channels in a group for a matrix product, such as a depthwise one,
-//! and its gradient by the filters.
+//! A dot that is too narrow for tiles in workgroup memory. Above all, that is a convolution with few
+//! channels in a group, such as a depthwise one, and its gradient by the filters.
 //!
 //! ```text
 //! for each of this thread's turns:
@@ -18,10 +18,12 @@
 //! |---|---|---|
 //! | Convolution | Neighbouring windows | The channels of a group, and the taps of a large filter |
 //! | Gradient by the filters | Taps | The batch and the windows, which it shares with its team |
+//! | A narrow or small product | The whole narrow side, by four | The depth |
 //!
 //! Where there are too few results to fill the device, each sum is also cut into parts, which a
 //! second kernel adds.
 
+mod extents;
 mod problem;
 mod tiling;
 
@@ -40,7 +42,7 @@ const THREADS: usize = SMALLEST_WORKGROUP;
 
 pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
     let stencil = Stencil::of(work)?;
-    let tiling = work.choose(tiling::candidates(&stencil))?;
+    let tiling = Tiling::new(&stencil, &work.choose(extents::candidates(&stencil))?);
     let elements = stencil.elements();
     let parts = tiling.parts;
     let partials = (parts > 1).then(|| work.scratch(DType::F32, parts * elements)).transpose()?;
@@ -48,7 +50,8 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
     let teams = THREADS / tiling.team_size;
     let groups_in_part = tiling.results.count().div_ceil(teams);
     let summary = tiling.to_string();
-    let launch = Launch { name: "stencil", summary, groups: groups_in_part * parts, threads: THREADS };
+    let launch =
+        Launch { name: "stencil", summary, groups: groups_in_part * parts, threads: THREADS };
     work.kernel(launch, |values, group, thread| {
         let stride = if tiling.is_interleaved { teams } else { 1 };
         let team = Team::strided(thread, tiling.team_size, stride, work.job.target.subgroup);

@@ -1,9 +1,14 @@
-//! A dot over windows, by the labels of its contraction.
+//! A narrow dot, by the labels of its contraction.
 
 use crate::Refusal;
 use crate::kernel::require;
 use crate::work::Work;
 use gradloom_ir::{Axes, Id, Op, Shape, strides};
+use std::cmp::Reverse;
+
+/// A convolution with more channels in a group is faster as a matrix product in workgroup memory.
+/// Without windows there is less to reuse, and that holds from half as many. Measured on an H100.
+const NARROW: usize = 16;
 
 pub struct Stencil {
     /// The dot's node.
@@ -12,7 +17,7 @@ pub struct Stencil {
     pub lengths: Shape,
     /// The labels below this are the result's axes, and the others are summed.
     pub rank: usize,
-    /// The image, whose windows overlap, and then the other operand.
+    /// The *image*, which has the windows or else is the larger, and then the other operand.
     pub operands: [Operand; 2],
     /// How far each label moves in the result.
     pub result_steps: Shape,
@@ -50,16 +55,29 @@ impl Stencil {
             Operand::of(work, node.args[0], &contraction.lhs, &lengths),
             Operand::of(work, node.args[1], &contraction.rhs, &lengths),
         ];
-        operands.sort_by_key(|operand| std::cmp::Reverse(operand.slides.len()));
+        let size = |operand: &Operand| work.graph[operand.id].ty.elements();
+        operands.sort_by_key(|operand| Reverse((operand.slides.len(), size(operand))));
         let image = &operands[0];
-        require!(
-            !image.slides.is_empty() && !lengths.contains(&0),
-            "it needs an operand with windows of several taps"
-        );
+        require!(!lengths.contains(&0), "it needs operands with elements");
+        let own_lines = |other: &Operand| -> usize {
+            let unmoved = (0..contraction.rank).filter(|&label| other.steps[label] == 0);
+            unmoved.map(|label| lengths[label]).product()
+        };
+        let [rows, columns] = operands.each_ref().map(own_lines);
+        if image.slides.is_empty() {
+            require!(
+                rows.max(columns) <= NARROW || rows.min(columns) <= NARROW / 2,
+                "without windows it takes up to {} rows or columns, or {NARROW} of both",
+                NARROW / 2
+            );
+            require!(rows.min(columns) > 1, "one row or column without windows has no reuse");
+        }
+        require!(rows.min(columns) <= NARROW, "it takes up to {NARROW} channels in a group");
 
         let middle = |label: usize| lengths[label] / 2 * image.steps[label];
         let spread = |label: usize| {
-            let others: usize = (0..lengths.len()).filter(|&other| other != label).map(middle).sum();
+            let others: usize =
+                (0..lengths.len()).filter(|&other| other != label).map(middle).sum();
             work.spread(image.id, lengths[label], |at| at * image.steps[label] + others)
         };
         let spreads = (0..lengths.len()).map(spread).collect();
@@ -67,7 +85,15 @@ impl Stencil {
         slides.sort_by_key(|slide| image.steps[slide.windows]);
         let mut result_steps = strides(&node.ty.shape);
         result_steps.resize(lengths.len(), 0);
-        Ok(Stencil { anchor, lengths, rank: contraction.rank, operands, result_steps, slides, spreads })
+        Ok(Stencil {
+            anchor,
+            lengths,
+            rank: contraction.rank,
+            operands,
+            result_steps,
+            slides,
+            spreads,
+        })
     }
 
     /// The elements of the result.
@@ -78,6 +104,23 @@ impl Stencil {
     /// The terms in each sum.
     pub fn depth(&self) -> usize {
         self.lengths[self.rank..].iter().product()
+    }
+
+    /// The result's label along which the other operand does not move, and the image least.
+    pub fn nearest_line(&self) -> Option<usize> {
+        let [image, other] = &self.operands;
+        self.nearest(
+            (0..self.rank).filter(|&label| image.steps[label] > 0 && other.steps[label] == 0),
+        )
+    }
+
+    /// The summed label along which the image moves least.
+    pub fn nearest_summed(&self) -> Option<usize> {
+        self.nearest(self.rank..self.lengths.len())
+    }
+
+    fn nearest(&self, labels: impl Iterator<Item = usize>) -> Option<usize> {
+        labels.filter(|&label| self.lengths[label] > 1).min_by_key(|&label| self.spreads[label])
     }
 
     /// The result's labels along which the image does not move, such as a group's outputs.
@@ -106,10 +149,11 @@ impl Operand {
                 slides.push(Slide { windows: windows.label, taps: taps.label });
             }
             let scaled = |movers: &[Mover], by: usize| {
-                Vec::from_iter(movers.iter().map(|&mover| Mover {
-                    step: mover.step.saturating_mul(by),
-                    ..mover
-                }))
+                Vec::from_iter(
+                    movers
+                        .iter()
+                        .map(|&mover| Mover { step: mover.step.saturating_mul(by), ..mover }),
+                )
             };
             axes[window.axis] =
                 [scaled(windows, window.stride), scaled(&taps, window.dilation)].concat();

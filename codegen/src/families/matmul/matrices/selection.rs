@@ -93,7 +93,8 @@ fn with_best_slices(
             FragmentTiling { units, shape: row.shape, encoding, prepass, k_slices, run_steps };
         Candidate { tiling, nanoseconds: nanoseconds(tiling, product, row.times) }
     };
-    let options = k_slice_options(work, product, deepest).map(candidate);
+    let tiles = product.batch * product.tiles(candidate(1).tiling.tile()).area();
+    let options = k_slice_options(work, product, tiles, deepest).map(candidate);
     options.min_by_key(|candidate| candidate.nanoseconds)
 }
 
