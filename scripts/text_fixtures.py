@@ -93,6 +93,32 @@ numbers
 numbers[4]
 numbers[4] | string
 '' ~ numbers[2] ~ none ~ true
+numbers[4] ~ ' ' ~ numbers[5] ~ numbers ~ tools[0]
+1e-7 ~ '~' ~ 1e22~1 / 100000 ~ [1e16] ~ -1e-5 ~ missing
+'a' ~ 1e-7 | string | upper ~ 2 * 1e-9 + 'b'
+[numbers[4] | upper, numbers | lower, numbers[5] | trim, 1e-7 | title, [1e-7] | capitalize]
+numbers[4] | safe
+numbers[4] | replace(1e-7, 1e16)
+text | replace(',', 1e-7, count=1)
+[1, 2] | join(1e-7)
+numbers | map('string') | list
+numbers | map('trim') | list
+{'b': 1e-7, 'a': ['x']} | pprint
+'{0} {1} {x} {1[4]}'.format(1e-7, numbers, x=[1e16])
+'%s %s' | format(1e-7, numbers)
+'%(a)s' | format(a=[1e-7])
+'%s=%5.2f %s' % ('a', 1.5, [1e-7])
+'%s' % numbers ~ '%d%%' % 5 ~ '%(by)s' % tools[0]
+'%s %s' % 'a'
+numbers[1] % 3 ~ ' ' ~ numbers[2] % 0.75
+numbers[0] % 0
+['a\xa0\u200b\\u2028e\u0301\U000e0001{', missing]
+[tools[0].keys(), {'a': 1e-7}.values(), {'a': 1e-7}.items()]
+'name' in tools[0].keys() and tools[0].values() | length
+[range(3), range(1, 9, 2), range(4)[1], range(3) | reverse | list, range(0) | length]
+text | truncate(9)
+text | truncate(9, true, '>', 0)
+text | truncate(length=12, leeway=0)
 numbers | join(' ')
 messages[0].keys() | list
 messages[0].items() | list
@@ -185,6 +211,8 @@ TURNS = """{{ bos_token }}
 TEMPLATES = [
     TURNS,
     "{% set a = 1 %}{% generation %}{% set a = 2 %}{% endgeneration %}{{ a }}",
+    "{% macro show(x) %}{{ '~' ~ x }}{% endmacro %}~{# ~ #}{% raw %}{{ 1 ~ 2 }}{% endraw %}{{ show(1e-7) }}",
+    "{% for key, value in tools[0].items() %}{{ key ~ value }}{{ loop.last }}{% endfor %}",
     "{% for key, value in tools[0] | items %}{{ key }}={{ value }};{% endfor %}",
     *("{% for x in " + KINDS + " %}{{ x is " + test + " }} {% endfor %}" for test in TESTS),
     *("{{ " + expression + " }}" for expression in EXPRESSIONS.strip().splitlines()),

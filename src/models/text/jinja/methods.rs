@@ -1,7 +1,7 @@
-//! The methods of Python's strings and lists that `minijinja_contrib` lacks, or has only in part.
+//! The methods of Python's strings and containers that `minijinja_contrib` lacks, or has only in part.
 
 use super::invalid;
-use super::python::arguments;
+use super::python::{self, Written, arguments, formattable};
 use minijinja::value::{Tuple, ValueKind, from_args};
 use minijinja::{Error, State, Value, filters};
 use minijinja_contrib::pycompat;
@@ -47,6 +47,16 @@ pub(super) fn call(
             let (wanted,): (&Value,) = from_args(given)?;
             let position = value.try_iter()?.position(|item| item == *wanted);
             position.map(Value::from).ok_or_else(|| invalid("the item is not in the list"))
+        }
+        (Some(_), "format") => {
+            let given = given.iter().map(formattable).collect::<Result<Vec<_>, _>>()?;
+            pycompat::unknown_method_callback(state, value, name, &given)
+        }
+        (None, "keys" | "values" | "items") => {
+            let view = pycompat::unknown_method_callback(state, value, name, given)?;
+            let items = Value::from_iter(view.try_iter()?);
+            let text = format!("dict_{name}({})", python::text(&items)?);
+            Ok(Value::from_object(Written { items, text }))
         }
         _ => pycompat::unknown_method_callback(state, value, name, given),
     }

@@ -3,6 +3,7 @@
 mod filters;
 mod json;
 mod methods;
+mod operators;
 mod python;
 
 use minijinja::syntax::SyntaxConfig;
@@ -20,12 +21,13 @@ pub(super) fn render(template: &str, variables: Value) -> Result<String, Error> 
     jinja.set_formatter(|output, _, value| Ok(output.write_str(&python::text(value)?)?));
     jinja.set_unknown_method_callback(methods::call);
     filters::install(&mut jinja);
+    operators::install(&mut jinja);
     jinja.add_filter("tojson", json::tojson);
     jinja.add_function("raise_exception", |cause: String| Err::<Value, _>(invalid(cause)));
     jinja.add_function("strftime_now", strftime_now);
     // Jinja reads every line ending as a line feed, which matters after a checkout on Windows.
     let template = template.replace("\r\n", "\n").replace('\r', "\n");
-    jinja.render_str(&without_generation_tags(&template), variables)
+    operators::render(&jinja, &without_generation_tags(&template), variables)
 }
 
 /// transformers' own `generation` block only marks the assistant's part for training. It has a
