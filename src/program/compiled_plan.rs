@@ -36,7 +36,7 @@ impl CompiledPlan {
     pub(super) fn new(
         graph: &Graph,
         device: &Device,
-        plan: Plan,
+        plan: Arc<Plan>,
         executable: Option<Executable>,
         workspace: &Arc<Workspace>,
     ) -> Result<CompiledPlan> {
@@ -53,7 +53,7 @@ impl CompiledPlan {
                 .then(|| device.threads().clone()),
             host_needs: plan.memory.host.needs(&plan.graph),
             workspace: workspace.clone(),
-            plan: Arc::new(plan),
+            plan,
         })
     }
 

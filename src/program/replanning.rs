@@ -12,6 +12,9 @@ use std::sync::Arc;
 /// The plans that a program has compiled: at most one for each [`Residence`] of its inputs.
 pub(super) struct PlanCache {
     ready: Vec<Arc<CompiledPlan>>,
+    /// Plans for the GPU whose pipelines have been freed. They compile again as they are, so their
+    /// bits do not depend on what the tuner would choose next time.
+    unloaded: Vec<Arc<Plan>>,
     /// The plan of the last run, or else the first.
     pub latest: Arc<Plan>,
     /// Why this program keeps off a GPU that may still serve others, as when it does not fit.
@@ -27,9 +30,15 @@ impl PlanCache {
     ) -> Result<PlanCache> {
         let mut shunned = None;
         let first = Arc::new(
-            compile(graph, device, numerics, Residence::Host, workspace, &mut shunned).await?,
+            compile(graph, device, numerics, Residence::Host, None, workspace, &mut shunned)
+                .await?,
         );
-        Ok(PlanCache { latest: first.plan.clone(), ready: vec![first], shunned })
+        Ok(PlanCache {
+            latest: first.plan.clone(),
+            ready: vec![first],
+            unloaded: Vec::new(),
+            shunned,
+        })
     }
 }
 
@@ -43,12 +52,15 @@ impl Program {
         // No lock is held over a wait, so another run may compile the same meanwhile. The first to
         // finish is kept.
         let mut shunned = lock(&self.plans).shunned.clone();
+        let suits = |plan: &Arc<Plan>| plan.suits.contains(&residence);
+        let unloaded = lock(&self.plans).unloaded.iter().find(|plan| suits(plan)).cloned();
         let new = Arc::new(
             compile(
                 &self.graph,
                 &self.device,
                 self.numerics,
                 residence,
+                unloaded.filter(|_| shunned.is_none()),
                 &self.workspace,
                 &mut shunned,
             )
@@ -56,11 +68,22 @@ impl Program {
         );
         let cache = &mut *lock(&self.plans);
         cache.shunned = cache.shunned.take().or(shunned);
+        cache.unloaded.retain(|plan| !suits(plan));
         Ok(self.ready(cache, residence)?.unwrap_or_else(|| {
             cache.latest = new.plan.clone();
             cache.ready.push(new.clone());
             new
         }))
+    }
+
+    /// Frees its compiled shaders, which take far more of the host's memory than all else that it
+    /// holds. The next run compiles the same ones again.
+    pub(crate) fn unload(&self) {
+        let Ok(gpu) = self.device.gpu() else { return };
+        let cache = &mut *lock(&self.plans);
+        let on_gpu = cache.ready.extract_if(.., |compiled| compiled.executable.is_some());
+        cache.unloaded.extend(on_gpu.map(|compiled| compiled.plan.clone()));
+        gpu.forget(cache.unloaded.iter().flat_map(|plan| &plan.kernels).flat_map(Kernel::shaders));
     }
 
     fn ready(
@@ -79,9 +102,11 @@ impl Program {
     /// Drops the plans that use the GPU, so that later runs go down the chain. On a strict
     /// device it is an error.
     pub(super) fn leave_gpu(&self, cache: &mut PlanCache, cause: &str) -> Result<()> {
-        if cache.ready.iter().any(|compiled| compiled.executable.is_some()) {
+        let has_shaders = cache.ready.iter().any(|compiled| compiled.executable.is_some());
+        if has_shaders || !cache.unloaded.is_empty() {
             cache.shunned = Some(retreat(&self.graph, &self.device, &self.workspace, cause)?);
             cache.ready.retain(|compiled| compiled.executable.is_none());
+            cache.unloaded.clear();
         }
         Ok(())
     }
@@ -111,26 +136,35 @@ impl Program {
 }
 
 /// Plans and compiles until that succeeds. Each failure takes a link or the whole GPU out of the
-/// next plan.
+/// next plan. The first try is with the `unloaded` plan, if there is one.
 async fn compile(
     graph: &Graph,
     device: &Device,
     numerics: Numerics,
     inputs: Residence,
+    mut unloaded: Option<Arc<Plan>>,
     workspace: &Arc<Workspace>,
     shunned: &mut Option<String>,
 ) -> Result<CompiledPlan> {
     loop {
-        let mut plan = device.plan_for(graph, numerics, inputs, shunned.as_deref())?;
-        workspace.share_constants(&mut plan.graph);
+        let plan = match unloaded.take() {
+            Some(plan) => plan,
+            None => {
+                let mut plan = device.plan_for(graph, numerics, inputs, shunned.as_deref())?;
+                workspace.share_constants(&mut plan.graph);
+                if let Some(gpu) = device.gpu().ok().filter(|_| plan.uses_gpu()) {
+                    device.threads().run(|| {
+                        device.tune(&mut plan, gpu);
+                        Ok(())
+                    })?;
+                }
+                Arc::new(plan)
+            }
+        };
         if !plan.uses_gpu() {
             return CompiledPlan::new(graph, device, plan, None, workspace);
         }
         let Ok(gpu) = device.gpu() else { continue };
-        device.threads().run(|| {
-            device.tune(&mut plan, gpu);
-            Ok(())
-        })?;
         let needs = plan.memory.gpu.needs(&plan.graph);
         let executable =
             Executable::new(gpu, &steps(&plan), needs, workspace.gpu.clone(), device.threads())

@@ -11,6 +11,7 @@ use gradloom_codegen::Lowered;
 use indexmap::IndexMap;
 use race::{fastest, layouts};
 use rayon::prelude::*;
+use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -85,6 +86,8 @@ pub(crate) fn tune(plan: &mut Plan, gpu: &Gpu, budget: Duration, folder: Option<
         entrants
             .par_extend(few.par_iter().map(|(kernel, default, _)| layouts(kernel, default, gpu)));
     }
+    let tried = entrants.iter().flatten().flat_map(|(_, lowered)| &lowered.kernels);
+    let mut losers = Vec::from_iter(tried.cloned());
     for (number, (&(kernel, default, steps), layouts)) in open.iter().zip(entrants).enumerate() {
         if number > 0 && began.elapsed() > budget {
             break;
@@ -113,4 +116,8 @@ pub(crate) fn tune(plan: &mut Plan, gpu: &Gpu, budget: Duration, folder: Option<
         .flat_map(|(steps, best)| steps.iter().map(move |&step| (step, best.clone())))
         .collect();
     plan.replace(shaders);
+    let used = plan.kernels.iter().flat_map(Kernel::shaders);
+    let used: HashSet<&str> = used.map(|shader| shader.wgsl.as_str()).collect();
+    losers.retain(|shader| !used.contains(shader.wgsl.as_str()));
+    gpu.forget(&losers);
 }

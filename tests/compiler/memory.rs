@@ -213,3 +213,68 @@ fn a_smaller_shape_takes_over_the_gpu_memory_of_a_larger_one() {
     // Each takes over the same scratch memory, so only its output is new.
     assert_eq!(shapes.map(allocations), [1; 3]);
 }
+
+/// A function with one shader for each length, and how many shaders a run of it compiles.
+fn doubling(
+    device: &gradloom::Device,
+) -> (Function<'static>, impl Fn(&Function<'_>, usize) -> u64 + use<>) {
+    let function = Function::new(device, Numerics::default(), |t, inputs| {
+        t.output("y", inputs.get("x") * 2.0)
+    });
+    let device = device.clone();
+    let compilations = move |function: &Function<'_>, length: usize| {
+        let before = device.counters().compilations;
+        let outputs = function.run([("x", &Tensor::full(F32, [length], 1.5).unwrap())]).unwrap();
+        assert_eq!(outputs.get("y").unwrap().to_vec::<f32>().unwrap(), vec![3.0; length]);
+        device.counters().compilations - before
+    };
+    (function, compilations)
+}
+
+#[test]
+fn a_function_frees_the_shaders_of_shapes_that_pass_and_keeps_those_that_take_turns() {
+    let (function, compilations) = doubling(&gpu().open().unwrap());
+    let round = |lengths: std::ops::Range<usize>| -> u64 {
+        lengths
+            .map(|length| compilations(&function, length) + compilations(&function, length))
+            .sum()
+    };
+    assert_eq!(round(10..46), 36);
+    // Only the last eight are still compiled.
+    assert_eq!(round(10..46), 28);
+    assert_eq!(round(10..46), 0);
+    // Shapes that pass by do not displace them.
+    assert_eq!((round(50..90), round(10..46)), (40, 0));
+    // More that recur do.
+    assert_eq!((round(50..90), round(22..46), round(10..11)), (32, 0, 1));
+}
+
+#[test]
+fn a_program_that_is_held_or_compiled_ahead_keeps_its_shaders() {
+    let (function, compilations) = doubling(&gpu().open().unwrap());
+    let ahead = |length| function.program([("x", &Tensor::full(F32, [length], 0.0).unwrap())]);
+    let _held = ahead(9).unwrap();
+    (10..80).for_each(|length| drop(ahead(length).unwrap()));
+    assert_eq!([9, 20, 10].map(|length| compilations(&function, length)), [0, 0, 1]);
+}
+
+#[test]
+fn a_shape_comes_back_with_the_layouts_that_were_tuned_for_it() {
+    let cache = tempfile::tempdir().unwrap();
+    let budget = std::time::Duration::from_secs(600);
+    let device = gpu().tuning(budget).cache(cache.path()).open().unwrap();
+    let function = Function::new(&device, Numerics::default(), |t, inputs| {
+        t.output("y", inputs.get("x").softmax(-1))
+    });
+    let run = |shape: [usize; 2]| {
+        let before = device.counters().compilations;
+        let outputs = function.run([("x", &Tensor::normal(shape, 1.0, 0).unwrap())]).unwrap();
+        (outputs.get("y").unwrap().to_bytes().unwrap(), device.counters().compilations - before)
+    };
+    let (first, tried) = run([128, 1024]);
+    assert!(tried > 1);
+    // Without the cache, planning anew would try every layout again.
+    std::fs::remove_dir_all(cache.path()).unwrap();
+    (2..10).for_each(|columns| drop(run([1, columns])));
+    assert!(run([128, 1024]) == (first, 1));
+}

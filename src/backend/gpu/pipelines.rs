@@ -24,6 +24,13 @@ pub(super) struct Pipeline {
     clones: Arc<()>,
 }
 
+impl Pipeline {
+    /// Whether only the cache has it.
+    fn is_idle(&self) -> bool {
+        Arc::strong_count(&self.clones) == 1
+    }
+}
+
 /// A pipeline that may yet turn out to be invalid. One from the cache has no verdict to wait for.
 pub(super) struct Unproven(Pipeline, Option<Verdict>);
 
@@ -31,6 +38,16 @@ impl Gpu {
     /// Compiles a shader ahead of its use.
     pub fn prepare(&self, kernel: &Kernel) -> Result<()> {
         self.pipeline(kernel).map(drop)
+    }
+
+    /// Frees the pipelines of these shaders now, but for those that a program still has.
+    pub fn forget<'k>(&self, kernels: impl IntoIterator<Item = &'k Kernel>) {
+        let cache = &mut *lock(&self.pipelines);
+        for kernel in kernels {
+            if cache.get(&kernel.wgsl).is_some_and(Pipeline::is_idle) {
+                cache.shift_remove(&kernel.wgsl);
+            }
+        }
     }
 
     pub(super) fn pipeline(&self, kernel: &Kernel) -> Result<Pipeline> {
@@ -117,14 +134,12 @@ impl Gpu {
     }
 }
 
-/// Without this, a device would keep every shader of every dropped program and of every trial of
-/// the tuner.
+/// Without this, a device would keep every shader of every dropped program.
 fn forget_oldest_idle(cache: &mut IndexMap<String, Pipeline>) {
-    let is_idle = |pipeline: &Pipeline| Arc::strong_count(&pipeline.clones) == 1;
-    let idle = cache.values().filter(|pipeline| is_idle(pipeline)).count();
+    let idle = cache.values().filter(|pipeline| pipeline.is_idle()).count();
     let mut excess = idle.saturating_sub(MOST_IDLE);
     cache.retain(|_, pipeline| {
-        let is_forgotten = excess > 0 && is_idle(pipeline);
+        let is_forgotten = excess > 0 && pipeline.is_idle();
         excess -= usize::from(is_forgotten);
         !is_forgotten
     });
