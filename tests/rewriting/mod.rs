@@ -1,8 +1,10 @@
 //! Rewrites, and random graphs through the whole compiler.
 
 mod envelope;
+mod experts;
 #[cfg(all(feature = "hub", feature = "onnx"))]
 mod minilm;
+mod padded_sums;
 mod random;
 mod rules;
 mod siblings;

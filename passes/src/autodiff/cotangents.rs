@@ -4,7 +4,8 @@
 //! to the last. Each joins the running sum as it arrives, so none has to be kept. Terms that are
 //! zero outside a stretch of one axis, as those of slices are, wait until the end. If their
 //! stretches lie along one axis and do not overlap, they are placed side by side and added as one
-//! term. Otherwise they are added in their order of arrival.
+//! term. Otherwise they are added in their order of arrival, and rewriting keeps that from costing
+//! the whole size for each (`rewrite/padded_sums.rs`).
 
 use gradloom_ir::{Edge, Expr, Op};
 

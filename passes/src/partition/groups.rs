@@ -2,11 +2,12 @@
 //!
 //! Nodes are visited from the outputs to the inputs. An elementwise node joins the group of its
 //! readers if they are all in one group, read it at the same positions, and read no element twice.
-//! So no work is duplicated. Any other computed node becomes the root of a new group. A group is
+//! So no work is duplicated. A gather of whole matrices joins the product that reads them, too. Any other computed node becomes the root of a new group. A group is
 //! limited in its nodes and in the buffers that it binds.
 
 use super::MAX_NODES;
 use super::views::{Frame, Views, uses_f64};
+use crate::rewrite::experts::reads_in_place;
 use gradloom_ir::{Formula, Graph, Id, Numerics, Op};
 use indexmap::{IndexMap, IndexSet};
 use smallvec::SmallVec;
@@ -56,7 +57,7 @@ pub(super) fn groups(graph: &Graph, numerics: Numerics, buffers: usize) -> Vec<G
         let host = readers_here.first().copied().filter(|&(reader, frame)| {
             let group = &groups[reader];
             is_movable
-                && !frame.repeats
+                && (!frame.repeats || reads_in_place(graph, &graph[group.root], id))
                 && readers_here.iter().all(|&other| other == (reader, frame))
                 && group.class == class
                 && group.size + size <= MAX_NODES

@@ -1,13 +1,16 @@
 //! Rewriting a graph into a cheaper one that means the same.
 //!
-//! [`simplify`] makes the changes that always pay, in one sweep. The graph then goes into an
+//! [`simplify`] makes the changes that always pay, in one sweep. Two more mend forms whose cost is
+//! out of all proportion (`padded_sums`, `experts`). The graph then goes into an
 //! e-graph (`language`), the [`RULES`] add other forms of its values (`saturate`), and the cheapest
 //! mix of forms comes out (`extract`). Last, dots that share an operand become one (`siblings`).
 //! Each step takes time linear in the size of the graph.
 
 mod cost;
+pub(crate) mod experts;
 mod extract;
 mod language;
+mod padded_sums;
 mod pattern;
 mod rules;
 mod saturate;
@@ -18,7 +21,14 @@ mod views;
 pub use rules::{Fidelity, RULES, Rule};
 pub use simplify::simplify;
 
-use gradloom_ir::{Graph, Numerics};
+use gradloom_ir::{Builder, Expr, Graph, Id, Numerics, Op};
+
+/// A pass over a whole graph. It gives the new graph and the number of changes, if it makes any.
+type Sweep = fn(&Graph, Numerics) -> Option<(Graph, usize)>;
+
+/// The sweeps that come before the rules, each with its name in plans.
+const SWEEPS: [(&str, Sweep); 2] =
+    [("padded-sums", padded_sums::split), ("grouped-experts", experts::group)];
 
 /// The result of [`rewrite`].
 #[derive(Clone, Debug)]
@@ -31,7 +41,14 @@ pub struct Rewritten {
 
 /// Rewrites a valid graph, whose nodes have the posture `numerics` unless they state their own.
 pub fn rewrite(graph: &Graph, numerics: Numerics) -> Rewritten {
-    let graph = simplify(graph, numerics);
+    let mut graph = simplify(graph, numerics);
+    let mut swept = Vec::new();
+    for (name, sweep) in SWEEPS {
+        if let Some((changed, count)) = sweep(&graph, numerics) {
+            graph = simplify(&changed, numerics);
+            swept.push((name, count));
+        }
+    }
     let mut forms = language::Forms::new(&graph, numerics);
     saturate::saturate(&mut forms);
     let mut rewritten =
@@ -40,5 +57,36 @@ pub fn rewrite(graph: &Graph, numerics: Numerics) -> Rewritten {
         rewritten.graph = merged;
         rewritten.fired.push(("sibling-dots", count));
     }
+    rewritten.fired.extend(swept);
+    if let Some((separated, count)) = experts::separate_gathers(&rewritten.graph) {
+        rewritten.graph = separated;
+        rewritten.fired.push(("matrices-in-place", count));
+    }
     rewritten
+}
+
+/// The graph with each node replaced by what `replace` builds, if anything, from the new values of
+/// the earlier nodes. With it comes the number of replacements, unless there are none.
+fn rebuilt(
+    graph: &Graph,
+    replace: impl for<'b> Fn(Id, &[Expr<'b>]) -> Option<Expr<'b>>,
+) -> Option<(Graph, usize)> {
+    let builder = Builder::default();
+    let mut values: Vec<Expr<'_>> = Vec::with_capacity(graph.nodes.len());
+    let mut count = 0;
+    for (id, node) in graph.iter() {
+        let value = builder.within(node.context(), || {
+            replace(id, &values).inspect(|_| count += 1).unwrap_or_else(|| {
+                let args = Vec::from_iter(node.args.iter().map(|arg| values[arg.index()]));
+                builder.add(node.op.clone(), &args)
+            })
+        });
+        // A new form may have too many axes.
+        builder.error().is_none().then(|| values.push(value))?;
+    }
+    for output in &graph.outputs {
+        builder.output(output.port.clone(), values[output.value.index()]);
+    }
+    let new = builder.finish().ok().filter(|_| count > 0)?;
+    Some((new.prune(|id| matches!(new[id].op, Op::Input(..))), count))
 }

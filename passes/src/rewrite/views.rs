@@ -41,7 +41,7 @@ pub(super) fn merge(graph: &Graph, node: &Node) -> Option<Simpler> {
 }
 
 /// The positions `second` among the positions `first`.
-fn within(first: Span, second: Span) -> Span {
+pub(super) fn within(first: Span, second: Span) -> Span {
     let step = if second.length > 1 { first.step * second.step } else { 1 };
     Span { start: first.start + second.start * first.step, length: second.length, step }
 }

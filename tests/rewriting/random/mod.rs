@@ -2,7 +2,7 @@
 
 mod cpu;
 mod devices;
-mod dice;
+pub(super) mod dice;
 mod export;
 mod generator;
 mod gradients;
