@@ -9,9 +9,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-/// How many programs keep their compiled shaders among those that have had one turn, and among those
-/// that have had more. A shader takes over half a megabyte of the host's memory, so a shape that
-/// passes by must cost little. But the few dozen lengths that batches are padded to must all stay.
+/// How many programs keep their compiled shaders among those that have had one turn, and among
+/// those that have had more. A shader takes over half a megabyte of the host's memory, so a shape
+/// that passes by must cost little. But the few dozen lengths that batches are padded to must all
+/// stay.
 const MOST_PASSING: usize = 8;
 const MOST_RECURRING: usize = 64;
 

@@ -8,8 +8,8 @@ use std::time::Duration;
 /// A ceiling is measured on work that takes at least this long, unless that would be too large.
 const LONG_ENOUGH: Duration = Duration::from_millis(1);
 
-/// The bytes a second of a copy, and the flops a second of a large f32 product: on the GPU, or on the
-/// host if the device has none.
+/// The bytes a second of a copy, and the flops a second of a large f32 product: on the GPU, or on
+/// the host if the device has none.
 pub async fn ceilings(device: &Device) -> Result<Option<[f64; 2]>> {
     let copy = ceiling(device, 8192, |x| x, |kernel| kernel.traffic() as f64).await?;
     Ok(copy.zip(ceiling(device, 4096, |x| x.matmul(x), Kernel::flops).await?).map(Into::into))

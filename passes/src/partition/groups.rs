@@ -2,8 +2,9 @@
 //!
 //! Nodes are visited from the outputs to the inputs. An elementwise node joins the group of its
 //! readers if they are all in one group, read it at the same positions, and read no element twice.
-//! So no work is duplicated. A gather of whole matrices joins the product that reads them, too. Any other computed node becomes the root of a new group. A group is
-//! limited in its nodes and in the buffers that it binds.
+//! So no work is duplicated. A gather of whole matrices joins the product that reads them, too. Any
+//! other computed node becomes the root of a new group. A group is limited in its nodes and in the
+//! buffers that it binds.
 
 use super::MAX_NODES;
 use super::views::{Frame, Views, uses_f64};

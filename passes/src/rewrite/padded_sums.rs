@@ -10,8 +10,8 @@
 //! ```
 //!
 //! Every element keeps its own terms, in their order, and only loses some of the zeros between
-//! them. Adding +0 changes nothing but a -0 and a NaN's bits, and once is as good as many times. So a
-//! block that loses a term gets one +0 in its place, and all bits stay the same.
+//! them. Adding +0 changes nothing but a -0 and a NaN's bits, and once is as good as many times. So
+//! a block that loses a term gets one +0 in its place, and all bits stay the same.
 
 use super::rebuilt;
 use super::views::within;
@@ -159,8 +159,8 @@ impl<'b> Term<'b> {
         self.unpadded().apply(Op::Pad(edges.collect(), Scalar::integer(self.content.dtype(), 0)))
     }
 
-    /// The same, once an `axis` of this `length` is folded into rows of `stride`. It must lie in one
-    /// column, or else fill the axis.
+    /// The same, once an `axis` of this `length` is folded into rows of `stride`. It must lie in
+    /// one column, or else fill the axis.
     fn folded(&self, axis: usize, length: usize, stride: usize) -> Term<'b> {
         let span = self.place[axis];
         let mut content = self.unpadded();

@@ -1,7 +1,7 @@
 //! Putting tokens in blocks of one expert each, whose number and size do not depend on the data.
 //!
-//! The layout is that of MegaBlocks (Gale, Narayanan, Young and Zaharia, 2022): tokens are sorted by
-//! expert, and each expert's are padded to whole blocks, so none is dropped however skewed they are.
+//! Tokens are sorted by expert, and each expert's are padded to whole blocks, so none is dropped
+//! however skewed they are.
 
 use super::{BLOCK, Labelled, SLOT, Tokens};
 use gradloom_ir::{Compare, DType, Expr, Op, Reduction, Shape, Span, Type};

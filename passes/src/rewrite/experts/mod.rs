@@ -98,8 +98,8 @@ impl<'b> Labelled<'b> {
         Some(self.value.shape()[self.axis(label)?])
     }
 
-    /// The value with its axes in the order of `labels`. One that it lacks has length one, and those
-    /// that `labels` lacks must have that length.
+    /// The value with its axes in the order of `labels`. One that it lacks has length one, and
+    /// those that `labels` lacks must have that length.
     fn arranged(&self, labels: &[usize]) -> Expr<'b> {
         let mut order = Axes::from_iter(labels.iter().filter_map(|&label| self.axis(label)));
         order.extend(self.value.ty().other_axes(&order));

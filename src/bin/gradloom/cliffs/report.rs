@@ -6,7 +6,8 @@ use std::fmt;
 
 /// How many of the cases that are furthest from the roofline are listed.
 const SHOWN: usize = 40;
-/// From this growth a case is listed. A sort's logarithm stays below it, and a square is at least 6.
+/// From this growth a case is listed. A sort's logarithm stays below it, and a square is at least
+/// 6.
 const STEEP: f64 = 2.0;
 /// This near the roofline, growth only shows that the smaller size fitted in a cache.
 const NEAR: f64 = 4.0;

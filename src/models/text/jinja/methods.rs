@@ -1,4 +1,5 @@
-//! The methods of Python's strings and containers that `minijinja_contrib` lacks, or has only in part.
+//! The methods of Python's strings and containers that `minijinja_contrib` lacks, or has only in
+//! part.
 
 use super::invalid;
 use super::python::{self, Written, arguments, formattable};
