@@ -1,9 +1,10 @@
 //! Rewriting a graph into a cheaper one that means the same.
 //!
+//! Transposed convolutions first take a form that does not store their [windows](crate::windows).
 //! [`simplify`] makes the changes that always pay, in one sweep. Two more mend forms whose cost is
-//! out of all proportion (`padded_sums`, `experts`). The graph then goes into an
-//! e-graph (`language`), the [`RULES`] add other forms of its values (`saturate`), and the cheapest
-//! mix of forms comes out (`extract`). Last, dots that share an operand become one (`siblings`).
+//! out of all proportion (`padded_sums`, `experts`). The graph then goes into an e-graph
+//! (`language`), the [`RULES`] add other forms of its values (`saturate`), and the cheapest mix of
+//! forms comes out (`extract`). Last, dots that share an operand become one (`siblings`).
 //! Each step takes time linear in the size of the graph.
 
 mod cost;
@@ -21,6 +22,7 @@ mod views;
 pub use rules::{Fidelity, RULES, Rule};
 pub use simplify::simplify;
 
+use crate::windows::unstore_folds;
 use gradloom_ir::{Builder, Expr, Graph, Id, Numerics, Op};
 
 /// A pass over a whole graph. It gives the new graph and the number of changes, if it makes any.
@@ -41,7 +43,8 @@ pub struct Rewritten {
 
 /// Rewrites a valid graph, whose nodes have the posture `numerics` unless they state their own.
 pub fn rewrite(graph: &Graph, numerics: Numerics) -> Rewritten {
-    let mut graph = simplify(graph, numerics);
+    let unstored = unstore_folds(graph, numerics);
+    let mut graph = simplify(unstored.as_ref().map_or(graph, |unstored| &unstored.graph), numerics);
     let mut swept = Vec::new();
     for (name, sweep) in SWEEPS {
         if let Some((changed, count)) = sweep(&graph, numerics) {
@@ -53,6 +56,7 @@ pub fn rewrite(graph: &Graph, numerics: Numerics) -> Rewritten {
     saturate::saturate(&mut forms);
     let mut rewritten =
         extract::extract(&forms, &graph).unwrap_or(Rewritten { graph, fired: Vec::new() });
+    rewritten.fired.extend(unstored.into_iter().flat_map(|unstored| unstored.fired));
     if let Some((merged, count)) = siblings::merge(&rewritten.graph, numerics) {
         rewritten.graph = merged;
         rewritten.fired.push(("sibling-dots", count));
