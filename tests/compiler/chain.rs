@@ -21,6 +21,7 @@ fn case(link: &str) -> (Graph, f64, f64) {
         "gpu matrices" | "gpu tiles" => (product(32), 65_536.0, 8e-6),
         "gpu matvec" | "cpu simd" => (product(32), 65_536.0, 5e-6),
         "cpu exact" => (product(32), 65_536.0, 0.0),
+        "gpu stencil" => (product(8), 1024.0, 5e-6),
         "gpu flash f16 matrices" => attention(1.1e-3),
         "gpu flash" | "gpu flash matrices" => attention(8e-6),
         "gpu vector" | "gpu split vector" => {

@@ -67,11 +67,16 @@ fn products() {
         Matrix16,
         function([&[128, 128]], |[x]| x.cast(F16).matmul(x.cast(F16))),
     );
-    assert_shaders("matvec", Subgroups, function([&[2, 1024], &[512, 1024]], |[x, w]| x.linear(w)));
+    let batch_of_vectors = function([&[2, 1, 1024], &[2, 1024, 512]], |[x, w]| x.matmul(w));
+    assert_shaders("matvec", Subgroups, batch_of_vectors);
+    let depthwise = function([&[32, 16, 64, 64], &[16, 1, 3, 3]], |[x, w]| {
+        x.conv(w, Conv::new().padding([1]).groups(16))
+    });
+    assert_shaders("stencil", Subgroups, depthwise);
     assert_shaders(
         "convolution",
         WebGpu,
-        function([&[1, 2, 16, 16], &[16, 2, 3, 3]], |[x, w]| x.conv(w, Conv::new().padding([1]))),
+        function([&[1, 2, 16, 16], &[20, 2, 3, 3]], |[x, w]| x.conv(w, Conv::new().padding([1]))),
     );
 }
 

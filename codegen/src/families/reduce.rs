@@ -104,7 +104,9 @@ impl LineMapping {
             // teams beside it.
             let to_fill_device = (ENOUGH_GROUPS * THREADS / all_teams.max(1)).next_power_of_two();
             let teams_beside = all_teams.next_power_of_two().min(CACHE_LINE_QUADS);
-            largest_team = to_fill_device.min(THREADS / teams_beside);
+            // Parts would each need memory as large as the result, as many as a large pool's image.
+            let to_need_one_part = runs.div_ceil(LONGEST_CHAIN).next_power_of_two();
+            largest_team = to_fill_device.max(to_need_one_part).min(THREADS / teams_beside);
         }
         let team_size = runs.div_ceil(FEWEST_TURNS).next_power_of_two().min(largest_team);
         let line_blocks = all_teams.div_ceil(THREADS / team_size);
