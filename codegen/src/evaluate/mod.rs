@@ -9,7 +9,7 @@ mod memory;
 mod views;
 
 pub use casts::{cast, constant, move_floats_as_words, register_dtype};
-pub use elementwise::{binary, compare};
+pub use elementwise::binary;
 pub use views::{join, split};
 
 use crate::shader::{Function, Index, Kind, Place, Shader, Val};

@@ -9,6 +9,7 @@ mod map;
 mod matmul;
 mod panel;
 mod places;
+mod prefix;
 mod reduce;
 mod rows;
 mod scatter;
@@ -54,11 +55,11 @@ pub enum Family {
     RoundedFlashMatrices,
     /// The delta rule, with the state in registers.
     Delta,
-    /// Threads that each own part of the result, and so need no atomics.
+    /// Updates in turn if they are few, and otherwise sorted by their destinations.
     Scatter,
     /// Running sums in blocks.
     CumSum,
-    /// A merge sort.
+    /// A sorting network or a radix sort, or a selection if only the first few are wanted.
     Sort,
 }
 

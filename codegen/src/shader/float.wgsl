@@ -86,11 +86,6 @@ fn square_root(x: f32) -> f32 {
     return select(select(rough, refined, is_finite(refined)), nan(), less(x, 0.0));
 }
 
-// By how much `total` exceeds the exact sum of `sum` and `term`.
-fn rounded_in(total: f32, sum: f32, term: f32) -> f32 {
-    return select(0.0, settled(total - sum) - term, is_finite(total));
-}
-
 // Long division of the significands, so the remainder is exact.
 fn remainder(a: f32, b: f32) -> f32 {
     if !is_finite(a) || is_nan(b) || magnitude(b) < 0x00800000u {

@@ -143,8 +143,27 @@ impl<'s> Memory<'s> {
 
     /// Makes a word at least `value`, while other threads may do the same.
     pub fn raise(self, at: Index<'s>, value: Val<'s>) {
+        self.atomically("atomicMax", at, value);
+    }
+
+    /// Adds one to a word, while other threads may do the same.
+    pub fn increment(self, at: Index<'s>) {
+        self.atomically("atomicAdd", at, self.shader.word(1));
+    }
+
+    /// Flips some bits of a word, while other threads may do the same.
+    pub fn toggle(self, at: Index<'s>, bits: Val<'s>) {
+        self.atomically("atomicXor", at, bits);
+    }
+
+    /// Writes a word that other threads may write too. One of their values stays.
+    pub fn store_racing(self, at: Index<'s>, value: Val<'s>) {
+        self.atomically("atomicStore", at, value);
+    }
+
+    fn atomically(self, function: &'static str, at: Index<'s>, value: Val<'s>) {
         self.shader.memories.borrow_mut()[self.at].is_atomic = true;
-        self.shader.effect("atomicMax", &[self.pointer(at), value]);
+        self.shader.effect(function, &[self.pointer(at), value]);
     }
 
     /// Waits for the workgroup, and reads a scalar on which control flow with barriers may depend.
