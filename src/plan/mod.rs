@@ -23,6 +23,7 @@ use gradloom_codegen as codegen;
 use gradloom_ir::{self as ir, Node};
 use gradloom_passes::effects::{Assertion, WithoutEffects, lower_effects};
 use gradloom_passes::expand::{expand, separate_outputs};
+use gradloom_passes::indexing::{by_rows, known_scatters, selections, sparse_updates};
 use gradloom_passes::rewrite::rewrite;
 use gradloom_passes::{cut::cut, partition::partition};
 use memory::Memory;
@@ -120,7 +121,9 @@ impl Plan {
             )));
         }
         let traced = graph.clone();
-        let WithoutEffects { graph, assertions } = lower_effects(graph).map_err(Error::graph)?;
+        let graph = by_rows(graph.clone()).map_err(Error::graph)?;
+        let graph = sparse_updates(graph, numerics).map_err(Error::graph)?;
+        let WithoutEffects { graph, assertions } = lower_effects(&graph).map_err(Error::graph)?;
         let port_types =
             graph.outputs.iter().map(|output| graph[output.value].ty.clone()).collect();
         let rewritten = rewrite(&graph, numerics);
@@ -129,9 +132,10 @@ impl Plan {
             |graph: &ir::Graph, node: &Node| chain::takes_whole(graph, node, target, numerics);
         let mut graph = expand(&rewritten.graph, keep).map_err(Error::graph)?;
         if let Some(target) = target {
+            graph = known_scatters(graph, numerics).map_err(Error::graph)?;
             graph = cut(&graph, numerics, target.binding_bytes).map_err(Error::graph)?;
         }
-        let graph = separate_outputs(graph);
+        let graph = separate_outputs(selections(graph).map_err(Error::graph)?);
         let regions = partition(
             &graph,
             numerics,

@@ -6,7 +6,9 @@
 //! limited in its nodes and in the buffers that it binds.
 
 use super::MAX_NODES;
+use super::indexed;
 use super::views::{Frame, Views, uses_f64};
+use crate::indexing::is_selection;
 use gradloom_ir::{Formula, Graph, Id, Numerics, Op};
 use indexmap::{IndexMap, IndexSet};
 use smallvec::SmallVec;
@@ -45,23 +47,26 @@ pub(super) fn groups(graph: &Graph, numerics: Numerics, buffers: usize) -> Vec<G
         if readers_here.is_empty() && !is_output {
             continue;
         }
-        let formula = Formula::of(graph, node);
+        let formula =
+            if is_selection(graph, node) { Formula::Sort } else { Formula::of(graph, node) };
         let class =
             Class { numerics: node.numerics.unwrap_or(numerics), uses_f64: uses_f64(graph, node) };
         let size = 1 + node.args.iter().map(|&arg| views.size(arg)).sum::<usize>();
         let bases: IndexSet<Id> = node.args.iter().filter_map(|&arg| views.base(arg)).collect();
 
-        let is_movable =
-            formula == Formula::Map && !is_output && !node.op.is_stored() && node.op != Op::Barrier;
+        let is_movable = !is_output && !node.op.is_stored() && node.op != Op::Barrier;
         let host = readers_here.first().copied().filter(|&(reader, frame)| {
             let group = &groups[reader];
+            let root = &graph[group.root];
             is_movable
+                && (formula == Formula::Map || is_selection(graph, root))
+                && !indexed::reads_own_target(graph, &views, root, &bases)
                 && !frame.repeats
                 && readers_here.iter().all(|&other| other == (reader, frame))
                 && group.class == class
                 && group.size + size <= MAX_NODES
                 // This node leaves the frontier, and the root needs a buffer.
-                && group.frontier.union(&bases).count() <= buffers
+                && group.frontier.union(&bases).count() + indexed::more_scratch(root) <= buffers
         });
         if host.is_none() {
             for &(reader, frame) in &readers_here {

@@ -7,6 +7,7 @@
 
 mod draft;
 mod groups;
+mod indexed;
 mod merge;
 mod views;
 

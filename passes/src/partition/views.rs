@@ -5,6 +5,7 @@
 //! follows an operand through its chain to the base, and tracks in a [`Frame`] at which positions
 //! the base is then read.
 
+use crate::indexing::is_selection;
 use crate::positions::spreads;
 use gradloom_ir::{Binary, DType, Elementwise, Graph, Id, Node, Numerics, Op, Shape};
 use indexmap::IndexSet;
@@ -87,7 +88,7 @@ impl<'g> Views<'g> {
             {
                 (false, false)
             }
-            Op::Scatter(_, None) if operand == 2 => (false, false),
+            Op::Scatter(..) if operand == 2 => (false, false),
             Op::Dot(_)
             | Op::Composite(Dense(..) | Int4(_) | Delta(_) | Attention(_) | AttentionPart(..)) => {
                 (false, true)
@@ -127,7 +128,8 @@ fn is_cheap(graph: &Graph, node: &Node, base: Option<Id>, numerics: Numerics) ->
             let is_exact = node.numerics.unwrap_or(numerics) == Numerics::Exact;
             base.is_none() && !(is_exact && node.ty.dtype.is_float())
         }
-        ref op => op.is_view(),
+        // A selection is stored in place of its sort.
+        ref op => op.is_view() && !is_selection(graph, node),
     }
 }
 

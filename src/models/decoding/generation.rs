@@ -82,7 +82,7 @@ impl Generation {
         require!(top_k != Some(0), "top-k must be at least 1");
         Ok(match (temperature as f32).is_normal() {
             false => Rule::Greedy,
-            true if is_truncated => Rule::Truncated,
+            true if is_truncated => Rule::Truncated { candidates: candidates(top_k) },
             true => Rule::Free,
         })
     }
@@ -93,8 +93,17 @@ impl Generation {
 pub(super) enum Rule {
     Greedy,
     Free,
-    /// It needs a sort.
-    Truncated,
+    /// It orders so many of the likeliest tokens, or all if there are fewer.
+    Truncated {
+        candidates: usize,
+    },
+}
+
+/// The tokens that must be put in order. Similar counts share a program.
+fn candidates(top_k: Option<usize>) -> usize {
+    /// It covers the usual counts, 20 to 50.
+    const FEWEST: usize = 64;
+    top_k.and_then(|count| count.max(FEWEST).checked_next_power_of_two()).unwrap_or(usize::MAX)
 }
 
 /// The rest of it, in parameters, so that other numbers need no other program.
@@ -137,7 +146,8 @@ impl Sampler {
         let token = match rule {
             Rule::Greedy => logits.argmax(0),
             Rule::Free => noisy.argmax(0),
-            Rule::Truncated => {
+            Rule::Truncated { candidates } => {
+                let count = count.min(candidates);
                 let (sorted, order) = scaled.top_k(0, count);
                 let is_near = t.arange(count).cast(F32).less(top_k);
                 let shares = is_near.select(sorted, f64::NEG_INFINITY).softmax(0);
