@@ -58,10 +58,8 @@ pub(crate) const LINKS: &[Link] = links! {
     "gpu scatter"            Scatter     => Gpu(Family::Scatter),              GPU_ERROR;
     "gpu cumsum"             CumSum      => Gpu(Family::CumSum),               GPU_ERROR;
     "gpu sort"               Sort        => Gpu(Family::Sort),                 GPU_ERROR;
-    "cpu simd"  Matmul | Vector { .. } | Attention | Recurrence | Map | Rows { .. } | Reduce
-                                         => Cpu { is_exact: false },           cpu::ERROR;
-    "cpu exact" Matmul | Vector { .. } | Attention | Recurrence | Map | Rows { .. } | Reduce
-                                         => Cpu { is_exact: true },            0.0;
+    "cpu simd"               _           => Cpu { is_exact: false },           cpu::ERROR;
+    "cpu exact"              _           => Cpu { is_exact: true },            0.0;
     "reference"              _           => Reference,                         0.0;
 };
 

@@ -25,6 +25,12 @@ const CPU: Load = Load { products: 80e9, operations: 4e9, functions: 2e9, bytes:
 const EXACT_CPU: Load = Load { functions: 0.025e9, ..CPU };
 const REFERENCE: Load = Load { products: 4e9, operations: 0.2e9, functions: 0.025e9, bytes: 2e9 };
 
+/// The operations that take as long as a sort's comparison, as sending a scatter's index to its
+/// place, and as an addition that waits for the last.
+const COMPARISON: f64 = 4.0;
+const INDEX: f64 = 24.0;
+const RUNNING_SUM: f64 = 6.0;
+
 /// One dispatch that waits for the last.
 const DISPATCH: f64 = 4e-6;
 /// Submitting work and waiting for it.
@@ -60,8 +66,15 @@ impl Load {
                     load.functions += flops / 2.0;
                 }
                 &Op::ArgSort { axis, .. } => {
-                    load.functions += elements * (node.ty.shape[axis].max(2) as f64).log2()
+                    // A selection compares most elements once, and sorts only those that it keeps.
+                    let result = &region[region.outputs[0].value].ty;
+                    let depth = (result.shape[axis].max(1) as f64).log2();
+                    load.operations += COMPARISON * (elements + result.elements() as f64 * depth);
                 }
+                Op::Scatter(..) => {
+                    load.operations += flops + INDEX * region[node.args[1]].ty.elements() as f64
+                }
+                Op::CumSum(_) => load.operations += RUNNING_SUM * flops,
                 &Op::Map(op) if is_function(op) => load.functions += flops,
                 _ => load.operations += flops,
             }

@@ -6,6 +6,7 @@
 
 mod access;
 mod attention;
+mod cumsum;
 mod delta;
 mod element;
 mod elementwise;
@@ -17,8 +18,10 @@ mod lower;
 mod memory;
 mod product;
 mod reduce;
+mod scatter;
 mod scattered;
 mod simd;
+mod sort;
 mod stage;
 mod sweep;
 mod tape;
@@ -60,11 +63,7 @@ impl Routine {
     pub fn new(region: &Graph, is_exact: bool, simd: Simd) -> Result<Routine, String> {
         let is_foreign = |node: &&Node| match node.op {
             Op::Composite(Composite::Delta(_)) => !Recurrence::suits(&region[node.args[1]].ty),
-            Op::Scatter(..)
-            | Op::CumSum(_)
-            | Op::ArgSort { .. }
-            | Op::Parameter(..)
-            | Op::Pullback(_) => true,
+            Op::Parameter(..) | Op::Pullback(_) => true,
             _ => false,
         };
         if let Some(Node { op, .. }) = region.nodes.iter().find(is_foreign) {

@@ -7,6 +7,7 @@
 mod attention;
 mod dot;
 mod fuse;
+mod indexing;
 mod prepare;
 
 use super::Setting;
@@ -21,6 +22,7 @@ use super::sweep::Sweep;
 use super::tape::{Action, Step, Tape};
 use gradloom_ir::interpreter::order::BLOCK;
 use gradloom_ir::{Array, Composite, Delta, Formula, Graph, Id, Op, Reduction, Scalar, Span, Type};
+use gradloom_passes::indexing::is_selection;
 use std::array::from_fn;
 
 /// The stages of `region`, whose inputs lie at `inputs`.
@@ -188,6 +190,12 @@ impl Lowering<'_> {
                 let length = from.extent(axes);
                 let terms = self.terms(node.args[0]);
                 self.reduce(*op, terms, [outer, length, node.ty.elements() / outer], target);
+            }
+            &Op::Scatter(axis, reduction) => self.scatter(node, axis, reduction, target),
+            &Op::CumSum(axis) => self.cumsum(node, axis, target),
+            Op::ArgSort { .. } => self.sort(node, &node.ty, target),
+            Op::Slice(_) if is_selection(graph, node) => {
+                self.sort(&graph[node.args[0]], &node.ty, target)
             }
             _ => return false,
         }

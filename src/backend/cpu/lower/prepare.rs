@@ -40,6 +40,9 @@ fn prepared<'b>(builder: &'b Builder, node: &Node, args: &[Expr<'b>]) -> Expr<'b
         Op::StopGradient | Op::Barrier | Op::Custom(..) => args[0],
         op @ Op::Concat(_) if node.ty.elements() > 0 => builder
             .add(op.clone(), &Vec::from_iter(args.iter().copied().filter(|part| !is_empty(part)))),
+        &Op::Scatter(axis, reduction) if node.ty.elements() > 0 => {
+            super::indexing::prepare_scatter(axis, reduction, args)
+        }
         op if args.iter().any(is_empty) => fill(match op {
             Op::Pad(_, value) => *value,
             Op::Reduce(reduction, _) => reduction.identity(dtype),
@@ -56,7 +59,8 @@ fn prepared<'b>(builder: &'b Builder, node: &Node, args: &[Expr<'b>]) -> Expr<'b
             cast(widened(0).binary(Binary::Xor, widened(0).like(1.0)), dtype)
         }
         op @ (Op::Map(Elementwise::Unary(_) | Elementwise::Binary(_) | Elementwise::Compare(_))
-        | Op::Fold(..)) => {
+        | Op::Fold(..)
+        | Op::CumSum(_)) => {
             cast(builder.add(op.clone(), &Vec::from_iter((0..args.len()).map(widened))), dtype)
         }
         Op::Reduce(reduction, axes) => {
@@ -102,7 +106,7 @@ fn before_casts<'b>(x: Expr<'b>, pick: &dyn Fn(Expr<'b>) -> Expr<'b>) -> Expr<'b
 }
 
 /// A cast in steps that each go from or to a wide dtype.
-fn cast(x: Expr<'_>, dtype: DType) -> Expr<'_> {
+pub fn cast(x: Expr<'_>, dtype: DType) -> Expr<'_> {
     match x.op() {
         _ if x.dtype() == dtype => x,
         Op::Fill(value, shape) => x.builder.add(Op::Fill(value.cast(dtype), shape), &[]),
