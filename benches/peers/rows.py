@@ -7,22 +7,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-Workload = tuple[Callable[..., Tensor], list[Tensor]]
+Workload = tuple[Callable[..., object], list[Tensor]]
 Shape = tuple[int, ...]
 
 
 class Function(nn.Module):  # type: ignore[misc, unused-ignore]
     """A function as a module, for exporters. They find its weights in `used`."""
 
-    def __init__(self, function: Callable[..., Tensor], *used: nn.Module) -> None:
+    def __init__(self, function: Callable[..., object], *used: nn.Module) -> None:
         super().__init__()
         self.function, self.used = function, nn.ModuleList(used)
 
-    def forward(self, *inputs: Tensor) -> Tensor:
+    def forward(self, *inputs: Tensor) -> object:
         return self.function(*inputs)
 
 
-def on(function: Callable[..., Tensor], *shapes: Shape, dtype: torch.dtype = torch.float32) -> Callable[[], Workload]:
+def on(function: Callable[..., object], *shapes: Shape, dtype: torch.dtype = torch.float32) -> Callable[[], Workload]:
     """A function on normal inputs, which are made when the row runs."""
     return lambda: (function, [torch.randn(shape, dtype=dtype) for shape in shapes])
 
@@ -126,28 +126,42 @@ def resnet18(batch: int) -> Workload:
 
 
 class Training:
-    """A step of GPT-2 124M with no dropout. `torch.compile` takes its `loss`, and derives the backward pass."""
+    """A step of an optimiser. `torch.compile` takes its `loss`, and derives the backward pass."""
 
-    def __init__(self) -> None:
-        from transformers import GPT2Config, GPT2LMHeadModel
+    def __init__(self, loss: Callable[..., Tensor], optimiser: torch.optim.Optimizer) -> None:
+        self.loss, self.optimiser = loss, optimiser
 
-        model = GPT2LMHeadModel(GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False)).train()
-        self.optimiser = torch.optim.AdamW(model.parameters(), 1e-4, fused=True, capturable=True)
-        self.loss: Callable[..., Tensor] = lambda ids, labels: functional.cross_entropy(
-            model(ids).logits.flatten(0, 1), labels.flatten()
-        )
-
-    def __call__(self, ids: Tensor, labels: Tensor) -> Tensor:
+    def __call__(self, *inputs: Tensor) -> Tensor:
         self.optimiser.zero_grad()
         with torch.enable_grad():
-            loss = self.loss(ids, labels)
+            loss = self.loss(*inputs)
             torch.autograd.backward(loss)
         self.optimiser.step()
         return loss.detach()
 
 
 def gpt2_train(*shape: int) -> Workload:
-    return Training(), [torch.randint(50257, shape), torch.randint(50257, shape)]
+    """A step of GPT-2 124M with no dropout."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False)).train()
+    step = Training(
+        lambda ids, labels: functional.cross_entropy(model(ids).logits.flatten(0, 1), labels.flatten()),
+        torch.optim.AdamW(model.parameters(), 1e-4, fused=True, capturable=True),
+    )
+    return step, [torch.randint(50257, shape), torch.randint(50257, shape)]
+
+
+def scatter_add(count: int) -> Workload:
+    inputs = [torch.randn(count), torch.randint(count, (count,)), torch.randn(count)]
+    return lambda x, places, updates: x.scatter_add(0, places, updates), inputs
+
+
+def embedding_step(rows: int, columns: int, count: int) -> Workload:
+    """SGD on the mean square of the rows that are read. The chance of an id falls as one over its rank."""
+    table = nn.Embedding(rows, columns)
+    step = Training(lambda ids: table(ids).square().mean(), torch.optim.SGD(table.parameters(), 0.1, fused=True))
+    return step, [(rows ** torch.rand(count, dtype=torch.float64)).long() - 1]
 
 
 ROWS: dict[str, Callable[[], Workload]] = {
@@ -175,6 +189,10 @@ ROWS: dict[str, Callable[[], Workload]] = {
     "attention_f32_4x16x1001x80": attention(4, 16, 1001, 80),
     "attention_f16_8x12x1024x64": attention(8, 12, 1024, 64, dtype=torch.float16),
     "attention_gradients_8x12x1024x64": attention_gradients(8, 12, 1024, 64),
+    "scatter_add_4m": partial(scatter_add, 4_000_000),
+    "embedding_step_2mx32": partial(embedding_step, 2_000_000, 32, 500_000),
+    "top_k_64x151936": on(lambda x: x.topk(50), (64, 151936)),
+    "sort_16m": on(lambda x: x.sort(stable=True), (16_000_000,)),
     "minilm_1x128": partial(minilm, 1, 128),
     "minilm_64x128": partial(minilm, 64, 128),
     "deberta_v3_xsmall_40": partial(deberta, 40),

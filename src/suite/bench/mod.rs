@@ -3,6 +3,7 @@
 mod checks;
 mod encoders;
 mod generation;
+mod indexing;
 mod int4;
 mod resnet;
 mod rows;

@@ -1,6 +1,6 @@
 //! The suite. `benches/peers` has the same rows in PyTorch.
 
-use super::{encoders, generation, int4, resnet, training};
+use super::{encoders, generation, indexing, int4, resnet, training};
 use crate::DType::{self, F16, F32};
 use crate::suite::Outcome;
 use crate::suite::inputs::{self, Inputs};
@@ -114,6 +114,11 @@ pub const ROWS: &[Row] = rows! {
     "int4_matvec_2048x6144_split"      [2048, 6144, 48]  Smaller[1024, 512, 2] int4::workload;
     "int4_matvec_6144x2048_unsplit"    [6144, 2048, 48]  Smaller[1024, 512, 2] int4::workload;
     "int4_matvec_6144x2048_split"      [6144, 2048, 48]  Smaller[1024, 512, 2] int4::workload;
+    "scatter_add_4m"             [4_000_000]         Smaller[200_000]       indexing::scatter_add;
+    "embedding_step_2mx32"       [2_000_000, 32, 500_000] Smaller[20_000, 32, 5000]
+        indexing::embedding_step;
+    "top_k_64x151936"            [64, 151936, 50]    Sample[3, 151936, 50]  indexing::top_k;
+    "sort_16m"                   [16_000_000]        Smaller[200_000]       indexing::sort;
     "minilm_1x128"               [1, 128, 6, 30522]  Smaller[1, 32, 1, 512] encoders::minilm;
     "minilm_64x128"              [64, 128, 6, 30522] Smaller[2, 32, 1, 512] encoders::minilm;
     "deberta_v3_xsmall_40"       [40, 12, 128100]    Staged[40, 1, 512]     encoders::deberta;

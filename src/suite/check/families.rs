@@ -2,12 +2,12 @@
 //! workgroup.
 
 use crate::DType::{self, BF16, Bool, F16, F32, I8, I32, I64, U8, U32};
-use crate::{Attention, Combine, Conv, Graph, Keep, Pool, Tracer, Value, grad, trace};
+use crate::{Attention, Conv, Graph, Keep, Pool, Tracer, Value, grad, trace};
 use std::cell::Cell;
 
 pub struct Family {
     pub name: &'static str,
-    outputs: for<'t> fn(&Leaves<'t>) -> Vec<Value<'t>>,
+    pub(super) outputs: for<'t> fn(&Leaves<'t>) -> Vec<Value<'t>>,
 }
 
 impl Family {
@@ -23,17 +23,17 @@ impl Family {
 }
 
 /// Declares inputs without naming them.
-struct Leaves<'t> {
-    t: &'t Tracer,
+pub(super) struct Leaves<'t> {
+    pub t: &'t Tracer,
     count: Cell<usize>,
 }
 
 impl<'t> Leaves<'t> {
-    fn of<const RANK: usize>(&self, dtype: DType, shape: [usize; RANK]) -> Value<'t> {
+    pub fn of<const RANK: usize>(&self, dtype: DType, shape: [usize; RANK]) -> Value<'t> {
         self.t.input(&format!("x{}", self.count.replace(self.count.get() + 1)), dtype, shape)
     }
 
-    fn f32<const RANK: usize>(&self, shape: [usize; RANK]) -> Value<'t> {
+    pub fn f32<const RANK: usize>(&self, shape: [usize; RANK]) -> Value<'t> {
         self.of(F32, shape)
     }
 
@@ -65,6 +65,7 @@ macro_rules! families {
         &[$(Family { name: $name, outputs: |$l| $outputs.into() }),*]
     };
 }
+pub(super) use families;
 
 pub const FAMILIES: &[Family] = families! { l;
     "map: arithmetic" => [(l.f32([67, 129]) * l.f32([129]) + l.f32([67, 1])) / l.f32([67, 129])];
@@ -113,8 +114,6 @@ pub const FAMILIES: &[Family] = families! { l;
         l.f32([40, 52]).take(0, l.of(I64, [3, 19])),
         l.f32([23, 40]).gather(1, l.of(I32, [23, 7])),
     ];
-    "scatter" => [Combine::Replace, Combine::Add, Combine::Max]
-        .map(|combine| l.f32([40, 13]).put(0, l.of(I32, [300]), l.f32([300, 13]), combine));
 
     "rows: sums and extremes" => [
         l.f32([67, 333]).sum(-1),
@@ -144,7 +143,6 @@ pub const FAMILIES: &[Family] = families! { l;
     ];
     "reduce: long" => [l.f32([300_007]).sum(..), l.of(I32, [70_001]).sum(..)];
     "cumsum" => [l.f32([5, 3001]).cumsum(-1), l.f32([67, 9]).cumsum(0)];
-    "sort" => [l.f32([7, 333]).sort(-1).1, l.f32([3, 2500]).top_k(-1, 5).0];
 
     "matmul: whole tiles" => [l.f32([256, 128]).matmul(l.f32([128, 256]))];
     "matmul: ragged" => [l.f32([131, 77]).matmul(l.f32([77, 259]))];

@@ -1,6 +1,7 @@
 //! Every kernel family against the reference interpreter.
 
 mod families;
+mod indexing;
 mod layers;
 mod operands;
 
@@ -35,7 +36,7 @@ impl Trial {
     /// Each family's graphs, and then whole layers, if their names contain `only`.
     pub fn all(only: &str, numerics: Numerics) -> Outcome<Vec<Trial>> {
         let layers = LAYERS.iter().filter(|_| layers::apply_to(numerics)).map(Trial::Layer);
-        let all = FAMILIES.iter().map(Trial::Family).chain(layers);
+        let all = FAMILIES.iter().chain(indexing::FAMILIES).map(Trial::Family).chain(layers);
         let trials = Vec::from_iter(all.filter(|trial| trial.name().contains(only)));
         if trials.is_empty() {
             Err(format!("no kernel family's name contains {only:?}").into())
