@@ -11,3 +11,4 @@ pub mod liveness;
 pub mod partition;
 pub mod positions;
 pub mod rewrite;
+pub mod windows;
