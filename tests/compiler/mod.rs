@@ -6,6 +6,7 @@ mod checking;
 mod decoding;
 mod exact;
 mod failure;
+mod indexing;
 #[cfg(feature = "wgpu-31")]
 mod interop;
 mod kernels;

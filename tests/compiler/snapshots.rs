@@ -49,11 +49,27 @@ fn rows() {
 fn reductions() {
     assert_shaders("reduce", Subgroups, function([&[16_384, 256]], |[x]| x.sum(0)));
     assert_shaders("cumsum", WebGpu, function([&[4, 3000]], |[x]| x.cumsum(1)));
+}
+
+#[test]
+fn sorts() {
     assert_shaders("sort", WebGpu, function([&[4, 100]], |[x]| x.sort(1).1));
-    let scatter = function([&[100, 16], &[40, 16]], |[x, updates]| {
-        x.put(0, x.tracer().input("rows", I32, [40]), updates, Combine::Add)
-    });
-    assert_shaders("scatter", WebGpu, scatter);
+    assert_shaders("sort_top_k", WebGpu, function([&[4, 300]], |[x]| x.top_k(1, 20).1));
+    // Keys of one bit take one pass.
+    assert_shaders("sort_radix", WebGpu, function([&[81_920]], |[x]| x.less(0.0).sort(0).1));
+}
+
+#[test]
+fn scatters() {
+    let scatter = |count: usize, columns: usize, combine| {
+        function([&[100, columns], &[count, columns]], |[x, updates]| {
+            x.put(0, x.tracer().input("rows", I32, [count]), updates, combine)
+        })
+    };
+    assert_shaders("scatter", WebGpu, scatter(40, 16, Combine::Add));
+    assert_shaders("scatter_winners", WebGpu, scatter(256, 16, Combine::Replace));
+    assert_shaders("scatter_segments", WebGpu, scatter(256, 16, Combine::Add));
+    assert_shaders("scatter_buckets", WebGpu, scatter(32_768, 1, Combine::Add));
 }
 
 #[test]

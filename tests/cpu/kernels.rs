@@ -5,7 +5,7 @@ use gradloom::DType::{self, BF16, Bool, F16, F32, F64, I8, I32};
 use gradloom::{Attention, Conv, Device, Graph, Numerics, Pool, Processor, Value, trace, vjp};
 
 /// A function of inputs of one dtype.
-fn function<const N: usize>(
+pub fn function<const N: usize>(
     dtype: DType,
     shapes: [&[usize]; N],
     body: impl for<'t> FnOnce([Value<'t>; N]) -> Value<'t>,
@@ -17,7 +17,7 @@ fn function<const N: usize>(
 }
 
 #[track_caller]
-fn assert_exact(graph: &Graph) {
+pub fn assert_exact(graph: &Graph) {
     let inputs = seeded(graph);
     let expected = exact_bytes(graph, &Device::reference(), &inputs);
     for (name, device) in CPUS.iter() {

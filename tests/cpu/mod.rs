@@ -3,6 +3,7 @@
 mod batches;
 mod digests;
 mod functions;
+mod indexing;
 mod kernels;
 mod pinned;
 

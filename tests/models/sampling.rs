@@ -3,6 +3,7 @@
 use super::{assert_refused, device, generate};
 use gradloom::models::{Generation, Model};
 use gradloom::{Backend, Numerics, Result, Tensor};
+use std::collections::BTreeSet;
 
 const SHARES: [f32; 5] = [0.15, 0.4, 0.05, 0.3, 0.1];
 const DRAWS: usize = 2000;
@@ -70,6 +71,26 @@ fn top_k_and_then_top_p_cut_the_tail_off() {
     assert_draws(warm().top_p(0.8), [0.15, 0.4, 0.0, 0.3, 0.0]);
     assert_draws(warm().top_k(3).top_p(0.8), [0.0, 0.4, 0.0, 0.3, 0.0]);
     assert_draws(warm().top_p(1e-60), [0.0, 1.0, 0.0, 0.0, 0.0]);
+}
+
+#[test]
+fn top_k_draws_from_just_the_likeliest_of_a_large_vocabulary() {
+    let config = concat!(
+        r#"{"model_type": "gpt2", "vocab_size": 1000, "n_embd": 1, "#,
+        r#""n_head": 1, "n_layer": 0, "n_positions": 4000}"#,
+    );
+    let model = Model::seeded(config, 0).unwrap();
+    let set = |name, tensor: Result<Tensor>| {
+        model.weights().get(name).unwrap().set(tensor.unwrap()).unwrap()
+    };
+    // All are about as likely, but a later token always a little more so.
+    let logits = Vec::from_iter((0..1000u16).map(|token| f32::from(token) * 1e-4));
+    set("transformer.wte.weight", Tensor::new(&logits, [1000, 1]));
+    set("transformer.ln_f.bias", Tensor::new(&[1f32], [1]));
+    for count in [3, 64, 65] {
+        let drawn = BTreeSet::from_iter(generate(&model, &[0], &warm().top_k(count)).unwrap());
+        assert_eq!(drawn, BTreeSet::from_iter(1000 - count as u32..1000));
+    }
 }
 
 #[test]

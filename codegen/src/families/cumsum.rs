@@ -11,6 +11,7 @@
 //! Merrill and Grimshaw, "Parallel Scan for Stream Architectures" (2009). A single pass with
 //! look-back would need workgroups to wait for each other, which WebGPU does not allow.
 
+use super::places::{lanes, width};
 use super::reduce::{Lines, Sink, Source};
 use crate::evaluate::{binary, constant, register_dtype};
 use crate::shader::Place;
@@ -78,16 +79,19 @@ impl Scan {
             });
             shader.comment("Run through this thread's block.");
             let sum = shader.var("sum", zero);
-            shader.repeat("term", BLOCK.min(length), |term| {
-                let term = (block * BLOCK + term).clamped(length);
-                sum.update(|sum| {
-                    binary(Binary::Add, dtype, sum, source(values, before * inner + after, term.at))
-                });
-                // Adding the start last keeps the block's own rounding errors small.
-                let total =
-                    start.map_or(sum.get(), |start| binary(Binary::Add, dtype, start, sum.get()));
-                let place = Place { at: (before * length + term.at) * inner + after, ..term };
-                sink(values, &[place], &[total]);
+            let run = if inner == 1 { width(length) } else { 1 };
+            shader.repeat("turn", BLOCK.min(length) / run, |turn| {
+                let mut places = Vec::new();
+                let mut totals = Vec::new();
+                for term in lanes(block * (BLOCK / run) + turn, run, length) {
+                    let value = source(values, before * inner + after, term.at);
+                    let own = shader.define("own", binary(Binary::Add, dtype, sum.get(), value));
+                    sum.set(own);
+                    // Adding the start last keeps the block's own rounding errors small.
+                    totals.push(start.map_or(own, |start| binary(Binary::Add, dtype, start, own)));
+                    places.push(Place { at: (before * length + term.at) * inner + after, ..term });
+                }
+                sink(values, &places, &totals);
             });
         })
     }

@@ -9,12 +9,11 @@
 //! It needs no subgroups.
 
 use crate::shader::{Index, Memory, U32, Val};
-use crate::work::THREADS;
 
-/// The threads in a row, and the rows in a workgroup.
-const SIDE: usize = THREADS.isqrt();
+/// The threads in a row. The usual workgroup has as many rows.
+const ROW: usize = 16;
 
-/// The workgroup memory for any number of scans, by a workgroup of [`THREADS`].
+/// The workgroup memory for any number of scans.
 pub struct Prefix<'s> {
     thread: Index<'s>,
     words: Memory<'s>,
@@ -31,30 +30,38 @@ pub struct Sums<'s> {
 impl<'s> Prefix<'s> {
     pub fn new(thread: Index<'s>) -> Prefix<'s> {
         let shader = thread.shader();
-        let words = shader.shared("words", U32, THREADS);
-        Prefix { thread, words, row_totals: shader.shared("row_totals", U32, SIDE) }
+        let words = shader.shared("words", U32, thread.bound());
+        let row_totals = shader.shared("row_totals", U32, thread.bound() / ROW);
+        Prefix { thread, words, row_totals }
     }
 
     /// The whole workgroup must take part.
     pub fn sums(&self, own: Val<'s>) -> Sums<'s> {
         let shader = own.shader;
-        let row = self.thread / SIDE;
-        let column = self.thread % SIDE;
-        let own = shader.define("own", own);
+        let row = self.thread / ROW;
+        let column = self.thread % ROW;
         self.words.store(self.thread, own);
         shader.barrier();
-        let in_row = add_up(self.words, row * SIDE, column);
-        let is_last = column.within(SIDE - 1, 1).inside;
+        let in_row = Sums::of(ROW, column, |other| self.words.read("word", row * ROW + other));
+        let is_last = column.within(ROW - 1, 1).inside;
         shader.when(is_last, || self.row_totals.store(row, in_row.total));
         shader.barrier();
-        let rows = add_up(self.row_totals, shader.index(0), row);
+        let rows = Sums::of(row.bound(), row, |other| self.row_totals.read("word", other));
         Sums { before: rows.before + in_row.before, total: rows.total }
     }
-}
 
-/// The sums of [`SIDE`] words from `start`, as the thread with the word at `own` sees them.
-fn add_up<'s>(memory: Memory<'s>, start: Index<'s>, own: Index<'s>) -> Sums<'s> {
-    Sums::of(SIDE, own, |at| memory.read("word", start + at))
+    /// The same for several consecutive words from each thread.
+    pub fn sums_of_each(&self, own: &[Val<'s>]) -> Vec<Sums<'s>> {
+        let shader = self.thread.shader();
+        let Sums { mut before, total } =
+            self.sums(own[1..].iter().fold(own[0], |sum, &word| sum + word));
+        let next = |&word: &Val<'s>| {
+            let sums = Sums { before: shader.define("before", before), total };
+            before = sums.before + word;
+            sums
+        };
+        own.iter().map(next).collect()
+    }
 }
 
 impl<'s> Sums<'s> {

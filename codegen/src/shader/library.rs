@@ -7,8 +7,12 @@ use std::sync::LazyLock;
 
 /// Each paragraph that declares something, by that name.
 static ITEMS: LazyLock<IndexMap<&'static str, &'static str>> = LazyLock::new(|| {
-    let files =
-        [include_str!("float.wgsl"), include_str!("integer.wgsl"), include_str!("scaling.wgsl")];
+    let files = [
+        include_str!("float.wgsl"),
+        include_str!("integer.wgsl"),
+        include_str!("scaling.wgsl"),
+        include_str!("fixed.wgsl"),
+    ];
     let paragraphs = files.into_iter().flat_map(|file| file.trim_end().split("\n\n"));
     let name = |text| words(text).find(|word| !matches!(*word, "fn" | "const" | "var" | "private"));
     paragraphs.filter_map(|text| Some((name(text)?, text))).collect()

@@ -146,9 +146,16 @@ impl<'s> Memory<'s> {
         self.atomically("atomicMax", at, value);
     }
 
-    /// Adds one to a word, while other threads may do the same.
-    pub fn increment(self, at: Index<'s>) {
-        self.atomically("atomicAdd", at, self.shader.word(1));
+    /// Adds to a word, while other threads may do the same.
+    pub fn increase(self, at: Index<'s>, value: Val<'s>) {
+        self.atomically("atomicAdd", at, value);
+    }
+
+    /// The same, and gives what the word held just before.
+    pub fn fetch_and_increase(self, stem: &'static str, at: Index<'s>, value: Val<'s>) -> Val<'s> {
+        self.shader.memories.borrow_mut()[self.at].is_atomic = true;
+        let old = self.shader.intrinsic("atomicAdd", value.ty(), &[self.pointer(at), value]);
+        self.shader.define(stem, old)
     }
 
     /// Flips some bits of a word, while other threads may do the same.

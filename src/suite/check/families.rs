@@ -153,7 +153,7 @@ pub const FAMILIES: &[Family] = families! { l;
         l.f32([67, 33]).softmax(0),
     ];
     "reduce: long" => [l.f32([300_007]).sum(..), l.of(I32, [70_001]).sum(..)];
-    "cumsum" => [l.f32([5, 3001]).cumsum(-1), l.f32([67, 9]).cumsum(0)];
+    "cumsum" => [l.f32([5, 3001]).cumsum(-1), l.f32([3, 5000]).cumsum(-1), l.f32([67, 9]).cumsum(0)];
 
     "matmul: whole tiles" => [l.f32([256, 128]).matmul(l.f32([128, 256]))];
     "matmul: ragged" => [l.f32([131, 77]).matmul(l.f32([77, 259]))];

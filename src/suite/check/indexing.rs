@@ -22,9 +22,15 @@ pub const FAMILIES: &[Family] = families! { l;
         l.f32([3, 40, 5]).put(1, l.of(I64, [301]), l.f32([3, 301, 5]), Max),
     ];
     "scatter: sorted elements" => [
-        l.f32([70_001]).put(0, spread(l, 140_009, 70_001), l.f32([140_009]), Add),
+        l.f32([70_001]).put(0, spread(l, 140_009, 70_001), l.f32([140_009]), Max),
+        l.f32([9001]).put(0, l.of(I32, [501]), l.f32([501]), Add),
         l.f32([7, 40]).scatter(1, l.of(I32, [7, 200]), l.f32([7, 200]), Multiply),
     ];
+    "scatter: buckets" => [
+        l.f32([30_001]).put(0, spread(l, 70_001, 30_001), l.f32([70_001]), Add),
+        l.f32([7, 40]).scatter(1, l.of(I64, [7, 200]), l.f32([7, 200]), Add),
+    ];
+    "scatter: overflowing buckets" => [l.f32([9001]).put(0, l.of(I32, [150_001]), l.f32([150_001]), Add)];
     "scatter: all to one place" => {
         [l.f32([3, 4]).put(0, l.of(I32, [20_011]).minimum(1).maximum(1), l.f32([20_011, 4]), Add)]
     };

@@ -18,18 +18,8 @@ fn every_simd_level_and_thread_count_gives_the_same_bytes() {
             (Vec::from_iter(leaves.iter().map(tensor)), run(&graph, &leaves), public(&graph));
         for (name, device) in CPUS.iter() {
             let program = loaded.compile(device, Numerics::Exact).unwrap();
-            for kernel in program
-                .plan()
-                .kernels()
-                .iter()
-                .filter(|kernel| kernel.processor() != Processor::Cpu)
-            {
-                let work = kernel.name();
-                assert!(
-                    ["scatter", "cumsum", "argsort", "..."].iter().any(|op| work.contains(op)),
-                    "{work} was declined"
-                );
-            }
+            let plan = program.plan();
+            assert!(plan.kernels().iter().all(|own| own.processor() == Processor::Cpu), "{plan}");
             let outputs =
                 program.run(graph.inputs().map(|(_, name, _)| &**name).zip(&tensors)).unwrap();
             assert!(

@@ -4,11 +4,12 @@
 //! |---|---|
 //! | few | `owners`, in one dispatch |
 //! | many, of which the last wins | `winners` |
-//! | many, which combine | `segments` |
+//! | many single f32s that add up, densely enough | `buckets` |
+//! | any others | `segments` |
 //!
-//! Each starts from a copy of the operand, unless it works in place, and then touches only the
-//! elements that are updated.
+//! One that works in place writes only the elements that are updated.
 
+mod buckets;
 mod owners;
 mod rows;
 mod segments;
@@ -55,6 +56,9 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
     // An owner may have to add up all updates, one after another.
     if scatter.updates_ty.shape[axis] <= LONGEST_CHAIN {
         return owners::lower(work, scatter);
+    }
+    if let Some(buckets) = buckets::Buckets::of(work, scatter)? {
+        return buckets.lower(work);
     }
     if work.job.in_place.is_empty() {
         map::each(work, "copy", node.ty.elements(), |values, places| {

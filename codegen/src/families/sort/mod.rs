@@ -3,7 +3,7 @@
 //! | Lines | Method |
 //! |---|---|
 //! | long, of which few positions are wanted | `select` |
-//! | that fit in workgroup memory | `network` |
+//! | short | `network` |
 //! | longer | `radix` |
 //!
 //! All three sort *items*: unsigned words, which compare as the digits of a number do. An item's
@@ -25,6 +25,10 @@ use gradloom_ir::{DType, Id, Op, Type};
 use network::Network;
 use select::Selection;
 
+/// The longest line that is sorted whole by a network, which fits every device. Its work for each
+/// item grows with the square of the logarithm, and beyond this a radix sort does less.
+const LONGEST_NETWORK: usize = 1024;
+
 pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
     let (_, node) = work.anchor()?;
     let Op::ArgSort { axis, descending } = node.op else {
@@ -35,7 +39,7 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
     let sort = Sort { x, ty: &work.graph[x].ty, result, axis, descending };
     if let Some(selection) = Selection::of(work, &sort) {
         selection.lower(work)
-    } else if sort.length() <= Network::capacity(work, sort.words()) {
+    } else if sort.length() <= LONGEST_NETWORK {
         sort.network(sort.length()).sort(
             work,
             &|values, line, at| sort.item(values, line, at),

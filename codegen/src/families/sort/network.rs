@@ -17,8 +17,7 @@ use crate::evaluate::Evaluator;
 use crate::shader::{Index, Memory, Place, U32, Val};
 use crate::work::{Launch, THREADS, Work};
 
-/// The most items in a line. The work for each grows with the square of the logarithm, and beyond
-/// this a radix sort does less.
+/// The most items in a line: four pairs a thread.
 const LONGEST: usize = 2048;
 
 /// The item at a place of a line.

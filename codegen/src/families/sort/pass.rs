@@ -65,7 +65,12 @@ impl Tiling {
     pub fn new(work: &Work<'_>, lines: usize, length: usize) -> Result<Tiling, Refusal> {
         let is_ample = work.job.target.workgroup_bytes >= AMPLE_BYTES;
         let widest_digit = if is_ample { 8 } else { 7 };
-        let most_turns = if is_ample { 16 } else { 8 };
+        // On an H100, 12 is faster than 8 or 16, unless 16 makes one tile of the line.
+        let most_turns = match length.div_ceil(THREADS) {
+            _ if !is_ample => 8,
+            ..=16 => 16,
+            _ => 12,
+        };
         let tiles = length.div_ceil(most_turns * THREADS);
         let turns = length.div_ceil(tiles * THREADS);
         let all_counts = (lines << widest_digit) * (tiles + 1);
@@ -146,7 +151,7 @@ impl Pass {
 
             shader.comment("Count the tile's digits.");
             for (place, key) in places.into_iter().zip(keys) {
-                shader.when(place.inside, || histogram.increment(self.digit(key)));
+                shader.when(place.inside, || histogram.increase(self.digit(key), shader.word(1)));
             }
             shader.barrier();
             let value = thread.clamped(self.radix());
@@ -170,20 +175,16 @@ impl Pass {
             shader.repeat("round", tiles.div_ceil(held * THREADS), |round| {
                 let first = (round * THREADS + thread) * held;
                 let own = Vec::from_iter((0..held).map(|turn| (first + turn).clamped(tiles)));
-                let mut sum = shader.word(0);
-                let mut before = Vec::new();
-                for tile in &own {
-                    before.push(sum);
+                let read = own.iter().map(|tile| {
                     let count = counts.read("count", group * tiles + tile.at);
-                    sum = sum + tile.inside.select(count, shader.word(0));
-                }
-                let sums = prefix.sums(sum);
-                let start = shader.define("start", earlier.get() + sums.before);
-                for (tile, before) in own.into_iter().zip(before) {
+                    tile.inside.select(count, shader.word(0))
+                });
+                let sums = prefix.sums_of_each(&Vec::from_iter(read));
+                for (tile, sums) in own.into_iter().zip(&sums) {
                     let at = group * tiles + tile.at;
-                    shader.when(tile.inside, || counts.store(at, start + before));
+                    shader.when(tile.inside, || counts.store(at, earlier.get() + sums.before));
                 }
-                earlier.update(|earlier| earlier + sums.total);
+                earlier.update(|earlier| earlier + sums[0].total);
             });
             let total = group + self.totals_start();
             shader.when(thread.is_zero(), || counts.store(total, earlier.get()));
@@ -205,16 +206,12 @@ impl Pass {
             let tile = group % tiles;
             let workgroup = Workgroup::new(self, thread);
 
-            shader.comment("Load the pairs. A team has consecutive ones, and padding sorts last.");
+            shader.comment("Load the keys. A team has consecutive ones, and padding sorts last.");
             let first = tile * size + thread / TEAM * (turns * TEAM) + thread % TEAM;
-            let places =
-                Vec::from_iter((0..turns).map(|turn| (first + turn * TEAM).clamped(length)));
-            let keys = Vec::from_iter(places.iter().map(|place| {
+            let keys = Vec::from_iter(self.places(first).map(|place| {
                 place.inside.select(key(values, line, place.at), shader.word(u32::MAX))
             }));
-            let payloads =
-                Vec::from_iter(places.iter().map(|place| payload(values, line, place.at)));
-            shader.keep_loads(keys.iter().chain(&payloads).copied());
+            shader.keep_loads(keys.iter().copied());
 
             let slots = workgroup.rank(&keys);
             let shifts = self.tiling.counts.map(|counts| {
@@ -226,6 +223,10 @@ impl Pass {
             });
 
             shader.comment("Put the tile in order, so that neighbouring threads store neighbours.");
+            // Loaded any earlier, the payloads take so many registers that a core holds fewer tiles.
+            let places = self.places(first.afresh());
+            let payloads = Vec::from_iter(places.map(|place| payload(values, line, place.at)));
+            shader.keep_loads(payloads.iter().copied());
             let keys = workgroup.reorder(&slots.of_pairs, &keys);
             let payloads = workgroup.reorder(&slots.of_pairs, &payloads);
             for (turn, (key, payload)) in keys.into_iter().zip(payloads).enumerate() {
@@ -239,6 +240,12 @@ impl Pass {
                 sink(values, line, rank, Pair { key, payload });
             }
         })
+    }
+
+    /// The places in the line of the pairs that a thread distributes.
+    fn places(self, first: Index<'_>) -> impl Iterator<Item = Place<'_>> {
+        let Tiling { length, turns, .. } = self.tiling;
+        (0..turns).map(move |turn| (first + turn * TEAM).clamped(length))
     }
 
     /// The rank in the line of the tile's first pair whose digit is the thread's number.

@@ -23,8 +23,10 @@ use crate::work::Work;
 use crate::{Refusal, Slot};
 use gradloom_ir::DType;
 
-/// A line this short is sorted whole, which takes one dispatch and not three.
+/// Lines this short are sorted whole, in one dispatch and not three, if they are few.
 const SHORT_LINE: usize = 256;
+/// They are few if sorting them takes about as long as two dispatches.
+const FEW_ELEMENTS: usize = 1 << 18;
 /// The most items in a group. One thread loads them all at once.
 const LARGEST_GROUP: usize = 32;
 /// The most members that are sorted at a time, unless k needs more. Sorting twice as many takes
@@ -52,7 +54,10 @@ impl<'a> Selection<'a> {
         let wanted = sort.wanted();
         let members = MEMBERS.max(4 * wanted).min(Network::capacity(work, sort.words()));
         let largest_group = LARGEST_GROUP.min(members / wanted);
-        if sort.length() <= SHORT_LINE.max(4 * wanted) || largest_group < 2 {
+        let is_small = sort.length() <= SHORT_LINE && sort.ty.elements() <= FEW_ELEMENTS;
+        // With fewer items, two tiers that are each padded to a power of two would save nothing.
+        let is_most = sort.length() <= LARGEST_GROUP.max(4 * wanted);
+        if is_small || is_most || largest_group < 2 {
             return None;
         }
         // The top tier may be as long as the members of k groups.

@@ -108,6 +108,12 @@ impl<'s> Index<'s> {
         Index(self.0.hint(name))
     }
 
+    /// The same position, in a form that a driver takes for a new one. It then computes again what
+    /// follows from it, and does not hold that in registers since an earlier use.
+    pub fn afresh(self) -> Index<'s> {
+        self.0.opaque().assume_below(self.bound())
+    }
+
     /// Whether `unit` is known to divide the position.
     pub fn is_multiple_of(self, unit: usize) -> bool {
         (self % unit).constant() == Some(0)
