@@ -23,6 +23,7 @@ use gradloom_codegen as codegen;
 use gradloom_ir::{self as ir, Node};
 use gradloom_passes::effects::{Assertion, WithoutEffects, lower_effects};
 use gradloom_passes::expand::{expand, separate_outputs};
+use gradloom_passes::indexing::{by_rows, known_scatters, selections, sparse_updates};
 use gradloom_passes::rewrite::rewrite;
 use gradloom_passes::windows::recompute_windows;
 use gradloom_passes::{cut::cut, partition::partition};
@@ -121,7 +122,9 @@ impl Plan {
             )));
         }
         let traced = graph.clone();
-        let WithoutEffects { graph, assertions } = lower_effects(graph).map_err(Error::graph)?;
+        let graph = by_rows(graph.clone()).map_err(Error::graph)?;
+        let graph = sparse_updates(graph, numerics).map_err(Error::graph)?;
+        let WithoutEffects { graph, assertions } = lower_effects(&graph).map_err(Error::graph)?;
         let port_types =
             graph.outputs.iter().map(|output| graph[output.value].ty.clone()).collect();
         let rewritten = rewrite(&graph, numerics);
@@ -132,9 +135,10 @@ impl Plan {
         let expanded = expand(&rewritten.graph, keep);
         let mut graph = expanded.and_then(recompute_windows).map_err(Error::graph)?;
         if let Some(target) = target {
+            graph = known_scatters(graph, numerics).map_err(Error::graph)?;
             graph = cut(&graph, numerics, target.binding_bytes, buffers).map_err(Error::graph)?;
         }
-        let graph = separate_outputs(graph);
+        let graph = separate_outputs(selections(graph).map_err(Error::graph)?);
         let regions = partition(&graph, numerics, buffers);
         let Routes { kernels, suits, estimate } = route::route(&graph, regions, setting)?;
         let memory = Memory::plan(&graph, &kernels);

@@ -132,7 +132,7 @@ fn a_chain_of_the_users_is_asked_in_its_order() {
 #[test]
 fn options_that_name_nothing_are_refused() {
     let refusals = [
-        (auto().chain(["gpu tile"]), "there is no link \"gpu tile\", only [\"gpu f16 matrices\""),
+        (auto().chain(["gpu tile"]), "there is no link \"gpu tile\", only [\"gpu stencil\""),
         (auto().threshold("tpu", 1.0), "there is no link \"tpu\""),
         (auto().threshold("reference", 1.0), "it has no threshold"),
         (auto().threshold("gpu map", f64::NAN), "a number of flops"),

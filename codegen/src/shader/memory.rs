@@ -143,8 +143,34 @@ impl<'s> Memory<'s> {
 
     /// Makes a word at least `value`, while other threads may do the same.
     pub fn raise(self, at: Index<'s>, value: Val<'s>) {
+        self.atomically("atomicMax", at, value);
+    }
+
+    /// Adds to a word, while other threads may do the same.
+    pub fn increase(self, at: Index<'s>, value: Val<'s>) {
+        self.atomically("atomicAdd", at, value);
+    }
+
+    /// The same, and gives what the word held just before.
+    pub fn fetch_and_increase(self, stem: &'static str, at: Index<'s>, value: Val<'s>) -> Val<'s> {
         self.shader.memories.borrow_mut()[self.at].is_atomic = true;
-        self.shader.effect("atomicMax", &[self.pointer(at), value]);
+        let old = self.shader.intrinsic("atomicAdd", value.ty(), &[self.pointer(at), value]);
+        self.shader.define(stem, old)
+    }
+
+    /// Flips some bits of a word, while other threads may do the same.
+    pub fn toggle(self, at: Index<'s>, bits: Val<'s>) {
+        self.atomically("atomicXor", at, bits);
+    }
+
+    /// Writes a word that other threads may write too. One of their values stays.
+    pub fn store_racing(self, at: Index<'s>, value: Val<'s>) {
+        self.atomically("atomicStore", at, value);
+    }
+
+    fn atomically(self, function: &'static str, at: Index<'s>, value: Val<'s>) {
+        self.shader.memories.borrow_mut()[self.at].is_atomic = true;
+        self.shader.effect(function, &[self.pointer(at), value]);
     }
 
     /// Waits for the workgroup, and reads a scalar on which control flow with barriers may depend.
