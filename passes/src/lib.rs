@@ -11,4 +11,5 @@ pub mod liveness;
 pub mod partition;
 pub mod positions;
 pub mod rewrite;
+mod sweep;
 pub mod windows;

@@ -11,8 +11,9 @@
 //! *crowded*, and gets them from a reduction. The sums are no longer in f64, so this is an envelope
 //! rule.
 
-use super::{ScatteredSum, replaced};
+use super::ScatteredSum;
 use crate::rewrite::Fidelity;
+use crate::sweep::replaced;
 use gradloom_ir::interpreter::{self, Number};
 use gradloom_ir::{
     Array, Binary, DType, Elementwise, Error, Expr, Graph, Id, Numerics, Op, Span, Type,

@@ -19,32 +19,7 @@ pub use rows::by_rows;
 pub use selection::{is_selection, selections};
 pub use sparse::sparse_updates;
 
-use gradloom_ir::{Builder, Error, Expr, Graph, Id, Op};
-
-/// The graph with some nodes replaced, and without what only those needed.
-///
-/// `replace` gets a node, and the copies of all nodes before it. It builds in the node's context.
-fn replaced(
-    graph: &Graph,
-    mut replace: impl for<'b> FnMut(&'b Builder, Id, &[Expr<'b>]) -> Option<Expr<'b>>,
-) -> Result<Graph, Error> {
-    let builder = Builder::default();
-    let mut copies: Vec<Expr<'_>> = Vec::with_capacity(graph.nodes.len());
-    for (id, node) in graph.iter() {
-        let copy = builder.within(node.context(), || {
-            replace(&builder, id, &copies).unwrap_or_else(|| {
-                let args = Vec::from_iter(node.args.iter().map(|arg| copies[arg.index()]));
-                builder.add(node.op.clone(), &args)
-            })
-        });
-        copies.push(copy);
-    }
-    for output in &graph.outputs {
-        builder.output(output.port.clone(), copies[output.value.index()]);
-    }
-    let whole = builder.finish()?;
-    Ok(whole.prune(|id| matches!(whole[id].op, Op::Input(..))))
-}
+use gradloom_ir::{Graph, Id, Op};
 
 /// The axis, the indices and the updates of a scatter that adds floats to zeros, as the gradient of
 /// a gather does.

@@ -5,7 +5,7 @@
 //! length one along the other axes. Casts and assertions between the broadcast and its use then work
 //! on the core too.
 
-use super::replaced;
+use crate::sweep::replaced;
 use gradloom_ir::{Error, Expr, Graph, Id, Node, Op, Shape};
 
 /// The graph with no indices, and no assertions on integers, that are larger than their cores.

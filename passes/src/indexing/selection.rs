@@ -3,7 +3,7 @@
 //! The IR has no op for it. It is a slice of an argsort, which the partitioner keeps in one region.
 //! The interpreter sorts and then slices, and kernels find just the positions in the slice.
 
-use super::replaced;
+use crate::sweep::replaced;
 use gradloom_ir::{Error, Graph, Node, Op, Span};
 
 /// Whether a node is the first positions of every line of a sort.

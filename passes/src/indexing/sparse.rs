@@ -8,8 +8,9 @@
 //! A scatter into a parameter works in place, and a failed assertion drops its updates. The rate now
 //! multiplies each term and not their sum, so this is an envelope rule.
 
-use super::{ScatteredSum, replaced};
+use super::ScatteredSum;
 use crate::rewrite::Fidelity;
+use crate::sweep::{replaced, use_counts};
 use gradloom_ir::{
     Binary, Builder, Elementwise, Error, Expr, Graph, Id, Numerics, Op, Port, Reduction, Unary,
 };
@@ -17,12 +18,7 @@ use std::collections::HashMap;
 
 /// The graph with such updates as scatters.
 pub fn sparse_updates(graph: Graph, numerics: Numerics) -> Result<Graph, Error> {
-    let mut uses = vec![0; graph.nodes.len()];
-    let operands = graph.nodes.iter().flat_map(|node| &node.args);
-    let outputs = graph.outputs.iter().map(|output| &output.value);
-    operands.chain(outputs).for_each(|id| uses[id.index()] += 1);
-
-    let search = Search { graph: &graph, numerics, uses };
+    let search = Search { graph: &graph, numerics, uses: use_counts(&graph) };
     let steps = graph.outputs.iter().filter_map(|output| {
         let Port::Update(name) = &output.port else { return None };
         Some((output.value, search.step(name, output.value)?))

@@ -22,8 +22,9 @@ mod views;
 pub use rules::{Fidelity, RULES, Rule};
 pub use simplify::simplify;
 
+use crate::sweep::replaced;
 use crate::windows::unstore_folds;
-use gradloom_ir::{Builder, Expr, Graph, Id, Numerics, Op};
+use gradloom_ir::{Expr, Graph, Id, Numerics};
 
 /// A pass over a whole graph. It gives the new graph and the number of changes, if it makes any.
 type Sweep = fn(&Graph, Numerics) -> Option<(Graph, usize)>;
@@ -75,22 +76,8 @@ fn rebuilt(
     graph: &Graph,
     replace: impl for<'b> Fn(Id, &[Expr<'b>]) -> Option<Expr<'b>>,
 ) -> Option<(Graph, usize)> {
-    let builder = Builder::default();
-    let mut values: Vec<Expr<'_>> = Vec::with_capacity(graph.nodes.len());
     let mut count = 0;
-    for (id, node) in graph.iter() {
-        let value = builder.within(node.context(), || {
-            replace(id, &values).inspect(|_| count += 1).unwrap_or_else(|| {
-                let args = Vec::from_iter(node.args.iter().map(|arg| values[arg.index()]));
-                builder.add(node.op.clone(), &args)
-            })
-        });
-        // A new form may have too many axes.
-        builder.error().is_none().then(|| values.push(value))?;
-    }
-    for output in &graph.outputs {
-        builder.output(output.port.clone(), values[output.value.index()]);
-    }
-    let new = builder.finish().ok().filter(|_| count > 0)?;
-    Some((new.prune(|id| matches!(new[id].op, Op::Input(..))), count))
+    let new = replaced(graph, |_, id, values| replace(id, values).inspect(|_| count += 1));
+    // A new form may have too many axes, and the old one then serves.
+    new.ok().filter(|_| count > 0).map(|new| (new, count))
 }

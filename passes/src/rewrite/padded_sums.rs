@@ -15,6 +15,7 @@
 
 use super::rebuilt;
 use super::views::within;
+use crate::sweep::use_counts;
 use gradloom_ir::{
     Binary, Builder, Edge, Elementwise, Expr, Graph, Id, Numerics, Op, Scalar, Shape, Span, Type,
 };
@@ -46,10 +47,7 @@ pub(super) fn split(graph: &Graph, numerics: Numerics) -> Option<(Graph, usize)>
 /// Each longest chain of additions whose terms, but for the first, are padded with zeros: its last
 /// node, and its terms in order.
 fn chains(graph: &Graph, numerics: Numerics) -> HashMap<Id, Vec<Id>> {
-    let mut uses = vec![0; graph.nodes.len()];
-    let operands = graph.nodes.iter().flat_map(|node| &node.args);
-    let outputs = graph.outputs.iter().map(|output| &output.value);
-    operands.chain(outputs).for_each(|id| uses[id.index()] += 1);
+    let uses = use_counts(graph);
     let posture = |id: Id| graph[id].numerics.unwrap_or(numerics);
     let mut chains: HashMap<Id, Vec<Id>> = HashMap::new();
     for (id, node) in graph.iter() {

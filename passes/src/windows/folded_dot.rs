@@ -7,6 +7,7 @@
 //! result = full[.., kept]                                                   without the padding
 //! ```
 
+use crate::sweep::use_counts;
 use gradloom_ir::{
     Binary, Builder, Contraction, DType, Edge, Elementwise, Expr, Graph, Id, Node, Op, Scalar,
     Shape, Span, Window,
@@ -59,12 +60,7 @@ pub(super) struct Chain {
 
 /// The folded dots of `graph`, each under its last dot. Only a chain's end has other readers.
 pub(super) fn chains(graph: &Graph) -> HashMap<Id, Chain> {
-    let mut readers = vec![0; graph.nodes.len()];
-    let operands = graph.nodes.iter().flat_map(|node| &node.args);
-    for id in operands.chain(graph.outputs.iter().map(|output| &output.value)) {
-        readers[id.index()] += 1;
-    }
-
+    let readers = use_counts(graph);
     let mut by_end: HashMap<Id, Chain> = HashMap::new();
     for (end, node) in graph.iter().filter(|(_, node)| node.ty.elements() > 0) {
         let is_own = |arg: &Id| readers[arg.index()] == 1 && graph[*arg].numerics == node.numerics;

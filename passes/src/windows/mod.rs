@@ -20,8 +20,9 @@ mod recompute;
 pub use recompute::recompute_windows;
 
 use crate::rewrite::{Fidelity, Rewritten};
+use crate::sweep::{replaced, without_dead_nodes};
 use folded_dot::FoldedDot;
-use gradloom_ir::{Builder, Expr, Graph, Id, Numerics, Op};
+use gradloom_ir::{Expr, Graph, Id, Numerics, Op};
 use indexmap::IndexMap;
 use std::collections::HashMap;
 
@@ -77,35 +78,19 @@ pub(crate) fn unstore_folds(graph: &Graph, numerics: Numerics) -> Option<Rewritt
     if !graph.nodes.iter().any(|node| matches!(node.op, Op::Fold(..))) {
         return None;
     }
-    let is_input = |graph: &Graph, id: Id| matches!(graph[id].op, Op::Input(..));
-    let graph = &graph.prune(|id| is_input(graph, id));
+    let graph = &without_dead_nodes(graph);
     let chains = folded_dot::chains(graph);
-
-    let builder = Builder::default();
     let mut fired: IndexMap<&'static str, usize> = IndexMap::new();
-    let mut values: Vec<Expr<'_>> = Vec::with_capacity(graph.nodes.len());
-    let mut replacements = HashMap::new();
-    for (id, node) in graph.iter() {
+    let mut by_end: HashMap<Id, Id> = HashMap::new();
+    let unstored = replaced(graph, |builder, id, copies| {
         // The new form takes the dot's place, so that it reads the filters before their update.
         if let Some(chain) = chains.get(&id) {
-            let folded = chain.over(graph, &values);
-            if let Some(form) = Form::of(&folded, node.numerics.unwrap_or(numerics)) {
-                *fired.entry(form.name()).or_default() += 1;
-                let replacement = builder.within(node.context(), || form.build(&folded));
-                replacements.insert(chain.end, replacement);
-            }
+            let folded = chain.over(graph, copies);
+            let form = Form::of(&folded, graph[id].numerics.unwrap_or(numerics))?;
+            *fired.entry(form.name()).or_default() += 1;
+            by_end.insert(chain.end, form.build(&folded).id);
         }
-        if builder.error().is_some() {
-            return None;
-        }
-        let args = Vec::from_iter(node.args.iter().map(|arg| values[arg.index()]));
-        let copy = || builder.within(node.context(), || builder.add(node.op.clone(), &args));
-        values.push(replacements.remove(&id).unwrap_or_else(copy));
-    }
-    for output in &graph.outputs {
-        builder.output(output.port.clone(), values[output.value.index()]);
-    }
-    let graph = builder.finish().ok()?;
-    let graph = graph.prune(|id| is_input(&graph, id));
-    Some(Rewritten { graph, fired: fired.into_iter().collect() })
+        by_end.get(&id).map(|&new| builder.expr(new))
+    });
+    Some(Rewritten { graph: unstored.ok()?, fired: fired.into_iter().collect() })
 }

@@ -4,7 +4,8 @@
 //! with its maximum, and reads that mask both to count the ties and to share the cotangent out.
 //! Stored, the mask would have an element for each tap of each window. With one reader, it fuses.
 
-use gradloom_ir::{Builder, Error, Expr, Graph, Id, Op};
+use crate::sweep::replaced;
+use gradloom_ir::{Error, Expr, Graph, Id, Op};
 use std::collections::{BTreeSet, HashMap};
 
 /// The most nodes that are copied for one reader, which keeps the graph's growth linear.
@@ -17,27 +18,18 @@ pub fn recompute_windows(graph: Graph) -> Result<Graph, Error> {
     if !is_window_work.contains(&true) {
         return Ok(graph);
     }
-    let builder = Builder::default();
-    let mut values: Vec<Expr<'_>> = Vec::with_capacity(graph.nodes.len());
-    for (id, node) in graph.iter() {
-        let mut copied = BTreeSet::new();
-        if matches!(node.op, Op::Reduce(..) | Op::Fold(..)) {
-            copied = work_under(&graph, node.args[0], &is_window_work).unwrap_or_default();
-        }
-        let mut copies: HashMap<Id, Expr<'_>> = HashMap::new();
-        for id in copied.into_iter().chain([id]) {
+    replaced(&graph, |builder, reader, shared| {
+        let (Op::Reduce(..) | Op::Fold(..)) = graph[reader].op else { return None };
+        let work = work_under(&graph, graph[reader].args[0], &is_window_work)?;
+        let mut own: HashMap<Id, Expr<'_>> = HashMap::new();
+        for id in work.into_iter().chain([reader]) {
             let node = &graph[id];
-            let operand = |arg: &Id| copies.get(arg).copied().unwrap_or(values[arg.index()]);
+            let operand = |arg: &Id| own.get(arg).copied().unwrap_or(shared[arg.index()]);
             let args = Vec::from_iter(node.args.iter().map(operand));
-            copies
-                .insert(id, builder.within(node.context(), || builder.add(node.op.clone(), &args)));
+            own.insert(id, builder.within(node.context(), || builder.add(node.op.clone(), &args)));
         }
-        values.push(copies[&id]);
-    }
-    for output in &graph.outputs {
-        builder.output(output.port.clone(), values[output.value.index()]);
-    }
-    Ok(builder.finish()?.prune(|_| false))
+        Some(own[&reader])
+    })
 }
 
 /// For each node, whether it is elementwise work on overlapping windows, or a view of such work.
