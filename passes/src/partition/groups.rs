@@ -2,13 +2,15 @@
 //!
 //! Nodes are visited from the outputs to the inputs. An elementwise node joins the group of its
 //! readers if they are all in one group, read it at the same positions, and read no element twice.
-//! So no work is duplicated. Any other computed node becomes the root of a new group. A group is
-//! limited in its nodes and in the buffers that it binds.
+//! So no work is duplicated. A gather of whole matrices joins the product that reads them, too. Any
+//! other computed node becomes the root of a new group. A group is limited in its nodes and in the
+//! buffers that it binds.
 
 use super::MAX_NODES;
 use super::indexed;
 use super::views::{Frame, Views, uses_f64};
 use crate::indexing::is_selection;
+use crate::rewrite::experts::reads_in_place;
 use gradloom_ir::{Formula, Graph, Id, Numerics, Op};
 use indexmap::{IndexMap, IndexSet};
 use smallvec::SmallVec;
@@ -27,6 +29,8 @@ pub(super) struct Group {
     pub formula: Formula,
     pub class: Class,
     pub size: usize,
+    /// The elementwise ops, without the views that it repeats.
+    pub members: Vec<Id>,
     /// The values that it reads, and whether it reads each at aligned positions only.
     pub reads: IndexMap<Id, bool>,
     /// Those values, and the operands whose fate is still open.
@@ -61,7 +65,7 @@ pub(super) fn groups(graph: &Graph, numerics: Numerics, buffers: usize) -> Vec<G
             is_movable
                 && (formula == Formula::Map || is_selection(graph, root))
                 && !indexed::reads_own_target(graph, &views, root, &bases)
-                && !frame.repeats
+                && (!frame.repeats || reads_in_place(graph, root, id))
                 && readers_here.iter().all(|&other| other == (reader, frame))
                 && group.class == class
                 && group.size + size <= MAX_NODES
@@ -80,6 +84,7 @@ pub(super) fn groups(graph: &Graph, numerics: Numerics, buffers: usize) -> Vec<G
                 formula,
                 class,
                 size: 0,
+                members: Vec::new(),
                 reads: IndexMap::new(),
                 frontier: IndexSet::new(),
             });
@@ -88,6 +93,7 @@ pub(super) fn groups(graph: &Graph, numerics: Numerics, buffers: usize) -> Vec<G
         let (owner, frame) = host.unwrap_or((groups.len() - 1, Frame::OWN));
         let group = &mut groups[owner];
         group.size += size;
+        group.members.extend(host.map(|_| id));
         group.frontier.swap_remove(&id);
         group.frontier.extend(bases);
         for operand in 0..node.args.len() {

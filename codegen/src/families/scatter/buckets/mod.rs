@@ -189,7 +189,7 @@ impl<'a> Buckets<'a> {
             let staged = shader.shared("staged", U32, tile_size);
             let slots = Vec::from_iter(destinations.iter().zip(ranks).map(|(to, rank)| {
                 let slot = shader.define("slot", counts.read("start", to.at / bucket_size) + rank);
-                let slot = Place { at: slot.any_position(), ..*to };
+                let slot = Place { at: slot.assume_below(tile_size), ..*to };
                 shader.when(slot.inside, || staged.store(slot.at, (to.at % bucket_size).val()));
                 slot
             }));
@@ -228,7 +228,8 @@ impl<'a> Buckets<'a> {
             let sums = runs.add_up(None);
 
             shader.comment("Add the sums to the operand.");
-            let destination = |at| (bucket * self.bucket_size + at).clamped(self.rows.destinations);
+            let first = bucket * self.bucket_size;
+            let destination = |at| Index::clamped(first + at, self.rows.destinations);
             let own = || self.turns(thread, self.bucket_size);
             shader.keep_loads(own().map(|at| values.widened(x, destination(at).at)));
             for at in own() {
