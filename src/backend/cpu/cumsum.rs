@@ -84,8 +84,8 @@ impl RunningSums {
     #[inline(always)]
     unsafe fn sum<N: Wide>(&self, memory: &Memory<'_>, tile: &Tile, sums: &mut [N]) {
         let terms = |positions| cast_slice::<u8, N>(memory.slice(&self.terms, positions));
-        // SAFETY: only the tile's own positions are asked for, and one slice is held at a time.
         let results = |positions| {
+            // SAFETY: only the tile's own positions are asked for, and one slice at a time.
             cast_slice_mut::<u8, N>(unsafe { memory.slice_mut(&self.result, positions) })
         };
         let starts = self.starts::<N>(memory, tile);

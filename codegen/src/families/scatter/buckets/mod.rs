@@ -11,9 +11,9 @@
 //! have filled, and otherwise the last two kernels end at once. The order within a run varies from
 //! one time to the next. But a part has whole runs, and `fixed` adds in any order to the same bits.
 //!
-//! It moves each update twice, where a radix sort would move it six times. Grouping before adding is
-//! the propagation blocking of Beamer, Asanović and Patterson, "Reducing PageRank Communication via
-//! Propagation Blocking" (2017).
+//! It moves each update twice, where a radix sort would move it six times. Grouping before adding
+//! is the propagation blocking of Beamer, Asanović and Patterson, "Reducing PageRank Communication
+//! via Propagation Blocking" (2017).
 
 mod fixed;
 mod runs;
