@@ -47,6 +47,20 @@ def depthwise(*shape: int) -> Callable[[], Workload]:
     return on(partial(functional.conv2d, padding=1, groups=shape[1]), shape, (shape[1], 1, 3, 3))
 
 
+def depthwise_gradients(*shape: int) -> Callable[[], Workload]:
+    """Both gradients of 7x7 filters, by the one call that autograd makes, without the convolution itself."""
+    channels = shape[1]
+
+    def gradients(x: Tensor, filters: Tensor, cotangent: Tensor) -> object:
+        placement = {"stride": [1, 1], "padding": [3, 3], "dilation": [1, 1], "output_padding": [0, 0]}
+        wanted = [True, True, False]
+        return torch.ops.aten.convolution_backward(
+            cotangent, x, filters, None, **placement, transposed=False, groups=channels, output_mask=wanted
+        )[:2]
+
+    return on(gradients, shape, (channels, 1, 7, 7), shape)
+
+
 def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return functional.scaled_dot_product_attention(query, key, value, is_causal=True)
 
@@ -185,6 +199,7 @@ ROWS: dict[str, Callable[[], Workload]] = {
     "layernorm_65535x1001": layer_norm(65535, 1001),
     "sum_columns_16384x4096": on(lambda x: x.sum(0), (16384, 4096)),
     "depthwise_32x144x56x56": depthwise(32, 144, 56, 56),
+    "depthwise_gradients_32x96x56x56": depthwise_gradients(32, 96, 56, 56),
     "attention_f32_8x12x1024x64": attention(8, 12, 1024, 64),
     "attention_f32_4x16x1001x80": attention(4, 16, 1001, 80),
     "attention_f16_8x12x1024x64": attention(8, 12, 1024, 64, dtype=torch.float16),

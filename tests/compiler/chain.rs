@@ -21,6 +21,7 @@ fn case(link: &str) -> (Graph, f64, f64) {
         "gpu matrices" | "gpu tiles" => (product(32), 65_536.0, 8e-6),
         "gpu matvec" | "cpu simd" => (product(32), 65_536.0, 5e-6),
         "cpu exact" => (product(32), 65_536.0, 0.0),
+        "gpu stencil" => (product(8), 1024.0, 5e-6),
         "gpu flash f16 matrices" => attention(1.1e-3),
         "gpu flash" | "gpu flash matrices" => attention(8e-6),
         "gpu vector" | "gpu split vector" => {
@@ -131,7 +132,7 @@ fn a_chain_of_the_users_is_asked_in_its_order() {
 #[test]
 fn options_that_name_nothing_are_refused() {
     let refusals = [
-        (auto().chain(["gpu tile"]), "there is no link \"gpu tile\", only [\"gpu f16 matrices\""),
+        (auto().chain(["gpu tile"]), "there is no link \"gpu tile\", only [\"gpu stencil\""),
         (auto().threshold("tpu", 1.0), "there is no link \"tpu\""),
         (auto().threshold("reference", 1.0), "it has no threshold"),
         (auto().threshold("gpu map", f64::NAN), "a number of flops"),

@@ -1,9 +1,9 @@
 //! A gather or a scatter whose indices repeat along a row is one of whole rows. Bits do not change.
 //!
 //! PyTorch's `scatter_add` and ONNX's `ScatterElements` want an index for each element, so programs
-//! broadcast theirs. This sweep finds the *core* of each such tensor: the part that it repeats, with
-//! length one along the other axes. Casts and assertions between the broadcast and its use then work
-//! on the core too.
+//! broadcast theirs. This sweep finds the *core* of each such tensor: the part that it repeats,
+//! with length one along the other axes. Casts and assertions between the broadcast and its use
+//! then work on the core too.
 
 use super::replaced;
 use gradloom_ir::{Error, Expr, Graph, Id, Node, Op, Shape};
