@@ -9,8 +9,8 @@
 //! ```
 //!
 //! No two items are equal, so an unstable sort of integers gives the stable order. The buffer holds
-//! the whole line, or at least twice k, so a selection takes linear time whatever the values. A thread
-//! has whole lines, but all threads share the sort of a long one.
+//! the whole line, or at least twice k, so a selection takes linear time whatever the values. A
+//! thread has whole lines, but all threads share the sort of a long one.
 
 use super::element::{Element, Wide, with_type};
 use super::memory::{Memory, View};
@@ -113,7 +113,8 @@ impl Sort {
         (self.capacity() > LONGEST_OWN).then(|| self.buffer_bytes())
     }
 
-    /// Fills `keys` with those of a line from some position on, as bits in the order that is wanted.
+    /// Fills `keys` with those of a line from some position on, as bits in the order that is
+    /// wanted.
     fn encode(&self, memory: &Memory<'_>, line: usize, first: usize, keys: &mut [u64]) {
         let [outer, length, inner] = self.shape;
         let start = (line / inner * length + first) * inner + line % inner;

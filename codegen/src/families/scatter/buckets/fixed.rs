@@ -6,8 +6,8 @@
 //! round each total to an f32
 //! ```
 //!
-//! Integers add up exactly, in any order. A term keeps 40 bits below the top of the greatest, so the
-//! sum is more accurate than one in f32. This is the pre-rounding of Demmel and Nguyen, "Fast
+//! Integers add up exactly, in any order. A term keeps 40 bits below the top of the greatest, so
+//! the sum is more accurate than one in f32. This is the pre-rounding of Demmel and Nguyen, "Fast
 //! Reproducible Floating-Point Summation" (2013).
 
 use crate::shader::{F32, Index, Kind, LONG, Memory, Place, U32, Val};
