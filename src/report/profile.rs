@@ -53,9 +53,6 @@ impl Program {
         inputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
     ) -> Result<Profile> {
         let inputs = self.ordered(inputs)?;
-        if std::env::var_os("X_FAST").is_some() {
-            return self.times(&inputs, Duration::ZERO).await;
-        } // HACK
         let mut profile = self.times(&inputs, WARM_UP).await?;
         if profile.plan.uses_gpu() {
             profile.ceilings = ceilings(&self.device).await?;

@@ -203,3 +203,20 @@ fn windows_that_no_binding_could_hold_are_still_not_stored() {
     let depthwise = gradient(F32, 1024, 1024, &[axis(64, 31, 1); 2], 0);
     assert_needs_little(&depthwise, "a large depthwise convolution");
 }
+
+#[test]
+fn a_pool_over_large_windows_goes_one_axis_at_a_time() {
+    let pooled = |sizes: &[usize], is_max: bool| {
+        graph(|l| {
+            let x = l.x([2, 3, 23, 25, 21]);
+            let pool = Pool::new(sizes).stride([1]).padding([1]);
+            if is_max { x.max_pool(pool) } else { x.average_pool(pool) }
+        })
+    };
+    for is_max in [true, false] {
+        assert!(takes("separated-pools", &pooled(&[7, 5], is_max), Numerics::default()));
+        assert!(takes("separated-pools", &pooled(&[3, 3, 3], is_max), Numerics::default()));
+        assert!(!takes("separated-pools", &pooled(&[3, 3], is_max), Numerics::default()));
+        assert!(!takes("separated-pools", &pooled(&[7, 5], is_max), Numerics::Exact));
+    }
+}

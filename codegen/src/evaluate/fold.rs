@@ -28,11 +28,7 @@ impl<'s> Evaluator<'s> {
             let mut sum = self.zero(wide);
             for candidate in 0..candidates(window) {
                 let term = self.fold_term(node, window, at, self.shader.index(candidate));
-                if term.inside.bits() != Some(0) {
-                    let term =
-                        term.inside.select(self.widened(node.args[0], term.at), self.zero(wide));
-                    sum = add(sum, term).hint("folded");
-                }
+                sum = add(sum, term).hint("folded");
             }
             return cast(sum, wide, dtype);
         }
@@ -43,10 +39,7 @@ impl<'s> Evaluator<'s> {
                 let at = args[0].assume_below(node.ty.elements());
                 let sum = self.shader.var("sum", self.zero(wide));
                 self.shader.repeat("tap", candidates(window), |candidate| {
-                    let term = self.fold_term(node, window, at, candidate);
-                    self.shader.when(term.inside, || {
-                        sum.update(|sum| add(sum, self.widened(node.args[0], term.at)));
-                    });
+                    sum.update(|sum| add(sum, self.fold_term(node, window, at, candidate)));
                 });
                 Some(cast(sum.get(), wide, dtype))
             })
@@ -64,14 +57,15 @@ impl<'s> Evaluator<'s> {
         terms.fold(1, usize::saturating_mul)
     }
 
-    /// Where one of the [`candidates`] holds a position, in the fold's operand.
+    /// What one of the [`candidates`] adds to a position. A branch in place of the selection would
+    /// keep a driver from overlapping the loads.
     fn fold_term(
         &self,
         fold: &Node,
         window: Window,
         at: Index<'s>,
         candidate: Index<'s>,
-    ) -> Place<'s> {
+    ) -> Val<'s> {
         let Window { axis, size, stride, dilation } = window;
         let [_, length, step] = fold.ty.around(axis);
         let [outer, along, inner] = split(at, &fold.ty, axis);
@@ -85,6 +79,8 @@ impl<'s> Evaluator<'s> {
             let inside = start.inside & (start.at % stride).is_zero();
             (Place { inside, at: start.at / stride }, candidate)
         };
-        Place { at: ((outer * count + which.at) * size + tap) * step + inner, ..which }
+        let zero = self.zero(register_dtype(fold.ty.dtype));
+        let from = ((outer * count + which.at) * size + tap) * step + inner;
+        which.inside.select(self.widened(fold.args[0], from), zero)
     }
 }

@@ -1,8 +1,8 @@
 //! Rewriting a graph into a cheaper one that means the same.
 //!
 //! Transposed convolutions first take a form that does not store their [windows](crate::windows).
-//! [`simplify`] makes the changes that always pay, in one sweep. Two more mend forms whose cost is
-//! out of all proportion (`padded_sums`, `experts`). The graph then goes into an e-graph
+//! [`simplify`] makes the changes that always pay, in one sweep. The `SWEEPS` mend forms whose
+//! cost is out of all proportion. The graph then goes into an e-graph
 //! (`language`), the [`RULES`] add other forms of its values (`saturate`), and the cheapest mix of
 //! forms comes out (`extract`). Last, dots that share an operand become one (`siblings`).
 //! Each step takes time linear in the size of the graph.
@@ -23,15 +23,18 @@ pub use rules::{Fidelity, RULES, Rule};
 pub use simplify::simplify;
 
 use crate::sweep::replaced;
-use crate::windows::unstore_folds;
+use crate::windows::{separate_pools, unstore_folds};
 use gradloom_ir::{Expr, Graph, Id, Numerics};
 
 /// A pass over a whole graph. It gives the new graph and the number of changes, if it makes any.
 type Sweep = fn(&Graph, Numerics) -> Option<(Graph, usize)>;
 
 /// The sweeps that come before the rules, each with its name in plans.
-const SWEEPS: [(&str, Sweep); 2] =
-    [("padded-sums", padded_sums::split), ("grouped-experts", experts::group)];
+const SWEEPS: [(&str, Sweep); 3] = [
+    ("padded-sums", padded_sums::split),
+    ("grouped-experts", experts::group),
+    ("separated-pools", separate_pools),
+];
 
 /// The result of [`rewrite`].
 #[derive(Clone, Debug)]

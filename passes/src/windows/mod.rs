@@ -10,14 +10,16 @@
 //! | Folds of an elementwise product, which fuse | exact | Dots with one term, as in depthwise convolutions |
 //! | One dot for each tap, added in the folds' order (`by_taps`) | exact | Large ones under Exact |
 //!
-//! A *tap* is a position within a window. Pools have no dot, and need only [`recompute_windows`].
+//! A *tap* is a position within a window. Pools have no dot: see `recompute` and `separate`.
 
 mod by_taps;
 mod convolve;
 mod folded_dot;
 mod recompute;
+mod separate;
 
 pub use recompute::recompute_windows;
+pub(crate) use separate::separate_pools;
 
 use crate::rewrite::{Fidelity, Rewritten};
 use crate::sweep::{replaced, without_dead_nodes};

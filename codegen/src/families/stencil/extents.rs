@@ -75,7 +75,9 @@ fn without_windows(stencil: &Stencil) -> Vec<usize> {
     // All of a narrow side fits, so the image is read once.
     tile.widen_sharers(MOST_SUMS / 4);
     if let Some(label) = stencil.nearest_line() {
-        tile.widen(label, 4);
+        // A short axis is better whole than in overlapping quads.
+        let length = stencil.lengths[label];
+        tile.widen(label, if length < 2 * 4 { length } else { 4 });
     }
     if let Some(label) = stencil.nearest_summed() {
         tile.widen(label, PLAIN_TERMS);

@@ -9,8 +9,8 @@ use std::fmt;
 
 /// The threads that keep a large GPU busy.
 pub const ENOUGH_THREADS: usize = ENOUGH_GROUPS * THREADS;
-/// A team whose loads are neighbours is at most a warp, so it adds its sums with no barrier.
-const LARGEST_TEAM: usize = 32;
+/// The neighbouring threads whose loads coalesce. A team of so many adds its sums with no barrier.
+const WARP: usize = 32;
 
 pub struct Tiling {
     /// The tiles of the result. Each has a team.
@@ -56,8 +56,11 @@ impl Tiling {
         let for_accuracy = terms.count().div_ceil(LONGEST_CHAIN);
         let threads_of_a_sum = to_fill_device.max(for_accuracy).min(terms.count());
         let team_size = match is_interleaved {
-            true => threads_of_a_sum.next_power_of_two().min(THREADS / LARGEST_TEAM),
-            false => terms.count().next_power_of_two().min(LARGEST_TEAM),
+            true => {
+                let teams_beside = results.count().next_power_of_two().min(WARP);
+                threads_of_a_sum.next_power_of_two().min(THREADS / teams_beside)
+            }
+            false => terms.count().next_power_of_two().min(WARP),
         };
         let turns = terms.count().div_ceil(threads_of_a_sum.next_multiple_of(team_size));
         let parts = terms.count().div_ceil(turns * team_size);

@@ -8,6 +8,8 @@ use crate::inputs::{Inputs, named};
 use gradloom::suite::{block, ceilings};
 use gradloom::{DType, Device, Numerics, Program, Tensor, trace};
 use indexmap::IndexMap;
+use std::panic::resume_unwind;
+use std::thread;
 use std::time::{Duration, Instant};
 
 /// An idle GPU takes about this long to raise its clock.
@@ -77,12 +79,26 @@ impl Timer {
     }
 
     pub fn warm_up(&self) -> Outcome {
-        let (program, inputs) = &self.busy;
         let began = Instant::now();
-        while self.device.has_gpu() && began.elapsed() < WARM_UP {
+        self.keep_busy(|| began.elapsed() >= WARM_UP)
+    }
+
+    /// Keeps a GPU's clock up until `is_done`.
+    fn keep_busy(&self, is_done: impl Fn() -> bool) -> Outcome {
+        let (program, inputs) = &self.busy;
+        while self.device.has_gpu() && !is_done() {
             self.run(program, inputs)?;
         }
         Ok(())
+    }
+
+    /// The result of work on the host, during which an idle GPU would lower its clock.
+    fn meanwhile<T: Send>(&self, work: impl FnOnce() -> T + Send) -> Outcome<T> {
+        thread::scope(|scope| {
+            let worker = scope.spawn(work);
+            self.keep_busy(|| worker.is_finished())?;
+            Ok(worker.join().unwrap_or_else(|panic| resume_unwind(panic)))
+        })
     }
 
     pub fn climb(&mut self, ladder: Vec<Rung>) -> Outcome<Climb> {
@@ -137,7 +153,7 @@ impl Timer {
     fn resident(&mut self, operand: &Operand) -> Outcome<Tensor> {
         let tensor = match self.kept.shift_remove(operand) {
             Some(tensor) => tensor,
-            None => self.device.upload(&seeded(operand)?)?,
+            None => self.meanwhile(|| self.device.upload(&seeded(operand)?))??,
         };
         self.kept.insert(operand.clone(), tensor.clone());
         while self.kept.keys().map(Operand::bytes).sum::<usize>() > MOST_KEPT {
@@ -158,13 +174,13 @@ pub fn extrapolate(readings: &[Reading], least: f64, floor: f64) -> Option<f64> 
     Some(floor + busy(last) * (least / last.least).powf(power.max(1.0)))
 }
 
-fn seeded(operand: &Operand) -> Outcome<Tensor> {
+fn seeded(operand: &Operand) -> gradloom::Result<Tensor> {
     let Operand { name, dtype, shape, bound } = operand;
     let seed = name.bytes().map(u64::from).sum();
     let tensor = if dtype.is_float() {
         Tensor::uniform(shape, -1.0..1.0, seed)?
     } else {
-        Tensor::integers(shape, 0..i32::try_from(*bound)?, seed)?
+        Tensor::integers(shape, 0..i32::try_from(*bound).unwrap_or(i32::MAX), seed)?
     };
     Ok(if tensor.dtype() == *dtype { tensor } else { tensor.cast(*dtype)? })
 }
