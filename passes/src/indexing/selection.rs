@@ -14,7 +14,8 @@ pub fn is_selection(graph: &Graph, node: &Node) -> bool {
     node.ty == sort.ty.with_length(axis, spans[axis].end()) && spans[axis].start == 0
 }
 
-/// The graph in which each sort that only slices read has one reader: the selection that holds them.
+/// The graph in which each sort that only slices read has one reader: the selection that holds
+/// them.
 pub fn selections(graph: Graph) -> Result<Graph, Error> {
     // For each sort, how far along its axis it is read.
     let mut reach = vec![0; graph.nodes.len()];

@@ -5,8 +5,8 @@
 //!     becomes  scatter_add(table, ids, -(rate * gradients))
 //! ```
 //!
-//! A scatter into a parameter works in place, and a failed assertion drops its updates. The rate now
-//! multiplies each term and not their sum, so this is an envelope rule.
+//! A scatter into a parameter works in place, and a failed assertion drops its updates. The rate
+//! now multiplies each term and not their sum, so this is an envelope rule.
 
 use super::{ScatteredSum, replaced};
 use crate::rewrite::Fidelity;

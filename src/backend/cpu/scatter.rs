@@ -47,8 +47,8 @@ impl Geometry {
         self.outer * self.length * self.inner
     }
 
-    /// Calls `visit` with the number among `indices`, and the destination, of each that is in range.
-    /// The first of them is the entry `first`.
+    /// Calls `visit` with the number among `indices`, and the destination, of each that is in
+    /// range. The first of them is the entry `first`.
     #[inline(always)]
     fn for_each_landing(self, first: usize, indices: &[i64], mut visit: impl FnMut(usize, usize)) {
         let Geometry { count, length, inner, .. } = self;

@@ -47,7 +47,8 @@ fn zipf(rows: usize, count: usize) -> Outcome<Tensor> {
     Ok(Tensor::new(&Vec::from_iter(uniform.into_iter().map(id)), [count])?)
 }
 
-/// The greatest elements of each row, with their positions. The size is the rows, their length and k.
+/// The greatest elements of each row, with their positions. The size is the rows, their length and
+/// k.
 pub fn top_k(size: &[usize]) -> Outcome<Workload> {
     let [rows, length, k] = size.try_into()?;
     let graph = trace(|t| {
