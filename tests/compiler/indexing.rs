@@ -6,8 +6,7 @@ use gradloom::DType::{F32, I32, I64};
 use gradloom::nn::{Embedding, Weights};
 use gradloom::optim::{Optimiser, OptimiserBuilder};
 use gradloom::{
-    Combine, Device, Error, Graph, Interpolation, Numerics, Plan, Target, Tensor, Value, grad,
-    trace,
+    Combine, Device, Graph, Interpolation, Numerics, Plan, Target, Tensor, Value, grad, trace,
 };
 
 fn plan(graph: &Graph) -> Plan {
@@ -116,7 +115,7 @@ fn broadcast_indices_scatter_rows_that_are_gathered_on_the_way() {
     assert!(
         !["i64[300, 8]", "i32[300, 8]", "bool[300, 8]"].iter().any(|ty| plan.to_ir().contains(ty))
     );
-    assert_eq!(plan.kernels().last().unwrap().name(), "gather+scatter f32[50, 8]");
+    assert_eq!(plan.kernels().last().unwrap().name(), "cast+gather+scatter f32[50, 8]");
 
     let nodes = |seed| Tensor::integers([300], 0..50, seed).unwrap().cast(I64).unwrap();
     let mut inputs = [Tensor::normal([50, 8], 1.0, 0).unwrap(), nodes(1), nodes(2)];
@@ -125,7 +124,7 @@ fn broadcast_indices_scatter_rows_that_are_gathered_on_the_way() {
     assert!(check.outputs()[0].absolute < 1e-5, "{check}");
     assert_passes(check);
 
-    inputs[2] = vector(&Vec::from_iter((0..300i64).map(|edge| if edge == 7 { 50 } else { 0 })));
+    inputs[2] = vector(&Vec::from_iter((0..300).map(|edge| if edge == 7 { 50i64 } else { 0 })));
     let error =
         program.run(named(&graph, &inputs)).and_then(|outputs| outputs.download().map(drop));
     let error = error.unwrap_err().to_string();
@@ -159,10 +158,12 @@ fn sgd_changes_an_embedding_in_place_and_only_in_the_rows_that_were_read() {
 
         // Each lookup reads row 3 a hundred times, and each of the rows from 100 to 199 once.
         let mut ids = Vec::from_iter((0..200).map(|at| if at < 100 { 3 } else { at }));
-        let program = graph.compile(&gpu().open().unwrap(), Numerics::default()).unwrap();
+        let device = gpu().open().unwrap();
+        let program = graph.compile(&device, Numerics::default()).unwrap();
         let step = |ids: &[i32]| {
             let ids = vector(ids);
-            program.run(lookups.iter().map(|&name| (name, &ids)))?.download().map(drop)
+            program.run(lookups.iter().map(|&name| (name, &ids)))?;
+            device.wait()
         };
         let old = values(table.weight());
         step(&ids).unwrap();
@@ -174,7 +175,8 @@ fn sgd_changes_an_embedding_in_place_and_only_in_the_rows_that_were_read() {
         }
 
         ids[150] = 10_000;
-        assert!(matches!(step(&ids), Err(Error::Assertion(_))));
+        let error = step(&ids).unwrap_err().to_string();
+        assert!(error.contains("outside the embedding's 10000 rows: found 10000"), "{error}");
         assert!(values(table.weight()) == new);
     }
 }
