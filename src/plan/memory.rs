@@ -1,6 +1,7 @@
 //! Which buffer holds each value, on the GPU and on the host, and which values cross between them.
 
-use super::Kernel;
+use super::{Code, Kernel};
+use crate::backend::cpu::Scratch;
 use crate::backend::spares::Need;
 use gradloom_codegen::Slot;
 use gradloom_ir::{Graph, Id, Op, Port};
@@ -25,6 +26,9 @@ pub(crate) enum Home {
 pub(crate) struct Memory {
     pub gpu: Side,
     pub host: Side,
+    /// The host's threads, and the working memory that its routines take in turn on them.
+    pub threads: usize,
+    pub working_bytes: usize,
     /// For each kernel, the values from the GPU that it is the first to read on the host.
     pub downloads: Vec<Vec<Id>>,
     /// The pages of each output, in the graph's order. Those of one output are all on the GPU, or
@@ -47,7 +51,7 @@ pub(crate) struct Side {
 type Spans = IndexMap<Id, RangeInclusive<usize>>;
 
 impl Memory {
-    pub(super) fn plan(graph: &Graph, kernels: &[Kernel]) -> Memory {
+    pub(super) fn plan(graph: &Graph, kernels: &[Kernel], threads: usize) -> Memory {
         let mut on_gpu = Spans::new();
         let mut on_host = Spans::new();
         let mut makers = HashMap::new();
@@ -115,7 +119,12 @@ impl Memory {
             heirs.into_iter().map(|(&heir, first)| (heir, gpu.values[first])),
         ));
         let host = Side::new(graph, &on_host, |id| home(id, &returned), &[]);
-        Memory { gpu, host, downloads, ports }
+        let needs = kernels.iter().filter_map(|kernel| match &kernel.code {
+            Code::Routine(routine) => Some(routine.scratch_bytes(threads)),
+            _ => None,
+        });
+        let working_bytes = Scratch::held_bytes(needs.max().unwrap_or(0));
+        Memory { gpu, host, threads, working_bytes, downloads, ports }
     }
 }
 

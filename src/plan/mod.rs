@@ -141,7 +141,7 @@ impl Plan {
         let graph = separate_outputs(selections(graph).map_err(Error::graph)?);
         let regions = partition(&graph, numerics, buffers);
         let Routes { kernels, suits, estimate } = route::route(&graph, regions, setting)?;
-        let memory = Memory::plan(&graph, &kernels);
+        let memory = Memory::plan(&graph, &kernels, setting.threads);
         let assertions = assertions.into();
         Ok(Plan {
             traced,
@@ -162,7 +162,7 @@ impl Plan {
         shaders
             .into_iter()
             .for_each(|(step, lowered)| self.kernels[step].code = Code::Shaders(lowered));
-        self.memory = Memory::plan(&self.graph, &self.kernels);
+        self.memory = Memory::plan(&self.graph, &self.kernels, self.memory.threads);
     }
 
     /// The kernels, in the order in which they run.
@@ -170,10 +170,10 @@ impl Plan {
         &self.kernels
     }
 
-    /// The most memory that a run holds at once, on the GPU and the host together, with inputs and
-    /// parameters.
+    /// The most memory that a run holds at once, on the GPU and the host together, with inputs,
+    /// parameters and the kernels' working memory.
     pub fn peak_bytes(&self) -> usize {
-        self.memory.gpu.bytes() + self.memory.host.bytes()
+        self.memory.gpu.bytes() + self.memory.host.bytes() + self.memory.working_bytes
     }
 
     /// For refitting the cost model: all that the kernels get through, and what it expects of those

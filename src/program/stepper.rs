@@ -6,7 +6,7 @@ use super::leaves::Source;
 use super::status::{self, Standing};
 use super::workspace::HostMemory;
 use crate::backend::arrays::zeros;
-use crate::backend::cpu::Scratch;
+use crate::backend::cpu::{Scratch, with_threads_standing_by};
 use crate::backend::gpu::{Buffer, Resident, Run};
 use crate::backend::spares::take_idle;
 use crate::plan::{Code, Home};
@@ -203,7 +203,7 @@ impl<'e> Stepper<'e> {
         work: impl FnOnce(&mut Self) -> Result<T> + Send,
     ) -> Result<T> {
         match &self.compiled.threads {
-            Some(threads) => threads.run(|| work(self)),
+            Some(threads) => threads.run(|| with_threads_standing_by(|| work(self))),
             None => work(self),
         }
     }

@@ -1,10 +1,10 @@
 //! Elementwise ops on a tile. The arithmetic is the interpreter's own, in loops that the compiler
 //! vectorises.
 
-use super::element::{Wide, cast, each, with_type};
+use super::element::{Element, Wide, cast, each, with_type};
 use super::{Setting, Simd, exact_functions, functions};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use gradloom_ir::interpreter::threefry;
+use gradloom_ir::interpreter::{Number, threefry};
 use gradloom_ir::{Binary, Compare, DType, Elementwise, Unary};
 use std::ops::{BitXor, Mul};
 
@@ -61,6 +61,28 @@ pub fn map(
             },
         ),
     }
+}
+
+/// `y = op(x, value)`, or `op(value, x)` if `is_flipped`, with one of `values` for each row of `x`.
+pub fn map_rows(
+    simd: Simd,
+    op: Binary,
+    dtype: DType,
+    [x, values]: [&[u8]; 2],
+    is_flipped: bool,
+    y: &mut [u8],
+) {
+    let row_bytes = y.len() / (values.len() / dtype.size());
+    with_type!(N = wide dtype, specialised!(simd, op in Binary::{Add, Sub, Mul, Div, Max, Min}, {
+        let rows = x.chunks(row_bytes).zip(y.chunks_mut(row_bytes));
+        for ((x, y), &value) in rows.zip(cast_slice::<_, N>(values)) {
+            if is_flipped {
+                each(x, y, |x: N| value.binary(op, x, N::DTYPE).canonical())
+            } else {
+                each(x, y, |x: N| x.binary(op, value, N::DTYPE).canonical())
+            }
+        }
+    }));
 }
 
 fn unary<N: Wide>(simd: Simd, op: Unary, x: &[u8], y: &mut [u8]) {

@@ -131,8 +131,13 @@ impl MemoryLayout {
         self.stride() == Some(1)
     }
 
-    fn innermost(&self) -> Axis {
+    pub fn innermost(&self) -> Axis {
         self.axes.last().copied().unwrap_or(Axis { length: 1, stride: 1 })
+    }
+
+    /// The axis before the innermost.
+    pub fn middle(&self) -> Axis {
+        self.axes.iter().nth_back(1).copied().unwrap_or(Axis { length: 1, stride: 0 })
     }
 
     /// The positions between neighbours in memory, if neighbouring positions are far apart there.
@@ -143,6 +148,16 @@ impl MemoryLayout {
             .rposition(|axis| axis.stride == 1)
             .filter(|_| self.innermost().stride.abs() >= 16)?;
         Some(self.axes[grain + 1..].iter().map(|axis| axis.length).product())
+    }
+
+    /// Whether it reads against the grain, and no element twice.
+    pub fn is_transposed_copy(&self) -> bool {
+        let mut axes = self.axes.clone();
+        axes.sort_by_key(|axis| axis.stride.unsigned_abs());
+        let reach = |axis: &Axis| axis.stride.unsigned_abs() * axis.length;
+        self.transposed_pitch().is_some()
+            && axes[0].stride != 0
+            && axes.windows(2).all(|pair| reach(&pair[0]) <= pair[1].stride.unsigned_abs())
     }
 
     /// The least offset.
@@ -165,15 +180,12 @@ impl MemoryLayout {
     pub fn runs(&self, positions: Range<usize>, mut visit: impl FnMut(Range<usize>, isize, isize)) {
         let inner = self.innermost();
         let count = positions.len();
-        let [outer @ .., middle, _] = &self.axes[..] else {
-            return visit(
-                0..count,
-                self.start + positions.start as isize * inner.stride,
-                inner.stride,
-            );
+        let middle = self.middle();
+        let outer = &self.axes[..self.axes.len().saturating_sub(2)];
+        let (line, mut skipped) = match self.axes.len() {
+            ..=1 => (0, positions.start),
+            _ => (positions.start / inner.length, positions.start % inner.length),
         };
-        let line = positions.start / inner.length;
-        let mut skipped = positions.start % inner.length;
         let (mut plane, mut line) =
             if outer.is_empty() { (0, line) } else { (line / middle.length, line % middle.length) };
         let mut done = 0;
@@ -193,6 +205,7 @@ impl MemoryLayout {
     }
 
     /// The offsets of `positions`, at the front of `table`.
+    #[inline]
     pub fn offsets<'t>(&self, positions: Range<usize>, table: &'t mut [isize]) -> &'t [isize] {
         let table = &mut table[..positions.len()];
         self.runs(positions, |places, offset, stride| {

@@ -4,12 +4,16 @@ use super::Simd;
 use super::access::{Access, AccessLog};
 use super::element::with_type;
 use super::layout::MemoryLayout;
+use super::padding::Padded;
+use super::strided::{self, Transpose};
+use super::vector::MOST_LANES;
 use bytemuck::{cast_slice, cast_slice_mut};
 use gradloom_ir::{Array, DType, Type};
 use smallvec::SmallVec;
 use std::collections::TryReserveError;
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::sync::Arc;
 
 /// The bytes in a cache line. Every part of the scratch memory starts on one.
 pub const LINE: usize = 64;
@@ -19,16 +23,32 @@ pub const LINE: usize = 64;
 pub struct Scratch(Vec<u8>);
 
 impl Scratch {
+    /// The memory that it holds once routines have asked for at most `count` bytes.
+    pub fn held_bytes(count: usize) -> usize {
+        if count == 0 { 0 } else { count.saturating_add(LINE) }
+    }
+
     /// Grows to at least `count` bytes.
     pub(super) fn reserve(&mut self, count: usize) -> Result<(), TryReserveError> {
-        let more = count.saturating_add(LINE).saturating_sub(self.0.len());
-        self.0.try_reserve_exact(more).map(|()| self.0.resize(self.0.len() + more, 0))
+        let wanted = Scratch::held_bytes(count);
+        if self.0.len() < wanted {
+            // The old bytes are freed first, so that the two are never held together.
+            self.0 = Vec::new();
+            self.0.try_reserve_exact(wanted)?;
+            self.0.resize(wanted, 0);
+        }
+        Ok(())
     }
 
     pub(super) fn bytes(&mut self, count: usize) -> &mut [u8] {
         let skipped = self.0.as_ptr().addr().wrapping_neg() % LINE;
-        &mut self.0[skipped..][..count]
+        if count == 0 { aligned_nothing() } else { &mut self.0[skipped..][..count] }
     }
+}
+
+/// No bytes, aligned for any dtype.
+fn aligned_nothing() -> &'static mut [u8] {
+    cast_slice_mut::<u64, u8>(&mut [])
 }
 
 /// Cuts `scratch` into parts of these sizes, each on a cache line.
@@ -52,6 +72,8 @@ pub enum Buffer {
     Input(usize),
     Output(usize),
     Constant(Array),
+    /// It is not in memory, so only [`Memory::load`] and its own reader can read it.
+    Padded(Arc<Padded>),
     /// A part of the scratch memory, which carries a value from one stage to later ones.
     Temporary {
         /// Its position among the routine's temporaries.
@@ -78,8 +100,14 @@ impl View {
         View { layout, ..self.clone() }
     }
 
+    /// Whether [`Memory::slice`] can lend it out.
+    #[inline]
+    pub fn is_dense_in_memory(&self) -> bool {
+        self.layout.is_dense() && !matches!(self.buffer, Buffer::Padded(_))
+    }
+
     /// The bytes of a dense view's `positions` in its buffer.
-    fn bytes(&self, positions: Range<usize>) -> Range<usize> {
+    pub fn bytes(&self, positions: Range<usize>) -> Range<usize> {
         let byte = |position: usize| (self.layout.start as usize + position) * self.dtype.size();
         byte(positions.start)..byte(positions.end)
     }
@@ -140,7 +168,7 @@ impl<'r> Memory<'r> {
                 let start = self.temporaries.cast::<u8>().wrapping_add(bytes.start);
                 std::ptr::slice_from_raw_parts_mut(start, bytes.len())
             }
-            Buffer::Input(_) | Buffer::Constant(_) => unreachable!("no stage writes to {buffer:?}"),
+            _ => unreachable!("{buffer:?} is neither an output nor a temporary"),
         }
     }
 
@@ -176,32 +204,52 @@ impl<'r> Memory<'r> {
         unsafe { part(buffer, bytes.start, bytes.len()) }
     }
 
+    /// Where a buffer begins, for a prefetch. It counts as no access.
+    pub fn address(&self, buffer: &Buffer) -> Option<usize> {
+        match buffer {
+            &Buffer::Input(position) => Some(self.inputs[position].as_ptr().addr()),
+            &Buffer::Output(position) => Some(self.outputs[position].addr()),
+            Buffer::Constant(array) => Some(array.view::<u8>().as_ptr().addr()),
+            Buffer::Temporary { bytes, .. } => Some(self.temporaries.addr() + bytes.start),
+            Buffer::Padded(_) => None,
+        }
+    }
+
     /// Copies each of `runs` of any view's positions, one after another.
     pub fn load(
         &self,
         simd: Simd,
         view: &View,
-        runs: impl Iterator<Item = Range<usize>>,
+        runs: impl Iterator<Item = Range<usize>> + Clone,
         values: &mut [u8],
     ) {
-        with_type!(T = bits view.dtype, {
-            let source: &[T] = cast_slice(self.read(&view.buffer));
-            let mut rest: &mut [T] = cast_slice_mut(values);
-            for positions in runs {
-                let values =
-                    rest.split_off_mut(..positions.len()).expect("there is room for each run");
-                view.layout.runs(positions, |places, offset, stride| {
-                    let run = &mut values[places];
-                    match stride {
-                        0 => fill(simd, run, source[offset as usize]),
-                        1 => run.copy_from_slice(&source[offset as usize..][..run.len()]),
-                        _ => (0..run.len()).for_each(|at| {
-                            run[at] = source[(offset + at as isize * stride) as usize]
-                        }),
-                    }
+        if let Buffer::Padded(padded) = &view.buffer {
+            return with_type!(T = bits view.dtype, {
+                let reader = padded.reader::<T>(self);
+                each_run(&view.layout, runs, cast_slice_mut(values), |run, offset, stride| {
+                    reader.gather(run, offset, stride)
                 })
-            }
-        })
+            });
+        }
+        let source = self.read(&view.buffer);
+        if view.dtype.size() == 4
+            && let Some((offset, stride)) = transposed_square(&view.layout, runs.clone())
+        {
+            return simd.dispatch(DType::F32, Transpose { source, offset, stride, target: values });
+        }
+        with_type!(T = bits view.dtype, simd.run(
+            #[inline(always)]
+            || {
+                let source: &[T] = cast_slice(source);
+                each_run(
+                    &view.layout,
+                    runs,
+                    cast_slice_mut(values),
+                    #[inline(always)]
+                    |run, offset, stride| strided::gather(run, source, offset, stride),
+                )
+            },
+        ))
     }
 
     /// The reverse of `load`.
@@ -239,6 +287,43 @@ impl<'r> Memory<'r> {
     }
 }
 
+/// Calls `visit` for each evenly spaced part of `runs`, with its part of `values`, its offset and
+/// its stride.
+#[inline(always)]
+fn each_run<T>(
+    layout: &MemoryLayout,
+    runs: impl Iterator<Item = Range<usize>>,
+    mut values: &mut [T],
+    visit: impl Fn(&mut [T], isize, isize),
+) {
+    for positions in runs {
+        let own = values.split_off_mut(..positions.len()).expect("there is room for each run");
+        layout.runs(
+            positions,
+            #[inline(always)]
+            |places, offset, stride| visit(&mut own[places], offset, stride),
+        );
+    }
+}
+
+/// The first offset and the stride of equally long `runs`, if they suit a [`Transpose`]: each
+/// begins just after the one before.
+fn transposed_square(
+    layout: &MemoryLayout,
+    runs: impl Iterator<Item = Range<usize>> + Clone,
+) -> Option<(isize, isize)> {
+    let inner = layout.innermost();
+    if inner.stride.unsigned_abs() < MOST_LANES || runs.clone().count() != MOST_LANES {
+        return None;
+    }
+    let first = layout.offset(runs.clone().next()?.start);
+    let is_next = |(run, offset): (Range<usize>, isize)| {
+        (MOST_LANES..=inner.length - run.start % inner.length).contains(&run.len())
+            && layout.offset(run.start) == offset
+    };
+    runs.zip(first..).all(is_next).then_some((first, inner.stride))
+}
+
 /// `length` bytes of a live buffer, from `start`.
 ///
 /// # Safety
@@ -251,14 +336,6 @@ unsafe fn part<'m>(buffer: *mut [u8], start: usize, length: usize) -> &'m mut [u
     );
     // SAFETY: the assertion keeps the bytes within the buffer, and the caller has them to itself.
     unsafe { std::slice::from_raw_parts_mut(buffer.cast::<u8>().add(start), length) }
-}
-
-/// `slice::fill`, in the widest stores.
-pub fn fill<T: Copy>(simd: Simd, slots: &mut [T], value: T) {
-    simd.run(
-        #[inline(always)]
-        || slots.fill(value),
-    );
 }
 
 #[cfg(all(test, debug_assertions))]

@@ -11,11 +11,14 @@ mod delta;
 mod element;
 mod elementwise;
 mod exact_functions;
+mod fold;
 mod functions;
 mod int4;
 mod layout;
 mod lower;
 mod memory;
+mod padding;
+mod prefetch;
 mod product;
 mod reduce;
 mod scatter;
@@ -23,6 +26,8 @@ mod scattered;
 mod simd;
 mod sort;
 mod stage;
+mod standby;
+mod strided;
 mod sweep;
 mod tape;
 mod vector;
@@ -30,6 +35,7 @@ mod vector;
 pub use delta::Recurrence;
 pub use memory::Scratch;
 pub use simd::Simd;
+pub use standby::with_threads_standing_by;
 
 use gradloom_ir::{Composite, Graph, Node, Op};
 use memory::{Buffer, View};
@@ -42,6 +48,11 @@ pub const ERROR: f64 = 5e-6;
 const SHARED_WORK: f64 = 3e5;
 /// How many times as fast as other kernels a product gets through flops, and through bytes.
 const PRODUCT_SPEEDS: [f64; 2] = [16.0, 4.0];
+
+fn knob(which: usize, default: usize) -> usize {
+    static KNOBS: std::sync::LazyLock<[Option<usize>; 16]> = std::sync::LazyLock::new(|| std::array::from_fn(|at| std::env::var(format!("K{at}")).ok().map(|x| x.parse().unwrap())));
+    KNOBS[which].unwrap_or(default)
+}
 
 /// What the kernels of a routine may use.
 #[derive(Clone, Copy)]
@@ -85,6 +96,11 @@ impl Routine {
     /// Whether it is so small that it runs on the calling thread alone, and needs no pool.
     pub fn is_serial(&self) -> bool {
         self.is_serial
+    }
+
+    /// The [`Scratch`] that a run on a pool of so many `threads` asks for.
+    pub fn scratch_bytes(&self, threads: usize) -> usize {
+        self.stages.scratch_bytes(if self.is_serial { 1 } else { threads })
     }
 
     /// Overwrites `outputs`, on the caller's rayon pool. It allocates, and so can fail, only if

@@ -1,11 +1,9 @@
-//! The stages of the two ops that strides cannot express: gathers, and folds, which add up
-//! overlapping windows (col2im).
+//! The stage of a gather, which strides cannot express.
 
-use super::element::{Wide, with_type};
+use super::element::with_type;
 use super::memory::{Memory, View};
 use super::stage::{Crew, Stage, TASK};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use gradloom_ir::{DType, Window};
 use std::ops::Range;
 
 /// A gather from a dense `[outer, length, inner]` table to `[outer, count, inner]`.
@@ -57,55 +55,6 @@ impl Stage for Gather {
             with_type!(T = bits self.result.dtype, {
                 self.fill::<T>(memory, positions, cast_slice_mut(result))
             });
-        });
-    }
-}
-
-/// A fold of dense windows into `[outer, length, inner]`.
-pub struct Fold {
-    pub windows: View,
-    pub window: Window,
-    pub shape: [usize; 3],
-    pub result: View,
-}
-
-impl Fold {
-    fn plane<N: Wide>(&self, terms: &[N], sums: &mut [N]) {
-        let Window { size, stride, dilation, .. } = self.window;
-        let inner = self.shape[2];
-        sums.fill(N::default());
-        // Going backwards through the windows, each sum meets its terms by ascending position in
-        // the window.
-        for (which, window) in terms.chunks(size * inner).enumerate().rev() {
-            for (position, terms) in window.chunks(inner).enumerate() {
-                let sums = &mut sums[(which * stride + position * dilation) * inner..];
-                sums.iter_mut()
-                    .zip(terms)
-                    .for_each(|(sum, &term)| *sum = sum.plus(term).canonical());
-            }
-        }
-    }
-}
-
-impl Stage for Fold {
-    fn scratch_bytes(&self) -> usize {
-        0
-    }
-
-    fn run(&self, memory: &Memory<'_>, crew: Crew<'_>) {
-        let [outer, length, inner] = self.shape;
-        let read = self.windows.layout.elements() / outer;
-        let written = length * inner;
-        crew.share_pieces(outer, TASK.div_ceil(read), &|planes, _| {
-            for plane in planes {
-                let terms = memory.slice(&self.windows, plane * read..(plane + 1) * read);
-                let positions = plane * written..(plane + 1) * written;
-                // SAFETY: each task has planes of its own.
-                let sums = unsafe { memory.slice_mut(&self.result, positions) };
-                with_type!(N = wide self.result.dtype, {
-                    self.plane::<N>(cast_slice(terms), cast_slice_mut(sums))
-                });
-            }
         });
     }
 }

@@ -1,15 +1,21 @@
 //! Stages, and sharing their tasks among threads.
 //!
 //! A *stage* is one parallel loop nest, and a routine's stages run one after another. A stage
-//! divides its result into *tasks*, which the threads take from a shared counter. Each thread has
-//! scratch memory of its own.
+//! divides its result into *tasks*. Each thread has scratch memory of its own.
+//!
+//! A thread starts on its own share of consecutive tasks, and then helps with the others'. So it
+//! mostly reads what it wrote in the stage before, which is still in its cache.
 
 use super::memory::{Buffer, LINE, Memory};
+use super::standby::spin_until;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 /// About how many elements of simple work repay waking a thread.
 pub const TASK: usize = 1 << 14;
+
+/// The most shares of a stage's tasks. With more threads, several start on each.
+const SHARES: usize = 32;
 
 /// One loop nest.
 pub trait Stage: Send + Sync {
@@ -72,13 +78,28 @@ pub struct Crew<'s> {
 impl Crew<'_> {
     /// Calls `work` once for each task, with the scratch memory of the thread that takes it.
     pub fn share(self, tasks: usize, work: &(dyn Fn(usize, &mut [u8]) + Sync)) {
-        let next = AtomicUsize::new(0);
         let threads = self.threads.min(tasks);
-        let scratch_bytes = self.scratch.len() / self.threads * threads;
-        fork(threads, &mut self.scratch[..scratch_bytes], &|scratch| {
-            let tasks = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
-                .take_while(|&task| task < tasks);
-            tasks.for_each(|task| work(task, scratch));
+        let scratch = &mut self.scratch[..];
+        let thread_bytes = scratch.len() / self.threads;
+        if threads <= 1 {
+            return (0..tasks).for_each(|task| work(task, &mut scratch[..thread_bytes]));
+        }
+        let shares = threads.min(SHARES);
+        let taken = [const { Counter(AtomicUsize::new(0)) }; SHARES];
+        let busy = Counter(AtomicUsize::new(0));
+        fork(0..threads, &mut scratch[..threads * thread_bytes], &|thread, scratch| {
+            busy.0.fetch_add(1, Ordering::Relaxed);
+            for share in (0..shares).map(|step| (thread + step) % shares) {
+                let start = |share: usize| (tasks as u64 * share as u64).div_ceil(shares as u64) as usize;
+                let next = || start(share) + taken[share].0.fetch_add(1, Ordering::Relaxed);
+                let own = std::iter::repeat_with(next).take_while(|&task| task < start(share + 1));
+                own.for_each(|task| work(task, scratch));
+            }
+            busy.0.fetch_sub(1, Ordering::Relaxed);
+            // Rayon would soon put the calling thread to sleep, and the next stage needs it at once.
+            if thread == 0 && super::knob(7, 1) == 1 {
+                spin_until(|| busy.0.load(Ordering::Relaxed) == 0);
+            }
         });
     }
 
@@ -93,14 +114,20 @@ impl Crew<'_> {
     }
 }
 
+/// A number on cache lines of its own. Some processors fetch lines in pairs.
+#[repr(align(128))]
+struct Counter(AtomicUsize);
+
 /// Unlike a parallel iterator's splits, these are as many as the threads, and so can own their
 /// scratch.
-fn fork(threads: usize, scratch: &mut [u8], work: &(dyn Fn(&mut [u8]) + Sync)) {
-    if threads <= 1 {
-        return work(scratch);
+fn fork(threads: Range<usize>, scratch: &mut [u8], work: &(dyn Fn(usize, &mut [u8]) + Sync)) {
+    if threads.len() == 1 {
+        return work(threads.start, scratch);
     }
-    let (left, right) = scratch.split_at_mut(scratch.len() / threads * (threads / 2));
-    rayon::join(|| fork(threads / 2, left, work), || fork(threads - threads / 2, right, work));
+    let half = threads.len() / 2;
+    let (left, right) = scratch.split_at_mut(scratch.len() / threads.len() * half);
+    let middle = threads.start + half;
+    rayon::join(|| fork(threads.start..middle, left, work), || fork(middle..threads.end, right, work));
 }
 
 /// `range` in pieces of `size`, of which the last may be shorter.

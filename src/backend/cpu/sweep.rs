@@ -6,9 +6,10 @@
 use super::memory::Memory;
 use super::stage::{Crew, Stage, TASK, piece, pieces};
 use super::tape::{TILE, Tape, Tile};
+use super::vector::MOST_LANES;
 
 /// The lines in a tile of a transpose. It reads that many neighbours, which is a cache line of f32.
-const LINES: usize = 16;
+const LINES: usize = MOST_LANES;
 
 pub struct Sweep {
     pub tape: Tape,
@@ -25,11 +26,15 @@ impl Stage for Sweep {
         let run = |starts: &[usize], length, scratch: &mut [u8]| unsafe {
             self.tape.run(Tile::unseeded(starts, length), memory, scratch);
         };
-        if let Some(pitch) = self.tape.transposed_pitch().filter(|&pitch| pitch > TILE / LINES) {
+        if let Some(pitch) = self.tape.transposed_pitch().filter(|&pitch| pitch >= LINES) {
             let across = pitch.div_ceil(TILE);
             return crew.share((self.rows / pitch).div_ceil(LINES) * across, &|task, scratch| {
                 let lines = piece(self.rows / pitch, LINES, task / across);
-                for columns in pieces(piece(pitch, TILE, task % across), TILE / LINES) {
+                let columns = piece(pitch, pitch.div_ceil(across), task % across);
+                // Equal tiles, as a narrow last one could not be transposed in registers.
+                let width = columns.len().div_ceil(columns.len().div_ceil(TILE / LINES));
+                let width = if columns.len().is_multiple_of(LINES) { TILE / LINES } else { width };
+                for columns in pieces(columns, width) {
                     let starts: [usize; LINES] =
                         std::array::from_fn(|line| (lines.start + line) * pitch + columns.start);
                     run(&starts[..lines.len()], columns.len(), scratch);

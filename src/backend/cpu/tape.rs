@@ -5,11 +5,12 @@
 //! large enough that choosing a step's loop costs little, and small enough that the registers stay
 //! in the L1 cache.
 
-use super::element::{canonicalise, wide, with_type};
-use super::memory::{LINE, Memory, View, fill};
-use super::{Setting, elementwise, reduce};
+use super::element::{Wide, canonicalise, wide, with_type};
+use super::memory::{LINE, Memory, View};
+use super::prefetch::Wishes;
+use super::{Setting, elementwise, reduce, strided};
 use bytemuck::{cast_slice, cast_slice_mut};
-use gradloom_ir::{DType, Elementwise, Reduction};
+use gradloom_ir::{Array, Binary, DType, Elementwise, Reduction};
 use smallvec::SmallVec;
 use std::ops::Range;
 
@@ -24,6 +25,13 @@ pub enum Action {
     /// Each element's position.
     Iota,
     Map(Elementwise),
+    /// A binary op with one value for each row: the second argument's, or else `constant`.
+    MapRows {
+        op: Binary,
+        constant: Option<Array>,
+        /// Whether that value is the op's left operand.
+        is_flipped: bool,
+    },
     /// One value from each row.
     Reduce(Reduction),
     /// One value along each row.
@@ -55,10 +63,18 @@ impl<'t> Tile<'t> {
         Tile { starts, length, seed: (&[], 0) }
     }
 
-    fn runs(self, step: &Step) -> impl Iterator<Item = Range<usize>> {
+    fn runs(self, step: &Step) -> impl Iterator<Item = Range<usize>> + Clone {
         self.starts
             .iter()
             .map(move |start| start * step.columns..(start + self.length) * step.columns)
+    }
+
+    /// The same rows from one start, if each run begins where the last one ends.
+    fn joined(self) -> Tile<'t> {
+        match self.starts.windows(2).all(|pair| pair[1] == pair[0] + self.length) {
+            true => Tile { starts: &self.starts[..1], length: self.starts.len() * self.length, ..self },
+            false => self,
+        }
     }
 
     fn run_bytes(self, step: &Step) -> usize {
@@ -69,7 +85,7 @@ impl<'t> Tile<'t> {
     #[inline(always)]
     fn in_place<'m>(self, step: &'m Step, memory: &'m Memory<'_>) -> Option<&'m [u8]> {
         match (&step.action, self.starts) {
-            (Action::Load(view), [_]) if view.layout.is_dense() => {
+            (Action::Load(view), [_]) if view.is_dense_in_memory() => {
                 Some(memory.slice(view, self.runs(step).next()?))
             }
             _ => None,
@@ -85,6 +101,8 @@ pub struct Tape {
     register_bytes: usize,
     /// The most rows in a tile.
     pub rows: usize,
+    /// Whether a step may pass on the bits of the seed's NaNs. Arithmetic makes them canonical.
+    moves_seed: bool,
     setting: Setting,
 }
 
@@ -109,7 +127,12 @@ impl Tape {
             holders[free] = at;
             free * register_bytes
         };
+        let moves_seed = steps.iter().any(|step| {
+            step.args.iter().any(|&arg| matches!(steps[arg].action, Action::Seed))
+                && !matches!(step.action, Action::Map(Elementwise::Binary(_)) | Action::MapRows { .. })
+        });
         Tape {
+            moves_seed,
             registers: (0..steps.len()).map(assign).collect(),
             steps,
             register_bytes,
@@ -132,6 +155,8 @@ impl Tape {
         memory: &'m Memory<'_>,
         scratch: &'m mut [u8],
     ) -> &'m [u8] {
+        let given = tile;
+        let tile = given.joined();
         let bytes = |step: &Step| tile.starts.len() * tile.run_bytes(step);
         for (step, &register) in self.steps.iter().zip(&self.registers) {
             if tile.in_place(step, memory).is_some() {
@@ -148,6 +173,12 @@ impl Tape {
                     .map_or_else(|| &before[start..], |at| &after[at..]);
                 *slot = tile.in_place(source, memory).unwrap_or_else(|| &held[..bytes(source)]);
             }
+            // A seed has its own pitch, and a transpose needs the runs apart.
+            let tile = match &step.action {
+                Action::Seed => given,
+                Action::Load(view) if view.layout.transposed_pitch().is_some() => given,
+                _ => tile,
+            };
             // SAFETY: the caller has the tile to itself if any step stores.
             unsafe { self.take(step, tile, memory, &args, &mut result[..bytes(step)]) };
         }
@@ -175,13 +206,23 @@ impl Tape {
         match step.action {
             Action::Load(ref view) => memory.load(simd, view, tile.runs(step), result),
             Action::Seed => {
-                for (to, from) in result.chunks_mut(run_bytes).zip(tile.seed.0.chunks(tile.seed.1))
-                {
-                    if dtype == wide(dtype) {
-                        canonicalise(simd, dtype, from, to)
-                    } else {
-                        to.copy_from_slice(&from[..run_bytes])
-                    }
+                let (seed, pitch) = tile.seed;
+                if dtype == wide(dtype) && pitch == run_bytes {
+                    return canonicalise(simd, dtype, seed, result);
+                }
+                with_type!(T = bits dtype, simd.run(
+                    #[inline(always)]
+                    || {
+                        for (to, from) in result.chunks_mut(run_bytes).zip(seed.chunks(pitch)) {
+                            strided::copy::<T>(cast_slice_mut(to), cast_slice(from));
+                        }
+                    },
+                ));
+                if dtype == wide(dtype) && self.moves_seed {
+                    with_type!(N = wide dtype, simd.run(
+                        #[inline(always)]
+                        || cast_slice_mut(result).iter_mut().for_each(|x: &mut N| *x = x.canonical()),
+                    ));
                 }
             }
             Action::Iota => {
@@ -195,15 +236,45 @@ impl Tape {
             Action::Map(op) => {
                 elementwise::map(self.setting, op, [source().dtype, dtype], args, result)
             }
+            Action::MapRows { op, ref constant, is_flipped } => {
+                let values = constant.as_ref().map_or(args[1], Array::view);
+                elementwise::map_rows(simd, op, dtype, [args[0], values], is_flipped, result)
+            }
             Action::Reduce(reduction) => {
                 reduce::rows(simd, reduction, dtype, source().columns, args[0], result)
             }
-            Action::Spread => with_type!(T = bits dtype, {
-                let rows = cast_slice_mut::<_, T>(result).chunks_mut(step.columns);
-                rows.zip(cast_slice(args[0])).for_each(|(row, &value)| fill(simd, row, value))
-            }),
+            Action::Spread => with_type!(T = bits dtype, simd.run(
+                #[inline(always)]
+                || {
+                    let rows = cast_slice_mut::<_, T>(result).chunks_mut(step.columns);
+                    for (row, &value) in rows.zip(cast_slice(args[0])) {
+                        strided::fill(row, value);
+                    }
+                },
+            )),
             // SAFETY: the caller has the tile to itself, and these runs are the tile's positions.
             Action::Store(ref view) => unsafe { memory.store(view, tile.runs(step), args[0]) },
+        }
+    }
+
+    /// Lists the dense memory that it will read and write for `length` rows from each of `starts`.
+    pub fn wish_for(
+        &self,
+        starts: &[usize],
+        length: usize,
+        memory: &Memory<'_>,
+        wishes: &mut Wishes<'_>,
+    ) {
+        let tile = Tile::unseeded(starts, length).joined();
+        for step in &self.steps {
+            if let Action::Load(view) | Action::Store(view) = &step.action
+                && view.layout.is_dense()
+                && let Some(address) = memory.address(&view.buffer)
+            {
+                for bytes in tile.runs(step).map(|positions| view.bytes(positions)) {
+                    wishes.add(address + bytes.start, bytes.len());
+                }
+            }
         }
     }
 

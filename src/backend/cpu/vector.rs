@@ -25,6 +25,8 @@ pub trait Vector<N: Wide>: Copy {
     unsafe fn fused(self, factor: Self, addend: Self) -> Self;
     /// The lanes of both in turn.
     unsafe fn interleave(self, other: Self) -> [Self; 2];
+    /// In each lane, the lane of `other` that `lanes` names, or its own if that is negative.
+    unsafe fn pick(self, other: Self, lanes: &[i32; MOST_LANES]) -> Self;
 }
 
 /// Asks for the cache line at `address`, which need not be valid.
@@ -50,6 +52,7 @@ macro_rules! vector {
         add $add:expr;
         fused $fused:expr;
         interleave $interleave:expr;
+        pick($picked:ident) $pick:expr;
     ) => {
         #[allow(
             unsafe_op_in_unsafe_fn,
@@ -92,6 +95,12 @@ macro_rules! vector {
                 let $a = self;
                 $interleave
             }
+
+            #[inline(always)]
+            unsafe fn pick(self, $b: Self, $picked: &[i32; MOST_LANES]) -> Self {
+                let $a = self;
+                $pick
+            }
         }
     };
 }
@@ -110,11 +119,12 @@ vector! {
         a[3].fused(b[3], c[3]),
     ];
     interleave [[a[0], b[0], a[1], b[1]], [a[2], b[2], a[3], b[3]]];
+    pick(lanes) from_fn(|lane| usize::try_from(lanes[lane]).map_or(a[lane], |picked| b[picked]));
 }
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
-    use super::{Element, Vector};
+    use super::{Element, MOST_LANES, Vector};
     use gradloom_ir::DType::{BF16, F16};
     use std::arch::x86_64::*;
 
@@ -138,6 +148,11 @@ mod x86 {
             let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
             [_mm512_permutex2var_ps(a, low, b), _mm512_permutex2var_ps(a, high, b)]
         };
+        pick(lanes) {
+            let lanes = _mm512_loadu_si512(lanes.as_ptr().cast());
+            let is_picked = _mm512_cmpge_epi32_mask(lanes, _mm512_setzero_si512());
+            _mm512_mask_permutexvar_ps(a, is_picked, lanes, b)
+        };
     }
 
     vector! {
@@ -160,12 +175,16 @@ mod x86 {
             let high = _mm256_unpackhi_ps(a, b);
             [_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high)]
         };
+        pick(lanes) {
+            let lanes = _mm256_loadu_si256(lanes.as_ptr().cast());
+            _mm256_blendv_ps(_mm256_permutevar8x32_ps(b, lanes), a, _mm256_castsi256_ps(lanes))
+        };
     }
 }
 
 #[cfg(target_arch = "aarch64")]
 mod arm {
-    use super::{Element, Vector};
+    use super::{Element, MOST_LANES, Vector};
     use std::arch::aarch64::*;
 
     vector! {
@@ -177,5 +196,13 @@ mod arm {
         add vaddq_f32(a, b);
         fused vfmaq_f32(c, a, b);
         interleave [vzip1q_f32(a, b), vzip2q_f32(a, b)];
+        pick(lanes) {
+            // The table lookup goes by bytes, and keeps those whose position is out of range.
+            let lanes = vminq_u32(vld1q_u32(lanes.as_ptr().cast()), vdupq_n_u32(4));
+            let bytes = vmlaq_n_u32(vdupq_n_u32(0x0302_0100), lanes, 0x0404_0404);
+            let own = vreinterpretq_u8_f32(a);
+            let other = vreinterpretq_u8_f32(b);
+            vreinterpretq_f32_u8(vqtbx1q_u8(own, other, vreinterpretq_u8_u32(bytes)))
+        };
     }
 }

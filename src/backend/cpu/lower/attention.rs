@@ -1,24 +1,26 @@
 //! Cutting attention into blocks of rows.
 
+use super::block::{Definition, Role};
 use super::{Lowering, lower};
 use crate::backend::cpu::attention::Blocks;
 use crate::backend::cpu::layout::{Axis, MemoryLayout};
 use crate::backend::cpu::memory::{Buffer, View};
 use crate::backend::cpu::tape::Tape;
-use gradloom_ir::{Array, Attention, AttentionPart, Binary, Composite, DType, Graph, Node, Type};
+use crate::backend::cpu::vector::MOST_LANES;
+use gradloom_ir::{Array, AttentionPart, Composite, DType, Graph, Node, Type};
+use indexmap::IndexSet;
+use std::ops::Range;
 
 /// About how many scores a block has, so that they fit in the second cache.
 const SCORES: usize = 1 << 16;
 /// The fewest rows of a block, each of which packs the keys and values again.
 const LEAST_ROWS: usize = 96;
-
-/// What an operand's last two axes count.
-#[derive(Clone, Copy, PartialEq)]
-enum Role {
-    Queries,
-    Keys,
-    Features,
-}
+/// Causal attention is cut into at least this many blocks, so that it can skip most of what it
+/// hides, unless they would have fewer rows than `LEAST_CAUSAL_ROWS`.
+const CAUSAL_BLOCKS: usize = 8;
+const LEAST_CAUSAL_ROWS: usize = 64;
+/// The most shortcuts that are compiled. Blocks that see about as much share one.
+const SHORTCUTS: usize = 16;
 
 /// An operand as matrices.
 struct Operand {
@@ -62,7 +64,13 @@ impl Lowering<'_> {
 
         let is_by_key = matches!(part, Some(AttentionPart::Key | AttentionPart::Value));
         let (cut, others) = if is_by_key { (Role::Keys, queries) } else { (Role::Queries, keys) };
-        let height = rows.div_ceil(rows.div_ceil((SCORES / others).max(LEAST_ROWS)));
+        let skipping = attention.causal.filter(|_| part != Some(AttentionPart::Tangent));
+        let mut most_rows = (SCORES / others).max(LEAST_ROWS);
+        if skipping.is_some() {
+            most_rows = most_rows.min(rows.div_ceil(CAUSAL_BLOCKS).max(LEAST_CAUSAL_ROWS));
+        }
+        let height = rows.div_ceil(rows.div_ceil(most_rows));
+        let roles = Vec::from_iter(operands.iter().map(|operand| operand.roles));
         for (first, count, height) in
             [(0, rows / height, height), (rows / height * height, 1, rows % height)]
         {
@@ -74,14 +82,32 @@ impl Lowering<'_> {
                 .enumerate()
                 .map(|(at, operand)| operand.blocks(at, cut, [first, count, height]));
             let (operands, (types, inputs)): (Vec<View>, (Vec<Type>, Vec<View>)) = parts.unzip();
-            let block = lower(&definition(attention, part, &types), inputs, self.setting);
+            let definition = Definition { attention, part, types: &types, roles: &roles };
+            let compile = |graph: Graph| lower(&graph, inputs.clone(), self.setting);
+            let mut extents = IndexSet::new();
+            let choose = |block: usize| {
+                let start = first + block * height;
+                let seen = seen(skipping?, cut, start..start + height, others);
+                (seen.len() < others).then(|| extents.insert_full(seen).0)
+            };
+            let choices = (0..count).map(choose).collect();
+            let shortcut = |seen| compile(definition.shortcut(seen, others));
             let axis = |length, rows: usize| Axis { length, stride: (rows * features) as isize };
             let starts = MemoryLayout::new(
                 (first * features) as isize,
                 [axis(heads, rows), axis(count, height)],
             );
             let ty = Type::new(node.ty.dtype, &[height, features]);
-            self.stages.push(Blocks { block, operands, ty, starts, epilogue: epilogue.clone() });
+            self.stages.push(Blocks {
+                block: compile(definition.whole()),
+                shortcuts: extents.into_iter().map(shortcut).collect(),
+                choices,
+                is_exact: self.setting.is_exact,
+                operands,
+                ty,
+                starts,
+                epilogue: epilogue.clone(),
+            });
         }
     }
 }
@@ -134,26 +160,16 @@ fn causal_mask(offset: i32, heads: usize, [queries, keys]: [usize; 2]) -> Operan
     }
 }
 
-/// One block in primitives. If the attention is causal, its last input is the mask that says so.
-fn definition(attention: &Attention, part: Option<AttentionPart>, types: &[Type]) -> Graph {
-    let graph = Graph::function(types, |_, args| {
-        let mut args = args.to_vec();
-        match attention.causal.and_then(|_| args.pop()) {
-            Some(causal) if attention.mask => {
-                args[attention.arity() - 1] =
-                    args[attention.arity() - 1].binary(Binary::And, causal);
-            }
-            Some(causal) => args.insert(attention.arity(), causal),
-            None => {}
-        }
-        let own = Attention {
-            causal: None,
-            mask: attention.mask || attention.causal.is_some(),
-            ..attention.clone()
-        };
-        let op = part
-            .map_or(Composite::Attention(own.clone()), |part| Composite::AttentionPart(own, part));
-        vec![op.decompose(&args)]
-    });
-    graph.expect("a block has valid operands")
+/// For a block of queries, a range of the keys outside which it sees none. For a block of keys, the
+/// same of the queries that see it. There are `others` of those, and the range is never empty.
+fn seen(offset: i32, cut: Role, block: Range<usize>, others: usize) -> Range<usize> {
+    let unit = others.div_ceil(SHORTCUTS).next_multiple_of(MOST_LANES);
+    let last = others as i64 - 1;
+    if cut == Role::Queries {
+        let last_key = (block.end as i64 - 1 + i64::from(offset)).clamp(0, last) as usize;
+        0..(last_key + 1).next_multiple_of(unit).min(others)
+    } else {
+        let first_query = (block.start as i64 - i64::from(offset)).clamp(0, last) as usize;
+        first_query / unit * unit..others
+    }
 }

@@ -6,12 +6,17 @@
 //! walk meets a dot or attention, the tape becomes that stage's epilogue.
 
 use super::Lowering;
+use crate::backend::cpu::layout::MemoryLayout;
 use crate::backend::cpu::memory::View;
 use crate::backend::cpu::sweep::Sweep;
 use crate::backend::cpu::tape::{Action, Step, Tape};
-use gradloom_ir::{Formula, Id, Op};
+use gradloom_ir::{Array, Binary, Elementwise, Formula, Id, Node, Op, Shape};
 use gradloom_passes::positions::{RowShape, keeps_positions, spreads};
 use indexmap::{IndexMap, IndexSet};
+
+/// The shortest rows along which an op takes a row's value as it is. A loop over a shorter one
+/// would fill no vector, so the value is first spread over a register.
+const LEAST_ROW: usize = 32;
 
 /// A tape under construction.
 struct Draft {
@@ -20,7 +25,21 @@ struct Draft {
     columns: Option<usize>,
     /// The value that the stage itself computes.
     seed: Option<Id>,
+    /// A transpose that every load goes through, which transposes all that the tape computes.
+    turn: Option<Turn>,
     steps: IndexMap<Id, Step>,
+}
+
+struct Turn {
+    from: Shape,
+    order: Vec<usize>,
+}
+
+impl Turn {
+    fn of(&self, layout: &MemoryLayout) -> Option<MemoryLayout> {
+        let to = Shape::from_iter(self.order.iter().map(|&axis| self.from[axis]));
+        layout.viewed(&Op::Transpose(self.order[..].into()), &self.from, &to)
+    }
 }
 
 impl Lowering<'_> {
@@ -44,7 +63,7 @@ impl Lowering<'_> {
             };
             let seed = self.reached(&own, false).into_iter().find(is_seed);
 
-            let mut draft = Draft { rows, columns, seed, steps: IndexMap::new() };
+            let mut draft = Draft { rows, columns, seed, turn: None, steps: IndexMap::new() };
             let values = Vec::from_iter(own.iter().map(|&(id, _)| self.step(&mut draft, id)));
             let mut steps = Vec::from_iter(draft.steps.into_values());
             for (value, (_, view)) in values.into_iter().zip(own) {
@@ -63,16 +82,31 @@ impl Lowering<'_> {
         }
     }
 
-    /// A tape that stores nothing, and ends in this value.
-    pub(super) fn terms(&mut self, id: Id) -> Tape {
+    /// A tape that stores nothing, and ends in this value with its axes in `order`.
+    pub(super) fn terms(&mut self, id: Id, order: &[usize]) -> Tape {
+        let ty = &self.graph[id].ty;
+        let turn = Turn { from: ty.shape.clone(), order: order.into() };
         let mut draft = Draft {
-            rows: self.graph[id].ty.elements(),
+            rows: ty.elements(),
             columns: None,
             seed: None,
+            turn: (!order.is_sorted()).then_some(turn),
             steps: IndexMap::new(),
         };
         self.step(&mut draft, id);
         Tape::new(draft.steps.into_values().collect(), self.setting)
+    }
+
+    /// The same for a reduction's operand. The transpose that brings the reduced axes together
+    /// moves to the tape's loads, so that what it transposes is never stored.
+    pub(super) fn reduced_terms(&mut self, id: Id) -> Tape {
+        let node = &self.graph[id];
+        match &node.op {
+            _ if self.views[id.index()].is_some() => self.terms(id, &[]),
+            Op::Reshape(_) => self.reduced_terms(node.args[0]),
+            Op::Transpose(order) => self.terms(node.args[0], order),
+            _ => self.terms(id, &[]),
+        }
     }
 
     /// The values that are not in memory and that one tape could reach from `targets`, nearest
@@ -101,10 +135,14 @@ impl Lowering<'_> {
         let columns = node.ty.elements() / rows;
         let action = match node.op {
             _ if draft.seed == Some(id) => Action::Seed,
-            _ if self.views[id.index()].is_some() => Action::Load(self.view(id)),
+            _ if self.views[id.index()].is_some() => Action::Load(self.loaded(draft, id)),
             Op::Reshape(_) => return self.step(draft, node.args[0]),
+            Op::Map(Elementwise::Binary(op)) => match self.binary(draft, node, op) {
+                Some(step) => return draft.steps.insert_full(id, step).0,
+                None => Action::Map(Elementwise::Binary(op)),
+            },
             Op::Map(op) => Action::Map(op),
-            Op::Iota(_) => Action::Iota,
+            Op::Iota(_) if draft.turn.is_none() => Action::Iota,
             Op::Reduce(op, _)
                 if draft.columns.is_some_and(|columns| {
                     Formula::of(graph, node) == Formula::Rows { rows, columns }
@@ -112,14 +150,60 @@ impl Lowering<'_> {
             {
                 Action::Reduce(op)
             }
-            _ if spreads(graph, node) && graph[node.args[0]].ty.elements() == rows => {
-                Action::Spread
-            }
-            _ => Action::Load(self.view(id)),
+            _ if self.is_spread(draft, id) => Action::Spread,
+            _ => Action::Load(self.loaded(draft, id)),
         };
         let operands =
             if matches!(action, Action::Load(_) | Action::Seed) { &[][..] } else { &node.args };
         let args = operands.iter().map(|&arg| self.step(draft, arg)).collect();
         draft.steps.insert_full(id, Step { action, args, dtype: node.ty.dtype, columns }).0
+    }
+
+    /// Whether a value repeats one of the tape's along each row.
+    fn is_spread(&self, draft: &Draft, id: Id) -> bool {
+        let node = &self.graph[id];
+        spreads(self.graph, node) && self.graph[node.args[0]].ty.elements() == draft.rows
+    }
+
+    /// The step of a binary op that has one value for each row on one side, if it does.
+    fn binary(&mut self, draft: &mut Draft, node: &Node, op: Binary) -> Option<Step> {
+        let graph = self.graph;
+        let columns = node.ty.elements() / draft.rows;
+        let is_uniform = |&id: &Id| {
+            matches!(graph[id].op, Op::Fill(..)) || (columns >= LEAST_ROW && self.is_spread(draft, id))
+        };
+        let side = node.args.iter().rposition(is_uniform)?;
+        let uniform = &graph[node.args[side]];
+        let constant = match uniform.op {
+            Op::Fill(value, _) => Some(Array::fill(value, &[])),
+            _ => None,
+        };
+        let operands = [node.args[1 - side]].into_iter().chain(uniform.args.iter().copied());
+        Some(Step {
+            action: Action::MapRows { op, constant, is_flipped: side == 0 },
+            args: operands.map(|arg| self.step(draft, arg)).collect(),
+            dtype: node.ty.dtype,
+            columns,
+        })
+    }
+
+    /// The view from which a tape loads a value.
+    fn loaded(&mut self, draft: &Draft, id: Id) -> View {
+        let express = |layout: &MemoryLayout| match &draft.turn {
+            Some(turn) => turn.of(layout),
+            None => Some(layout.clone()),
+        };
+        let windows = self.windows(id).filter(|windows| windows.is_mostly_padding);
+        if let Some(windows) = &windows
+            && let Some(layout) = express(&windows.layout)
+        {
+            return self.padded(windows).with_layout(layout);
+        }
+        let (view, layout) = self.strided(id, express);
+        // A tile of a few long rows would use one element of each cache line that it loads.
+        if draft.columns.is_some() && layout.is_transposed_copy() {
+            return self.dense(id);
+        }
+        view.with_layout(layout)
     }
 }

@@ -5,18 +5,21 @@
 //! in the scratch memory.
 
 mod attention;
+mod block;
 mod dot;
 mod fuse;
 mod indexing;
 mod prepare;
+mod windows;
 
 use super::Setting;
 use super::delta::Recurrence;
 use super::int4::Int4Product;
 use super::layout::MemoryLayout;
 use super::memory::{Buffer, View};
+use super::padding::{Pad, Padded};
 use super::reduce::Reduce;
-use super::scattered::{Fold, Gather};
+use super::scattered::Gather;
 use super::stage::Stages;
 use super::sweep::Sweep;
 use super::tape::{Action, Step, Tape};
@@ -69,7 +72,7 @@ impl Lowering<'_> {
             (_, Op::Constant(array)) => View::dense(Buffer::Constant(array.clone()), &node.ty),
             (_, &Op::Fill(value, _)) => everywhere(value, node.ty.elements()),
             (_, Op::Reshape(_)) => self.view(node.args[0]),
-            (_, op) if op.is_view() && !matches!(op, Op::Pad(..)) => {
+            (_, op) if op.is_view() && !matches!(op, Op::Pad(..)) && !self.crops_fold(id) => {
                 let from = &self.graph[node.args[0]].ty.shape;
                 let (view, layout) =
                     self.strided(node.args[0], |layout| layout.viewed(op, from, &node.ty.shape));
@@ -103,6 +106,15 @@ impl Lowering<'_> {
         self.strided(id, |layout| layout.is_dense().then_some(())).0
     }
 
+    /// Whether a value already lies in memory, dense.
+    fn is_dense(&self, id: Id) -> bool {
+        let node = &self.graph[id];
+        match &self.views[id.index()] {
+            Some(view) => view.layout.is_dense(),
+            None => matches!(node.op, Op::Reshape(_)) && self.is_dense(node.args[0]),
+        }
+    }
+
     fn temporary(&mut self, ty: &Type) -> View {
         View::dense(self.stages.reserve(ty.bytes()), ty)
     }
@@ -126,6 +138,12 @@ impl Lowering<'_> {
             target.with_layout(layout.expect("the target is dense"))
         };
         match &node.op {
+            Op::Pad(edges, value)
+                if edges.iter().all(|edge| edge.between == 0) && self.is_dense(node.args[0]) =>
+            {
+                let padded = Padded::new(self.dense(node.args[0]), &from.shape, edges, *value);
+                self.stages.push(Pad { padded, result: target.clone(), simd });
+            }
             Op::Pad(edges, value) => {
                 self.copy(everywhere(*value, node.ty.elements()), target.clone());
                 let spans = edges.iter().zip(&from.shape).map(|(edge, &length)| edge.span(length));
@@ -153,11 +171,8 @@ impl Lowering<'_> {
                     result: target.clone(),
                 });
             }
-            &Op::Fold(window, _) => {
-                let windows = self.dense(node.args[0]);
-                let shape = node.ty.around(window.axis);
-                self.stages.push(Fold { windows, window, shape, result: target.clone() });
-            }
+            Op::Fold(..) => self.fold(id, None, target),
+            Op::Slice(spans) if self.crops_fold(id) => self.fold(node.args[0], Some(spans), target),
             Op::Composite(Composite::Int4(int4)) => {
                 let operands = from_fn(|arg| self.dense(node.args[arg]));
                 let depth = from.shape[from.rank() - 1];
@@ -188,7 +203,7 @@ impl Lowering<'_> {
                 let first = axes.iter().copied().find(|&axis| from.shape[axis] > 1).unwrap_or(0);
                 let outer = from.around(first)[0];
                 let length = from.extent(axes);
-                let terms = self.terms(node.args[0]);
+                let terms = self.reduced_terms(node.args[0]);
                 self.reduce(*op, terms, [outer, length, node.ty.elements() / outer], target);
             }
             &Op::Scatter(axis, reduction) => self.scatter(node, axis, reduction, target),

@@ -3,8 +3,9 @@
 use crate::backend::cpu::element::wide;
 use gradloom_ir::{
     Axes, Binary, Builder, Compare, Composite, Contraction, DType, Elementwise, Expr, Graph, Id,
-    Node, Op, Reduction, Scalar, Span, Type, Unary, inverse,
+    Node, Op, Reduction, Scalar, Span, Type, Unary, Window, inverse,
 };
+use indexmap::IndexSet;
 
 /// The fewest neighbouring results that fill a vector.
 const LEAST_COLUMNS: usize = 16;
@@ -58,8 +59,8 @@ fn prepared<'b>(builder: &'b Builder, node: &Node, args: &[Expr<'b>]) -> Expr<'b
         Op::Map(Elementwise::Unary(Unary::Not)) if dtype == DType::Bool => {
             cast(widened(0).binary(Binary::Xor, widened(0).like(1.0)), dtype)
         }
+        &Op::Fold(window, length) => fold(args[0], window, length),
         op @ (Op::Map(Elementwise::Unary(_) | Elementwise::Binary(_) | Elementwise::Compare(_))
-        | Op::Fold(..)
         | Op::CumSum(_)) => {
             cast(builder.add(op.clone(), &Vec::from_iter((0..args.len()).map(widened))), dtype)
         }
@@ -110,6 +111,10 @@ pub fn cast(x: Expr<'_>, dtype: DType) -> Expr<'_> {
     match x.op() {
         _ if x.dtype() == dtype => x,
         Op::Fill(value, shape) => x.builder.add(Op::Fill(value.cast(dtype), shape), &[]),
+        _ if x.dtype() == DType::Bool => {
+            let constant = |value: f64| x.builder.fill(value, &x.ty().with_dtype(dtype));
+            x.select(constant(1.0), constant(0.0))
+        }
         _ => match x.cast(wide(x.dtype())) {
             x if dtype == DType::Bool => x.compare(Compare::Ne, x.like(0.0)),
             x => x.cast(dtype),
@@ -117,22 +122,96 @@ pub fn cast(x: Expr<'_>, dtype: DType) -> Expr<'_> {
     }
 }
 
+/// A fold that follows any fold before it directly. A slice or a pad between two, as in a
+/// transposed convolution, moves after them.
+fn fold(x: Expr<'_>, window: Window, length: usize) -> Expr<'_> {
+    let own = window.axis..window.axis + 2;
+    let source = || x.args()[0];
+    match x.op() {
+        Op::Slice(mut spans) if follows_fold(source()) && x.shape()[own.clone()] == source().shape()[own.clone()] => {
+            spans.remove(window.axis);
+            spans[window.axis] = Span::new(0, length);
+            before_casts(fold(source(), window, length), &|folded| slice(folded, &spans))
+        }
+        Op::Pad(mut edges, value)
+            if follows_fold(source())
+                && value.to_f64().to_bits() == 0
+                && x.shape()[own.clone()] == source().shape()[own] =>
+        {
+            edges.remove(window.axis);
+            fold(source(), window, length).apply(Op::Pad(edges, value))
+        }
+        // The slice of a half type has moved before its cast.
+        Op::Map(Elementwise::Cast(_)) if matches!(source().op(), Op::Slice(_)) && follows_fold(source()) => {
+            let whole = source().args()[0].apply(x.op());
+            fold(whole.apply(source().op()), window, length)
+        }
+        _ => {
+            let terms = cast(x, wide(x.dtype()));
+            // Each sum has one term, and starts from zero.
+            let sums = match window.size == 1 && x.shape()[window.axis] == length {
+                true => {
+                    let mut shape = x.shape();
+                    shape.remove(window.axis + 1);
+                    terms.reshape(&shape) + 0.0
+                }
+                false => terms.apply(Op::Fold(window, length)),
+            };
+            cast(sums, x.dtype())
+        }
+    }
+}
+
+/// Whether a value is a fold, but for slices, pads and casts.
+fn follows_fold(x: Expr<'_>) -> bool {
+    match x.op() {
+        Op::Slice(_) | Op::Pad(..) | Op::Map(Elementwise::Cast(_)) => follows_fold(x.args()[0]),
+        op => matches!(op, Op::Fold(..)),
+    }
+}
+
+/// A slice, merged with one before it.
+fn slice<'b>(x: Expr<'b>, spans: &[Span]) -> Expr<'b> {
+    let Op::Slice(earlier) = x.op() else { return x.apply(Op::Slice(spans.into())) };
+    let merged = |(span, earlier): (&Span, &Span)| Span {
+        start: earlier.start + span.start * earlier.step,
+        length: span.length,
+        step: if span.length > 1 { span.step * earlier.step } else { 1 },
+    };
+    x.args()[0].apply(Op::Slice(spans.iter().zip(&earlier).map(merged).collect()))
+}
+
+/// Whether a value is elementwise work on sliding windows.
+fn reads_windows(graph: &Graph, id: Id) -> bool {
+    let mut reached = IndexSet::from([id]);
+    let mut next = 0;
+    while let Some(node) = reached.get_index(next).map(|&id| &graph[id]) {
+        match node.op {
+            Op::Unfold(_) => return true,
+            Op::Map(_) | Op::Reshape(_) | Op::Transpose(_) => reached.extend(&node.args),
+            _ => {}
+        }
+        next += 1;
+    }
+    false
+}
+
 /// A reduction along neighbouring axes.
 fn reduce<'b>(x: Expr<'b>, reduction: Reduction, axes: &[usize]) -> Expr<'b> {
     let ty = x.ty();
     let long = Axes::from_iter((0..ty.rank()).filter(|&axis| ty.shape[axis] > 1));
     let is_reduced = |axis: &usize| axes.contains(axis);
-    if long
-        .chunk_by(|a, b| is_reduced(a) == is_reduced(b))
-        .filter(|run| is_reduced(&run[0]))
-        .count()
-        <= 1
-    {
-        return x.apply(Op::Reduce(reduction, axes.into()));
-    }
+    let runs = long.chunk_by(|a, b| is_reduced(a) == is_reduced(b));
+    let is_one_run = runs.filter(|run| is_reduced(&run[0])).count() <= 1;
     let kept = ty.other_axes(axes);
     let length = ty.extent(axes);
-    if length >= LEAST_ROW && long.last().is_some_and(is_reduced) {
+    // Neighbouring windows lie side by side, so pools go across their results. A row kernel would
+    // also need its terms stored, if they had to be transposed.
+    let is_pool = reads_windows(&x.builder.graph(), x.id);
+    if is_one_run && !(is_pool && length < LEAST_COLUMNS) {
+        return x.apply(Op::Reduce(reduction, axes.into()));
+    }
+    if !is_pool && length >= LEAST_ROW && long.last().is_some_and(is_reduced) {
         x.transpose(&[&kept, axes].concat())
             .reshape(&[ty.extent(&kept), length])
             .reduce(reduction, &[1])

@@ -5,218 +5,317 @@
 //!     for each chunk of the depth:
 //!         pack the chunk of the task's columns into panels, which stay in the L2 cache
 //!         for each group of rows, and each block of the chunk:
-//!             multiply them with the register-tiled microkernel (`tile`)
+//!             multiply them with the register-tiled microkernel (`tile`),
+//!                 which meanwhile prefetches what the next steps will read and write
 //!         after the last chunk, run the epilogue on each group's sums
 //! ```
 //!
-//! Blocks of the depth are summed in the interpreter's order, so every product has the reference's
-//! bits.
+//! The loops are those of Goto and van de Geijn (2008). Blocks of the depth are summed in the
+//! interpreter's order, so every product has the reference's bits.
 
 use super::pack::Pack;
-use super::tile::{Multiply, PanelWidth};
+use super::tasks::{Bounds, Tasks};
+use super::tile::{Multiply, PanelWidth, STEPS_PER_TURN, TILE_ROWS};
 use super::{GROUP, Matrix, Part, Product};
-use crate::backend::cpu::memory::{LINE, Memory, carve, carved};
+use crate::backend::cpu::layout::MemoryLayout;
+use crate::backend::cpu::memory::{Buffer, LINE, Memory, View, carve, carved};
+use crate::backend::cpu::prefetch::Wishes;
 use crate::backend::cpu::reduce::{merged_levels, stack_height};
 use crate::backend::cpu::stage::{Crew, Stage, piece, pieces};
+use crate::backend::cpu::vector::MOST_LANES;
 use gradloom_ir::interpreter::order::BLOCK;
 use std::ops::Range;
+use std::sync::OnceLock;
 
-/// The most bytes of the right operand that are packed at once.
-const PACKED_BYTES: usize = 512 << 10;
-/// The most depth that is packed at once.
-const CHUNK: usize = 6 * BLOCK;
+/// The most bytes of the right operand that are packed at once. The L2 cache also has to hold what
+/// is prefetched for the next time.
+const PACKED_BYTES: usize = 256 << 10;
 /// The most columns of a task.
 const WIDTH: usize = 256;
+/// The widest panel of any SIMD level. Scratch memory is measured in these, so that a plan needs
+/// the same on every machine.
+const WIDEST_PANEL: usize = 4 * MOST_LANES;
 /// The most rows whose sums wait while the next chunk is packed.
-const WAITING_ROWS: usize = 10 * GROUP;
+const WAITING_ROWS: usize = 6 * GROUP;
 /// The distance between staged rows. The extra line keeps them out of each other's cache sets.
 const STAGED_PITCH: usize = BLOCK + LINE / 4;
+/// A tensor of fewer elements is likely to be in the L2 cache already, and is not prefetched.
+const CACHED_ELEMENTS: usize = 1 << 15;
 
 pub struct Gemm {
     product: Product,
     /// The columns of one tile of sums.
     panel: usize,
-    /// The most columns and rows of a task.
-    width: usize,
-    height: usize,
+    bounds: Bounds,
     /// The depth that is packed at once.
     chunk: usize,
+    /// The bytes of each part of [`Workspace`].
+    parts: [usize; 6],
+    /// The tasks for the first number of threads that ran it.
+    tasks: OnceLock<(usize, Tasks)>,
+}
+
+/// A thread's scratch memory.
+struct Workspace<'w> {
+    packed: &'w mut [u8],
+    staged: &'w mut [u8],
+    /// A block of an operand whose padding is made on demand.
+    unpacked: &'w mut [u8],
+    /// A stack of sums for each group that waits.
+    stacks: &'w mut [u8],
+    wishes: Wishes<'w>,
+    epilogue: &'w mut [u8],
+}
+
+/// Some lines of an operand over some of the depth.
+struct Patch {
+    batch: usize,
+    lines: Range<usize>,
+    depth: Range<usize>,
 }
 
 impl Gemm {
     pub fn new(product: Product) -> Gemm {
-        let [_, rows, columns, depth] = product.sizes();
+        let [batches, rows, columns, depth] = product.sizes();
         let size = product.dtype().size();
         let panel = product.setting.simd.dispatch(product.dtype(), PanelWidth);
-        let chunk = depth.min(match rows {
+        let most_columns = columns.next_multiple_of(MOST_LANES).min(super::super::knob(4, WIDTH));
+        let pitch = most_columns.next_multiple_of(WIDEST_PANEL);
+        let blocks = match rows {
             // One group uses each packed block only once, so there is no point in keeping more.
-            ..=GROUP => BLOCK,
-            // Each task stages its rows anew, so tasks should be wide.
-            _ if !product.left.is_ready() => 2 * BLOCK,
-            _ => CHUNK,
-        });
-        let width = (PACKED_BYTES / size / chunk).min(WIDTH) / panel * panel;
-        let height = if chunk < depth { rows.min(WAITING_ROWS) } else { rows };
-        Gemm {
-            panel,
-            width: width.clamp(panel, columns.next_multiple_of(panel)),
-            height,
-            chunk,
-            product,
-        }
-    }
+            ..=GROUP => 1,
+            _ => (super::super::knob(0, PACKED_BYTES) / (BLOCK * pitch * size)).max(1),
+        };
+        let chunk = depth.min(blocks * BLOCK);
+        let most_rows = if chunk < depth { rows.min(super::super::knob(5, WAITING_ROWS)) } else { rows };
+        let packs_rows = !product.left.is_ready();
+        let bounds = Bounds { batches, rows, columns, most_rows, most_columns, packs_rows };
 
-    /// The rows and columns of a task, so that threads get equal shares. Fewer rows mean more
-    /// packing.
-    fn task_shape(&self, threads: usize) -> [usize; 2] {
-        let [batches, rows, columns, _] = self.product.sizes();
-        let even =
-            |count: usize, parts: usize, unit: usize| count.div_ceil(parts).next_multiple_of(unit);
-        let [mut height, mut width] = [even(rows, rows.div_ceil(self.height), GROUP), self.width];
-        loop {
-            let tasks = batches * rows.div_ceil(height) * columns.div_ceil(width);
-            let busiest = tasks.div_ceil(threads) * height.min(rows) * width.min(columns);
-            if 20 * busiest * threads <= 21 * batches * rows * columns {
-                return [height, width];
-            } else if height > WAITING_ROWS
-                || (width == self.panel && height > 2 * GROUP && tasks < 4 * threads)
-            {
-                height = even(height, 2, GROUP);
-            } else if width > self.panel {
-                width -= self.panel;
-            } else {
-                return [height, width];
-            }
-        }
-    }
-
-    /// The bytes of one group's stack of sums.
-    fn stack_bytes(&self) -> usize {
-        stack_height(self.product.sizes()[3].div_ceil(BLOCK))
-            * GROUP
-            * self.width
-            * self.product.dtype().size()
-    }
-
-    /// The bytes of the packed columns, the staged rows, the sums and the epilogue.
-    fn parts(&self) -> [usize; 4] {
-        let product = &self.product;
-        let size = self.product.dtype().size();
-        let groups = if self.chunk < product.sizes()[3] { self.height.div_ceil(GROUP) } else { 1 };
-        let staged = if product.left.is_ready() { 0 } else { GROUP * STAGED_PITCH * size };
-        [
-            self.chunk * self.width * size,
-            staged,
-            groups * self.stack_bytes(),
+        let groups = if chunk < depth { most_rows.div_ceil(GROUP) } else { 1 };
+        let unpacked = |matrix: &Matrix, lines: usize| match matrix.buffer {
+            Buffer::Padded(_) => lines * depth.min(BLOCK) * size,
+            _ => 0,
+        };
+        let parts = [
+            chunk * pitch * size,
+            if packs_rows { rows.min(GROUP) * STAGED_PITCH * size } else { 0 },
+            unpacked(&product.left, GROUP).max(unpacked(&product.right, most_columns)),
+            groups * stack_height(depth.div_ceil(BLOCK)) * rows.min(GROUP) * most_columns * size,
+            Wishes::BYTES,
             product.epilogue.scratch_bytes(),
-        ]
+        ];
+        Gemm { product, panel, bounds, chunk, parts, tasks: OnceLock::new() }
     }
 
-    fn compute(&self, task: &Part, memory: &Memory<'_>, scratch: &mut [u8]) {
+    /// Computes `task`. The same thread is likely to take `next` after it.
+    fn compute(&self, task: &Part, next: Option<&Part>, memory: &Memory<'_>, scratch: &mut [u8]) {
         let product = &self.product;
-        let [.., depth] = self.product.sizes();
-        let simd = product.setting.simd;
+        let depth = product.left.depth.elements();
         let dtype = product.dtype();
-        let [packed, staged, stacks, scratch] = carve(scratch, self.parts());
-        let pitch = task.columns.len().next_multiple_of(self.panel);
-        let block_bytes = BLOCK * pitch * dtype.size();
-        let mut table = [0; GROUP];
+        let [packed, staged, unpacked, stacks, wishes, epilogue] = carve(scratch, self.parts);
+        let wishes = Wishes::new(wishes);
+        let mut own = Workspace { packed, staged, unpacked, stacks, wishes, epilogue };
+        let columns = task.columns.len();
+        let pitch = columns.next_multiple_of(MOST_LANES);
+        let block_bytes = BLOCK * columns.next_multiple_of(self.panel) * dtype.size();
+        let blocks = depth.div_ceil(BLOCK);
+        let stack_bytes = stack_height(blocks) * self.bounds.rows.min(GROUP) * pitch * dtype.size();
+        let groups = task.rows.len().div_ceil(GROUP);
+        let mut starts = [0; GROUP];
         for chunk in pieces(0..depth, self.chunk) {
-            for (block, packed) in pieces(chunk.clone(), BLOCK).zip(packed.chunks_mut(block_bytes))
-            {
-                self.pack_columns(task, block, memory, packed);
+            for (which, block) in pieces(chunk.clone(), BLOCK).enumerate() {
+                let patch = Patch { batch: task.batch, lines: task.columns.clone(), depth: block };
+                self.pack_columns(&patch, memory, which * block_bytes, &mut own);
             }
+            let upcoming = match chunk.end < depth {
+                true => Some((task, chunk.end..depth.min(chunk.end + self.chunk))),
+                false => next.map(|next| (next, 0..self.chunk)),
+            };
             for (group, rows) in pieces(task.rows.clone(), GROUP).enumerate() {
-                let sums =
-                    &mut stacks[if self.chunk < depth { group * self.stack_bytes() } else { 0 }..];
-                let group = Part { batch: task.batch, rows, columns: task.columns.clone() };
-                for (block, right) in pieces(chunk.clone(), BLOCK).zip(packed.chunks(block_bytes)) {
-                    let left = self.rows(&group, block.clone(), memory, staged, &mut table);
-                    let starts = &table[..group.rows.len()];
-                    let columns = group.columns.len();
-                    let levels = merged_levels(block.start / BLOCK, depth.div_ceil(BLOCK));
+                let stack = if self.chunk < depth { group * stack_bytes } else { 0 };
+                let part = Part { batch: task.batch, rows, columns: task.columns.clone() };
+                for (which, block) in pieces(chunk.clone(), BLOCK).enumerate() {
+                    let later_rows = if block.end < chunk.end {
+                        Some((task.batch, part.rows.clone(), block.end))
+                    } else if part.rows.end < task.rows.end {
+                        Some((task.batch, part.rows.end..task.rows.end, chunk.start))
+                    } else {
+                        (upcoming.as_ref())
+                            .map(|(task, chunk)| (task.batch, task.rows.clone(), chunk.start))
+                    };
+                    if let Some((batch, rows, start)) = later_rows.filter(|_| super::super::knob(3, 7) & 1 != 0) {
+                        let lines = rows.start..rows.end.min(rows.start + GROUP);
+                        let patch = Patch { batch, lines, depth: start..depth.min(start + BLOCK) };
+                        wish_for(&product.left, &patch, [0, 1], memory, &mut own.wishes);
+                    }
+                    if block.end == depth && product.elements() >= CACHED_ELEMENTS && super::super::knob(3, 7) & 2 != 0 {
+                        let mut table = [0; GROUP];
+                        let starts = product.starts(&part, &mut table);
+                        product.epilogue.wish_for(starts, columns, memory, &mut own.wishes);
+                    }
+                    if let Some((task, depth)) = upcoming.clone().filter(|_| super::super::knob(3, 7) & 4 != 0) {
+                        let patch = Patch { batch: task.batch, lines: task.columns.clone(), depth };
+                        let steps = chunk.len().div_ceil(BLOCK);
+                        let share = [group * steps + which, groups * steps];
+                        wish_for(&product.right, &patch, share, memory, &mut own.wishes);
+                    }
+
+                    let patch = Patch { batch: task.batch, lines: part.rows.clone(), depth: block };
+                    let left = self.rows(&patch, memory, own.staged, own.unpacked, &mut starts);
+                    let tiles = part.rows.len().div_ceil(TILE_ROWS) * columns.div_ceil(self.panel);
+                    let turns = tiles * patch.depth.len().div_ceil(STEPS_PER_TURN);
                     let job = Multiply {
                         left,
-                        starts,
-                        right,
-                        depth: block.len(),
+                        starts: &starts[..part.rows.len()],
+                        right: &own.packed[which * block_bytes..],
+                        depth: patch.depth.len(),
                         columns,
-                        sums,
+                        sums: &mut own.stacks[stack..],
                         pitch,
-                        levels,
+                        levels: merged_levels(patch.depth.start / BLOCK, blocks),
+                        ahead: own.wishes.spread(turns),
                     };
-                    simd.dispatch(dtype, job);
+                    product.setting.simd.dispatch(dtype, job);
                 }
                 if chunk.end == depth {
+                    let sums = (&own.stacks[stack..], pitch * dtype.size());
                     // SAFETY: each task has a part of its own.
-                    unsafe {
-                        product.finish(&group, (sums, pitch * dtype.size()), memory, scratch)
-                    };
+                    unsafe { product.finish(&part, sums, memory, own.epilogue) };
                 }
             }
         }
     }
 
-    /// Lays out a block of the task's columns as panels, each with its columns side by side.
+    /// Lays out a block of columns as panels, each with its columns side by side, from byte `place`
+    /// of the packed ones.
     fn pack_columns(
         &self,
-        task: &Part,
-        block: Range<usize>,
+        patch: &Patch,
         memory: &Memory<'_>,
-        packed: &mut [u8],
+        place: usize,
+        own: &mut Workspace<'_>,
     ) {
-        let Matrix { buffer, dtype, batch, lines, depth } = &self.product.right;
-        let mut majors = [0; BLOCK];
-        let mut minors = [0; BLOCK];
-        let source = memory.read(buffer);
-        let start = batch.offset(task.batch);
-        let majors = depth.offsets(block, &mut majors);
-        let minors = lines.offsets(task.columns.clone(), &mut minors);
-        let job = Pack { source, start, majors, minors, target: packed, panel: self.panel };
-        self.product.setting.simd.dispatch(*dtype, job);
+        let mut tables = [[0; BLOCK]; 2];
+        let right = &self.product.right;
+        let (source, start) = self.locate(right, patch, memory, own.unpacked, &mut tables);
+        let minors = &tables[0][..patch.lines.len()];
+        let majors = &tables[1][..patch.depth.len()];
+        let target = &mut own.packed[place..];
+        let job = Pack { source, start, majors, minors, target, panel: self.panel };
+        self.product.setting.simd.dispatch(right.dtype, job);
     }
 
     /// A block of a group's rows, in place or staged. `starts` gets the offset of each.
     fn rows<'m>(
         &'m self,
-        group: &Part,
-        block: Range<usize>,
+        patch: &Patch,
         memory: &'m Memory<'_>,
         staged: &'m mut [u8],
+        unpacked: &mut [u8],
         starts: &mut [isize; GROUP],
     ) -> &'m [u8] {
-        let left @ Matrix { buffer, dtype, batch, lines, depth } = &self.product.left;
-        let source = memory.read(buffer);
-        let start = batch.offset(group.batch);
-        let majors = lines.offsets(group.rows.clone(), starts);
+        let left = &self.product.left;
         if left.is_ready() {
-            let start = start + depth.offset(block.start);
-            starts[..group.rows.len()].iter_mut().for_each(|offset| *offset += start);
-            return source;
+            let start = left.batch.offset(patch.batch) + left.depth.offset(patch.depth.start);
+            left.lines.offsets(patch.lines.clone(), starts);
+            starts[..patch.lines.len()].iter_mut().for_each(|offset| *offset += start);
+            return memory.read(&left.buffer);
         }
-        let mut minors = [0; BLOCK];
-        let minors = depth.offsets(block, &mut minors);
+        let mut tables = [[0; BLOCK]; 2];
+        let (source, start) = self.locate(left, patch, memory, unpacked, &mut tables);
+        let majors = &tables[0][..patch.lines.len()];
+        let minors = &tables[1][..patch.depth.len()];
         let job = Pack { source, start, majors, minors, target: staged, panel: STAGED_PITCH };
-        self.product.setting.simd.dispatch(*dtype, job);
+        self.product.setting.simd.dispatch(left.dtype, job);
         *starts = std::array::from_fn(|row| (row * STAGED_PITCH) as isize);
         staged
     }
+
+    /// The memory that holds a block, and the offset of its batch there. `tables` get the offsets
+    /// of its lines and of its depth.
+    fn locate<'m>(
+        &self,
+        matrix: &'m Matrix,
+        patch: &Patch,
+        memory: &'m Memory<'_>,
+        unpacked: &'m mut [u8],
+        tables: &mut [[isize; BLOCK]; 2],
+    ) -> (&'m [u8], isize) {
+        let start = matrix.batch.offset(patch.batch);
+        let axes = [(&matrix.lines, &patch.lines), (&matrix.depth, &patch.depth)];
+        if !matches!(matrix.buffer, Buffer::Padded(_)) {
+            for ((layout, positions), table) in axes.into_iter().zip(tables) {
+                layout.offsets(positions.clone(), table);
+            }
+            return (memory.read(&matrix.buffer), start);
+        }
+        // The block is copied out first, along the axis that has the longer runs.
+        let run = |layout: &MemoryLayout| {
+            let inner = layout.innermost();
+            if inner.stride == 1 { inner.length } else { 0 }
+        };
+        let inner = usize::from(run(&matrix.depth) > run(&matrix.lines));
+        let (layout, positions) = axes[inner];
+        let (across, others) = axes[1 - inner];
+        let buffer = matrix.buffer.clone();
+        let mut view = View { buffer, dtype: matrix.dtype, layout: layout.clone() };
+        let lines = unpacked.chunks_mut(positions.len() * matrix.dtype.size());
+        for (other, line) in others.clone().zip(lines) {
+            view.layout.start = start + layout.start + across.offset(other);
+            memory.load(self.product.setting.simd, &view, std::iter::once(positions.clone()), line);
+        }
+        tables[inner] = std::array::from_fn(|at| at as isize);
+        tables[1 - inner] = std::array::from_fn(|at| (at * positions.len()) as isize);
+        (unpacked, 0)
+    }
+}
+
+/// Lists one of so many shares of a patch, if it lies in memory as dense runs.
+fn wish_for(
+    matrix: &Matrix,
+    patch: &Patch,
+    [share, shares]: [usize; 2],
+    memory: &Memory<'_>,
+    wishes: &mut Wishes<'_>,
+) {
+    let Matrix { batch, lines, depth, .. } = matrix;
+    let elements = batch.elements().saturating_mul(lines.elements() * depth.elements());
+    let Some(address) = memory.address(&matrix.buffer).filter(|_| elements >= CACHED_ELEMENTS)
+    else {
+        return;
+    };
+    let (along, run, across, others) = match (lines.is_dense(), depth.is_dense()) {
+        (_, true) => (depth, &patch.depth, lines, &patch.lines),
+        (true, _) => (lines, &patch.lines, depth, &patch.depth),
+        _ => return,
+    };
+    let own = piece(others.len(), others.len().div_ceil(shares), share);
+    let first = batch.offset(patch.batch) + along.offset(run.start);
+    let size = matrix.dtype.size();
+    across.runs(others.start + own.start..others.start + own.end, |places, offset, stride| {
+        let start = |at: usize| address + (first + offset + at as isize * stride) as usize * size;
+        if stride == run.len() as isize {
+            return wishes.add(start(0), places.len() * run.len() * size);
+        }
+        (0..places.len()).for_each(|at| wishes.add(start(at), run.len() * size));
+    });
 }
 
 impl Stage for Gemm {
     fn scratch_bytes(&self) -> usize {
-        carved(&self.parts())
+        carved(&self.parts)
     }
 
     fn run(&self, memory: &Memory<'_>, crew: Crew<'_>) {
-        let [batches, rows, columns, _] = self.product.sizes();
-        let [height, width] = self.task_shape(crew.threads);
-        let down = rows.div_ceil(height);
-        let across = columns.div_ceil(width);
-        crew.share(batches * down * across, &|task, scratch| {
-            let rows = piece(rows, height, task / across % down);
-            let columns = piece(columns, width, task % across);
-            self.compute(&Part { batch: task / across / down, rows, columns }, memory, scratch);
+        let choose = || Tasks::new(self.bounds, crew.threads);
+        let tasks = match *self.tasks.get_or_init(|| (crew.threads, choose())) {
+            (threads, tasks) if threads == crew.threads => tasks,
+            _ => choose(),
+        };
+        let count = tasks.count();
+        crew.share(count, &|task, scratch| {
+            let next = (task + 1 < count).then(|| tasks.part(task + 1));
+            self.compute(&tasks.part(task), next.as_ref(), memory, scratch);
         });
     }
 }

@@ -1,11 +1,14 @@
 //! Dots, as batched matrix products of strided views. A convolution is one whose operand is a view
 //! of windows.
 
+mod correlation;
 mod gemm;
 mod matvec;
 mod pack;
+mod tasks;
 mod tile;
 
+pub use correlation::Correlation;
 pub use gemm::Gemm;
 pub use matvec::Matvec;
 
@@ -34,7 +37,9 @@ pub struct Matrix {
 impl Matrix {
     /// Whether each line can be read where it lies.
     fn is_ready(&self) -> bool {
-        self.dtype == wide(self.dtype) && self.depth.is_dense()
+        self.dtype == wide(self.dtype)
+            && self.depth.is_dense()
+            && !matches!(self.buffer, Buffer::Padded(_))
     }
 }
 
@@ -60,6 +65,20 @@ impl Product {
         wide(self.left.dtype)
     }
 
+    /// The elements of the result.
+    fn elements(&self) -> usize {
+        self.sizes()[..3].iter().product()
+    }
+
+    /// The position in the result of each row of a group's `part`, at the front of `table`.
+    fn starts<'t>(&self, part: &Part, table: &'t mut [usize; GROUP]) -> &'t [usize] {
+        let first = self.result[0].offset(part.batch) + part.columns.start as isize;
+        let mut offsets = [0; GROUP];
+        self.result[1].offsets(part.rows.clone(), &mut offsets);
+        *table = offsets.map(|offset| (first + offset) as usize);
+        &table[..part.rows.len()]
+    }
+
     /// Runs the epilogue on the `sums` of a group of rows, which are `pitch` bytes apart.
     ///
     /// # Safety
@@ -71,14 +90,11 @@ impl Product {
         memory: &Memory<'_>,
         scratch: &mut [u8],
     ) {
-        let first = self.result[0].offset(part.batch) + part.columns.start as isize;
-        let mut offsets = [0; GROUP];
-        self.result[1].offsets(part.rows.clone(), &mut offsets);
-        let starts = offsets.map(|offset| (first + offset) as usize);
+        let mut table = [0; GROUP];
+        let starts = self.starts(part, &mut table);
         let length = part.columns.len();
-        for (starts, sums) in
-            starts[..part.rows.len()].chunks(TILE / length).zip(sums.chunks(TILE / length * pitch))
-        {
+        let together = TILE / length;
+        for (starts, sums) in starts.chunks(together).zip(sums.chunks(together * pitch)) {
             // SAFETY: the tile lies within `part`, which the caller has to itself.
             unsafe {
                 self.epilogue.run(Tile { starts, length, seed: (sums, pitch) }, memory, scratch)

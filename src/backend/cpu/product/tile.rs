@@ -3,12 +3,17 @@
 //! Each step of the depth loads a few vectors of a packed panel, broadcasts one element of each
 //! row, and adds their outer product to the sums with fused multiply-adds.
 
-use super::GROUP;
 use crate::backend::cpu::element::{Element, Wide};
+use crate::backend::cpu::prefetch::Stream;
 use crate::backend::cpu::simd::Job;
 use crate::backend::cpu::vector::Vector;
 use bytemuck::{cast_slice, cast_slice_mut};
 use std::ops::Range;
+
+/// The rows of a whole tile.
+pub const TILE_ROWS: usize = 6;
+/// The steps of the depth between two turns of the prefetches.
+pub const STEPS_PER_TURN: usize = 16;
 
 /// Asks how many columns the widest tile has.
 pub struct PanelWidth;
@@ -31,11 +36,13 @@ pub struct Multiply<'m> {
     pub right: &'m [u8],
     pub depth: usize,
     pub columns: usize,
-    /// A stack whose levels have `GROUP` rows, `pitch` elements apart.
+    /// A stack whose levels have a row for each of `starts`, `pitch` elements apart.
     pub sums: &'m mut [u8],
     pub pitch: usize,
     /// The levels that the block's sums take in, and then replace.
     pub levels: Range<usize>,
+    /// What to fetch meanwhile.
+    pub ahead: Stream<'m>,
 }
 
 impl Job for Multiply<'_> {
@@ -52,7 +59,9 @@ impl Job for Multiply<'_> {
             // SAFETY: the caller vouches for the instructions.
             row += unsafe {
                 match self.starts.len() - row {
-                    6.. => self.strip::<T::Wide, V, 6>(row),
+                    // Two tiles of four rows are faster than one of six and one of two.
+                    4 | 5 | 8 => self.strip::<T::Wide, V, 4>(row),
+                    TILE_ROWS.. => self.strip::<T::Wide, V, TILE_ROWS>(row),
                     2.. => self.strip::<T::Wide, V, 2>(row),
                     _ => self.strip::<T::Wide, V, 1>(row),
                 }
@@ -106,26 +115,35 @@ impl Multiply<'_> {
         let right = cast_slice::<_, N>(self.right)[first..][..(depth - 1) * panel + width].as_ptr();
         let stack = cast_slice_mut::<_, N>(self.sums);
         let pitch = self.pitch;
+        let rows = self.starts.len();
         let mut level = |level: usize| {
-            stack[(level * GROUP + row) * pitch + vector * V::LANES..][..(ROWS - 1) * pitch + width]
+            stack[(level * rows + row) * pitch + vector * V::LANES..][..(ROWS - 1) * pitch + width]
                 .as_mut_ptr()
         };
         // SAFETY: the caller vouches for the instructions, and each pointer stays within the slice
         // that it came from.
         unsafe {
             let mut sums = [[V::splat(N::default()); VECTORS]; ROWS];
-            for step in 0..depth {
-                let mut terms = [V::splat(N::default()); VECTORS];
-                for across in 0..VECTORS {
-                    terms[across] = V::load(right.add(step * panel + across * V::LANES));
-                }
-                for at in 0..ROWS {
-                    let factor = V::splat(*left[at].add(step));
+            let mut ahead = self.ahead;
+            let mut step = 0;
+            while step < depth {
+                ahead.turn();
+                let pause = depth.min(step + STEPS_PER_TURN);
+                while step < pause {
+                    let mut terms = [V::splat(N::default()); VECTORS];
                     for across in 0..VECTORS {
-                        sums[at][across] = factor.fused(terms[across], sums[at][across]);
+                        terms[across] = V::load(right.add(step * panel + across * V::LANES));
                     }
+                    for at in 0..ROWS {
+                        let factor = V::splat(*left[at].add(step));
+                        for across in 0..VECTORS {
+                            sums[at][across] = factor.fused(terms[across], sums[at][across]);
+                        }
+                    }
+                    step += 1;
                 }
             }
+            self.ahead = ahead;
             for earlier in self.levels.clone().rev() {
                 let earlier = level(earlier);
                 for at in 0..ROWS {
