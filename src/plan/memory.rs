@@ -119,10 +119,12 @@ impl Memory {
             heirs.into_iter().map(|(&heir, first)| (heir, gpu.values[first])),
         ));
         let host = Side::new(graph, &on_host, |id| home(id, &returned), &[]);
-        let needs = kernels.iter().filter_map(|kernel| match &kernel.code {
-            Code::Routine(routine) => Some(routine.scratch_bytes(threads)),
+        let routines = kernels.iter().filter_map(|kernel| match &kernel.code {
+            Code::Routine(routine) => Some(routine),
             _ => None,
         });
+        let awake = if routines.clone().all(|routine| routine.is_serial()) { 1 } else { threads };
+        let needs = routines.map(|routine| routine.scratch_bytes(awake));
         let working_bytes = Scratch::held_bytes(needs.max().unwrap_or(0));
         Memory { gpu, host, threads, working_bytes, downloads, ports }
     }

@@ -56,9 +56,7 @@ impl Blocks {
         let Some(choice) = self.choices[block % self.choices.len()] else { return false };
         let mut is_finite = [0];
         self.shortcuts[choice].run(operands, &mut [result, &mut is_finite], scratch, 1);
-        let has_negative_zero = || {
-            with_type!(T = bits self.ty.dtype, cast_slice::<_, T>(result).contains(&(1 << (T::BITS - 1))))
-        };
+        let has_negative_zero = || with_type!(T = bits self.ty.dtype, cast_slice::<_, T>(result).contains(&(1 << (T::BITS - 1))));
         is_finite == [1] && !(self.is_exact && has_negative_zero())
     }
 }
@@ -91,7 +89,7 @@ impl Stage for Blocks {
                     seed: (seed, tile_bytes),
                 };
                 // SAFETY: each block has rows of its own.
-                unsafe { self.epilogue.run(tile, memory, scratch) };
+                unsafe { self.epilogue.finish(tile, memory, scratch) };
             }
         });
     }

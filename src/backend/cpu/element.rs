@@ -22,6 +22,9 @@ pub trait Wide: Number + Element<Wide = Self> {
     /// The same number, or the one NaN that arithmetic gives.
     fn canonical(self) -> Self;
     fn convert<T: Element>(self) -> T;
+    /// [`Number::binary`], in a form that the compiler vectorises. The interpreter's maximum and
+    /// minimum have branches.
+    fn combine(self, op: Binary, other: Self) -> Self;
 
     #[inline(always)]
     fn plus(self, other: Self) -> Self {
@@ -76,8 +79,30 @@ fn rounded(dtype: DType, x: f64) -> f32 {
     f32::from_float(Scalar::float(dtype, x).to_f64())
 }
 
+/// Of two equal floats only zeros differ, and the positive one is the greater.
+macro_rules! combine_floats {
+    ($a:expr, $op:expr, $b:expr) => {{
+        let chosen = |is_first: bool, tied_bits| {
+            let unequal = if is_first { $a } else { $b };
+            let ordered = if $a == $b { Self::from_bits(tied_bits) } else { unequal };
+            if $a.is_nan() | $b.is_nan() { Self::NAN } else { ordered }
+        };
+        match $op {
+            Binary::Max => chosen($a > $b, $a.to_bits() & $b.to_bits()),
+            Binary::Min => chosen($a < $b, $a.to_bits() | $b.to_bits()),
+            op => $a.binary(op, $b, Self::DTYPE),
+        }
+    }};
+}
+
+macro_rules! combine_integers {
+    ($a:expr, $op:expr, $b:expr) => {
+        $a.binary($op, $b, Self::DTYPE)
+    };
+}
+
 macro_rules! wide {
-    ($($wide:ty: |$x:ident| $canonical:expr, $convert:ident;)*) => {$(
+    ($($wide:ty: |$x:ident| $canonical:expr, $convert:ident, $combine:ident;)*) => {$(
         impl Wide for $wide {
             #[inline(always)]
             fn canonical(self) -> Self {
@@ -89,14 +114,19 @@ macro_rules! wide {
             fn convert<T: Element>(self) -> T {
                 T::$convert(self.into())
             }
+
+            #[inline(always)]
+            fn combine(self, op: Binary, other: Self) -> Self {
+                $combine!(self, op, other)
+            }
         }
     )*};
 }
 
 wide! {
-    f32: |x| if x.is_nan() { f32::from_bits(0x7fc0_0000) } else { x }, from_float;
-    f64: |x| if x.is_nan() { f64::from_bits(0x7ff8 << 48) } else { x }, from_float;
-    i64: |x| x, from_integer;
+    f32: |x| if x.is_nan() { f32::from_bits(0x7fc0_0000) } else { x }, from_float, combine_floats;
+    f64: |x| if x.is_nan() { f64::from_bits(0x7ff8 << 48) } else { x }, from_float, combine_floats;
+    i64: |x| x, from_integer, combine_integers;
 }
 
 /// Evaluates `$body` with `$name` as the type that `$key` selects.

@@ -1,10 +1,10 @@
 //! Elementwise ops on a tile. The arithmetic is the interpreter's own, in loops that the compiler
 //! vectorises.
 
-use super::element::{Element, Wide, cast, each, with_type};
-use super::{Setting, Simd, exact_functions, functions};
+use super::element::{Wide, cast, each, with_type};
+use super::{Setting, Simd, exact_functions, functions, strided};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use gradloom_ir::interpreter::{Number, threefry};
+use gradloom_ir::interpreter::threefry;
 use gradloom_ir::{Binary, Compare, DType, Elementwise, Unary};
 use std::ops::{BitXor, Mul};
 
@@ -63,40 +63,67 @@ pub fn map(
     }
 }
 
-/// `y = op(x, value)`, or `op(value, x)` if `is_flipped`, with one of `values` for each row of `x`.
-pub fn map_rows(
-    simd: Simd,
-    op: Binary,
-    dtype: DType,
-    [x, values]: [&[u8]; 2],
-    is_flipped: bool,
-    y: &mut [u8],
-) {
-    let row_bytes = y.len() / (values.len() / dtype.size());
-    with_type!(N = wide dtype, specialised!(simd, op in Binary::{Add, Sub, Mul, Div, Max, Min}, {
-        let rows = x.chunks(row_bytes).zip(y.chunks_mut(row_bytes));
-        for ((x, y), &value) in rows.zip(cast_slice::<_, N>(values)) {
-            if is_flipped {
-                each(x, y, |x: N| value.binary(op, x, N::DTYPE).canonical())
-            } else {
-                each(x, y, |x: N| x.binary(op, value, N::DTYPE).canonical())
-            }
+/// A binary op on f32, of a register and an operand that need not be in one.
+#[derive(Clone, Copy)]
+pub struct Mixed {
+    pub op: Binary,
+    /// Whether the register is the right operand.
+    pub is_flipped: bool,
+}
+
+impl Mixed {
+    /// The op, if it has such a kernel.
+    pub fn new(op: Binary, dtype: DType, is_flipped: bool) -> Option<Mixed> {
+        use Binary::{Add, Div, Max, Min, Mul, Sub};
+        let has_kernel = dtype == DType::F32 && matches!(op, Add | Sub | Mul | Div | Max | Min);
+        has_kernel.then_some(Mixed { op, is_flipped })
+    }
+
+    /// `y[i] = op(x[i], other[i * stride])`, for a stride of zero or one.
+    pub fn run(self, simd: Simd, x: &[f32], other: &[f32], stride: isize, y: &mut [f32]) {
+        macro_rules! kernel {
+            (|$a:ident, $b:ident| $value:expr) => {
+                simd.run(
+                    #[inline(always)]
+                    || match stride {
+                        0 => strided::combine::<0>(y, x, other, |$a, $b| $value.canonical()),
+                        _ => strided::combine::<1>(y, x, other, |$a, $b| $value.canonical()),
+                    },
+                )
+            };
         }
-    }));
+        match (self.op, self.is_flipped) {
+            (Binary::Add, _) => kernel!(|a, b| a + b),
+            (Binary::Mul, _) => kernel!(|a, b| a * b),
+            (Binary::Max, _) => kernel!(|a, b| a.combine(Binary::Max, b)),
+            (Binary::Min, _) => kernel!(|a, b| a.combine(Binary::Min, b)),
+            (Binary::Sub, false) => kernel!(|a, b| a - b),
+            (Binary::Sub, true) => kernel!(|a, b| b - a),
+            (_, false) => kernel!(|a, b| a / b),
+            (_, true) => kernel!(|a, b| b / a),
+        }
+    }
 }
 
 fn unary<N: Wide>(simd: Simd, op: Unary, x: &[u8], y: &mut [u8]) {
     // Given a NaN that it can see, the compiler keeps the one that a square root makes.
     let nan = std::hint::black_box(N::from_float(f64::NAN));
-    let canonical = |y: N| if y.partial_cmp(&y).is_some() { y } else { nan };
-    specialised!(simd, op in Unary::{Neg, Abs, Relu, Sqrt}, {
-        each(x, y, |x: N| canonical(x.unary(op)))
+    specialised!(simd, op in Unary::{Neg, Abs, Relu, Sqrt}, match op {
+        Unary::Relu => each(x, y, |x: N| if x <= N::default() { N::default() } else { x.canonical() }),
+        _ => {
+            // A copy, as a load on one side of a choice keeps the loop from being vectorised.
+            let nan = { nan };
+            each(x, y, move |x: N| {
+                let y = x.unary(op);
+                if y.partial_cmp(&y).is_some() { y } else { nan }
+            })
+        }
     });
 }
 
 fn binary<N: Wide>(simd: Simd, op: Binary, a: &[u8], b: &[u8], y: &mut [u8]) {
     specialised!(simd, op in Binary::{Add, Sub, Mul, Div, Max, Min}, {
-        each_pair(a, b, y, |a: N, b| a.binary(op, b, N::DTYPE).canonical())
+        each_pair(a, b, y, |a: N, b| a.combine(op, b).canonical())
     });
 }
 

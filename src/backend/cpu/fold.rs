@@ -135,7 +135,8 @@ impl Fold {
             if windows.is_empty() {
                 continue;
             }
-            let axis = |length: usize, step: usize| Axis { length, stride: (step * inner) as isize };
+            let axis =
+                |length: usize, step: usize| Axis { length, stride: (step * inner) as isize };
             let first = windows.start * window.stride + shift - reached.start;
             let places = MemoryLayout::new(
                 (first * inner) as isize,
@@ -213,7 +214,8 @@ impl Fold {
         let layout = MemoryLayout::new(start as isize, outer.into_iter().chain(inner));
 
         let kept_row: usize = within.map(|axis| self.kept[axis].length).product();
-        let first = (band.planes.start * kept_rows.length + rows.start - kept_rows.start) * kept_row;
+        let first =
+            (band.planes.start * kept_rows.length + rows.start - kept_rows.start) * kept_row;
         let count = layout.elements();
         // SAFETY: these are the band's positions, which the caller has to itself.
         let result = unsafe { memory.slice_mut(&self.result, first..first + count) };

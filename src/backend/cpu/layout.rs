@@ -174,6 +174,18 @@ impl MemoryLayout {
         self.start + offset(&self.axes, position)
     }
 
+    /// The offset of the first of `positions`, if they are one evenly spaced run.
+    #[inline(always)]
+    pub fn offset_of_run(&self, positions: Range<usize>) -> Option<isize> {
+        let Some((inner, outer)) = self.axes.split_last() else { return Some(self.start) };
+        let (line, within) = match outer {
+            [] => (0, positions.start),
+            _ => (positions.start / inner.length, positions.start % inner.length),
+        };
+        let offset = self.start + offset(outer, line) + within as isize * inner.stride;
+        (within + positions.len() <= inner.length).then_some(offset)
+    }
+
     /// Calls `visit` for each evenly spaced run of `positions`, with its place among them, its
     /// offset and its stride.
     #[inline(always)]
@@ -205,17 +217,27 @@ impl MemoryLayout {
     }
 
     /// The offsets of `positions`, at the front of `table`.
-    #[inline]
+    #[inline(always)]
     pub fn offsets<'t>(&self, positions: Range<usize>, table: &'t mut [isize]) -> &'t [isize] {
         let table = &mut table[..positions.len()];
-        self.runs(positions, |places, offset, stride| {
-            table[places]
-                .iter_mut()
-                .enumerate()
-                .for_each(|(at, slot)| *slot = offset + at as isize * stride);
-        });
+        self.runs(
+            positions,
+            #[inline(always)]
+            |places, offset, stride| {
+                let slots = table[places].iter_mut().enumerate();
+                slots.for_each(|(at, slot)| *slot = offset + at as isize * stride);
+            },
+        );
         table
     }
+}
+
+/// The least and the greatest of some offsets.
+#[inline(always)]
+pub fn extremes(offsets: &[isize]) -> (isize, isize) {
+    let lowest = offsets.iter().fold(isize::MAX, |lowest, &offset| lowest.min(offset));
+    let highest = offsets.iter().fold(isize::MIN, |highest, &offset| highest.max(offset));
+    (lowest, highest)
 }
 
 #[inline]

@@ -100,10 +100,21 @@ impl View {
         View { layout, ..self.clone() }
     }
 
-    /// Whether [`Memory::slice`] can lend it out.
     #[inline]
-    pub fn is_dense_in_memory(&self) -> bool {
-        self.layout.is_dense() && !matches!(self.buffer, Buffer::Padded(_))
+    pub fn is_in_memory(&self) -> bool {
+        !matches!(self.buffer, Buffer::Padded(_))
+    }
+
+    /// Its value, if it is one f32 everywhere that is known before the run.
+    pub fn uniform_constant(&self) -> Option<f32> {
+        match &self.buffer {
+            Buffer::Constant(array)
+                if self.dtype == DType::F32 && self.layout.stride() == Some(0) =>
+            {
+                Some(array.view()[self.layout.start as usize])
+            }
+            _ => None,
+        }
     }
 
     /// The bytes of a dense view's `positions` in its buffer.
@@ -156,6 +167,7 @@ impl<'r> Memory<'r> {
     }
 
     /// Where an output or a temporary lies, for an access by the running stage.
+    #[inline(always)]
     fn locate(&self, buffer: &Buffer, access: Access) -> *mut [u8] {
         match buffer {
             &Buffer::Output(position) => {
@@ -195,6 +207,7 @@ impl<'r> Memory<'r> {
     ///
     /// # Safety
     /// They belong to the calling task alone, which holds no other slice of them.
+    #[inline(always)]
     #[allow(clippy::mut_from_ref, reason = "tasks share the buffers")]
     pub unsafe fn slice_mut(&self, view: &View, positions: Range<usize>) -> &mut [u8] {
         let bytes = view.bytes(positions);
@@ -235,7 +248,7 @@ impl<'r> Memory<'r> {
         if view.dtype.size() == 4
             && let Some((offset, stride)) = transposed_square(&view.layout, runs.clone())
         {
-            return simd.dispatch(DType::F32, Transpose { source, offset, stride, target: values });
+            return simd.in_floats(Transpose { source, offset, stride, target: values });
         }
         with_type!(T = bits view.dtype, simd.run(
             #[inline(always)]

@@ -6,6 +6,7 @@
 
 mod access;
 mod attention;
+mod chain;
 mod cumsum;
 mod delta;
 mod element;
@@ -39,6 +40,7 @@ pub use standby::with_threads_standing_by;
 
 use gradloom_ir::{Composite, Graph, Node, Op};
 use memory::{Buffer, View};
+use product::Correlation;
 use stage::Stages;
 
 /// The declared error of a routine that need not be exact, as a share of each op's natural scale.
@@ -46,13 +48,10 @@ pub const ERROR: f64 = 5e-6;
 
 /// The flops and bytes together under which waking a thread costs more than it saves.
 const SHARED_WORK: f64 = 3e5;
+/// The same for a thread that is standing by, as it is once any routine of a run has woken it.
+const SHARED_WORK_AWAKE: f64 = 3e4;
 /// How many times as fast as other kernels a product gets through flops, and through bytes.
 const PRODUCT_SPEEDS: [f64; 2] = [16.0, 4.0];
-
-fn knob(which: usize, default: usize) -> usize {
-    static KNOBS: std::sync::LazyLock<[Option<usize>; 16]> = std::sync::LazyLock::new(|| std::array::from_fn(|at| std::env::var(format!("K{at}")).ok().map(|x| x.parse().unwrap())));
-    KNOBS[which].unwrap_or(default)
-}
 
 /// What the kernels of a routine may use.
 #[derive(Clone, Copy)]
@@ -66,7 +65,8 @@ pub struct Routine {
     stages: Stages,
     /// The bytes of each input, and then of each output.
     sizes: Vec<usize>,
-    is_serial: bool,
+    /// Its flops and bytes together, each at the speed of simple work.
+    work: f64,
 }
 
 impl Routine {
@@ -86,24 +86,36 @@ impl Routine {
         let stages = lower::lower(region, views.collect(), Setting { simd, is_exact });
         let outputs = region.outputs.iter().map(|output| &region[output.value].ty);
         let sizes: Vec<usize> = inputs().chain(outputs).map(|ty| ty.bytes()).collect();
-        let speeds = if region.formula().is_product() { PRODUCT_SPEEDS } else { [1.0; 2] };
-        let is_serial = region.total_flops() / speeds[0]
-            + sizes.iter().sum::<usize>() as f64 / speeds[1]
-            < SHARED_WORK;
-        Ok(Routine { stages, sizes, is_serial })
+        // A depthwise convolution has one row, and uses what it loads no more than a map does.
+        let is_matrix = |node: &Node| {
+            node.op.product(&region.operand_types(node)).is_some_and(
+                |[batches, rows, columns, _]| {
+                    batches == 1 || rows.min(columns) > Correlation::MOST_ROWS
+                },
+            )
+        };
+        let speeds = if region.nodes.iter().any(is_matrix) { PRODUCT_SPEEDS } else { [1.0; 2] };
+        let work =
+            region.total_flops() / speeds[0] + sizes.iter().sum::<usize>() as f64 / speeds[1];
+        Ok(Routine { stages, sizes, work })
     }
 
-    /// Whether it is so small that it runs on the calling thread alone, and needs no pool.
+    /// Whether it is so small that it needs no pool, and can run on the calling thread alone.
     pub fn is_serial(&self) -> bool {
-        self.is_serial
+        self.work < SHARED_WORK
     }
 
-    /// The [`Scratch`] that a run on a pool of so many `threads` asks for.
+    /// The [`Scratch`] that it asks for while so many `threads` are awake.
     pub fn scratch_bytes(&self, threads: usize) -> usize {
-        self.stages.scratch_bytes(if self.is_serial { 1 } else { threads })
+        self.stages.scratch_bytes(self.crew(threads))
     }
 
-    /// Overwrites `outputs`, on the caller's rayon pool. It allocates, and so can fail, only if
+    /// How many of the `threads` that are awake it uses.
+    fn crew(&self, threads: usize) -> usize {
+        if self.work < SHARED_WORK_AWAKE { 1 } else { threads }
+    }
+
+    /// Overwrites `outputs`, with any threads that are [standing by](with_threads_standing_by). It allocates, and so can fail, only if
     /// `scratch` has to grow.
     ///
     /// Tensors are dense, and aligned for their dtypes.
@@ -119,7 +131,7 @@ impl Routine {
             sizes.eq(self.sizes.iter().copied()),
             "a routine gets tensors of its region's types"
         );
-        let threads = if self.is_serial { 1 } else { rayon::current_num_threads() };
+        let threads = self.crew(standby::threads());
         let bytes = self.stages.scratch_bytes(threads);
         scratch.reserve(bytes).map_err(|_| format!("the host cannot allocate {bytes} bytes"))?;
         self.stages.run(inputs, outputs, scratch.bytes(bytes), threads);

@@ -91,10 +91,12 @@ pub struct Reader<'r, T> {
 }
 
 impl<T: Pod> Reader<'_, T> {
-    /// Fills `to` with the elements from offset `start` on. Past the end there is only padding.
+    /// Fills `to` with the elements from offset `start` on. Past the end there is only padding. It
+    /// gives the rest of the source, after what it has read.
     #[inline(always)]
-    pub fn copy(&self, to: &mut [T], start: usize) {
+    pub fn copy(&self, to: &mut [T], start: usize) -> &[T] {
         let Padded { rows, columns, .. } = *self.padded;
+        let mut rest = &self.source[..0];
         let end = start + to.len();
         strided::fill(to, self.value);
         let first_line = start / columns.total;
@@ -105,7 +107,7 @@ impl<T: Pod> Reader<'_, T> {
                 for row in first_row.max(rows.before)..rows.before + rows.length {
                     let line = (plane * rows.total + row) * columns.total + columns.before;
                     if line >= end {
-                        return;
+                        return rest;
                     }
                     let from = line.max(start);
                     let until = (line + columns.length).clamp(from, end);
@@ -113,19 +115,22 @@ impl<T: Pod> Reader<'_, T> {
                     if from < until {
                         let source = &self.source[source + from - line..];
                         strided::copy(&mut to[from - start..until - start], source);
+                        rest = &source[until - from..];
                     }
                 }
             }
             plane += 1;
             first_row = 0;
         }
+        rest
     }
 
     /// Sets `to[i]` to the element at `offset + i * stride`.
     #[inline(always)]
     pub fn gather(&self, to: &mut [T], offset: isize, stride: isize) {
         if stride == 1 {
-            return self.copy(to, offset as usize);
+            self.copy(to, offset as usize);
+            return;
         }
         for (at, slot) in to.iter_mut().enumerate() {
             *slot = self.element((offset + at as isize * stride) as usize).unwrap_or(self.value);
@@ -161,9 +166,11 @@ impl Stage for Pad {
             // SAFETY: each task has positions of its own.
             let result = unsafe { memory.slice_mut(&self.result, positions.clone()) };
             with_type!(T = bits self.result.dtype, self.simd.run(
-                #[inline(always)]
-                || self.padded.reader::<T>(memory).copy(cast_slice_mut(result), positions.start),
-            ));
+                            #[inline(always)]
+                            || {
+             self.padded.reader::<T>(memory).copy(cast_slice_mut(result), positions.start);
+            },
+                        ));
         });
     }
 }

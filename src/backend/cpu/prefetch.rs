@@ -8,6 +8,8 @@ use super::memory::LINE;
 use super::vector::prefetch;
 use bytemuck::cast_slice_mut;
 
+/// A tensor of fewer elements is likely to be in the L2 cache already, and is not prefetched.
+pub const CACHED_ELEMENTS: usize = 1 << 16;
 /// The cache lines that one entry stands for.
 const LINES: usize = 4;
 /// The most entries, which come to half of an L2 cache.

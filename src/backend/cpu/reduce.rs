@@ -111,9 +111,9 @@ fn block<N: Wide>(terms: &[N], identity: N, combine: impl Fn(N, N) -> N) -> N {
 /// Combines each of `terms` into its place in `totals`.
 fn accumulate(simd: Simd, op: Reduction, dtype: DType, totals: &mut [u8], terms: &[u8]) {
     fn typed<N: Wide>(simd: Simd, op: Reduction, totals: &mut [N], terms: &[N]) {
-        specialised!(simd, op in Reduction::{Sum, Max}, {
+        specialised!(simd, op in Reduction::{Sum, Max, Min}, {
             for (total, &term) in totals.iter_mut().zip(terms) {
-                *total = total.binary(op.binary(), term, N::DTYPE);
+                *total = total.combine(op.binary(), term);
             }
         });
     }

@@ -5,6 +5,7 @@ use super::vector::Vector;
 use gradloom_ir::DType;
 use half::{bf16, f16};
 use std::fmt;
+use std::marker::PhantomData;
 
 /// A level of SIMD instructions that this machine has. It prints as `avx512`, `avx2`, `neon` or
 /// `portable`.
@@ -32,6 +33,28 @@ pub(super) trait Job {
     /// # Safety
     /// The processor has `V`'s instructions.
     unsafe fn run<T: Element, V: Vector<T::Wide>>(self) -> Self::Output;
+}
+
+/// The same for a kernel that only takes f32.
+pub(super) trait FloatJob {
+    type Output;
+
+    /// # Safety
+    /// The processor has `V`'s instructions.
+    unsafe fn run<V: Vector<f32>>(self) -> Self::Output;
+}
+
+/// A [`Job`] on elements that are stored as `T`, and widen to f32.
+struct Stored<J, T>(J, PhantomData<T>);
+
+impl<J: Job, T: Element<Wide = f32>> FloatJob for Stored<J, T> {
+    type Output = J::Output;
+
+    #[inline(always)]
+    unsafe fn run<V: Vector<f32>>(self) -> J::Output {
+        // SAFETY: the caller vouches for the instructions.
+        unsafe { self.0.run::<T, V>() }
+    }
 }
 
 impl Simd {
@@ -81,9 +104,9 @@ impl Simd {
     /// Runs `job` on floats of `dtype`, or on i64.
     pub(super) fn dispatch<J: Job>(self, dtype: DType, job: J) -> J::Output {
         match dtype {
-            DType::F32 => self.in_f32::<f32, J>(job),
-            DType::F16 => self.in_f32::<f16, J>(job),
-            DType::BF16 => self.in_f32::<bf16, J>(job),
+            DType::F32 => self.in_floats(Stored(job, PhantomData::<f32>)),
+            DType::F16 => self.in_floats(Stored(job, PhantomData::<f16>)),
+            DType::BF16 => self.in_floats(Stored(job, PhantomData::<bf16>)),
             DType::F64 => self.run(
                 #[inline(always)]
                 // SAFETY: arrays need no instructions of their own.
@@ -94,23 +117,24 @@ impl Simd {
         }
     }
 
-    fn in_f32<T: Element<Wide = f32>, J: Job>(self, job: J) -> J::Output {
+    /// Runs `job` on this level's vectors of f32.
+    pub(super) fn in_floats<J: FloatJob>(self, job: J) -> J::Output {
         // SAFETY: a `Simd` holds only a level that was detected.
         unsafe {
             match self.0 {
                 #[cfg(target_arch = "x86_64")]
                 Level::Avx512 => avx512(
                     #[inline(always)]
-                    || job.run::<T, std::arch::x86_64::__m512>(),
+                    || job.run::<std::arch::x86_64::__m512>(),
                 ),
                 #[cfg(target_arch = "x86_64")]
                 Level::Avx2 => avx2(
                     #[inline(always)]
-                    || job.run::<T, std::arch::x86_64::__m256>(),
+                    || job.run::<std::arch::x86_64::__m256>(),
                 ),
                 #[cfg(target_arch = "aarch64")]
-                Level::Neon => job.run::<T, std::arch::aarch64::float32x4_t>(),
-                Level::Portable => job.run::<T, [f32; 4]>(),
+                Level::Neon => job.run::<std::arch::aarch64::float32x4_t>(),
+                Level::Portable => job.run::<[f32; 4]>(),
             }
         }
     }

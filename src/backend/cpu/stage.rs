@@ -90,14 +90,15 @@ impl Crew<'_> {
         fork(0..threads, &mut scratch[..threads * thread_bytes], &|thread, scratch| {
             busy.0.fetch_add(1, Ordering::Relaxed);
             for share in (0..shares).map(|step| (thread + step) % shares) {
-                let start = |share: usize| (tasks as u64 * share as u64).div_ceil(shares as u64) as usize;
+                let start =
+                    |share: usize| (tasks as u64 * share as u64).div_ceil(shares as u64) as usize;
                 let next = || start(share) + taken[share].0.fetch_add(1, Ordering::Relaxed);
                 let own = std::iter::repeat_with(next).take_while(|&task| task < start(share + 1));
                 own.for_each(|task| work(task, scratch));
             }
             busy.0.fetch_sub(1, Ordering::Relaxed);
             // Rayon would soon put the calling thread to sleep, and the next stage needs it at once.
-            if thread == 0 && super::knob(7, 1) == 1 {
+            if thread == 0 {
                 spin_until(|| busy.0.load(Ordering::Relaxed) == 0);
             }
         });
@@ -127,7 +128,10 @@ fn fork(threads: Range<usize>, scratch: &mut [u8], work: &(dyn Fn(usize, &mut [u
     let half = threads.len() / 2;
     let (left, right) = scratch.split_at_mut(scratch.len() / threads.len() * half);
     let middle = threads.start + half;
-    rayon::join(|| fork(threads.start..middle, left, work), || fork(middle..threads.end, right, work));
+    rayon::join(
+        || fork(threads.start..middle, left, work),
+        || fork(middle..threads.end, right, work),
+    );
 }
 
 /// `range` in pieces of `size`, of which the last may be shorter.

@@ -23,7 +23,7 @@ thread_local! {
 /// Does `work`, on a thread of a rayon pool, while the pool's idle threads stand by.
 pub fn with_threads_standing_by<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     let others = rayon::current_num_threads() - 1;
-    if others == 0 || super::knob(7, 1) == 0 {
+    if others == 0 {
         return work();
     }
     let is_done = AtomicBool::new(false);
@@ -33,6 +33,11 @@ pub fn with_threads_standing_by<T: Send>(work: impl FnOnce() -> T + Send) -> T {
         outcome
     };
     rayon::join(lead, || stand_by(others, &is_done)).0
+}
+
+/// The threads of the run that this thread leads, itself included.
+pub(super) fn threads() -> usize {
+    if IS_ENGAGED.get() { rayon::current_num_threads() } else { 1 }
 }
 
 /// Has up to `threads` threads take the pool's jobs as they come.

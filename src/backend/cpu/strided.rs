@@ -4,8 +4,8 @@
 //! would cost more than the copy. So a run goes in blocks of a fixed size, and its last block
 //! overlaps the one before. All of this inlines into its caller, at the caller's SIMD level.
 
-use super::element::{Element, Wide};
-use super::simd::Job;
+use super::element::Wide;
+use super::simd::FloatJob;
 use super::vector::{MOST_LANES, Vector};
 use bytemuck::{cast_slice, cast_slice_mut};
 
@@ -51,25 +51,66 @@ fn spaced<T: Copy, const STRIDE: usize>(to: &mut [T], from: &[T]) {
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "the loop unrolls into a vector")]
 fn in_blocks<T: Copy, const STRIDE: usize, const BLOCK: usize>(to: &mut [T], from: &[T]) {
-    let last = to.len() - BLOCK;
     let from = &from[..(to.len() - 1) * STRIDE + 1];
-    let mut start = 0;
-    loop {
-        // SAFETY: `start` is at most `last`, so the block lies within `to`, and its elements within
-        // `from`, which was cut to the length that all of `to` needs.
-        unsafe {
-            let from = from.as_ptr().add(start * STRIDE);
-            let mut block = [*from; BLOCK];
-            for at in 0..BLOCK {
-                block[at] = *from.add(at * STRIDE);
+    let first = from[0];
+    each_block::<BLOCK>(
+        to.len(),
+        #[inline(always)]
+        // SAFETY: the block lies within `to`, and its elements within `from`, which was cut to the
+        // length that all of `to` needs.
+        |start| unsafe {
+            let mut block = [first; BLOCK];
+            for at in 0..if STRIDE == 0 { 0 } else { BLOCK } {
+                block[at] = *from.as_ptr().add((start + at) * STRIDE);
             }
             to.as_mut_ptr().add(start).cast::<[T; BLOCK]>().write(block);
-        }
-        if start == last {
-            return;
-        }
-        start = last.min(start + BLOCK);
+        },
+    );
+}
+
+/// Sets `to[i]` to `function(x[i], other[i * STRIDE])`, for a stride of zero or one.
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "the loop unrolls into a vector")]
+pub fn combine<const STRIDE: usize>(
+    to: &mut [f32],
+    x: &[f32],
+    other: &[f32],
+    function: impl Fn(f32, f32) -> f32,
+) {
+    let x = &x[..to.len()];
+    let other = &other[..(to.len() - 1) * STRIDE + 1];
+    if to.len() < MOST_LANES {
+        return (0..to.len()).for_each(|at| to[at] = function(x[at], other[at * STRIDE]));
     }
+    let first = other[0];
+    each_block::<MOST_LANES>(
+        to.len(),
+        #[inline(always)]
+        // SAFETY: the block lies within `to`, and so within `x` and `other`, which were cut to the
+        // lengths that all of `to` needs.
+        |start| unsafe {
+            let mut block = x.as_ptr().add(start).cast::<[f32; MOST_LANES]>().read();
+            for at in 0..MOST_LANES {
+                let other = if STRIDE == 0 { first } else { *other.as_ptr().add(start + at) };
+                block[at] = function(block[at], other);
+            }
+            to.as_mut_ptr().add(start).cast::<[f32; MOST_LANES]>().write(block);
+        },
+    );
+}
+
+/// Calls `visit` with the start of each of some blocks that lie within `0..count`, and cover it.
+#[inline(always)]
+fn each_block<const BLOCK: usize>(count: usize, mut visit: impl FnMut(usize)) {
+    let last = count.checked_sub(BLOCK).expect("there is a whole block");
+    let mut start = 0;
+    while start < last {
+        visit(start);
+        start += BLOCK;
+        // Otherwise the compiler vectorises across blocks, or calls `memcpy`.
+        std::hint::black_box(());
+    }
+    visit(last);
 }
 
 /// Sets row `i` and column `j` of the dense `target` to `source[offset + i + j * stride]`. It has
@@ -81,13 +122,13 @@ pub struct Transpose<'t> {
     pub target: &'t mut [u8],
 }
 
-impl Job for Transpose<'_> {
+impl FloatJob for Transpose<'_> {
     type Output = ();
 
     #[inline(always)]
-    unsafe fn run<T: Element, V: Vector<T::Wide>>(self) {
-        let source: &[T] = cast_slice(self.source);
-        let target: &mut [T::Wide] = cast_slice_mut(self.target);
+    unsafe fn run<V: Vector<f32>>(self) {
+        let source: &[f32] = cast_slice(self.source);
+        let target: &mut [f32] = cast_slice_mut(self.target);
         let columns = target.len() / MOST_LANES;
         for column in (0..columns).step_by(V::LANES) {
             let column = column.min(columns - V::LANES);

@@ -5,12 +5,14 @@
 //! large enough that choosing a step's loop costs little, and small enough that the registers stay
 //! in the L1 cache.
 
+use super::chain::Chain;
 use super::element::{Wide, canonicalise, wide, with_type};
+use super::elementwise::Mixed;
 use super::memory::{LINE, Memory, View};
 use super::prefetch::Wishes;
 use super::{Setting, elementwise, reduce, strided};
 use bytemuck::{cast_slice, cast_slice_mut};
-use gradloom_ir::{Array, Binary, DType, Elementwise, Reduction};
+use gradloom_ir::{DType, Elementwise, Reduction};
 use smallvec::SmallVec;
 use std::ops::Range;
 
@@ -25,13 +27,11 @@ pub enum Action {
     /// Each element's position.
     Iota,
     Map(Elementwise),
-    /// A binary op with one value for each row: the second argument's, or else `constant`.
-    MapRows {
-        op: Binary,
-        constant: Option<Array>,
-        /// Whether that value is the op's left operand.
-        is_flipped: bool,
-    },
+    /// An op of the first argument with the second, which has one value for each row.
+    MapRows(Mixed),
+    /// An op of the argument with a view that has long runs of neighbours, or of one value. The
+    /// view is read where it lies.
+    MapView(Mixed, View),
     /// One value from each row.
     Reduce(Reduction),
     /// One value along each row.
@@ -72,7 +72,9 @@ impl<'t> Tile<'t> {
     /// The same rows from one start, if each run begins where the last one ends.
     fn joined(self) -> Tile<'t> {
         match self.starts.windows(2).all(|pair| pair[1] == pair[0] + self.length) {
-            true => Tile { starts: &self.starts[..1], length: self.starts.len() * self.length, ..self },
+            true => {
+                Tile { starts: &self.starts[..1], length: self.starts.len() * self.length, ..self }
+            }
             false => self,
         }
     }
@@ -80,29 +82,32 @@ impl<'t> Tile<'t> {
     fn run_bytes(self, step: &Step) -> usize {
         self.length * step.columns * step.dtype.size()
     }
+}
 
-    /// A step's values, if they lie in memory as they would in a register.
-    #[inline(always)]
-    fn in_place<'m>(self, step: &'m Step, memory: &'m Memory<'_>) -> Option<&'m [u8]> {
-        match (&step.action, self.starts) {
-            (Action::Load(view), [_]) if view.is_dense_in_memory() => {
-                Some(memory.slice(view, self.runs(step).next()?))
-            }
-            _ => None,
-        }
-    }
+/// Where a step's values go.
+#[derive(Clone, Copy)]
+struct Place {
+    /// Where its register starts in the scratch memory.
+    register: usize,
+    /// The bytes of its values in one row.
+    row_bytes: usize,
+    /// Whether it loads a dense view, so that one run of it can be used where it lies.
+    is_lent: bool,
+    /// Whether it needs a tile's runs apart even if they touch: a seed has a pitch of its own, and a
+    /// transpose goes by squares.
+    needs_runs: bool,
 }
 
 #[derive(Clone)]
 pub struct Tape {
     steps: Vec<Step>,
-    /// Where each step's result starts in the scratch memory.
-    registers: Vec<usize>,
+    places: Vec<Place>,
     register_bytes: usize,
     /// The most rows in a tile.
     pub rows: usize,
     /// Whether a step may pass on the bits of the seed's NaNs. Arithmetic makes them canonical.
     moves_seed: bool,
+    chain: Option<Chain>,
     setting: Setting,
 }
 
@@ -118,22 +123,33 @@ impl Tape {
             step.args.iter().for_each(|&arg| last_readers[arg] = at);
         }
         let mut holders: Vec<usize> = Vec::new();
-        let assign = |at: usize| {
+        let place = |(at, step): (usize, &Step)| {
             let free = holders
                 .iter()
                 .position(|&holder| last_readers[holder] < at)
                 .unwrap_or(holders.len());
             holders.resize(holders.len().max(free + 1), at);
             holders[free] = at;
-            free * register_bytes
+            let layout = |holds: fn(&View) -> bool| matches!(&step.action, Action::Load(view) if holds(view));
+            Place {
+                register: free * register_bytes,
+                row_bytes: step.columns * step.dtype.size(),
+                is_lent: layout(|view| view.is_in_memory() && view.layout.is_dense()),
+                needs_runs: matches!(step.action, Action::Seed)
+                    || layout(|view| view.layout.transposed_pitch().is_some()),
+            }
         };
         let moves_seed = steps.iter().any(|step| {
             step.args.iter().any(|&arg| matches!(steps[arg].action, Action::Seed))
-                && !matches!(step.action, Action::Map(Elementwise::Binary(_)) | Action::MapRows { .. })
+                && !matches!(
+                    step.action,
+                    Action::Map(Elementwise::Binary(_)) | Action::MapRows(_) | Action::MapView(..)
+                )
         });
         Tape {
             moves_seed,
-            registers: (0..steps.len()).map(assign).collect(),
+            chain: Chain::new(&steps),
+            places: steps.iter().enumerate().map(place).collect(),
             steps,
             register_bytes,
             rows,
@@ -142,7 +158,25 @@ impl Tape {
     }
 
     pub fn scratch_bytes(&self) -> usize {
-        self.registers.iter().max().map_or(0, |last| last + self.register_bytes)
+        self.places.iter().map(|place| place.register + self.register_bytes).max().unwrap_or(0)
+    }
+
+    /// Takes the steps of an epilogue on any number of runs, none of which is longer than a tile.
+    ///
+    /// # Safety
+    /// They belong to the calling task alone.
+    pub unsafe fn finish(&self, runs: Tile<'_>, memory: &Memory<'_>, scratch: &mut [u8]) {
+        // SAFETY: the caller has the runs to itself.
+        let by_chain = |chain: &Chain| unsafe { chain.run(self.setting.simd, runs, memory) };
+        if self.chain.as_ref().is_some_and(by_chain) {
+            return;
+        }
+        let Tile { starts, length, seed: (seed, pitch) } = runs;
+        let together = TILE / length;
+        for (starts, seed) in starts.chunks(together).zip(seed.chunks(together * pitch)) {
+            // SAFETY: the caller has the runs to itself.
+            unsafe { self.run(Tile { starts, length, seed: (seed, pitch) }, memory, scratch) };
+        }
     }
 
     /// Takes the steps on a tile, and gives the last one's values.
@@ -155,36 +189,48 @@ impl Tape {
         memory: &'m Memory<'_>,
         scratch: &'m mut [u8],
     ) -> &'m [u8] {
-        let given = tile;
-        let tile = given.joined();
-        let bytes = |step: &Step| tile.starts.len() * tile.run_bytes(step);
-        for (step, &register) in self.steps.iter().zip(&self.registers) {
-            if tile.in_place(step, memory).is_some() {
+        let joined = tile.joined();
+        let rows = tile.starts.len() * tile.length;
+        let is_one_run = joined.starts.len() == 1;
+        let is_lent = |step: &Step, place: &Place| match step.action {
+            Action::Seed => {
+                !self.moves_seed
+                    && (tile.starts.len() == 1 || tile.seed.1 == tile.length * place.row_bytes)
+            }
+            _ => is_one_run && place.is_lent,
+        };
+        let lent = |at: usize| match &self.steps[at].action {
+            _ if !is_lent(&self.steps[at], &self.places[at]) => None,
+            Action::Load(view) => Some(memory.slice(view, joined.runs(&self.steps[at]).next()?)),
+            _ => Some(&tile.seed.0[..rows * self.places[at].row_bytes]),
+        };
+        for (step, place) in self.steps.iter().zip(&self.places) {
+            if is_lent(step, place) {
                 continue;
             }
-            let (before, rest) = scratch.split_at_mut(register);
+            let (before, rest) = scratch.split_at_mut(place.register);
             let (result, after) = rest.split_at_mut(self.register_bytes);
             let mut args: [&[u8]; 4] = [&[]; 4];
             for (slot, &arg) in args.iter_mut().zip(&step.args) {
-                let source = &self.steps[arg];
-                let start = self.registers[arg];
-                let held = start
-                    .checked_sub(register + result.len())
-                    .map_or_else(|| &before[start..], |at| &after[at..]);
-                *slot = tile.in_place(source, memory).unwrap_or_else(|| &held[..bytes(source)]);
+                let Place { register, row_bytes, .. } = self.places[arg];
+                let held = register
+                    .checked_sub(place.register + result.len())
+                    .map_or_else(|| &before[register..], |at| &after[at..]);
+                *slot = lent(arg).unwrap_or_else(|| &held[..rows * row_bytes]);
             }
-            // A seed has its own pitch, and a transpose needs the runs apart.
-            let tile = match &step.action {
-                Action::Seed => given,
-                Action::Load(view) if view.layout.transposed_pitch().is_some() => given,
-                _ => tile,
-            };
+            let tile = if place.needs_runs { &tile } else { &joined };
             // SAFETY: the caller has the tile to itself if any step stores.
-            unsafe { self.take(step, tile, memory, &args, &mut result[..bytes(step)]) };
+            unsafe { self.take(step, *tile, memory, &args, &mut result[..rows * place.row_bytes]) };
         }
-        let last = &self.steps[self.steps.len() - 1];
-        let register = self.registers[self.steps.len() - 1];
-        tile.in_place(last, memory).unwrap_or(&scratch[register..][..bytes(last)])
+        let last = self.steps.len() - 1;
+        let Place { register, row_bytes, .. } = self.places[last];
+        match &self.steps[last].action {
+            Action::Load(view) if is_one_run && self.places[last].is_lent => {
+                let run = joined.runs(&self.steps[last]).next().expect("a tile has a start");
+                memory.slice(view, run)
+            }
+            _ => &scratch[register..][..rows * row_bytes],
+        }
     }
 
     /// Takes one step on a tile.
@@ -236,9 +282,27 @@ impl Tape {
             Action::Map(op) => {
                 elementwise::map(self.setting, op, [source().dtype, dtype], args, result)
             }
-            Action::MapRows { op, ref constant, is_flipped } => {
-                let values = constant.as_ref().map_or(args[1], Array::view);
-                elementwise::map_rows(simd, op, dtype, [args[0], values], is_flipped, result)
+            Action::MapRows(op) => {
+                let xs = cast_slice(args[0]).chunks(step.columns);
+                let ys = cast_slice_mut(result).chunks_mut(step.columns);
+                for ((x, y), &value) in xs.zip(ys).zip(cast_slice(args[1])) {
+                    op.run(simd, x, &[value], 0, y);
+                }
+            }
+            Action::MapView(op, ref view) => {
+                let source: &[f32] = cast_slice(memory.read(&view.buffer));
+                if view.layout.stride() == Some(0) {
+                    let value = &source[view.layout.start as usize..];
+                    return op.run(simd, cast_slice(args[0]), value, 0, cast_slice_mut(result));
+                }
+                let xs = args[0].chunks(run_bytes).map(cast_slice::<_, f32>);
+                let ys = result.chunks_mut(run_bytes).map(cast_slice_mut::<_, f32>);
+                for ((x, y), positions) in xs.zip(ys).zip(tile.runs(step)) {
+                    view.layout.runs(positions, |places, offset, stride| {
+                        let other = &source[offset as usize..];
+                        op.run(simd, &x[places.clone()], other, stride, &mut y[places]);
+                    });
+                }
             }
             Action::Reduce(reduction) => {
                 reduce::rows(simd, reduction, dtype, source().columns, args[0], result)
@@ -267,7 +331,8 @@ impl Tape {
     ) {
         let tile = Tile::unseeded(starts, length).joined();
         for step in &self.steps {
-            if let Action::Load(view) | Action::Store(view) = &step.action
+            if let Action::Load(view) | Action::MapView(_, view) | Action::Store(view) =
+                &step.action
                 && view.layout.is_dense()
                 && let Some(address) = memory.address(&view.buffer)
             {

@@ -27,6 +27,21 @@ pub trait Vector<N: Wide>: Copy {
     unsafe fn interleave(self, other: Self) -> [Self; 2];
     /// In each lane, the lane of `other` that `lanes` names, or its own if that is negative.
     unsafe fn pick(self, other: Self, lanes: &[i32; MOST_LANES]) -> Self;
+
+    /// A simple function of each pair of lanes, which the compiler vectorises.
+    #[inline(always)]
+    unsafe fn zip(self, other: Self, function: impl Fn(N, N) -> N) -> Self {
+        let mut lanes = [[N::default(); MOST_LANES]; 2];
+        // SAFETY: the caller vouches for the instructions, and the arrays hold the widest vector.
+        unsafe {
+            self.store(lanes[0].as_mut_ptr());
+            other.store(lanes[1].as_mut_ptr());
+            for lane in 0..Self::LANES {
+                lanes[0][lane] = function(lanes[0][lane], lanes[1][lane]);
+            }
+            Self::load(lanes[0].as_ptr())
+        }
+    }
 }
 
 /// Asks for the cache line at `address`, which need not be valid.

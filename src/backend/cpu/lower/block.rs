@@ -82,7 +82,8 @@ impl Definition<'_> {
     fn over<'b>(&self, args: &[Expr<'b>], role: Role, range: Range<usize>) -> Expr<'b> {
         let part = |(&arg, roles): (&Expr<'b>, &[Role; 2])| {
             let axis = roles.iter().position(|&own| own == role);
-            let part = axis.map_or(arg, |axis| arg.slice(axis, Span::new(range.start, range.len())));
+            let part =
+                axis.map_or(arg, |axis| arg.slice(axis, Span::new(range.start, range.len())));
             if part.dtype().is_float() { part.cast(part.dtype().accumulator()) } else { part }
         };
         self.decomposed(args.iter().zip(self.roles).map(part).collect())

@@ -45,10 +45,11 @@ impl Lowering<'_> {
         let rows = if side == 1 { labels.rows } else { labels.columns };
         // The right operand's other labels are batches along which the left one repeats.
         let batch = node.ty.other_axes(&[&rows[..], &columns].concat());
-        let [left_roles, right_roles] = [(1 - side, &rows), (side, &columns)].map(|(side, lines)| {
-            let own = [&contraction.lhs, &contraction.rhs][side];
-            Roles { space: &space, own, batch: &batch, lines, depth: &labels.summed }
-        });
+        let [left_roles, right_roles] =
+            [(1 - side, &rows), (side, &columns)].map(|(side, lines)| {
+                let own = [&contraction.lhs, &contraction.rhs][side];
+                Roles { space: &space, own, batch: &batch, lines, depth: &labels.summed }
+            });
         let narrow = |id: Id| prepare::half_under(graph, id).unwrap_or(id);
         let left = node.args[1 - side];
         let right = narrow(node.args[side]);

@@ -6,17 +6,18 @@
 //! walk meets a dot or attention, the tape becomes that stage's epilogue.
 
 use super::Lowering;
+use crate::backend::cpu::elementwise::Mixed;
 use crate::backend::cpu::layout::MemoryLayout;
 use crate::backend::cpu::memory::View;
 use crate::backend::cpu::sweep::Sweep;
 use crate::backend::cpu::tape::{Action, Step, Tape};
-use gradloom_ir::{Array, Binary, Elementwise, Formula, Id, Node, Op, Shape};
+use gradloom_ir::{Binary, Elementwise, Formula, Id, Node, Op, Shape};
 use gradloom_passes::positions::{RowShape, keeps_positions, spreads};
 use indexmap::{IndexMap, IndexSet};
 
-/// The shortest rows along which an op takes a row's value as it is. A loop over a shorter one
-/// would fill no vector, so the value is first spread over a register.
-const LEAST_ROW: usize = 32;
+/// The shortest runs that an op reads where they lie. It starts a loop for each, so shorter ones
+/// are first gathered into a register.
+const LEAST_RUN: usize = 32;
 
 /// A tape under construction.
 struct Draft {
@@ -165,26 +166,42 @@ impl Lowering<'_> {
         spreads(self.graph, node) && self.graph[node.args[0]].ty.elements() == draft.rows
     }
 
-    /// The step of a binary op that has one value for each row on one side, if it does.
+    /// The step of a binary op, if one of its operands can do without a register.
     fn binary(&mut self, draft: &mut Draft, node: &Node, op: Binary) -> Option<Step> {
         let graph = self.graph;
         let columns = node.ty.elements() / draft.rows;
-        let is_uniform = |&id: &Id| {
-            matches!(graph[id].op, Op::Fill(..)) || (columns >= LEAST_ROW && self.is_spread(draft, id))
+        let dtype = node.ty.dtype;
+        for side in [1, 0] {
+            let mixed = Mixed::new(op, dtype, side == 0)?;
+            let other = node.args[side];
+            let (action, per_row) = if self.is_spread(draft, other) && columns >= LEAST_RUN {
+                (Action::MapRows(mixed), Some(graph[other].args[0]))
+            } else if let Some(view) = self.long_runs(draft, other) {
+                (Action::MapView(mixed, view), None)
+            } else {
+                continue;
+            };
+            let operands = [node.args[1 - side]].into_iter().chain(per_row);
+            let args = operands.map(|arg| self.step(draft, arg)).collect();
+            return Some(Step { action, args, dtype, columns });
+        }
+        None
+    }
+
+    /// The view of a value that the tape would load, if it lies in memory in long runs of
+    /// neighbours or of one value.
+    fn long_runs(&mut self, draft: &Draft, id: Id) -> Option<View> {
+        let node = &self.graph[id];
+        let is_loaded = match &node.op {
+            _ if draft.seed == Some(id) => false,
+            _ if self.views[id.index()].is_some() => true,
+            Op::Reshape(_) => return self.long_runs(draft, node.args[0]),
+            op => matches!(op, Op::Fill(..)) || (op.is_view() && !self.is_spread(draft, id)),
         };
-        let side = node.args.iter().rposition(is_uniform)?;
-        let uniform = &graph[node.args[side]];
-        let constant = match uniform.op {
-            Op::Fill(value, _) => Some(Array::fill(value, &[])),
-            _ => None,
-        };
-        let operands = [node.args[1 - side]].into_iter().chain(uniform.args.iter().copied());
-        Some(Step {
-            action: Action::MapRows { op, constant, is_flipped: side == 0 },
-            args: operands.map(|arg| self.step(draft, arg)).collect(),
-            dtype: node.ty.dtype,
-            columns,
-        })
+        let view = is_loaded.then(|| self.loaded(draft, id))?;
+        let run = view.layout.innermost();
+        let suits = matches!(run.stride, 0 | 1) && run.length >= LEAST_RUN;
+        (suits && view.is_in_memory()).then_some(view)
     }
 
     /// The view from which a tape loads a value.

@@ -128,7 +128,10 @@ fn fold(x: Expr<'_>, window: Window, length: usize) -> Expr<'_> {
     let own = window.axis..window.axis + 2;
     let source = || x.args()[0];
     match x.op() {
-        Op::Slice(mut spans) if follows_fold(source()) && x.shape()[own.clone()] == source().shape()[own.clone()] => {
+        Op::Slice(mut spans)
+            if follows_fold(source())
+                && x.shape()[own.clone()] == source().shape()[own.clone()] =>
+        {
             spans.remove(window.axis);
             spans[window.axis] = Span::new(0, length);
             before_casts(fold(source(), window, length), &|folded| slice(folded, &spans))
@@ -142,7 +145,9 @@ fn fold(x: Expr<'_>, window: Window, length: usize) -> Expr<'_> {
             fold(source(), window, length).apply(Op::Pad(edges, value))
         }
         // The slice of a half type has moved before its cast.
-        Op::Map(Elementwise::Cast(_)) if matches!(source().op(), Op::Slice(_)) && follows_fold(source()) => {
+        Op::Map(Elementwise::Cast(_))
+            if matches!(source().op(), Op::Slice(_)) && follows_fold(source()) =>
+        {
             let whole = source().args()[0].apply(x.op());
             fold(whole.apply(source().op()), window, length)
         }

@@ -82,7 +82,9 @@ impl Lowering<'_> {
         let dtype = image.ty.dtype;
         let (source, edges, value) = match self.edges(windows.image) {
             Some((edges, value)) => (image.args[0], edges.to_vec(), value),
-            None => (windows.image, vec![Edge::default(); image.ty.rank()], Scalar::integer(dtype, 0)),
+            None => {
+                (windows.image, vec![Edge::default(); image.ty.rank()], Scalar::integer(dtype, 0))
+            }
         };
         let padded = Padded::new(self.dense(source), &graph[source].ty.shape, &edges, value);
         View { buffer: Buffer::Padded(Arc::new(padded)), dtype, layout: windows.layout.clone() }
@@ -129,7 +131,8 @@ impl Lowering<'_> {
             let Op::Fold(window, _) = graph[fold].op else { break };
             let Role::Result(axis) = roles[window.axis] else { break };
             if !levels.is_empty()
-                && (!self.is_pending_fold(fold) || levels.iter().any(|level| level.window.axis == axis))
+                && (!self.is_pending_fold(fold)
+                    || levels.iter().any(|level| level.window.axis == axis))
             {
                 break;
             }

@@ -18,14 +18,14 @@
 
 use super::{GROUP, Product};
 use crate::backend::cpu::element::{Element, Wide};
-use crate::backend::cpu::layout::MemoryLayout;
-use crate::backend::cpu::memory::{Buffer, Memory, carve, carved};
+use crate::backend::cpu::layout::{MemoryLayout, extremes};
+use crate::backend::cpu::memory::{Buffer, LINE, Memory, carve, carved};
 use crate::backend::cpu::reduce::{merged_levels, stack_height};
 use crate::backend::cpu::simd::Job;
 use crate::backend::cpu::stage::{Crew, Stage, piece, pieces};
 use crate::backend::cpu::strided;
 use crate::backend::cpu::tape::{TILE, Tile};
-use crate::backend::cpu::vector::{MOST_LANES, Vector};
+use crate::backend::cpu::vector::{MOST_LANES, Vector, prefetch};
 use bytemuck::{cast_slice, cast_slice_mut};
 use gradloom_ir::interpreter::order::BLOCK;
 use std::ops::Range;
@@ -70,7 +70,11 @@ impl Cut {
             return Cut { period: inner.length, size: length, span };
         }
         let lines = evened(middle.length, (most / length).min((SPAN - span) / pitch.max(1) + 1));
-        Cut { period: middle.length * length, size: lines * length, span: span + (lines - 1) * pitch }
+        Cut {
+            period: middle.length * length,
+            size: lines * length,
+            span: span + (lines - 1) * pitch,
+        }
     }
 
     /// How many pieces `0..positions` has.
@@ -173,7 +177,7 @@ impl Correlation {
         let seed = (&*sums, length * product.dtype().size());
         let tile = Tile { starts: &starts[..lines.len()], length, seed };
         // SAFETY: the caller has the tile to itself.
-        unsafe { product.epilogue.run(tile, memory, scratch) };
+        unsafe { product.epilogue.finish(tile, memory, scratch) };
     }
 }
 
@@ -188,15 +192,10 @@ impl Stage for Correlation {
         let together = self.together.min(lines.div_ceil(4 * crew.threads));
         let groups = lines.div_ceil(together);
         let bands = self.bands.count(columns);
-        // Each thread starts on one part of the image, as it does in the products before and
-        // after, so that less passes between their caches.
-        let bands_per_part = bands.div_ceil(if groups < 4 { bands } else { super::super::knob(6, crew.threads) });
-        crew.share(bands.div_ceil(bands_per_part) * groups, &|task, scratch| {
-            let lines = piece(lines, together, task % groups);
-            for band in piece(bands, bands_per_part, task / groups) {
-                // SAFETY: each task has bands of its own in lines of its own.
-                unsafe { self.compute(lines.clone(), self.bands.piece(band), memory, scratch) };
-            }
+        crew.share(groups * bands, &|task, scratch| {
+            let lines = piece(lines, together, task / bands);
+            // SAFETY: each task has a band of its own in some lines.
+            unsafe { self.compute(lines, self.bands.piece(task % bands), memory, scratch) };
         });
     }
 }
@@ -256,7 +255,8 @@ impl Job for Band<'_> {
                 let image = &mut image[..vector_span + tap_span + V::LANES];
                 let own = stack[levels.end * level..].chunks_mut(stage.lanes);
                 for (&[first_weight, first_pixel], sums) in operands.iter().zip(own) {
-                    reader.copy(image, (first_pixel + first_vector + first_tap) as usize);
+                    let rest =
+                        reader.copy(image, (first_pixel + first_vector + first_tap) as usize);
                     left.depth.runs(
                         segment.clone(),
                         #[inline(always)]
@@ -266,7 +266,8 @@ impl Job for Band<'_> {
                         },
                     );
                     let is_first = start == block.start;
-                    let chains = Chains { image, taps, factors: &factors, is_first };
+                    let ahead = &rest[..rest.len().min(image.len())];
+                    let chains = Chains { image, taps, factors: &factors, is_first, ahead };
                     // SAFETY: the caller vouches for the instructions. No offset is negative, and
                     // `image` has room for a vector at the sum of the greatest two.
                     unsafe { chains.run::<V>(offsets, count, sums) };
@@ -293,8 +294,7 @@ impl Job for Band<'_> {
 /// Makes `offsets` relative to the lowest. It gives that, and the greatest that is left.
 #[inline(always)]
 fn from_lowest(offsets: &mut [isize]) -> (isize, usize) {
-    let lowest = offsets.iter().fold(isize::MAX, |lowest, &offset| lowest.min(offset));
-    let highest = offsets.iter().fold(isize::MIN, |highest, &offset| highest.max(offset));
+    let (lowest, highest) = extremes(offsets);
     offsets.iter_mut().for_each(|offset| *offset -= lowest);
     (lowest, (highest - lowest) as usize)
 }
@@ -306,6 +306,8 @@ struct Chains<'c, T: Element> {
     factors: &'c [T::Wide],
     /// Whether the chains begin here. Otherwise they go on from the sums so far.
     is_first: bool,
+    /// What is likely to be copied next, which is prefetched meanwhile.
+    ahead: &'c [T],
 }
 
 impl<T: Element> Chains<'_, T> {
@@ -316,9 +318,17 @@ impl<T: Element> Chains<'_, T> {
     /// The processor has `V`'s instructions, and the image has a vector at the sum of any offset
     /// and any tap.
     #[inline(always)]
-    unsafe fn run<V: Vector<T::Wide>>(&self, offsets: &[isize], count: usize, sums: &mut [T::Wide]) {
+    unsafe fn run<V: Vector<T::Wide>>(
+        &self,
+        offsets: &[isize],
+        count: usize,
+        sums: &mut [T::Wide],
+    ) {
+        let mut ahead = self.ahead.chunks(LINE / size_of::<T>());
+        let lines_per_turn = ahead.len().div_ceil(count.div_ceil(IN_FLIGHT));
         let mut done = 0;
         while done < count {
+            ahead.by_ref().take(lines_per_turn).for_each(|line| prefetch(line.as_ptr()));
             let offsets = &offsets[done..];
             let sums = &mut sums[done * V::LANES..];
             // SAFETY: the caller's promises are those that it needs.

@@ -13,18 +13,17 @@
 //! The loops are those of Goto and van de Geijn (2008). Blocks of the depth are summed in the
 //! interpreter's order, so every product has the reference's bits.
 
+use super::matrix::Patch;
 use super::pack::Pack;
 use super::tasks::{Bounds, Tasks};
 use super::tile::{Multiply, PanelWidth, STEPS_PER_TURN, TILE_ROWS};
 use super::{GROUP, Matrix, Part, Product};
-use crate::backend::cpu::layout::MemoryLayout;
-use crate::backend::cpu::memory::{Buffer, LINE, Memory, View, carve, carved};
-use crate::backend::cpu::prefetch::Wishes;
+use crate::backend::cpu::memory::{Buffer, LINE, Memory, carve, carved};
+use crate::backend::cpu::prefetch::{CACHED_ELEMENTS, Wishes};
 use crate::backend::cpu::reduce::{merged_levels, stack_height};
-use crate::backend::cpu::stage::{Crew, Stage, piece, pieces};
+use crate::backend::cpu::stage::{Crew, Stage, pieces};
 use crate::backend::cpu::vector::MOST_LANES;
 use gradloom_ir::interpreter::order::BLOCK;
-use std::ops::Range;
 use std::sync::OnceLock;
 
 /// The most bytes of the right operand that are packed at once. The L2 cache also has to hold what
@@ -36,11 +35,9 @@ const WIDTH: usize = 256;
 /// the same on every machine.
 const WIDEST_PANEL: usize = 4 * MOST_LANES;
 /// The most rows whose sums wait while the next chunk is packed.
-const WAITING_ROWS: usize = 6 * GROUP;
+const WAITING_ROWS: usize = 8 * GROUP;
 /// The distance between staged rows. The extra line keeps them out of each other's cache sets.
 const STAGED_PITCH: usize = BLOCK + LINE / 4;
-/// A tensor of fewer elements is likely to be in the L2 cache already, and is not prefetched.
-const CACHED_ELEMENTS: usize = 1 << 15;
 
 pub struct Gemm {
     product: Product,
@@ -67,27 +64,20 @@ struct Workspace<'w> {
     epilogue: &'w mut [u8],
 }
 
-/// Some lines of an operand over some of the depth.
-struct Patch {
-    batch: usize,
-    lines: Range<usize>,
-    depth: Range<usize>,
-}
-
 impl Gemm {
     pub fn new(product: Product) -> Gemm {
         let [batches, rows, columns, depth] = product.sizes();
         let size = product.dtype().size();
         let panel = product.setting.simd.dispatch(product.dtype(), PanelWidth);
-        let most_columns = columns.next_multiple_of(MOST_LANES).min(super::super::knob(4, WIDTH));
+        let most_columns = columns.next_multiple_of(MOST_LANES).min(WIDTH);
         let pitch = most_columns.next_multiple_of(WIDEST_PANEL);
         let blocks = match rows {
             // One group uses each packed block only once, so there is no point in keeping more.
             ..=GROUP => 1,
-            _ => (super::super::knob(0, PACKED_BYTES) / (BLOCK * pitch * size)).max(1),
+            _ => (PACKED_BYTES / (BLOCK * pitch * size)).max(1),
         };
         let chunk = depth.min(blocks * BLOCK);
-        let most_rows = if chunk < depth { rows.min(super::super::knob(5, WAITING_ROWS)) } else { rows };
+        let most_rows = if chunk < depth { rows.min(WAITING_ROWS) } else { rows };
         let packs_rows = !product.left.is_ready();
         let bounds = Bounds { batches, rows, columns, most_rows, most_columns, packs_rows };
 
@@ -143,21 +133,21 @@ impl Gemm {
                         (upcoming.as_ref())
                             .map(|(task, chunk)| (task.batch, task.rows.clone(), chunk.start))
                     };
-                    if let Some((batch, rows, start)) = later_rows.filter(|_| super::super::knob(3, 7) & 1 != 0) {
+                    if let Some((batch, rows, start)) = later_rows {
                         let lines = rows.start..rows.end.min(rows.start + GROUP);
                         let patch = Patch { batch, lines, depth: start..depth.min(start + BLOCK) };
-                        wish_for(&product.left, &patch, [0, 1], memory, &mut own.wishes);
+                        product.left.wish_for(&patch, [0, 1], memory, &mut own.wishes);
                     }
-                    if block.end == depth && product.elements() >= CACHED_ELEMENTS && super::super::knob(3, 7) & 2 != 0 {
+                    if block.end == depth && product.elements() >= CACHED_ELEMENTS {
                         let mut table = [0; GROUP];
                         let starts = product.starts(&part, &mut table);
                         product.epilogue.wish_for(starts, columns, memory, &mut own.wishes);
                     }
-                    if let Some((task, depth)) = upcoming.clone().filter(|_| super::super::knob(3, 7) & 4 != 0) {
+                    if let Some((task, depth)) = upcoming.clone() {
                         let patch = Patch { batch: task.batch, lines: task.columns.clone(), depth };
                         let steps = chunk.len().div_ceil(BLOCK);
                         let share = [group * steps + which, groups * steps];
-                        wish_for(&product.right, &patch, share, memory, &mut own.wishes);
+                        product.right.wish_for(&patch, share, memory, &mut own.wishes);
                     }
 
                     let patch = Patch { batch: task.batch, lines: part.rows.clone(), depth: block };
@@ -197,7 +187,8 @@ impl Gemm {
     ) {
         let mut tables = [[0; BLOCK]; 2];
         let right = &self.product.right;
-        let (source, start) = self.locate(right, patch, memory, own.unpacked, &mut tables);
+        let (source, start) =
+            right.locate(patch, self.product.setting.simd, memory, own.unpacked, &mut tables);
         let minors = &tables[0][..patch.lines.len()];
         let majors = &tables[1][..patch.depth.len()];
         let target = &mut own.packed[place..];
@@ -222,7 +213,8 @@ impl Gemm {
             return memory.read(&left.buffer);
         }
         let mut tables = [[0; BLOCK]; 2];
-        let (source, start) = self.locate(left, patch, memory, unpacked, &mut tables);
+        let (source, start) =
+            left.locate(patch, self.product.setting.simd, memory, unpacked, &mut tables);
         let majors = &tables[0][..patch.lines.len()];
         let minors = &tables[1][..patch.depth.len()];
         let job = Pack { source, start, majors, minors, target: staged, panel: STAGED_PITCH };
@@ -230,75 +222,6 @@ impl Gemm {
         *starts = std::array::from_fn(|row| (row * STAGED_PITCH) as isize);
         staged
     }
-
-    /// The memory that holds a block, and the offset of its batch there. `tables` get the offsets
-    /// of its lines and of its depth.
-    fn locate<'m>(
-        &self,
-        matrix: &'m Matrix,
-        patch: &Patch,
-        memory: &'m Memory<'_>,
-        unpacked: &'m mut [u8],
-        tables: &mut [[isize; BLOCK]; 2],
-    ) -> (&'m [u8], isize) {
-        let start = matrix.batch.offset(patch.batch);
-        let axes = [(&matrix.lines, &patch.lines), (&matrix.depth, &patch.depth)];
-        if !matches!(matrix.buffer, Buffer::Padded(_)) {
-            for ((layout, positions), table) in axes.into_iter().zip(tables) {
-                layout.offsets(positions.clone(), table);
-            }
-            return (memory.read(&matrix.buffer), start);
-        }
-        // The block is copied out first, along the axis that has the longer runs.
-        let run = |layout: &MemoryLayout| {
-            let inner = layout.innermost();
-            if inner.stride == 1 { inner.length } else { 0 }
-        };
-        let inner = usize::from(run(&matrix.depth) > run(&matrix.lines));
-        let (layout, positions) = axes[inner];
-        let (across, others) = axes[1 - inner];
-        let buffer = matrix.buffer.clone();
-        let mut view = View { buffer, dtype: matrix.dtype, layout: layout.clone() };
-        let lines = unpacked.chunks_mut(positions.len() * matrix.dtype.size());
-        for (other, line) in others.clone().zip(lines) {
-            view.layout.start = start + layout.start + across.offset(other);
-            memory.load(self.product.setting.simd, &view, std::iter::once(positions.clone()), line);
-        }
-        tables[inner] = std::array::from_fn(|at| at as isize);
-        tables[1 - inner] = std::array::from_fn(|at| (at * positions.len()) as isize);
-        (unpacked, 0)
-    }
-}
-
-/// Lists one of so many shares of a patch, if it lies in memory as dense runs.
-fn wish_for(
-    matrix: &Matrix,
-    patch: &Patch,
-    [share, shares]: [usize; 2],
-    memory: &Memory<'_>,
-    wishes: &mut Wishes<'_>,
-) {
-    let Matrix { batch, lines, depth, .. } = matrix;
-    let elements = batch.elements().saturating_mul(lines.elements() * depth.elements());
-    let Some(address) = memory.address(&matrix.buffer).filter(|_| elements >= CACHED_ELEMENTS)
-    else {
-        return;
-    };
-    let (along, run, across, others) = match (lines.is_dense(), depth.is_dense()) {
-        (_, true) => (depth, &patch.depth, lines, &patch.lines),
-        (true, _) => (lines, &patch.lines, depth, &patch.depth),
-        _ => return,
-    };
-    let own = piece(others.len(), others.len().div_ceil(shares), share);
-    let first = batch.offset(patch.batch) + along.offset(run.start);
-    let size = matrix.dtype.size();
-    across.runs(others.start + own.start..others.start + own.end, |places, offset, stride| {
-        let start = |at: usize| address + (first + offset + at as isize * stride) as usize * size;
-        if stride == run.len() as isize {
-            return wishes.add(start(0), places.len() * run.len() * size);
-        }
-        (0..places.len()).for_each(|at| wishes.add(start(at), run.len() * size));
-    });
 }
 
 impl Stage for Gemm {

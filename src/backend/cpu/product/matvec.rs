@@ -3,7 +3,7 @@
 
 use super::{Part, Product};
 use crate::backend::cpu::element::{Element, Wide};
-use crate::backend::cpu::memory::{Buffer, Memory, carve, carved};
+use crate::backend::cpu::memory::{Memory, carve, carved};
 use crate::backend::cpu::reduce::{merged_levels, stack_height, tree};
 use crate::backend::cpu::simd::Job;
 use crate::backend::cpu::stage::{Crew, Stage, TASK, piece, pieces};
@@ -30,7 +30,7 @@ impl Matvec {
         let is_readable = right.lines.is_dense() && right.lines.elements() >= MOST_LANES;
         left.lines.elements() <= Matvec::MOST_ROWS
             && left.is_ready()
-            && !matches!(right.buffer, Buffer::Padded(_))
+            && right.is_in_memory()
             && (is_readable || (right.depth.is_dense() && !setting.is_exact))
     }
 

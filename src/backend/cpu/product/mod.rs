@@ -3,6 +3,7 @@
 
 mod correlation;
 mod gemm;
+mod matrix;
 mod matvec;
 mod pack;
 mod tasks;
@@ -10,38 +11,19 @@ mod tile;
 
 pub use correlation::Correlation;
 pub use gemm::Gemm;
+pub use matrix::Matrix;
 pub use matvec::Matvec;
 
 use super::Setting;
 use super::element::wide;
 use super::layout::MemoryLayout;
-use super::memory::{Buffer, Memory};
-use super::tape::{TILE, Tape, Tile};
+use super::memory::Memory;
+use super::tape::{Tape, Tile};
 use gradloom_ir::DType;
 use std::ops::Range;
 
 /// The most rows that are finished together. It is whole tiles, and whole vectors.
 const GROUP: usize = 48;
-
-/// An operand. An element's offset is the sum of those of its batch, its line and its depth.
-pub struct Matrix {
-    pub buffer: Buffer,
-    /// It may be a half type, which widens as it is read.
-    pub dtype: DType,
-    pub batch: MemoryLayout,
-    /// The left operand's rows, or the right one's columns.
-    pub lines: MemoryLayout,
-    pub depth: MemoryLayout,
-}
-
-impl Matrix {
-    /// Whether each line can be read where it lies.
-    fn is_ready(&self) -> bool {
-        self.dtype == wide(self.dtype)
-            && self.depth.is_dense()
-            && !matches!(self.buffer, Buffer::Padded(_))
-    }
-}
 
 pub struct Product {
     pub left: Matrix,
@@ -79,27 +61,23 @@ impl Product {
         &table[..part.rows.len()]
     }
 
-    /// Runs the epilogue on the `sums` of a group of rows, which are `pitch` bytes apart.
+    /// Runs the epilogue on the `sums` of a group of rows, which come with the bytes from one row to
+    /// the next.
     ///
     /// # Safety
     /// That part of the result belongs to the calling task alone.
     unsafe fn finish(
         &self,
         part: &Part,
-        (sums, pitch): (&[u8], usize),
+        sums: (&[u8], usize),
         memory: &Memory<'_>,
         scratch: &mut [u8],
     ) {
         let mut table = [0; GROUP];
         let starts = self.starts(part, &mut table);
-        let length = part.columns.len();
-        let together = TILE / length;
-        for (starts, sums) in starts.chunks(together).zip(sums.chunks(together * pitch)) {
-            // SAFETY: the tile lies within `part`, which the caller has to itself.
-            unsafe {
-                self.epilogue.run(Tile { starts, length, seed: (sums, pitch) }, memory, scratch)
-            };
-        }
+        let runs = Tile { starts, length: part.columns.len(), seed: sums };
+        // SAFETY: the runs make up `part`, which the caller has to itself.
+        unsafe { self.epilogue.finish(runs, memory, scratch) };
     }
 }
 

@@ -55,12 +55,12 @@ impl Tasks {
     /// The busiest thread's multiply-adds for each step of the depth, or work that takes as long.
     fn time(&self, threads: usize) -> f64 {
         let Bounds { batches, rows, columns, packs_rows, .. } = self.bounds;
-        let per_row = if packs_rows { super::super::knob(1, PACKING) } else { super::super::knob(2, READING) };
+        let per_row = if packs_rows { PACKING } else { READING };
         let task = |height: usize, width: usize| {
             let width = width.next_multiple_of(MOST_LANES);
             let narrow = width % PANEL;
             let lanes = (width - narrow) as f64 + narrow as f64 / NARROW_SPEED;
-            height as f64 * lanes + (super::super::knob(1, PACKING) * width + per_row * height) as f64
+            height as f64 * lanes + (PACKING * width + per_row * height) as f64
         };
         let strip = |height: usize| {
             let last = columns % self.width;
