@@ -224,7 +224,7 @@ fn compile(link: &Link, region: &Region, in_place: &[(usize, usize)], setting: &
                 Ok(simd) => *simd,
                 Err(absence) => return Answer::Ineligible(absence.clone()),
             };
-            match Routine::new(&region.graph, is_exact, simd) {
+            match Routine::new(&region.graph, is_exact, simd, setting.threads) {
                 Ok(routine) => Answer::Accepted(Code::Routine(Arc::new(routine))),
                 Err(reason) => Answer::Unsupported(reason),
             }

@@ -26,8 +26,7 @@ pub(crate) enum Home {
 pub(crate) struct Memory {
     pub gpu: Side,
     pub host: Side,
-    /// The host's threads, and the working memory that its routines take in turn on them.
-    pub threads: usize,
+    /// The working memory that the CPU's routines take in turn.
     pub working_bytes: usize,
     /// For each kernel, the values from the GPU that it is the first to read on the host.
     pub downloads: Vec<Vec<Id>>,
@@ -51,7 +50,7 @@ pub(crate) struct Side {
 type Spans = IndexMap<Id, RangeInclusive<usize>>;
 
 impl Memory {
-    pub(super) fn plan(graph: &Graph, kernels: &[Kernel], threads: usize) -> Memory {
+    pub(super) fn plan(graph: &Graph, kernels: &[Kernel]) -> Memory {
         let mut on_gpu = Spans::new();
         let mut on_host = Spans::new();
         let mut makers = HashMap::new();
@@ -123,10 +122,10 @@ impl Memory {
             Code::Routine(routine) => Some(routine),
             _ => None,
         });
-        let awake = if routines.clone().all(|routine| routine.is_serial()) { 1 } else { threads };
-        let needs = routines.map(|routine| routine.scratch_bytes(awake));
+        let wakes_threads = routines.clone().any(|routine| !routine.is_serial());
+        let needs = routines.map(|routine| routine.scratch_bytes(wakes_threads));
         let working_bytes = Scratch::held_bytes(needs.max().unwrap_or(0));
-        Memory { gpu, host, threads, working_bytes, downloads, ports }
+        Memory { gpu, host, working_bytes, downloads, ports }
     }
 }
 

@@ -141,7 +141,7 @@ impl Plan {
         let graph = separate_outputs(selections(graph).map_err(Error::graph)?);
         let regions = partition(&graph, numerics, buffers);
         let Routes { kernels, suits, estimate } = route::route(&graph, regions, setting)?;
-        let memory = Memory::plan(&graph, &kernels, setting.threads);
+        let memory = Memory::plan(&graph, &kernels);
         let assertions = assertions.into();
         Ok(Plan {
             traced,
@@ -162,7 +162,7 @@ impl Plan {
         shaders
             .into_iter()
             .for_each(|(step, lowered)| self.kernels[step].code = Code::Shaders(lowered));
-        self.memory = Memory::plan(&self.graph, &self.kernels, self.memory.threads);
+        self.memory = Memory::plan(&self.graph, &self.kernels);
     }
 
     /// The kernels, in the order in which they run.

@@ -69,12 +69,8 @@ impl Stage for Blocks {
     fn run(&self, memory: &Memory<'_>, crew: Crew<'_>) {
         crew.share(self.starts.elements(), &|block, scratch| {
             let [result, own, scratch] = carve(scratch, self.parts());
-            let operands: SmallVec<[&[u8]; 12]> = (self.operands.iter())
-                .map(|view| {
-                    &memory.read(&view.buffer)
-                        [view.layout.offset(block) as usize * view.dtype.size()..]
-                })
-                .collect();
+            let operands: SmallVec<[&[u8]; 12]> =
+                self.operands.iter().map(|starts| memory.tail(starts, block)).collect();
             if !self.try_shortcut(block, &operands, result, own) {
                 self.block.run(&operands, &mut [result], own, 1);
             }

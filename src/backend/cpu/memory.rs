@@ -100,6 +100,17 @@ impl View {
         View { layout, ..self.clone() }
     }
 
+    /// For parts of a tensor that begin at this view's offsets and are laid out as `within`: where
+    /// each part's [tail](Memory::tail) begins, and the part as input `position` of a routine.
+    pub fn with_part(mut self, position: usize, mut within: MemoryLayout) -> (View, View) {
+        // An input begins at its lowest element, which a backward axis puts before its first.
+        let lowest = within.lowest();
+        self.layout.start += lowest;
+        within.start -= lowest;
+        let part = View { buffer: Buffer::Input(position), dtype: self.dtype, layout: within };
+        (self, part)
+    }
+
     #[inline]
     pub fn is_in_memory(&self) -> bool {
         !matches!(self.buffer, Buffer::Padded(_))
@@ -203,6 +214,12 @@ impl<'r> Memory<'r> {
         &self.read(&view.buffer)[view.bytes(positions)]
     }
 
+    /// A buffer from the element at one of a view's positions on.
+    #[inline]
+    pub fn tail<'m>(&'m self, view: &'m View, position: usize) -> &'m [u8] {
+        &self.read(&view.buffer)[view.layout.offset(position) as usize * view.dtype.size()..]
+    }
+
     /// The `positions` of a dense view, to be written.
     ///
     /// # Safety
@@ -277,23 +294,29 @@ impl<'r> Memory<'r> {
     ) {
         let target = self.locate(&view.buffer, Access::Write);
         with_type!(T = bits view.dtype, {
-            let write = |offset: isize, values: &[T]| {
-                let start = offset as usize * size_of::<T>();
-                // SAFETY: the buffer is live for `'r`, these bytes hold positions that the caller
-                // has to itself, and the stage does not read a buffer that it writes.
-                let bytes = unsafe { part(target, start, size_of_val(values)) };
-                cast_slice_mut(bytes).copy_from_slice(values);
-            };
+            let (first, length) = (target.cast::<T>(), target.len() / size_of::<T>());
             let mut rest: &[T] = cast_slice(values);
             for positions in runs {
                 let values =
                     rest.split_off(..positions.len()).expect("there are values for each run");
-                view.layout.runs(positions, |places, offset, stride| match &values[places] {
-                    run if stride == 1 => write(offset, run),
-                    run => run
-                        .iter()
-                        .zip(0..)
-                        .for_each(|(&value, at)| write(offset + at * stride, &[value])),
+                view.layout.runs(positions, |places, offset, stride| {
+                    let run = &values[places];
+                    let last = offset + (run.len() as isize - 1) * stride;
+                    assert!(
+                        (offset as usize).max(last as usize) < length && first.is_aligned(),
+                        "a stage writes within its buffer"
+                    );
+                    // SAFETY: the buffer is live for `'r`, and has both ends of the run. The caller
+                    // has its positions to itself, and the stage does not read what it writes.
+                    unsafe {
+                        let start = first.offset(offset);
+                        if stride == 1 {
+                            return start.copy_from_nonoverlapping(run.as_ptr(), run.len());
+                        }
+                        for (at, &value) in run.iter().enumerate() {
+                            start.offset(at as isize * stride).write(value);
+                        }
+                    }
                 });
             }
         })

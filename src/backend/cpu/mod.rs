@@ -25,6 +25,7 @@ mod reduce;
 mod scatter;
 mod scattered;
 mod simd;
+mod slabs;
 mod sort;
 mod stage;
 mod standby;
@@ -58,6 +59,8 @@ const PRODUCT_SPEEDS: [f64; 2] = [16.0, 4.0];
 struct Setting {
     simd: Simd,
     is_exact: bool,
+    /// The threads for which work is divided. It gives the same bits on any number.
+    threads: usize,
 }
 
 /// A region, compiled.
@@ -65,13 +68,19 @@ pub struct Routine {
     stages: Stages,
     /// The bytes of each input, and then of each output.
     sizes: Vec<usize>,
-    /// Its flops and bytes together, each at the speed of simple work.
-    work: f64,
+    /// The most threads that it uses.
+    threads: usize,
+    is_serial: bool,
 }
 
 impl Routine {
-    /// Compiles `region`, or says why not. With `is_exact` the routine gives the reference's bits.
-    pub fn new(region: &Graph, is_exact: bool, simd: Simd) -> Result<Routine, String> {
+    /// Compiles `region` for a pool of so many `threads`, or says why not. With `is_exact` the routine gives the reference's bits.
+    pub fn new(
+        region: &Graph,
+        is_exact: bool,
+        simd: Simd,
+        threads: usize,
+    ) -> Result<Routine, String> {
         let is_foreign = |node: &&Node| match node.op {
             Op::Composite(Composite::Delta(_)) => !Recurrence::suits(&region[node.args[1]].ty),
             Op::Parameter(..) | Op::Pullback(_) => true,
@@ -83,7 +92,6 @@ impl Routine {
         let inputs = || region.inputs().map(|(.., ty)| ty);
         let views =
             inputs().enumerate().map(|(position, ty)| View::dense(Buffer::Input(position), ty));
-        let stages = lower::lower(region, views.collect(), Setting { simd, is_exact });
         let outputs = region.outputs.iter().map(|output| &region[output.value].ty);
         let sizes: Vec<usize> = inputs().chain(outputs).map(|ty| ty.bytes()).collect();
         // A depthwise convolution has one row, and uses what it loads no more than a map does.
@@ -97,22 +105,19 @@ impl Routine {
         let speeds = if region.nodes.iter().any(is_matrix) { PRODUCT_SPEEDS } else { [1.0; 2] };
         let work =
             region.total_flops() / speeds[0] + sizes.iter().sum::<usize>() as f64 / speeds[1];
-        Ok(Routine { stages, sizes, work })
+        let threads = if work < SHARED_WORK_AWAKE { 1 } else { threads };
+        let stages = lower::lower(region, views.collect(), Setting { simd, is_exact, threads });
+        Ok(Routine { stages, sizes, threads, is_serial: work < SHARED_WORK })
     }
 
     /// Whether it is so small that it needs no pool, and can run on the calling thread alone.
     pub fn is_serial(&self) -> bool {
-        self.work < SHARED_WORK
+        self.is_serial
     }
 
-    /// The [`Scratch`] that it asks for while so many `threads` are awake.
-    pub fn scratch_bytes(&self, threads: usize) -> usize {
-        self.stages.scratch_bytes(self.crew(threads))
-    }
-
-    /// How many of the `threads` that are awake it uses.
-    fn crew(&self, threads: usize) -> usize {
-        if self.work < SHARED_WORK_AWAKE { 1 } else { threads }
+    /// The [`Scratch`] that it asks for, if the pool's threads `are_awake` or if they are not.
+    pub fn scratch_bytes(&self, are_awake: bool) -> usize {
+        self.stages.scratch_bytes(if are_awake { self.threads } else { 1 })
     }
 
     /// Overwrites `outputs`, with any threads that are [standing by](with_threads_standing_by). It allocates, and so can fail, only if
@@ -131,7 +136,7 @@ impl Routine {
             sizes.eq(self.sizes.iter().copied()),
             "a routine gets tensors of its region's types"
         );
-        let threads = self.crew(standby::threads());
+        let threads = if standby::is_leading() { self.threads } else { 1 };
         let bytes = self.stages.scratch_bytes(threads);
         scratch.reserve(bytes).map_err(|_| format!("the host cannot allocate {bytes} bytes"))?;
         self.stages.run(inputs, outputs, scratch.bytes(bytes), threads);

@@ -48,6 +48,10 @@ impl Stages {
         Buffer::Temporary { number, bytes: start..start + bytes }
     }
 
+    pub fn temporary_bytes(&self) -> usize {
+        self.temporary_bytes
+    }
+
     pub fn scratch_bytes(&self, threads: usize) -> usize {
         self.temporary_bytes + threads * self.thread_bytes
     }

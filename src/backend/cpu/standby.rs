@@ -35,9 +35,9 @@ pub fn with_threads_standing_by<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     rayon::join(lead, || stand_by(others, &is_done)).0
 }
 
-/// The threads of the run that this thread leads, itself included.
-pub(super) fn threads() -> usize {
-    if IS_ENGAGED.get() { rayon::current_num_threads() } else { 1 }
+/// Whether this thread is running work for which the others stand by.
+pub(super) fn is_leading() -> bool {
+    IS_ENGAGED.get()
 }
 
 /// Has up to `threads` threads take the pool's jobs as they come.

@@ -2,6 +2,7 @@
 
 use super::block::{Definition, Role};
 use super::{Lowering, lower};
+use crate::backend::cpu::Setting;
 use crate::backend::cpu::attention::Blocks;
 use crate::backend::cpu::layout::{Axis, MemoryLayout};
 use crate::backend::cpu::memory::{Buffer, View};
@@ -83,7 +84,9 @@ impl Lowering<'_> {
                 .map(|(at, operand)| operand.blocks(at, cut, [first, count, height]));
             let (operands, (types, inputs)): (Vec<View>, (Vec<Type>, Vec<View>)) = parts.unzip();
             let definition = Definition { attention, part, types: &types, roles: &roles };
-            let compile = |graph: Graph| lower(&graph, inputs.clone(), self.setting);
+            let compile = |graph: Graph| {
+                lower(&graph, inputs.clone(), Setting { threads: 1, ..self.setting })
+            };
             let mut extents = IndexSet::new();
             let choose = |block: usize| {
                 let start = first + block * height;
@@ -129,18 +132,9 @@ impl Operand {
             };
             (blocks, axes[axis]) = (spaced(first, (count, height)), spaced(0, (height, 1)));
         }
-        let mut starts = MemoryLayout::join([&self.heads, &blocks]);
-        let mut layout = MemoryLayout::join(&axes);
-        // A block's input begins at its lowest element, which a backward axis puts before its
-        // first.
-        let lowest = layout.lowest();
-        (starts.start, layout.start) = (starts.start + lowest, layout.start - lowest);
-        let dtype = self.view.dtype;
-        let shape = axes.map(|axis| axis.elements());
-        (
-            self.view.with_layout(starts),
-            (Type::new(dtype, &shape), View { buffer: Buffer::Input(position), dtype, layout }),
-        )
+        let starts = self.view.with_layout(MemoryLayout::join([&self.heads, &blocks]));
+        let (starts, part) = starts.with_part(position, MemoryLayout::join(&axes));
+        (starts, (Type::new(part.dtype, &axes.map(|axis| axis.elements())), part))
     }
 }
 

@@ -11,7 +11,7 @@ use crate::backend::cpu::layout::MemoryLayout;
 use crate::backend::cpu::memory::View;
 use crate::backend::cpu::sweep::Sweep;
 use crate::backend::cpu::tape::{Action, Step, Tape};
-use gradloom_ir::{Binary, Elementwise, Formula, Id, Node, Op, Shape};
+use gradloom_ir::{Binary, Elementwise, Formula, Id, Node, Op, Shape, inverse};
 use gradloom_passes::positions::{RowShape, keeps_positions, spreads};
 use indexmap::{IndexMap, IndexSet};
 
@@ -26,7 +26,7 @@ struct Draft {
     columns: Option<usize>,
     /// The value that the stage itself computes.
     seed: Option<Id>,
-    /// A transpose that every load goes through, which transposes all that the tape computes.
+    /// A transpose that every load and store goes through, so that the tape works in that order.
     turn: Option<Turn>,
     steps: IndexMap<Id, Step>,
 }
@@ -60,14 +60,21 @@ impl Lowering<'_> {
             let own = Vec::from_iter(targets.extract_if(.., fits));
             let is_seed = |&id: &Id| match &graph[id].op {
                 Op::Composite(op) => columns.is_none() && op.attention().is_some(),
-                op => columns.is_none() && matches!(op, Op::Dot(_)),
+                op => {
+                    columns.is_none()
+                        && (matches!(op, Op::Dot(_)) || self.turn_of_dot(id, &own).is_some())
+                }
             };
             let seed = self.reached(&own, false).into_iter().find(is_seed);
 
-            let mut draft = Draft { rows, columns, seed, turn: None, steps: IndexMap::new() };
+            let turn = seed.and_then(|seed| self.turn_of_dot(seed, &own));
+            let anchor = if turn.is_some() { seed.map(|id| graph[id].args[0]) } else { seed };
+            let mut draft = Draft { rows, columns, seed, turn, steps: IndexMap::new() };
             let values = Vec::from_iter(own.iter().map(|&(id, _)| self.step(&mut draft, id)));
             let mut steps = Vec::from_iter(draft.steps.into_values());
             for (value, (_, view)) in values.into_iter().zip(own) {
+                let layout = draft.turn.as_ref().and_then(|turn| turn.of(&view.layout));
+                let view = layout.map_or(view.clone(), |layout| view.with_layout(layout));
                 steps.push(Step {
                     action: Action::Store(view),
                     args: [value][..].into(),
@@ -75,12 +82,25 @@ impl Lowering<'_> {
                 });
             }
             let tape = Tape::new(steps, self.setting);
-            match seed.map(|id| (&graph[id], &graph[id].op)) {
+            match anchor.map(|id| (&graph[id], &graph[id].op)) {
                 Some((node, Op::Dot(contraction))) => self.dot(node, contraction, tape),
                 Some((node, Op::Composite(op))) => self.attention(node, op, &tape),
                 _ => self.stages.push(Sweep { tape, rows }),
             }
         }
+    }
+
+    /// If a value is the transpose of a dot, what brings the epilogue to the dot's order instead,
+    /// provided that all of its `targets` can be written so.
+    fn turn_of_dot(&self, id: Id, targets: &[(Id, View)]) -> Option<Turn> {
+        let node = &self.graph[id];
+        let Op::Transpose(order) = &node.op else { return None };
+        let dot = node.args[0];
+        if !matches!(self.graph[dot].op, Op::Dot(_)) || self.views[dot.index()].is_some() {
+            return None;
+        }
+        let turn = Turn { from: node.ty.shape.clone(), order: inverse(order).to_vec() };
+        targets.iter().all(|(_, view)| turn.of(&view.layout).is_some()).then_some(turn)
     }
 
     /// A tape that stores nothing, and ends in this value with its axes in `order`.

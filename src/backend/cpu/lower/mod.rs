@@ -10,6 +10,7 @@ mod dot;
 mod fuse;
 mod indexing;
 mod prepare;
+mod slabs;
 mod windows;
 
 use super::Setting;
@@ -30,6 +31,16 @@ use std::array::from_fn;
 
 /// The stages of `region`, whose inputs lie at `inputs`.
 pub(super) fn lower(region: &Graph, inputs: Vec<View>, setting: Setting) -> Stages {
+    let whole = lower_whole(region, inputs.clone(), setting);
+    let Some(slabs) = slabs::in_slabs(region, &inputs, whole.temporary_bytes(), setting) else {
+        return whole;
+    };
+    let mut stages = Stages::default();
+    stages.push(slabs);
+    stages
+}
+
+fn lower_whole(region: &Graph, inputs: Vec<View>, setting: Setting) -> Stages {
     let graph = &prepare::prepare(region);
     let mut lowering = Lowering {
         graph,

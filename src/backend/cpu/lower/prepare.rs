@@ -78,6 +78,10 @@ fn prepared<'b>(builder: &'b Builder, node: &Node, args: &[Expr<'b>]) -> Expr<'b
             let indices = widened(1).broadcast(&node.ty.shape);
             before_casts(args[0], &|table| builder.add(op.clone(), &[table, indices]))
         }
+        Op::Pad(edges, value) if widens_half(args[0]) && value.to_f64().to_bits() == 0 => {
+            let half = args[0].args()[0];
+            cast(half.apply(Op::Pad(edges.clone(), Scalar::integer(half.dtype(), 0))), dtype)
+        }
         Op::Pad(..) => args[0].apply(node.op.clone()),
         op if op.is_view()
             && (matches!(op, Op::Slice(_) | Op::Reshape(_)) || widens_half(args[0])) =>

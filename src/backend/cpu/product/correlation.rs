@@ -98,7 +98,7 @@ impl Cut {
 
 impl Correlation {
     /// With more rows than this, packing pays.
-    pub const MOST_ROWS: usize = 3;
+    pub const MOST_ROWS: usize = 4;
 
     /// Whether windows with these columns suit it.
     pub fn suits(columns: &MemoryLayout) -> bool {

@@ -24,7 +24,6 @@ use crate::backend::cpu::reduce::{merged_levels, stack_height};
 use crate::backend::cpu::stage::{Crew, Stage, pieces};
 use crate::backend::cpu::vector::MOST_LANES;
 use gradloom_ir::interpreter::order::BLOCK;
-use std::sync::OnceLock;
 
 /// The most bytes of the right operand that are packed at once. The L2 cache also has to hold what
 /// is prefetched for the next time.
@@ -43,13 +42,11 @@ pub struct Gemm {
     product: Product,
     /// The columns of one tile of sums.
     panel: usize,
-    bounds: Bounds,
+    tasks: Tasks,
     /// The depth that is packed at once.
     chunk: usize,
     /// The bytes of each part of [`Workspace`].
     parts: [usize; 6],
-    /// The tasks for the first number of threads that ran it.
-    tasks: OnceLock<(usize, Tasks)>,
 }
 
 /// A thread's scratch memory.
@@ -94,7 +91,8 @@ impl Gemm {
             Wishes::BYTES,
             product.epilogue.scratch_bytes(),
         ];
-        Gemm { product, panel, bounds, chunk, parts, tasks: OnceLock::new() }
+        let tasks = Tasks::new(bounds, product.setting.threads);
+        Gemm { product, panel, tasks, chunk, parts }
     }
 
     /// Computes `task`. The same thread is likely to take `next` after it.
@@ -109,7 +107,8 @@ impl Gemm {
         let pitch = columns.next_multiple_of(MOST_LANES);
         let block_bytes = BLOCK * columns.next_multiple_of(self.panel) * dtype.size();
         let blocks = depth.div_ceil(BLOCK);
-        let stack_bytes = stack_height(blocks) * self.bounds.rows.min(GROUP) * pitch * dtype.size();
+        let stack_bytes =
+            stack_height(blocks) * product.left.lines.elements().min(GROUP) * pitch * dtype.size();
         let groups = task.rows.len().div_ceil(GROUP);
         let mut starts = [0; GROUP];
         for chunk in pieces(0..depth, self.chunk) {
@@ -230,11 +229,7 @@ impl Stage for Gemm {
     }
 
     fn run(&self, memory: &Memory<'_>, crew: Crew<'_>) {
-        let choose = || Tasks::new(self.bounds, crew.threads);
-        let tasks = match *self.tasks.get_or_init(|| (crew.threads, choose())) {
-            (threads, tasks) if threads == crew.threads => tasks,
-            _ => choose(),
-        };
+        let tasks = self.tasks;
         let count = tasks.count();
         crew.share(count, &|task, scratch| {
             let next = (task + 1 < count).then(|| tasks.part(task + 1));
