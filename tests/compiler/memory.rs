@@ -2,7 +2,7 @@
 
 use super::{cpu, eager, function, gpu, named, normal};
 use gradloom::DType::{F32, F64};
-use gradloom::{Attention, Function, Graph, Numerics, Parameter, Tensor, grad};
+use gradloom::{Attention, Conv, Function, Graph, Numerics, Parameter, Pool, Tensor, grad};
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::process::Command;
 use std::sync::LazyLock;
@@ -18,12 +18,14 @@ struct Counting;
 static ALLOCATOR: Counting = Counting;
 static IS_COUNTING: AtomicBool = AtomicBool::new(false);
 static HELD: AtomicIsize = AtomicIsize::new(0);
+static MOST_HELD: AtomicIsize = AtomicIsize::new(0);
 static CALLS: AtomicUsize = AtomicUsize::new(0);
 static LARGEST: AtomicUsize = AtomicUsize::new(0);
 
 fn count(layout: Layout, sign: isize) {
     if IS_COUNTING.load(Relaxed) {
-        HELD.fetch_add(sign * layout.size() as isize, Relaxed);
+        let change = sign * layout.size() as isize;
+        MOST_HELD.fetch_max(HELD.fetch_add(change, Relaxed) + change, Relaxed);
         CALLS.fetch_add(1, Relaxed);
         LARGEST.fetch_max(layout.size(), Relaxed);
     }
@@ -66,6 +68,7 @@ fn alone(body: impl FnOnce()) {
 /// How many more bytes are held after `work`, and the most that it allocated at once.
 fn measure(work: impl FnOnce()) -> (isize, usize) {
     HELD.store(0, Relaxed);
+    MOST_HELD.store(0, Relaxed);
     LARGEST.store(0, Relaxed);
     IS_COUNTING.store(true, Relaxed);
     work();
@@ -102,6 +105,33 @@ fn a_warm_run_on_the_cpu_allocates_no_tensor() {
                 "{largest} bytes at once, where a tensor has {}",
                 256 * 256 * 4
             );
+        }
+    });
+}
+
+#[test]
+fn peak_bytes_is_what_a_run_on_the_cpu_allocates() {
+    /// A run's own lists, and the pool's queues.
+    const BOOKKEEPING: usize = 32 << 10;
+    alone(|| {
+        let graphs = [
+            function([&[1, 1, 512, 512]], |[x]| {
+                grad(x.max_pool(Pool::new([3, 3]).stride([1]).padding([1])).sum(..), x)
+            }),
+            function([&[2, 32, 40, 40], &[48, 32, 3, 3]], |[x, filters]| {
+                x.conv(filters, Conv::new().padding([1]))
+            }),
+            function([&[2, 500, 16]], |[x]| x.attention(x, x, Attention::new().causal())),
+        ];
+        for (graph, threads) in graphs.iter().flat_map(|graph| [(graph, 1), (graph, 3)]) {
+            let device = cpu().threads(threads).open().unwrap();
+            let program = graph.compile(&device, Numerics::default()).unwrap();
+            let inputs = normal(graph);
+            let given: usize = inputs.iter().map(|input| input.to_bytes().unwrap().len()).sum();
+            measure(|| drop(program.run(named(graph, &inputs)).unwrap()));
+            let held = given + MOST_HELD.load(Relaxed) as usize;
+            let planned = program.plan().peak_bytes();
+            assert!(held.abs_diff(planned) < BOOKKEEPING, "{held} bytes, and {planned} planned");
         }
     });
 }

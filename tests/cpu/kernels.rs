@@ -2,7 +2,9 @@
 
 use super::{CPUS, assert_within_envelope, exact_bytes, seeded};
 use gradloom::DType::{self, BF16, Bool, F16, F32, F64, I8, I32};
-use gradloom::{Attention, Conv, Device, Graph, Numerics, Pool, Processor, Value, trace, vjp};
+use gradloom::{
+    Attention, Conv, Device, Graph, Numerics, Pool, Processor, Tensor, Value, trace, vjp,
+};
 
 /// A function of inputs of one dtype.
 pub fn function<const N: usize>(
@@ -18,12 +20,17 @@ pub fn function<const N: usize>(
 
 #[track_caller]
 pub fn assert_exact(graph: &Graph) {
-    let inputs = seeded(graph);
-    let expected = exact_bytes(graph, &Device::reference(), &inputs);
+    assert_exact_on(graph, &seeded(graph));
+}
+
+/// Asserts that the CPU's kernels give the reference's bits, at each SIMD level and thread count.
+#[track_caller]
+pub fn assert_exact_on(graph: &Graph, inputs: &[Tensor]) {
+    let expected = exact_bytes(graph, &Device::reference(), inputs);
     for (name, device) in CPUS.iter() {
         let plan = device.plan(graph, Numerics::Exact).unwrap();
         assert!(plan.kernels().iter().all(|kernel| kernel.processor() == Processor::Cpu), "{plan}");
-        assert!(exact_bytes(graph, device, &inputs) == expected, "{name} differs on\n{graph}");
+        assert!(exact_bytes(graph, device, inputs) == expected, "{name} differs on\n{graph}");
     }
 }
 
@@ -114,4 +121,63 @@ fn maps_read_through_any_view() {
             .concat(&[rows.flip(1), rows.cast(Bool).cast(F32).step_by(1, 2)], 1)
             .pad(1, 3, 2, 7.0)
     }));
+}
+
+#[test]
+fn transposes_go_by_squares_at_any_size() {
+    for shape in [[16, 16], [49, 70], [196, 33], [17, 1100]] {
+        assert_exact(&function(F32, [&shape], |[x]| x.transpose(0, 1)));
+        assert_exact(&function(I32, [&shape], |[x]| x.transpose(0, 1) + 1));
+        assert_exact(&function(F32, [&shape], |[x]| x.transpose(0, 1).layer_norm(1e-5)));
+    }
+}
+
+/// Each pair of these meets in the tests below.
+const SPECIAL: [f32; 8] =
+    [0.0, -0.0, 1.0, -2.5, f32::INFINITY, f32::NEG_INFINITY, f32::NAN, f32::from_bits(0xffc0_0123)];
+
+fn special(shape: [usize; 2], position: fn(usize, usize) -> usize) -> Tensor {
+    let value = |at: usize| SPECIAL[position(at / shape[1], at % shape[1]) % SPECIAL.len()];
+    Tensor::new(&Vec::from_iter((0..shape[0] * shape[1]).map(value)), shape).unwrap()
+}
+
+#[test]
+fn extremes_order_zeros_and_keep_nans() {
+    let shape = [8, 43];
+    let inputs = [special(shape, |row, _| row), special(shape, |_, column| column)];
+    let graph = function(F32, [&shape, &shape], |[a, b]| {
+        let pairs = a.tracer().concat(&[a, b], 0).reshape([2, 8 * 43]);
+        let bounded = SPECIAL.into_iter().flat_map(|bound| [b.maximum(bound), b.minimum(bound)]);
+        let others = [a.maximum(b), a.minimum(b), b.relu(), pairs.max(0), pairs.min(0)];
+        for (number, y) in bounded.chain(others).enumerate() {
+            a.tracer().output(&format!("y{number}"), y);
+        }
+        a
+    });
+    assert_exact_on(&graph, &inputs);
+}
+
+#[test]
+fn epilogues_in_registers_have_the_bits_of_their_ops() {
+    // A product of depth one passes the special values on. Its columns fill a ragged last vector.
+    let shape = [8, 141];
+    let ones = Tensor::full(F32, [8, 1], 1.0).unwrap();
+    let inputs = [ones, special([1, 141], |_, column| column), special(shape, |row, _| row)];
+    let epilogues: [for<'t> fn(Value<'t>, Value<'t>) -> Value<'t>; 6] = [
+        |y, _| y,
+        |y, other| (y * other).relu(),
+        |y, other| (y * other).maximum(0.0).minimum(-0.0),
+        |y, other| (y * other).maximum(-0.0).minimum(0.0),
+        |y, other| (other - y) / other.slice(1, ..1) - y,
+        |y, other| {
+            let sum = y + other;
+            y.tracer().output("sum", sum);
+            sum * (sum / 6.0 + 0.5).maximum(0.0).minimum(1.0) + sum * sum
+        },
+    ];
+    for epilogue in epilogues {
+        let shapes: [&[usize]; 3] = [&[8, 1], &[1, 141], &shape];
+        let graph = function(F32, shapes, |[a, b, other]| epilogue(a.matmul(b), other));
+        assert_exact_on(&graph, &inputs);
+    }
 }

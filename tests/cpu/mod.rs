@@ -1,11 +1,13 @@
 //! The CPU backend, and the bits that Exact promises.
 
 mod batches;
+mod causality;
 mod digests;
 mod functions;
 mod indexing;
 mod kernels;
 mod pinned;
+mod windows;
 
 use gradloom::{Backend, Device, Graph, Numerics, Tensor};
 use std::sync::LazyLock;

@@ -30,6 +30,7 @@ pub trait Vector<N: Wide>: Copy {
 
     /// A simple function of each pair of lanes, which the compiler vectorises.
     #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "the loop unrolls into a vector")]
     unsafe fn zip(self, other: Self, function: impl Fn(N, N) -> N) -> Self {
         let mut lanes = [[N::default(); MOST_LANES]; 2];
         // SAFETY: the caller vouches for the instructions, and the arrays hold the widest vector.

@@ -37,7 +37,7 @@ impl<'t> Leaves<'t> {
         self.of(F32, shape)
     }
 
-    fn like(&self, x: Value<'t>) -> Value<'t> {
+    pub fn like(&self, x: Value<'t>) -> Value<'t> {
         self.of(x.dtype(), x.shape())
     }
 
@@ -55,7 +55,7 @@ impl<'t> Leaves<'t> {
     }
 
     /// A convolution with both its gradients.
-    fn convolve(&self, x: Value<'t>, filters: Value<'t>, options: Conv) -> [Value<'t>; 3] {
+    pub fn convolve(&self, x: Value<'t>, filters: Value<'t>, options: Conv) -> [Value<'t>; 3] {
         let y = x.conv(filters, options);
         let [by_image, by_filters] = grad((y * self.like(y)).sum(..), [x, filters]);
         [y, by_image, by_filters]

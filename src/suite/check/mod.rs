@@ -1,5 +1,6 @@
 //! Every kernel family against the reference interpreter.
 
+mod cpu_stages;
 mod families;
 mod indexing;
 mod layers;
@@ -36,7 +37,12 @@ impl Trial {
     /// Each family's graphs, and then whole layers, if their names contain `only`.
     pub fn all(only: &str, numerics: Numerics) -> Outcome<Vec<Trial>> {
         let layers = LAYERS.iter().filter(|_| layers::apply_to(numerics)).map(Trial::Layer);
-        let all = FAMILIES.iter().chain(indexing::FAMILIES).map(Trial::Family).chain(layers);
+        let all = FAMILIES
+            .iter()
+            .chain(indexing::FAMILIES)
+            .chain(cpu_stages::FAMILIES)
+            .map(Trial::Family)
+            .chain(layers);
         let trials = Vec::from_iter(all.filter(|trial| trial.name().contains(only)));
         if trials.is_empty() {
             Err(format!("no kernel family's name contains {only:?}").into())

@@ -167,3 +167,23 @@ fn seen(offset: i32, cut: Role, block: Range<usize>, others: usize) -> Range<usi
         first_query / unit * unit..others
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_computes_little_more_than_it_sees() {
+        assert_eq!(seen(0, Role::Queries, 0..128, 1024), 0..128);
+        assert_eq!(seen(1, Role::Queries, 0..128, 1024), 0..192);
+        assert_eq!(seen(0, Role::Queries, 896..1024, 1024), 0..1024);
+        assert_eq!(seen(0, Role::Keys, 896..1024, 1024), 896..1024);
+        assert_eq!(seen(1, Role::Keys, 896..1024, 1024), 832..1024);
+    }
+
+    #[test]
+    fn a_block_that_sees_nothing_keeps_one_unit() {
+        assert_eq!(seen(i32::MIN, Role::Queries, 0..128, 1024), 0..64);
+        assert_eq!(seen(i32::MIN, Role::Keys, 0..128, 1024), 960..1024);
+    }
+}
