@@ -1,7 +1,7 @@
-// A float's bits as a 64-bit integer, in units that give 40 bits to a float with the biased exponent
-// `greatest`, which is at least its own. If that is the exponent of infinities, the result only
-// counts them: positive ones in the low half of its low word, negative ones in the high half, and a
-// NaN in both.
+// A float's bits as a 64-bit integer, in units that give 40 bits to a float with the biased
+// exponent `greatest`, which is at least its own. If that is the exponent of infinities, the result
+// only counts them: positive ones in the low half of its low word, negative ones in the high half,
+// and a NaN in both.
 fn to_fixed(bits: u32, greatest: u32) -> vec2<u32> {
     let exponent = (bits >> 23u) & 0xffu;
     let fraction = bits & 0x7fffffu;

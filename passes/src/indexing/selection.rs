@@ -3,7 +3,7 @@
 //! The IR has no op for it. It is a slice of an argsort, which the partitioner keeps in one region.
 //! The interpreter sorts and then slices, and kernels find just the positions in the slice.
 
-use super::replaced;
+use crate::sweep::replaced;
 use gradloom_ir::{Error, Graph, Node, Op, Span};
 
 /// Whether a node is the first positions of every line of a sort.
@@ -14,7 +14,8 @@ pub fn is_selection(graph: &Graph, node: &Node) -> bool {
     node.ty == sort.ty.with_length(axis, spans[axis].end()) && spans[axis].start == 0
 }
 
-/// The graph in which each sort that only slices read has one reader: the selection that holds them.
+/// The graph in which each sort that only slices read has one reader: the selection that holds
+/// them.
 pub fn selections(graph: Graph) -> Result<Graph, Error> {
     // For each sort, how far along its axis it is read.
     let mut reach = vec![0; graph.nodes.len()];

@@ -223,7 +223,8 @@ impl Pass {
             });
 
             shader.comment("Put the tile in order, so that neighbouring threads store neighbours.");
-            // Loaded any earlier, the payloads take so many registers that a core holds fewer tiles.
+            // Loaded any earlier, the payloads take so many registers that a core holds fewer
+            // tiles.
             let places = self.places(first.afresh());
             let payloads = Vec::from_iter(places.map(|place| payload(values, line, place.at)));
             shader.keep_loads(payloads.iter().copied());
@@ -353,7 +354,8 @@ impl<'s> Workgroup<'s> {
         shader.define("in_team", seen + ones(peers & (own_bit - shader.word(1))))
     }
 
-    /// Puts each word in its slot, and gives the thread those a workgroup apart from its own number.
+    /// Puts each word in its slot, and gives the thread those a workgroup apart from its own
+    /// number.
     fn reorder(&self, slots: &[Index<'s>], words: &[Val<'s>]) -> Vec<Val<'s>> {
         let shader = self.thread.shader();
         shader.barrier();
