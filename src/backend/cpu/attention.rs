@@ -14,7 +14,7 @@ use super::memory::{Memory, View, carve, carved};
 use super::stage::{Crew, Stage, Stages, pieces};
 use super::tape::{TILE, Tape, Tile};
 use bytemuck::cast_slice;
-use gradloom_ir::Type;
+use gradloom_ir::{DType, Type};
 use smallvec::SmallVec;
 
 pub struct Blocks {
@@ -56,9 +56,12 @@ impl Blocks {
         let Some(choice) = self.choices[block % self.choices.len()] else { return false };
         let mut is_finite = [0];
         self.shortcuts[choice].run(operands, &mut [result, &mut is_finite], scratch, 1);
-        let has_negative_zero = || with_type!(T = bits self.ty.dtype, cast_slice::<_, T>(result).contains(&(1 << (T::BITS - 1))));
-        is_finite == [1] && !(self.is_exact && has_negative_zero())
+        is_finite == [1] && !(self.is_exact && has_negative_zero(self.ty.dtype, result))
     }
+}
+
+fn has_negative_zero(dtype: DType, floats: &[u8]) -> bool {
+    with_type!(T = bits dtype, cast_slice::<_, T>(floats).contains(&(1 << (T::BITS - 1))))
 }
 
 impl Stage for Blocks {

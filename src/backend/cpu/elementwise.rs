@@ -109,7 +109,9 @@ fn unary<N: Wide>(simd: Simd, op: Unary, x: &[u8], y: &mut [u8]) {
     // Given a NaN that it can see, the compiler keeps the one that a square root makes.
     let nan = std::hint::black_box(N::from_float(f64::NAN));
     specialised!(simd, op in Unary::{Neg, Abs, Relu, Sqrt}, match op {
-        Unary::Relu => each(x, y, |x: N| if x <= N::default() { N::default() } else { x.canonical() }),
+        Unary::Relu => {
+            each(x, y, |x: N| if x <= N::default() { N::default() } else { x.canonical() })
+        }
         _ => {
             // A copy, as a load on one side of a choice keeps the loop from being vectorised.
             let nan = { nan };

@@ -83,6 +83,13 @@ pub enum Buffer {
     },
 }
 
+impl Buffer {
+    #[inline]
+    pub fn is_in_memory(&self) -> bool {
+        !matches!(self, Buffer::Padded(_))
+    }
+}
+
 /// A tensor in memory.
 #[derive(Clone, Debug)]
 pub struct View {
@@ -113,7 +120,7 @@ impl View {
 
     #[inline]
     pub fn is_in_memory(&self) -> bool {
-        !matches!(self.buffer, Buffer::Padded(_))
+        self.buffer.is_in_memory()
     }
 
     /// Its value, if it is one f32 everywhere that is known before the run.

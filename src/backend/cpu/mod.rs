@@ -5,8 +5,8 @@
 //! a way that changes its order.
 
 mod access;
+mod accumulator;
 mod attention;
-mod chain;
 mod cumsum;
 mod delta;
 mod element;
@@ -74,7 +74,8 @@ pub struct Routine {
 }
 
 impl Routine {
-    /// Compiles `region` for a pool of so many `threads`, or says why not. With `is_exact` the routine gives the reference's bits.
+    /// Compiles `region` for a pool of so many `threads`, or says why not. With `is_exact` the
+    /// routine gives the reference's bits.
     pub fn new(
         region: &Graph,
         is_exact: bool,
@@ -94,17 +95,7 @@ impl Routine {
             inputs().enumerate().map(|(position, ty)| View::dense(Buffer::Input(position), ty));
         let outputs = region.outputs.iter().map(|output| &region[output.value].ty);
         let sizes: Vec<usize> = inputs().chain(outputs).map(|ty| ty.bytes()).collect();
-        // A depthwise convolution has one row, and uses what it loads no more than a map does.
-        let is_matrix = |node: &Node| {
-            node.op.product(&region.operand_types(node)).is_some_and(
-                |[batches, rows, columns, _]| {
-                    batches == 1 || rows.min(columns) > Correlation::MOST_ROWS
-                },
-            )
-        };
-        let speeds = if region.nodes.iter().any(is_matrix) { PRODUCT_SPEEDS } else { [1.0; 2] };
-        let work =
-            region.total_flops() / speeds[0] + sizes.iter().sum::<usize>() as f64 / speeds[1];
+        let work = simple_work(region, sizes.iter().sum());
         let threads = if work < SHARED_WORK_AWAKE { 1 } else { threads };
         let stages = lower::lower(region, views.collect(), Setting { simd, is_exact, threads });
         Ok(Routine { stages, sizes, threads, is_serial: work < SHARED_WORK })
@@ -120,8 +111,8 @@ impl Routine {
         self.stages.scratch_bytes(if are_awake { self.threads } else { 1 })
     }
 
-    /// Overwrites `outputs`, with any threads that are [standing by](with_threads_standing_by). It allocates, and so can fail, only if
-    /// `scratch` has to grow.
+    /// Overwrites `outputs`, with any threads that are [standing by](with_threads_standing_by). It
+    /// allocates, and so can fail, only if `scratch` has to grow.
     ///
     /// Tensors are dense, and aligned for their dtypes.
     pub fn run(
@@ -142,4 +133,16 @@ impl Routine {
         self.stages.run(inputs, outputs, scratch.bytes(bytes), threads);
         Ok(())
     }
+}
+
+/// A region's flops and its `bytes` together, each counted at the speed of simple work.
+fn simple_work(region: &Graph, bytes: usize) -> f64 {
+    // A depthwise convolution has one row, and uses what it loads no more than a map does.
+    let is_fast = |[batches, rows, columns, _]: [usize; 4]| {
+        batches == 1 || rows.min(columns) > Correlation::MOST_ROWS
+    };
+    let mut products =
+        region.nodes.iter().filter_map(|node| node.op.product(&region.operand_types(node)));
+    let speeds = if products.any(is_fast) { PRODUCT_SPEEDS } else { [1.0; 2] };
+    region.total_flops() / speeds[0] + bytes as f64 / speeds[1]
 }

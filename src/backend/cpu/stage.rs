@@ -101,7 +101,8 @@ impl Crew<'_> {
                 own.for_each(|task| work(task, scratch));
             }
             busy.0.fetch_sub(1, Ordering::Relaxed);
-            // Rayon would soon put the calling thread to sleep, and the next stage needs it at once.
+            // Rayon would soon put the calling thread to sleep, and the next stage needs it at
+            // once.
             if thread == 0 {
                 spin_until(|| busy.0.load(Ordering::Relaxed) == 0);
             }

@@ -5,8 +5,8 @@
 //! large enough that choosing a step's loop costs little, and small enough that the registers stay
 //! in the L1 cache.
 
-use super::chain::Chain;
-use super::element::{Wide, canonicalise, wide, with_type};
+use super::accumulator::AccumulatorCode;
+use super::element::{canonicalise, wide, with_type};
 use super::elementwise::Mixed;
 use super::memory::{LINE, Memory, View};
 use super::prefetch::Wishes;
@@ -93,8 +93,8 @@ struct Place {
     row_bytes: usize,
     /// Whether it loads a dense view, so that one run of it can be used where it lies.
     is_lent: bool,
-    /// Whether it needs a tile's runs apart even if they touch: a seed has a pitch of its own, and a
-    /// transpose goes by squares.
+    /// Whether it needs a tile's runs apart even if they touch: a seed has a pitch of its own, and
+    /// a transpose goes by squares.
     needs_runs: bool,
 }
 
@@ -107,7 +107,8 @@ pub struct Tape {
     pub rows: usize,
     /// Whether a step may pass on the bits of the seed's NaNs. Arithmetic makes them canonical.
     moves_seed: bool,
-    chain: Option<Chain>,
+    /// A faster form of an epilogue, if it has one.
+    code: Option<AccumulatorCode>,
     setting: Setting,
 }
 
@@ -130,13 +131,13 @@ impl Tape {
                 .unwrap_or(holders.len());
             holders.resize(holders.len().max(free + 1), at);
             holders[free] = at;
-            let layout = |holds: fn(&View) -> bool| matches!(&step.action, Action::Load(view) if holds(view));
+            let loaded = if let Action::Load(view) = &step.action { Some(view) } else { None };
             Place {
                 register: free * register_bytes,
                 row_bytes: step.columns * step.dtype.size(),
-                is_lent: layout(|view| view.is_in_memory() && view.layout.is_dense()),
+                is_lent: loaded.is_some_and(|view| view.is_in_memory() && view.layout.is_dense()),
                 needs_runs: matches!(step.action, Action::Seed)
-                    || layout(|view| view.layout.transposed_pitch().is_some()),
+                    || loaded.is_some_and(|view| view.layout.transposed_pitch().is_some()),
             }
         };
         let moves_seed = steps.iter().any(|step| {
@@ -148,7 +149,7 @@ impl Tape {
         });
         Tape {
             moves_seed,
-            chain: Chain::new(&steps),
+            code: AccumulatorCode::new(&steps),
             places: steps.iter().enumerate().map(place).collect(),
             steps,
             register_bytes,
@@ -167,8 +168,8 @@ impl Tape {
     /// They belong to the calling task alone.
     pub unsafe fn finish(&self, runs: Tile<'_>, memory: &Memory<'_>, scratch: &mut [u8]) {
         // SAFETY: the caller has the runs to itself.
-        let by_chain = |chain: &Chain| unsafe { chain.run(self.setting.simd, runs, memory) };
-        if self.chain.as_ref().is_some_and(by_chain) {
+        let by_code = |code: &AccumulatorCode| unsafe { code.run(self.setting.simd, runs, memory) };
+        if self.code.as_ref().is_some_and(by_code) {
             return;
         }
         let Tile { starts, length, seed: (seed, pitch) } = runs;
@@ -251,26 +252,7 @@ impl Tape {
         let source = || &self.steps[step.args[0]];
         match step.action {
             Action::Load(ref view) => memory.load(simd, view, tile.runs(step), result),
-            Action::Seed => {
-                let (seed, pitch) = tile.seed;
-                if dtype == wide(dtype) && pitch == run_bytes {
-                    return canonicalise(simd, dtype, seed, result);
-                }
-                with_type!(T = bits dtype, simd.run(
-                    #[inline(always)]
-                    || {
-                        for (to, from) in result.chunks_mut(run_bytes).zip(seed.chunks(pitch)) {
-                            strided::copy::<T>(cast_slice_mut(to), cast_slice(from));
-                        }
-                    },
-                ));
-                if dtype == wide(dtype) && self.moves_seed {
-                    with_type!(N = wide dtype, simd.run(
-                        #[inline(always)]
-                        || cast_slice_mut(result).iter_mut().for_each(|x: &mut N| *x = x.canonical()),
-                    ));
-                }
-            }
+            Action::Seed => self.copy_seed(dtype, tile.seed, run_bytes, result),
             Action::Iota => {
                 for (run, to) in tile.runs(step).zip(result.chunks_mut(run_bytes)) {
                     cast_slice_mut(to)
@@ -319,6 +301,29 @@ impl Tape {
             // SAFETY: the caller has the tile to itself, and these runs are the tile's positions.
             Action::Store(ref view) => unsafe { memory.store(view, tile.runs(step), args[0]) },
         }
+    }
+
+    /// Gathers a seed's runs, which are `pitch` bytes apart.
+    fn copy_seed(
+        &self,
+        dtype: DType,
+        (seed, pitch): (&[u8], usize),
+        run_bytes: usize,
+        to: &mut [u8],
+    ) {
+        let simd = self.setting.simd;
+        let runs = to.chunks_mut(run_bytes).zip(seed.chunks(pitch));
+        if dtype == wide(dtype) && self.moves_seed {
+            return runs.for_each(|(to, from)| canonicalise(simd, dtype, from, to));
+        }
+        simd.run(
+            #[inline(always)]
+            || {
+                for (to, from) in runs {
+                    strided::copy(to, from);
+                }
+            },
+        );
     }
 
     /// Lists the dense memory that it will read and write for `length` rows from each of `starts`.

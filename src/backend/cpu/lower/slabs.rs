@@ -1,7 +1,7 @@
 //! Cutting a region along its leading axes, where no op mixes them.
 //!
-//! Pools, folds, pads and concats work on each plane of an image by itself. Whole, each would pass a
-//! copy of the image to the next. In slabs they pass a few planes.
+//! Pools, folds, pads and concats work on each plane of an image by itself. Whole, each would pass
+//! a copy of the image to the next. In slabs they pass a few planes.
 
 use super::lower;
 use crate::backend::cpu::Setting;

@@ -12,9 +12,9 @@
 //!     gather the results from the vectors' lanes, and run the epilogue
 //! ```
 //!
-//! A vector covers neighbours in the image, so with a stride some lanes are computed and dropped. In
-//! the filter's gradient the cotangent gives the taps, and the results are the window's positions.
-//! Each lane is one of the interpreter's chains, so the bits are the reference's.
+//! A vector covers neighbours in the image, so with a stride some lanes are computed and dropped.
+//! In the filter's gradient the cotangent gives the taps, and the results are the window's
+//! positions. Each lane is one of the interpreter's chains, so the bits are the reference's.
 
 use super::{GROUP, Product};
 use crate::backend::cpu::element::{Element, Wide};

@@ -16,7 +16,7 @@
 use super::matrix::Patch;
 use super::pack::Pack;
 use super::tasks::{Bounds, Tasks};
-use super::tile::{Multiply, PanelWidth, STEPS_PER_TURN, TILE_ROWS};
+use super::tile::{Multiply, PanelWidth, STEPS_PER_TURN, TILE_ROWS, WIDEST_PANEL};
 use super::{GROUP, Matrix, Part, Product};
 use crate::backend::cpu::memory::{Buffer, LINE, Memory, carve, carved};
 use crate::backend::cpu::prefetch::{CACHED_ELEMENTS, Wishes};
@@ -24,15 +24,13 @@ use crate::backend::cpu::reduce::{merged_levels, stack_height};
 use crate::backend::cpu::stage::{Crew, Stage, pieces};
 use crate::backend::cpu::vector::MOST_LANES;
 use gradloom_ir::interpreter::order::BLOCK;
+use std::ops::Range;
 
 /// The most bytes of the right operand that are packed at once. The L2 cache also has to hold what
 /// is prefetched for the next time.
 const PACKED_BYTES: usize = 256 << 10;
 /// The most columns of a task.
 const WIDTH: usize = 256;
-/// The widest panel of any SIMD level. Scratch memory is measured in these, so that a plan needs
-/// the same on every machine.
-const WIDEST_PANEL: usize = 4 * MOST_LANES;
 /// The most rows whose sums wait while the next chunk is packed.
 const WAITING_ROWS: usize = 8 * GROUP;
 /// The distance between staged rows. The extra line keeps them out of each other's cache sets.
@@ -59,6 +57,17 @@ struct Workspace<'w> {
     stacks: &'w mut [u8],
     wishes: Wishes<'w>,
     epilogue: &'w mut [u8],
+}
+
+/// Where a thread is in its loops.
+struct Progress<'p> {
+    task: &'p Part,
+    /// The task that it is likely to take next.
+    next: Option<&'p Part>,
+    chunk: &'p Range<usize>,
+    /// The position of the group among the task's.
+    group: usize,
+    block: &'p Range<usize>,
 }
 
 impl Gemm {
@@ -109,46 +118,18 @@ impl Gemm {
         let blocks = depth.div_ceil(BLOCK);
         let stack_bytes =
             stack_height(blocks) * product.left.lines.elements().min(GROUP) * pitch * dtype.size();
-        let groups = task.rows.len().div_ceil(GROUP);
         let mut starts = [0; GROUP];
         for chunk in pieces(0..depth, self.chunk) {
             for (which, block) in pieces(chunk.clone(), BLOCK).enumerate() {
                 let patch = Patch { batch: task.batch, lines: task.columns.clone(), depth: block };
                 self.pack_columns(&patch, memory, which * block_bytes, &mut own);
             }
-            let upcoming = match chunk.end < depth {
-                true => Some((task, chunk.end..depth.min(chunk.end + self.chunk))),
-                false => next.map(|next| (next, 0..self.chunk)),
-            };
             for (group, rows) in pieces(task.rows.clone(), GROUP).enumerate() {
                 let stack = if self.chunk < depth { group * stack_bytes } else { 0 };
                 let part = Part { batch: task.batch, rows, columns: task.columns.clone() };
                 for (which, block) in pieces(chunk.clone(), BLOCK).enumerate() {
-                    let later_rows = if block.end < chunk.end {
-                        Some((task.batch, part.rows.clone(), block.end))
-                    } else if part.rows.end < task.rows.end {
-                        Some((task.batch, part.rows.end..task.rows.end, chunk.start))
-                    } else {
-                        (upcoming.as_ref())
-                            .map(|(task, chunk)| (task.batch, task.rows.clone(), chunk.start))
-                    };
-                    if let Some((batch, rows, start)) = later_rows {
-                        let lines = rows.start..rows.end.min(rows.start + GROUP);
-                        let patch = Patch { batch, lines, depth: start..depth.min(start + BLOCK) };
-                        product.left.wish_for(&patch, [0, 1], memory, &mut own.wishes);
-                    }
-                    if block.end == depth && product.elements() >= CACHED_ELEMENTS {
-                        let mut table = [0; GROUP];
-                        let starts = product.starts(&part, &mut table);
-                        product.epilogue.wish_for(starts, columns, memory, &mut own.wishes);
-                    }
-                    if let Some((task, depth)) = upcoming.clone() {
-                        let patch = Patch { batch: task.batch, lines: task.columns.clone(), depth };
-                        let steps = chunk.len().div_ceil(BLOCK);
-                        let share = [group * steps + which, groups * steps];
-                        product.right.wish_for(&patch, share, memory, &mut own.wishes);
-                    }
-
+                    let progress = Progress { task, next, chunk: &chunk, group, block: &block };
+                    self.look_ahead(&progress, memory, &mut own.wishes);
                     let patch = Patch { batch: task.batch, lines: part.rows.clone(), depth: block };
                     let left = self.rows(&patch, memory, own.staged, own.unpacked, &mut starts);
                     let tiles = part.rows.len().div_ceil(TILE_ROWS) * columns.div_ceil(self.panel);
@@ -172,6 +153,56 @@ impl Gemm {
                     unsafe { product.finish(&part, sums, memory, own.epilogue) };
                 }
             }
+        }
+    }
+
+    /// Lists what to prefetch during one block of one group: the next block of rows, what the
+    /// group's epilogue reads and writes, and a share of the columns that are packed next.
+    fn look_ahead(&self, progress: &Progress<'_>, memory: &Memory<'_>, wishes: &mut Wishes<'_>) {
+        let &Progress { task, next, chunk, group, block } = progress;
+        let product = &self.product;
+        let depth = product.left.depth.elements();
+        let rows_of = |task: &Part, group: usize| {
+            let start = task.rows.start + group * GROUP;
+            start..task.rows.end.min(start + GROUP)
+        };
+        let groups = task.rows.len().div_ceil(GROUP);
+        // The next chunk's task, and where in the depth it starts.
+        let upcoming =
+            if chunk.end < depth { Some((task, chunk.end)) } else { next.map(|next| (next, 0)) };
+
+        let later_rows = if block.end < chunk.end {
+            Some((task, group, block.end))
+        } else if group + 1 < groups {
+            Some((task, group + 1, chunk.start))
+        } else {
+            upcoming.map(|(task, start)| (task, 0, start))
+        };
+        if let Some((task, group, start)) = later_rows {
+            let depth = start..depth.min(start + BLOCK);
+            let patch = Patch { batch: task.batch, lines: rows_of(task, group), depth };
+            product.left.wish_for(&patch, [0, 1], memory, wishes);
+        }
+        if block.end == depth && product.elements() >= CACHED_ELEMENTS {
+            let part = Part {
+                batch: task.batch,
+                rows: rows_of(task, group),
+                columns: task.columns.clone(),
+            };
+            let mut table = [0; GROUP];
+            product.epilogue.wish_for(
+                product.starts(&part, &mut table),
+                part.columns.len(),
+                memory,
+                wishes,
+            );
+        }
+        if let Some((task, start)) = upcoming {
+            let depth = start..depth.min(start + self.chunk);
+            let patch = Patch { batch: task.batch, lines: task.columns.clone(), depth };
+            let blocks = chunk.len().div_ceil(BLOCK);
+            let share = group * blocks + (block.start - chunk.start) / BLOCK;
+            product.right.wish_for(&patch, [share, groups * blocks], memory, wishes);
         }
     }
 

@@ -39,7 +39,7 @@ impl Matrix {
     }
 
     pub(super) fn is_in_memory(&self) -> bool {
-        !matches!(self.buffer, Buffer::Padded(_))
+        self.buffer.is_in_memory()
     }
 
     /// The memory that holds a patch, and the offset of its batch there. `tables` get the offsets
@@ -118,6 +118,9 @@ impl Matrix {
         let size = self.dtype.size();
         let origin = batch.offset(patch.batch) + run.start;
         let own = piece(others.len(), others.len().div_ceil(shares), share);
+        if own.is_empty() {
+            return;
+        }
         // Neighbouring runs overlap where they are windows, and are then listed as one.
         let mut open = 0..0;
         across.runs(others.start + own.start..others.start + own.end, |places, offset, stride| {

@@ -61,8 +61,8 @@ impl Product {
         &table[..part.rows.len()]
     }
 
-    /// Runs the epilogue on the `sums` of a group of rows, which come with the bytes from one row to
-    /// the next.
+    /// Runs the epilogue on the `sums` of a group of rows, which come with the bytes from one row
+    /// to the next.
     ///
     /// # Safety
     /// That part of the result belongs to the calling task alone.

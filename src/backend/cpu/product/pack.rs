@@ -61,7 +61,8 @@ impl Job for Pack<'_> {
         let source: &[T] = cast_slice(self.source);
         let target: &mut [T::Wide] = cast_slice_mut(self.target);
         let place = |column: usize| column / panel * panel * majors.len() + column % panel;
-        // The minors at which there is an element in every row, and those at which there is a vector.
+        // The minors at which there is an element in every row, and those at which there is a
+        // vector.
         let (lowest, highest) = extremes(majors);
         let readable = -(start + lowest)..source.len() as isize - (start + highest);
         let loadable = readable.start..readable.end - (V::LANES as isize - 1);

@@ -5,7 +5,7 @@
 //! busiest thread is expected to finish first.
 
 use super::Part;
-use super::tile::TILE_ROWS;
+use super::tile::{TILE_ROWS, WIDEST_PANEL};
 use crate::backend::cpu::stage::piece;
 use crate::backend::cpu::vector::MOST_LANES;
 
@@ -13,8 +13,7 @@ use crate::backend::cpu::vector::MOST_LANES;
 const PACKING: usize = 12;
 /// The time to read an element of the left operand where it lies, in multiply-adds.
 const READING: usize = 4;
-/// The columns of the widest tile. What is left over runs at about this share of its speed.
-const PANEL: usize = 4 * MOST_LANES;
+/// Columns that fill no whole panel run at about this share of the speed.
 const NARROW_SPEED: f64 = 0.8;
 
 /// What bounds the tasks of a product.
@@ -58,7 +57,7 @@ impl Tasks {
         let per_row = if packs_rows { PACKING } else { READING };
         let task = |height: usize, width: usize| {
             let width = width.next_multiple_of(MOST_LANES);
-            let narrow = width % PANEL;
+            let narrow = width % WIDEST_PANEL;
             let lanes = (width - narrow) as f64 + narrow as f64 / NARROW_SPEED;
             height as f64 * lanes + (PACKING * width + per_row * height) as f64
         };

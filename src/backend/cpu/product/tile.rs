@@ -6,12 +6,15 @@
 use crate::backend::cpu::element::{Element, Wide};
 use crate::backend::cpu::prefetch::Stream;
 use crate::backend::cpu::simd::Job;
-use crate::backend::cpu::vector::Vector;
+use crate::backend::cpu::vector::{MOST_LANES, Vector};
 use bytemuck::{cast_slice, cast_slice_mut};
 use std::ops::Range;
 
 /// The rows of a whole tile.
 pub const TILE_ROWS: usize = 6;
+/// The widest panel of any SIMD level. Tasks and scratch memory are measured in these, so that a
+/// plan is the same on every machine.
+pub const WIDEST_PANEL: usize = 4 * MOST_LANES;
 /// The steps of the depth between two turns of the prefetches.
 pub const STEPS_PER_TURN: usize = 16;
 

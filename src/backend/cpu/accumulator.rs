@@ -20,10 +20,10 @@ use super::vector::{MOST_LANES, Vector};
 use bytemuck::cast_slice;
 use gradloom_ir::{Binary, DType, Elementwise, Unary};
 
-/// The most views that a chain reads and writes, and the most values that it saves.
+/// The most views that the code reads and writes, and the most values that it saves.
 const SLOTS: usize = 6;
-/// The most vectors in the accumulator. Choosing an instruction costs about as much as running it on
-/// so many.
+/// The most vectors in the accumulator. Choosing an instruction costs about as much as running it
+/// on so many.
 const VECTORS: usize = 8;
 
 #[derive(Clone, Copy)]
@@ -53,20 +53,20 @@ enum Instruction {
 }
 
 #[derive(Clone, Default)]
-pub struct Chain {
+pub struct AccumulatorCode {
     instructions: Vec<Instruction>,
     reads: Vec<View>,
     writes: Vec<View>,
 }
 
-impl Chain {
-    /// The chain of a tape that has a seed, if it has instructions for all of the steps.
-    pub fn new(steps: &[Step]) -> Option<Chain> {
+impl AccumulatorCode {
+    /// The code of a tape that has a seed, if it has instructions for all of the steps.
+    pub fn new(steps: &[Step]) -> Option<AccumulatorCode> {
         let is_seeded = steps.iter().any(|step| matches!(step.action, Action::Seed));
         if !is_seeded || steps.iter().any(|step| step.dtype != DType::F32) {
             return None;
         }
-        let mut chain = Chain::default();
+        let mut code = AccumulatorCode::default();
         // Where each step's value can be had again, and which one is in the accumulator.
         let mut kept: Vec<Option<Operand>> = vec![None; steps.len()];
         let mut held = None;
@@ -75,7 +75,7 @@ impl Chain {
         for (at, step) in steps.iter().enumerate() {
             if is_leaf(step) {
                 kept[at] = Some(match &step.action {
-                    Action::Load(view) => chain.read(view)?,
+                    Action::Load(view) => code.read(view)?,
                     _ => Operand::Seed,
                 });
                 continue;
@@ -83,7 +83,7 @@ impl Chain {
             let side = step.args.iter().position(|&arg| Some(arg) == held).unwrap_or(0);
             let own = *step.args.get(side)?;
             if held != Some(own) {
-                chain.instructions.push(Instruction::Take(kept[own]?));
+                code.instructions.push(Instruction::Take(kept[own]?));
             }
             let instruction = match &step.action {
                 Action::Map(Elementwise::Unary(Unary::Relu)) => Instruction::AtLeast(0.0),
@@ -91,18 +91,18 @@ impl Chain {
                     Instruction::binary(op, side == 1, kept[step.args[1 - side]]?)?
                 }
                 Action::MapView(mixed, view) => {
-                    Instruction::binary(mixed.op, mixed.is_flipped, chain.read(view)?)?
+                    Instruction::binary(mixed.op, mixed.is_flipped, code.read(view)?)?
                 }
                 // A value that is only moved has to keep the bits of its NaNs.
                 Action::Store(view)
                     if view.layout.is_dense() && !matches!(steps[own].action, Action::Load(_)) =>
                 {
-                    chain.writes.push(view.clone());
-                    Instruction::Store(chain.writes.len() - 1)
+                    code.writes.push(view.clone());
+                    Instruction::Store(code.writes.len() - 1)
                 }
                 _ => return None,
             };
-            chain.instructions.push(instruction);
+            code.instructions.push(instruction);
             if matches!(instruction, Instruction::Store(_)) {
                 held = Some(own);
                 continue;
@@ -112,12 +112,12 @@ impl Chain {
             let later = steps[at + 1..].iter().filter(|step| !is_leaf(step));
             let uses = |step: &Step| step.args.iter().filter(|&&arg| arg == at).count();
             if later.enumerate().any(|(distance, step)| uses(step) > usize::from(distance == 0)) {
-                chain.instructions.push(Instruction::Save(saved));
+                code.instructions.push(Instruction::Save(saved));
                 kept[at] = Some(Operand::Saved(saved));
                 saved += 1;
             }
         }
-        (saved.max(chain.reads.len()).max(chain.writes.len()) <= SLOTS).then_some(chain)
+        (saved.max(code.reads.len()).max(code.writes.len()) <= SLOTS).then_some(code)
     }
 
     /// The operand for a view, if its runs are of neighbours or of one value.
@@ -136,7 +136,7 @@ impl Chain {
     /// # Safety
     /// The tile belongs to the calling task alone.
     pub unsafe fn run(&self, simd: Simd, tile: Tile<'_>, memory: &Memory<'_>) -> bool {
-        tile.length >= MOST_LANES && simd.in_floats(Run { chain: self, tile, memory })
+        tile.length >= MOST_LANES && simd.in_floats(Run { code: self, tile, memory })
     }
 }
 
@@ -161,9 +161,9 @@ impl Instruction {
     }
 }
 
-/// A chain on a tile that belongs to the task that made this.
+/// Code on a tile that belongs to the task that made this.
 struct Run<'r> {
-    chain: &'r Chain,
+    code: &'r AccumulatorCode,
     tile: Tile<'r>,
     memory: &'r Memory<'r>,
 }
@@ -182,7 +182,7 @@ impl FloatJob for Run<'_> {
 
     #[inline(always)]
     unsafe fn run<V: Vector<f32>>(self) -> bool {
-        let Run { chain, tile, memory } = self;
+        let Run { code, tile, memory } = self;
         let Tile { length, seed: (seed, pitch), .. } = tile;
         let mut places = Places {
             seed: std::ptr::null(),
@@ -192,21 +192,21 @@ impl FloatJob for Run<'_> {
         };
         let mut saved = std::mem::MaybeUninit::<[[V; VECTORS]; SLOTS]>::uninit();
         let mut sources: [&[f32]; SLOTS] = [&[]; SLOTS];
-        for (slot, view) in chain.reads.iter().enumerate() {
+        for (slot, view) in code.reads.iter().enumerate() {
             sources[slot] = cast_slice(memory.read(&view.buffer));
             places.repeats[slot] = view.layout.innermost().stride == 0;
         }
         let seed: &[f32] = cast_slice(seed);
         for (row, &start) in tile.starts.iter().enumerate() {
             places.seed = seed[row * pitch / size_of::<f32>()..][..length].as_ptr();
-            for (slot, view) in chain.reads.iter().enumerate() {
+            for (slot, view) in code.reads.iter().enumerate() {
                 let Some(offset) = view.layout.offset_of_run(start..start + length) else {
                     return false;
                 };
                 let count = if places.repeats[slot] { 1 } else { length };
                 places.reads[slot] = sources[slot][offset as usize..][..count].as_ptr();
             }
-            for (slot, view) in chain.writes.iter().enumerate() {
+            for (slot, view) in code.writes.iter().enumerate() {
                 // SAFETY: the task has the tile to itself, and each view has a buffer or a part of
                 // one that is its own.
                 let result = unsafe { memory.slice_mut(view, start..start + length) };
@@ -219,9 +219,9 @@ impl FloatJob for Run<'_> {
                 // long, and `saved` has room for each slot.
                 done += unsafe {
                     if V::LANES == MOST_LANES && length - done > VECTORS / 2 * V::LANES {
-                        chain.few::<V, VECTORS>(&places, done, length, saved)
+                        code.few::<V, VECTORS>(&places, done, length, saved)
                     } else {
-                        chain.few::<V, { VECTORS / 2 }>(&places, done, length, saved)
+                        code.few::<V, { VECTORS / 2 }>(&places, done, length, saved)
                     }
                 };
             }
@@ -230,7 +230,7 @@ impl FloatJob for Run<'_> {
     }
 }
 
-impl Chain {
+impl AccumulatorCode {
     /// Runs on `COUNT` vectors from `first`, and gives their number of elements. Those that would
     /// pass the run's `length` overlap the ones before, and store the same values again.
     ///
@@ -248,7 +248,7 @@ impl Chain {
     ) -> usize {
         let starts: [usize; COUNT] =
             std::array::from_fn(|at| (first + at * V::LANES).min(length - V::LANES));
-        // SAFETY: the caller vouches for the instructions and for `saved`, whose slots a chain
+        // SAFETY: the caller vouches for the instructions and for `saved`, whose slots the code
         // writes before it reads them. Each vector lies within the run.
         unsafe {
             let mut held = [V::splat(0.0); COUNT];
