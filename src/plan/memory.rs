@@ -1,6 +1,7 @@
 //! Which buffer holds each value, on the GPU and on the host, and which values cross between them.
 
-use super::Kernel;
+use super::{Code, Kernel};
+use crate::backend::cpu::Scratch;
 use crate::backend::spares::Need;
 use gradloom_codegen::Slot;
 use gradloom_ir::{Graph, Id, Op, Port};
@@ -25,6 +26,8 @@ pub(crate) enum Home {
 pub(crate) struct Memory {
     pub gpu: Side,
     pub host: Side,
+    /// The working memory that the CPU's routines take in turn.
+    pub working_bytes: usize,
     /// For each kernel, the values from the GPU that it is the first to read on the host.
     pub downloads: Vec<Vec<Id>>,
     /// The pages of each output, in the graph's order. Those of one output are all on the GPU, or
@@ -115,7 +118,14 @@ impl Memory {
             heirs.into_iter().map(|(&heir, first)| (heir, gpu.values[first])),
         ));
         let host = Side::new(graph, &on_host, |id| home(id, &returned), &[]);
-        Memory { gpu, host, downloads, ports }
+        let routines = kernels.iter().filter_map(|kernel| match &kernel.code {
+            Code::Routine(routine) => Some(routine),
+            _ => None,
+        });
+        let wakes_threads = routines.clone().any(|routine| !routine.is_serial());
+        let needs = routines.map(|routine| routine.scratch_bytes(wakes_threads));
+        let working_bytes = Scratch::held_bytes(needs.max().unwrap_or(0));
+        Memory { gpu, host, working_bytes, downloads, ports }
     }
 }
 

@@ -170,10 +170,10 @@ impl Plan {
         &self.kernels
     }
 
-    /// The most memory that a run holds at once, on the GPU and the host together, with inputs and
-    /// parameters.
+    /// The most memory that a run holds at once, on the GPU and the host together, with inputs,
+    /// parameters and the kernels' working memory.
     pub fn peak_bytes(&self) -> usize {
-        self.memory.gpu.bytes() + self.memory.host.bytes()
+        self.memory.gpu.bytes() + self.memory.host.bytes() + self.memory.working_bytes
     }
 
     /// For refitting the cost model: all that the kernels get through, and what it expects of those

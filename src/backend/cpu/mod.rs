@@ -5,24 +5,31 @@
 //! a way that changes its order.
 
 mod access;
+mod accumulator;
 mod attention;
 mod cumsum;
 mod delta;
 mod element;
 mod elementwise;
 mod exact_functions;
+mod fold;
 mod functions;
 mod int4;
 mod layout;
 mod lower;
 mod memory;
+mod padding;
+mod prefetch;
 mod product;
 mod reduce;
 mod scatter;
 mod scattered;
 mod simd;
+mod slabs;
 mod sort;
 mod stage;
+mod standby;
+mod strided;
 mod sweep;
 mod tape;
 mod vector;
@@ -30,9 +37,11 @@ mod vector;
 pub use delta::Recurrence;
 pub use memory::Scratch;
 pub use simd::Simd;
+pub use standby::with_threads_standing_by;
 
 use gradloom_ir::{Composite, Graph, Node, Op};
 use memory::{Buffer, View};
+use product::Correlation;
 use stage::Stages;
 
 /// The declared error of a routine that need not be exact, as a share of each op's natural scale.
@@ -40,6 +49,8 @@ pub const ERROR: f64 = 5e-6;
 
 /// The flops and bytes together under which waking a thread costs more than it saves.
 const SHARED_WORK: f64 = 3e5;
+/// The same for a thread that is standing by, as it is once any routine of a run has woken it.
+const SHARED_WORK_AWAKE: f64 = 3e4;
 /// How many times as fast as other kernels a product gets through flops, and through bytes.
 const PRODUCT_SPEEDS: [f64; 2] = [16.0, 4.0];
 
@@ -48,6 +59,8 @@ const PRODUCT_SPEEDS: [f64; 2] = [16.0, 4.0];
 struct Setting {
     simd: Simd,
     is_exact: bool,
+    /// The threads for which work is divided. It gives the same bits on any number.
+    threads: usize,
 }
 
 /// A region, compiled.
@@ -55,12 +68,20 @@ pub struct Routine {
     stages: Stages,
     /// The bytes of each input, and then of each output.
     sizes: Vec<usize>,
+    /// The most threads that it uses.
+    threads: usize,
     is_serial: bool,
 }
 
 impl Routine {
-    /// Compiles `region`, or says why not. With `is_exact` the routine gives the reference's bits.
-    pub fn new(region: &Graph, is_exact: bool, simd: Simd) -> Result<Routine, String> {
+    /// Compiles `region` for a pool of so many `threads`, or says why not. With `is_exact` the
+    /// routine gives the reference's bits.
+    pub fn new(
+        region: &Graph,
+        is_exact: bool,
+        simd: Simd,
+        threads: usize,
+    ) -> Result<Routine, String> {
         let is_foreign = |node: &&Node| match node.op {
             Op::Composite(Composite::Delta(_)) => !Recurrence::suits(&region[node.args[1]].ty),
             Op::Parameter(..) | Op::Pullback(_) => true,
@@ -72,23 +93,26 @@ impl Routine {
         let inputs = || region.inputs().map(|(.., ty)| ty);
         let views =
             inputs().enumerate().map(|(position, ty)| View::dense(Buffer::Input(position), ty));
-        let stages = lower::lower(region, views.collect(), Setting { simd, is_exact });
         let outputs = region.outputs.iter().map(|output| &region[output.value].ty);
         let sizes: Vec<usize> = inputs().chain(outputs).map(|ty| ty.bytes()).collect();
-        let speeds = if region.formula().is_product() { PRODUCT_SPEEDS } else { [1.0; 2] };
-        let is_serial = region.total_flops() / speeds[0]
-            + sizes.iter().sum::<usize>() as f64 / speeds[1]
-            < SHARED_WORK;
-        Ok(Routine { stages, sizes, is_serial })
+        let work = simple_work(region, sizes.iter().sum());
+        let threads = if work < SHARED_WORK_AWAKE { 1 } else { threads };
+        let stages = lower::lower(region, views.collect(), Setting { simd, is_exact, threads });
+        Ok(Routine { stages, sizes, threads, is_serial: work < SHARED_WORK })
     }
 
-    /// Whether it is so small that it runs on the calling thread alone, and needs no pool.
+    /// Whether it is so small that it needs no pool, and can run on the calling thread alone.
     pub fn is_serial(&self) -> bool {
         self.is_serial
     }
 
-    /// Overwrites `outputs`, on the caller's rayon pool. It allocates, and so can fail, only if
-    /// `scratch` has to grow.
+    /// The [`Scratch`] that it asks for, if the pool's threads `are_awake` or if they are not.
+    pub fn scratch_bytes(&self, are_awake: bool) -> usize {
+        self.stages.scratch_bytes(if are_awake { self.threads } else { 1 })
+    }
+
+    /// Overwrites `outputs`, with any threads that are [standing by](with_threads_standing_by). It
+    /// allocates, and so can fail, only if `scratch` has to grow.
     ///
     /// Tensors are dense, and aligned for their dtypes.
     pub fn run(
@@ -103,10 +127,22 @@ impl Routine {
             sizes.eq(self.sizes.iter().copied()),
             "a routine gets tensors of its region's types"
         );
-        let threads = if self.is_serial { 1 } else { rayon::current_num_threads() };
+        let threads = if standby::is_leading() { self.threads } else { 1 };
         let bytes = self.stages.scratch_bytes(threads);
         scratch.reserve(bytes).map_err(|_| format!("the host cannot allocate {bytes} bytes"))?;
         self.stages.run(inputs, outputs, scratch.bytes(bytes), threads);
         Ok(())
     }
+}
+
+/// A region's flops and its `bytes` together, each counted at the speed of simple work.
+fn simple_work(region: &Graph, bytes: usize) -> f64 {
+    // A depthwise convolution has one row, and uses what it loads no more than a map does.
+    let is_fast = |[batches, rows, columns, _]: [usize; 4]| {
+        batches == 1 || rows.min(columns) > Correlation::MOST_ROWS
+    };
+    let mut products =
+        region.nodes.iter().filter_map(|node| node.op.product(&region.operand_types(node)));
+    let speeds = if products.any(is_fast) { PRODUCT_SPEEDS } else { [1.0; 2] };
+    region.total_flops() / speeds[0] + bytes as f64 / speeds[1]
 }

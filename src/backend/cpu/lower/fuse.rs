@@ -6,12 +6,18 @@
 //! walk meets a dot or attention, the tape becomes that stage's epilogue.
 
 use super::Lowering;
+use crate::backend::cpu::elementwise::Mixed;
+use crate::backend::cpu::layout::MemoryLayout;
 use crate::backend::cpu::memory::View;
 use crate::backend::cpu::sweep::Sweep;
 use crate::backend::cpu::tape::{Action, Step, Tape};
-use gradloom_ir::{Formula, Id, Op};
+use gradloom_ir::{Binary, Elementwise, Formula, Id, Node, Op, Shape, inverse};
 use gradloom_passes::positions::{RowShape, keeps_positions, spreads};
 use indexmap::{IndexMap, IndexSet};
+
+/// The shortest runs that an op reads where they lie. It starts a loop for each, so shorter ones
+/// are first gathered into a register.
+const LEAST_RUN: usize = 32;
 
 /// A tape under construction.
 struct Draft {
@@ -20,7 +26,21 @@ struct Draft {
     columns: Option<usize>,
     /// The value that the stage itself computes.
     seed: Option<Id>,
+    /// A transpose that every load and store goes through, so that the tape works in that order.
+    turn: Option<Turn>,
     steps: IndexMap<Id, Step>,
+}
+
+struct Turn {
+    from: Shape,
+    order: Vec<usize>,
+}
+
+impl Turn {
+    fn of(&self, layout: &MemoryLayout) -> Option<MemoryLayout> {
+        let to = Shape::from_iter(self.order.iter().map(|&axis| self.from[axis]));
+        layout.viewed(&Op::Transpose(self.order[..].into()), &self.from, &to)
+    }
 }
 
 impl Lowering<'_> {
@@ -40,14 +60,21 @@ impl Lowering<'_> {
             let own = Vec::from_iter(targets.extract_if(.., fits));
             let is_seed = |&id: &Id| match &graph[id].op {
                 Op::Composite(op) => columns.is_none() && op.attention().is_some(),
-                op => columns.is_none() && matches!(op, Op::Dot(_)),
+                op => {
+                    columns.is_none()
+                        && (matches!(op, Op::Dot(_)) || self.turn_of_dot(id, &own).is_some())
+                }
             };
             let seed = self.reached(&own, false).into_iter().find(is_seed);
 
-            let mut draft = Draft { rows, columns, seed, steps: IndexMap::new() };
+            let turn = seed.and_then(|seed| self.turn_of_dot(seed, &own));
+            let anchor = if turn.is_some() { seed.map(|id| graph[id].args[0]) } else { seed };
+            let mut draft = Draft { rows, columns, seed, turn, steps: IndexMap::new() };
             let values = Vec::from_iter(own.iter().map(|&(id, _)| self.step(&mut draft, id)));
             let mut steps = Vec::from_iter(draft.steps.into_values());
             for (value, (_, view)) in values.into_iter().zip(own) {
+                let layout = draft.turn.as_ref().and_then(|turn| turn.of(&view.layout));
+                let view = layout.map_or(view.clone(), |layout| view.with_layout(layout));
                 steps.push(Step {
                     action: Action::Store(view),
                     args: [value][..].into(),
@@ -55,7 +82,7 @@ impl Lowering<'_> {
                 });
             }
             let tape = Tape::new(steps, self.setting);
-            match seed.map(|id| (&graph[id], &graph[id].op)) {
+            match anchor.map(|id| (&graph[id], &graph[id].op)) {
                 Some((node, Op::Dot(contraction))) => self.dot(node, contraction, tape),
                 Some((node, Op::Composite(op))) => self.attention(node, op, &tape),
                 _ => self.stages.push(Sweep { tape, rows }),
@@ -63,16 +90,44 @@ impl Lowering<'_> {
         }
     }
 
-    /// A tape that stores nothing, and ends in this value.
-    pub(super) fn terms(&mut self, id: Id) -> Tape {
+    /// If a value is the transpose of a dot, what brings the epilogue to the dot's order instead,
+    /// provided that all of its `targets` can be written so.
+    fn turn_of_dot(&self, id: Id, targets: &[(Id, View)]) -> Option<Turn> {
+        let node = &self.graph[id];
+        let Op::Transpose(order) = &node.op else { return None };
+        let dot = node.args[0];
+        if !matches!(self.graph[dot].op, Op::Dot(_)) || self.views[dot.index()].is_some() {
+            return None;
+        }
+        let turn = Turn { from: node.ty.shape.clone(), order: inverse(order).to_vec() };
+        targets.iter().all(|(_, view)| turn.of(&view.layout).is_some()).then_some(turn)
+    }
+
+    /// A tape that stores nothing, and ends in this value with its axes in `order`.
+    pub(super) fn terms(&mut self, id: Id, order: &[usize]) -> Tape {
+        let ty = &self.graph[id].ty;
+        let turn = Turn { from: ty.shape.clone(), order: order.into() };
         let mut draft = Draft {
-            rows: self.graph[id].ty.elements(),
+            rows: ty.elements(),
             columns: None,
             seed: None,
+            turn: (!order.is_sorted()).then_some(turn),
             steps: IndexMap::new(),
         };
         self.step(&mut draft, id);
         Tape::new(draft.steps.into_values().collect(), self.setting)
+    }
+
+    /// The same for a reduction's operand. The transpose that brings the reduced axes together
+    /// moves to the tape's loads, so that what it transposes is never stored.
+    pub(super) fn reduced_terms(&mut self, id: Id) -> Tape {
+        let node = &self.graph[id];
+        match &node.op {
+            _ if self.views[id.index()].is_some() => self.terms(id, &[]),
+            Op::Reshape(_) => self.reduced_terms(node.args[0]),
+            Op::Transpose(order) => self.terms(node.args[0], order),
+            _ => self.terms(id, &[]),
+        }
     }
 
     /// The values that are not in memory and that one tape could reach from `targets`, nearest
@@ -101,10 +156,14 @@ impl Lowering<'_> {
         let columns = node.ty.elements() / rows;
         let action = match node.op {
             _ if draft.seed == Some(id) => Action::Seed,
-            _ if self.views[id.index()].is_some() => Action::Load(self.view(id)),
+            _ if self.views[id.index()].is_some() => Action::Load(self.loaded(draft, id)),
             Op::Reshape(_) => return self.step(draft, node.args[0]),
+            Op::Map(Elementwise::Binary(op)) => match self.binary(draft, node, op) {
+                Some(step) => return draft.steps.insert_full(id, step).0,
+                None => Action::Map(Elementwise::Binary(op)),
+            },
             Op::Map(op) => Action::Map(op),
-            Op::Iota(_) => Action::Iota,
+            Op::Iota(_) if draft.turn.is_none() => Action::Iota,
             Op::Reduce(op, _)
                 if draft.columns.is_some_and(|columns| {
                     Formula::of(graph, node) == Formula::Rows { rows, columns }
@@ -112,14 +171,76 @@ impl Lowering<'_> {
             {
                 Action::Reduce(op)
             }
-            _ if spreads(graph, node) && graph[node.args[0]].ty.elements() == rows => {
-                Action::Spread
-            }
-            _ => Action::Load(self.view(id)),
+            _ if self.is_spread(draft, id) => Action::Spread,
+            _ => Action::Load(self.loaded(draft, id)),
         };
         let operands =
             if matches!(action, Action::Load(_) | Action::Seed) { &[][..] } else { &node.args };
         let args = operands.iter().map(|&arg| self.step(draft, arg)).collect();
         draft.steps.insert_full(id, Step { action, args, dtype: node.ty.dtype, columns }).0
+    }
+
+    /// Whether a value repeats one of the tape's along each row.
+    fn is_spread(&self, draft: &Draft, id: Id) -> bool {
+        let node = &self.graph[id];
+        spreads(self.graph, node) && self.graph[node.args[0]].ty.elements() == draft.rows
+    }
+
+    /// The step of a binary op, if one of its operands can do without a register.
+    fn binary(&mut self, draft: &mut Draft, node: &Node, op: Binary) -> Option<Step> {
+        let graph = self.graph;
+        let columns = node.ty.elements() / draft.rows;
+        let dtype = node.ty.dtype;
+        for side in [1, 0] {
+            let mixed = Mixed::new(op, dtype, side == 0)?;
+            let other = node.args[side];
+            let (action, per_row) = if self.is_spread(draft, other) && columns >= LEAST_RUN {
+                (Action::MapRows(mixed), Some(graph[other].args[0]))
+            } else if let Some(view) = self.long_runs(draft, other) {
+                (Action::MapView(mixed, view), None)
+            } else {
+                continue;
+            };
+            let operands = [node.args[1 - side]].into_iter().chain(per_row);
+            let args = operands.map(|arg| self.step(draft, arg)).collect();
+            return Some(Step { action, args, dtype, columns });
+        }
+        None
+    }
+
+    /// The view of a value that the tape would load, if it lies in memory in long runs of
+    /// neighbours or of one value.
+    fn long_runs(&mut self, draft: &Draft, id: Id) -> Option<View> {
+        let node = &self.graph[id];
+        let is_loaded = match &node.op {
+            _ if draft.seed == Some(id) => false,
+            _ if self.views[id.index()].is_some() => true,
+            Op::Reshape(_) => return self.long_runs(draft, node.args[0]),
+            op => matches!(op, Op::Fill(..)) || (op.is_view() && !self.is_spread(draft, id)),
+        };
+        let view = is_loaded.then(|| self.loaded(draft, id))?;
+        let run = view.layout.innermost();
+        let suits = matches!(run.stride, 0 | 1) && run.length >= LEAST_RUN;
+        (suits && view.is_in_memory()).then_some(view)
+    }
+
+    /// The view from which a tape loads a value.
+    fn loaded(&mut self, draft: &Draft, id: Id) -> View {
+        let express = |layout: &MemoryLayout| match &draft.turn {
+            Some(turn) => turn.of(layout),
+            None => Some(layout.clone()),
+        };
+        let windows = self.windows(id).filter(|windows| windows.is_mostly_padding);
+        if let Some(windows) = &windows
+            && let Some(layout) = express(&windows.layout)
+        {
+            return self.padded(windows).with_layout(layout);
+        }
+        let (view, layout) = self.strided(id, express);
+        // A tile of a few long rows would use one element of each cache line that it loads.
+        if draft.columns.is_some() && layout.is_transposed_copy() {
+            return self.dense(id);
+        }
+        view.with_layout(layout)
     }
 }

@@ -30,6 +30,7 @@ impl Matvec {
         let is_readable = right.lines.is_dense() && right.lines.elements() >= MOST_LANES;
         left.lines.elements() <= Matvec::MOST_ROWS
             && left.is_ready()
+            && right.is_in_memory()
             && (is_readable || (right.depth.is_dense() && !setting.is_exact))
     }
 

@@ -1,42 +1,29 @@
 //! Dots, as batched matrix products of strided views. A convolution is one whose operand is a view
 //! of windows.
 
+mod correlation;
 mod gemm;
+mod matrix;
 mod matvec;
 mod pack;
+mod tasks;
 mod tile;
 
+pub use correlation::Correlation;
 pub use gemm::Gemm;
+pub use matrix::Matrix;
 pub use matvec::Matvec;
 
 use super::Setting;
 use super::element::wide;
 use super::layout::MemoryLayout;
-use super::memory::{Buffer, Memory};
-use super::tape::{TILE, Tape, Tile};
+use super::memory::Memory;
+use super::tape::{Tape, Tile};
 use gradloom_ir::DType;
 use std::ops::Range;
 
 /// The most rows that are finished together. It is whole tiles, and whole vectors.
 const GROUP: usize = 48;
-
-/// An operand. An element's offset is the sum of those of its batch, its line and its depth.
-pub struct Matrix {
-    pub buffer: Buffer,
-    /// It may be a half type, which widens as it is read.
-    pub dtype: DType,
-    pub batch: MemoryLayout,
-    /// The left operand's rows, or the right one's columns.
-    pub lines: MemoryLayout,
-    pub depth: MemoryLayout,
-}
-
-impl Matrix {
-    /// Whether each line can be read where it lies.
-    fn is_ready(&self) -> bool {
-        self.dtype == wide(self.dtype) && self.depth.is_dense()
-    }
-}
 
 pub struct Product {
     pub left: Matrix,
@@ -60,30 +47,37 @@ impl Product {
         wide(self.left.dtype)
     }
 
-    /// Runs the epilogue on the `sums` of a group of rows, which are `pitch` bytes apart.
+    /// The elements of the result.
+    fn elements(&self) -> usize {
+        self.sizes()[..3].iter().product()
+    }
+
+    /// The position in the result of each row of a group's `part`, at the front of `table`.
+    fn starts<'t>(&self, part: &Part, table: &'t mut [usize; GROUP]) -> &'t [usize] {
+        let first = self.result[0].offset(part.batch) + part.columns.start as isize;
+        let mut offsets = [0; GROUP];
+        self.result[1].offsets(part.rows.clone(), &mut offsets);
+        *table = offsets.map(|offset| (first + offset) as usize);
+        &table[..part.rows.len()]
+    }
+
+    /// Runs the epilogue on the `sums` of a group of rows, which come with the bytes from one row
+    /// to the next.
     ///
     /// # Safety
     /// That part of the result belongs to the calling task alone.
     unsafe fn finish(
         &self,
         part: &Part,
-        (sums, pitch): (&[u8], usize),
+        sums: (&[u8], usize),
         memory: &Memory<'_>,
         scratch: &mut [u8],
     ) {
-        let first = self.result[0].offset(part.batch) + part.columns.start as isize;
-        let mut offsets = [0; GROUP];
-        self.result[1].offsets(part.rows.clone(), &mut offsets);
-        let starts = offsets.map(|offset| (first + offset) as usize);
-        let length = part.columns.len();
-        for (starts, sums) in
-            starts[..part.rows.len()].chunks(TILE / length).zip(sums.chunks(TILE / length * pitch))
-        {
-            // SAFETY: the tile lies within `part`, which the caller has to itself.
-            unsafe {
-                self.epilogue.run(Tile { starts, length, seed: (sums, pitch) }, memory, scratch)
-            };
-        }
+        let mut table = [0; GROUP];
+        let starts = self.starts(part, &mut table);
+        let runs = Tile { starts, length: part.columns.len(), seed: sums };
+        // SAFETY: the runs make up `part`, which the caller has to itself.
+        unsafe { self.epilogue.finish(runs, memory, scratch) };
     }
 }
 
