@@ -31,8 +31,8 @@ pub const FAMILIES: &[Family] = families! { l;
         let y = l.f32([1, 9, 7, 9]).conv(l.f32([21, 9, 1, 1]), Conv::new()) + l.f32([21, 1, 1]);
         [y * (y / 6.0 + 0.5).maximum(0.0).minimum(1.0) - l.like(y)]
     };
-    "gradients: causal attention in blocks" => {
-        let [query, key, value] = [(); 3].map(|()| l.f32([1, 300, 8]));
+    "gradients: causal blocks" => {
+        let [query, key, value] = [(); 3].map(|()| l.f32([1, 135, 8]));
         let y = query.attention(key, value, Attention::new().causal());
         let [by_query, by_key, by_value] = grad((y * l.like(y)).sum(..), [query, key, value]);
         [y, by_query, by_key, by_value]

@@ -33,6 +33,10 @@ use std::ops::Range;
 /// The most elements of the image that a band's results cover, and that a segment's taps do.
 /// Together they fit in the L1 cache.
 const SPAN: usize = 4096;
+/// About how many results a task has. Its channels share the tables of offsets.
+const RESULTS: usize = 4 * TILE;
+/// The fewest tasks for each thread, so that all finish at about the same time.
+const TASKS_PER_THREAD: usize = 8;
 /// The most vectors in registers: enough for two multiply-adds a cycle that take four cycles each.
 const IN_FLIGHT: usize = 8;
 /// The fewest lanes of any SIMD level.
@@ -118,7 +122,7 @@ impl Correlation {
         let lanes = bands.size / line * line_lanes + IN_FLIGHT * MOST_LANES;
         // With many taps, one channel is enough work, and going through it in order suits the
         // processor's own prefetching.
-        let together = if depth > BLOCK { 1 } else { (TILE / bands.size).min(GROUP) };
+        let together = if depth > BLOCK { 1 } else { (RESULTS / bands.size).min(GROUP) };
         Correlation { product, bands, segments, together, lanes }
     }
 
@@ -189,7 +193,7 @@ impl Stage for Correlation {
     fn run(&self, memory: &Memory<'_>, crew: Crew<'_>) {
         let [batches, rows, columns, _] = self.product.sizes();
         let lines = batches * rows;
-        let together = self.together.min(lines.div_ceil(4 * crew.threads));
+        let together = self.together.min(lines.div_ceil(TASKS_PER_THREAD * crew.threads));
         let groups = lines.div_ceil(together);
         let bands = self.bands.count(columns);
         crew.share(groups * bands, &|task, scratch| {
