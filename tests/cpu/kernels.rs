@@ -181,3 +181,14 @@ fn epilogues_in_registers_have_the_bits_of_their_ops() {
         assert_exact_on(&graph, &inputs);
     }
 }
+
+#[test]
+fn a_products_last_columns_are_exact_or_within_their_error() {
+    for (dtype, [rows, columns, depth]) in
+        [(F32, [53, 49, 1301]), (F32, [7, 258, 130]), (F16, [19, 18, 300])]
+    {
+        let graph = function(dtype, [&[rows, depth], &[depth, columns]], |[a, b]| a.matmul(b));
+        assert_exact(&graph);
+        assert_within_envelope(&graph, &seeded(&graph));
+    }
+}

@@ -54,7 +54,9 @@ impl Definition<'_> {
             let is_finite = match factor {
                 Some(factor) => {
                     let hidden = args[factor].slice(0, Span::new(hidden.start, hidden.len()));
-                    let sum = (hidden.cast(hidden.dtype().accumulator()) * 0.0).sum(&[0, 1]);
+                    // A sum that overflows only costs the shortcut.
+                    let sums = hidden.cast(hidden.dtype().accumulator()).sum(&[0]);
+                    let sum = (sums * 0.0).sum(&[1]);
                     sum.compare(Compare::Eq, sum.like(0.0))
                 }
                 None => builder.fill(1.0, &Type::new(DType::Bool, &[])),

@@ -11,8 +11,10 @@
 //! ```
 //!
 //! The loops are those of Goto and van de Geijn (2008). Blocks of the depth are summed in the
-//! interpreter's order, so every product has the reference's bits.
+//! interpreter's order, so a product has the reference's bits, except in any [`leftover`]
+//! columns.
 
+use super::leftover::{self, Leftover};
 use super::matrix::Patch;
 use super::pack::Pack;
 use super::tasks::{Bounds, Tasks};
@@ -23,6 +25,7 @@ use crate::backend::cpu::prefetch::{CACHED_ELEMENTS, Wishes};
 use crate::backend::cpu::reduce::{merged_levels, stack_height};
 use crate::backend::cpu::stage::{Crew, Stage, pieces};
 use crate::backend::cpu::vector::MOST_LANES;
+use gradloom_ir::DType;
 use gradloom_ir::interpreter::order::BLOCK;
 use std::ops::Range;
 
@@ -41,6 +44,8 @@ pub struct Gemm {
     /// The columns of one tile of sums.
     panel: usize,
     tasks: Tasks,
+    /// The columns before any [`leftover`] ones.
+    tiled_columns: usize,
     /// The depth that is packed at once.
     chunk: usize,
     /// The bytes of each part of [`Workspace`].
@@ -101,7 +106,12 @@ impl Gemm {
             product.epilogue.scratch_bytes(),
         ];
         let tasks = Tasks::new(bounds, product.setting.threads);
-        Gemm { product, panel, tasks, chunk, parts }
+        let ragged = columns % MOST_LANES;
+        let may_regroup = !product.setting.is_exact && product.dtype() == DType::F32;
+        let has_leftover =
+            may_regroup && ragged <= leftover::MOST_COLUMNS && depth >= leftover::LEAST_DEPTH;
+        let tiled_columns = if has_leftover { columns - ragged } else { columns };
+        Gemm { product, panel, tasks, tiled_columns, chunk, parts }
     }
 
     /// Computes `task`. The same thread is likely to take `next` after it.
@@ -113,6 +123,7 @@ impl Gemm {
         let wishes = Wishes::new(wishes);
         let mut own = Workspace { packed, staged, unpacked, stacks, wishes, epilogue };
         let columns = task.columns.len();
+        let tiled = task.columns.end.min(self.tiled_columns) - task.columns.start;
         let pitch = columns.next_multiple_of(MOST_LANES);
         let block_bytes = BLOCK * columns.next_multiple_of(self.panel) * dtype.size();
         let blocks = depth.div_ceil(BLOCK);
@@ -132,19 +143,22 @@ impl Gemm {
                     self.look_ahead(&progress, memory, &mut own.wishes);
                     let patch = Patch { batch: task.batch, lines: part.rows.clone(), depth: block };
                     let left = self.rows(&patch, memory, own.staged, own.unpacked, &mut starts);
-                    let tiles = part.rows.len().div_ceil(TILE_ROWS) * columns.div_ceil(self.panel);
-                    let turns = tiles * patch.depth.len().div_ceil(STEPS_PER_TURN);
-                    let job = Multiply {
+                    let tiles = part.rows.len().div_ceil(TILE_ROWS) * tiled.div_ceil(self.panel);
+                    let turns = tiles.max(1) * patch.depth.len().div_ceil(STEPS_PER_TURN);
+                    let mut job = Multiply {
                         left,
                         starts: &starts[..part.rows.len()],
                         right: &own.packed[which * block_bytes..],
                         depth: patch.depth.len(),
-                        columns,
+                        columns: tiled,
                         sums: &mut own.stacks[stack..],
                         pitch,
                         levels: merged_levels(patch.depth.start / BLOCK, blocks),
                         ahead: own.wishes.spread(turns),
                     };
+                    for column in tiled..columns {
+                        product.setting.simd.in_floats(Leftover { block: &mut job, column });
+                    }
                     product.setting.simd.dispatch(dtype, job);
                 }
                 if chunk.end == depth {

@@ -3,6 +3,7 @@
 
 mod correlation;
 mod gemm;
+mod leftover;
 mod matrix;
 mod matvec;
 mod pack;

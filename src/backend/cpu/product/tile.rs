@@ -87,6 +87,7 @@ impl Multiply<'_> {
             vector += unsafe {
                 match vectors - vector {
                     4.. if const { V::ACROSS == 4 } => self.tile::<N, V, ROWS, 4>(row, vector),
+                    3 if const { V::ACROSS == 4 } => self.tile::<N, V, ROWS, 3>(row, vector),
                     2.. => self.tile::<N, V, ROWS, 2>(row, vector),
                     _ => self.tile::<N, V, ROWS, 1>(row, vector),
                 }
