@@ -6,7 +6,8 @@ use gradloom::DType::{F32, I32, I64};
 use gradloom::nn::{Embedding, Weights};
 use gradloom::optim::{Optimiser, OptimiserBuilder};
 use gradloom::{
-    Combine, Device, Graph, Interpolation, Numerics, Plan, Target, Tensor, Value, grad, trace,
+    Combine, Device, Graph, Interpolation, Numerics, Parameter, Plan, Target, Tensor, Value, grad,
+    trace,
 };
 
 fn plan(graph: &Graph) -> Plan {
@@ -178,6 +179,28 @@ fn sgd_changes_an_embedding_in_place_and_only_in_the_rows_that_were_read() {
         let error = step(&ids).unwrap_err().to_string();
         assert!(error.contains("outside the embedding's 10000 rows: found 10000"), "{error}");
         assert!(values(table.weight()) == new);
+    }
+}
+
+#[test]
+fn steps_too_small_to_change_a_row_alone_change_it_together() {
+    for (lookups, width) in [(100, 4), (100, 20_000), (600, 4)] {
+        let table = Parameter::new("table", Tensor::full(F32, [700, width], 1.0).unwrap());
+        let graph = trace(|t| {
+            let old = t.parameter(&table);
+            let loss = t.input("ids", I32, [lookups]).embedding(old).sum(..);
+            t.update(&table, old - grad(loss, old) * 2f32.powi(-26));
+        });
+        let device = gpu().open().unwrap();
+        let program = graph.unwrap().compile(&device, Numerics::default()).unwrap();
+        // Row 3 is read 64 times, among other rows that are read once.
+        let is_three = |at: usize| at < 96 && !at.is_multiple_of(3);
+        let ids =
+            Vec::from_iter((0..lookups).map(|at| if is_three(at) { 3 } else { at as i32 + 9 }));
+        program.run([("ids", &vector(&ids))]).unwrap();
+        let new = values(&table);
+        assert_eq!(new[3 * width..][..width], vec![1.0 - 2f32.powi(-20); width]);
+        assert_eq!(new.iter().filter(|&&x| x != 1.0).count(), width);
     }
 }
 

@@ -69,7 +69,7 @@ fn a_sum_of_two_to_the_25_terms() {
 
 #[test]
 fn an_inner_dimension_of_200_000() {
-    for side in [2, 9] {
+    for side in [2, 17] {
         let graph = function([&[side, 200_000]], |[x]| x.linear(x));
         let product = |at: usize| {
             (0..200_000)

@@ -275,8 +275,10 @@ fn a_function_frees_the_shaders_of_shapes_that_pass_and_keeps_those_that_take_tu
     assert_eq!(round(10..46), 0);
     // Shapes that pass by do not displace them.
     assert_eq!((round(50..90), round(10..46)), (40, 0));
-    // More that recur do.
-    assert_eq!((round(50..90), round(22..46), round(10..11)), (32, 0, 1));
+    // In a cycle of 76, only the 12 that have no place compile again.
+    assert_eq!((round(50..90), round(10..46), round(50..90)), (40, 0, 12));
+    // Once those come back sooner than others, they take their places.
+    assert_eq!((round(78..90), round(78..90), round(10..11)), (4, 0, 1));
 }
 
 #[test]

@@ -32,13 +32,9 @@ fn a_page_has_each_kernel_with_its_source_its_refusals_and_its_shader() {
     let plan = plan(&network("x", 1));
     let page = plan.to_html("A network");
     let (first, shader) = (&plan.kernels()[0], plan.to_wgsl());
-    let parts = [
-        &first.name(),
-        first.link(),
-        first.declined()[0].link(),
-        file!(),
-        shader.lines().next().unwrap(),
-    ];
+    let declined = Vec::from_iter(plan.kernels().iter().flat_map(|kernel| kernel.declined()));
+    let parts =
+        [&first.name(), first.link(), declined[0].link(), file!(), shader.lines().next().unwrap()];
     for part in parts.into_iter().chain(["<h1>A network</h1>", "3 → 2"]) {
         assert!(page.contains(part), "{part:?} is not in\n{page}");
     }

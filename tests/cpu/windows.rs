@@ -125,7 +125,7 @@ const fn case(image: &'static [usize], size: usize, stride: usize, dilation: usi
 }
 
 const IMAGES: &[usize] = &[8, 32, 64, 64];
-const CASES: [Case; 10] = [
+const CASES: [Case; 13] = [
     case(IMAGES, 3, 1, 1),
     case(IMAGES, 3, 2, 1),
     case(IMAGES, 7, 1, 1),
@@ -136,10 +136,11 @@ const CASES: [Case; 10] = [
     case(&[8, 16, 8000], 1000, 1, 1),
     case(&[8, 16, 8000], 1000, 7, 1),
     case(&[2, 16, 32, 32, 32], 5, 2, 1),
+    // In these the results are most of the memory, or the folds are nested deeply.
+    case(IMAGES, 7, 2, 1),
+    case(IMAGES, 31, 4, 1),
+    case(&[2, 16, 32, 32, 32], 3, 1, 1),
 ];
-/// Those in which the results are most of the memory, or the folds are nested deeply.
-const TIGHT_CASES: [Case; 3] =
-    [case(IMAGES, 7, 2, 1), case(IMAGES, 31, 4, 1), case(&[2, 16, 32, 32, 32], 3, 1, 1)];
 
 impl Case {
     fn window(self) -> Vec<usize> {
@@ -212,27 +213,11 @@ fn a_convolutions_gradients_need_at_most_four_times_their_operands_and_results()
             case.assert_convolutions_need_little(Numerics::Exact, groups);
         }
     }
-    for case in TIGHT_CASES {
-        for groups in case.groups() {
-            case.assert_convolutions_need_little(Numerics::default(), groups);
-        }
-        case.assert_convolutions_need_little(Numerics::Exact, case.image[1]);
-    }
-}
-
-#[test]
-#[ignore = "`folded-by-taps` holds three or more sums as large as the result"]
-fn so_do_the_tightest_under_exact() {
-    for case in TIGHT_CASES {
-        for groups in case.groups() {
-            case.assert_convolutions_need_little(Numerics::Exact, groups);
-        }
-    }
 }
 
 #[test]
 fn so_does_a_pools_gradient() {
-    for case in CASES.into_iter().chain(TIGHT_CASES).chain([case(&[128, 32, 14, 14], 31, 1, 1)]) {
+    for case in CASES.into_iter().chain([case(&[128, 32, 14, 14], 31, 1, 1)]) {
         let pool = Pool::new(case.window()).stride([case.stride]).dilation([case.dilation]);
         let pool = pool.padding(case.padding());
         for numerics in [Numerics::default(), Numerics::Exact] {

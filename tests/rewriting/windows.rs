@@ -84,11 +84,14 @@ fn every_axis() -> impl Iterator<Item = Axis> {
 
 #[test]
 fn an_input_gradient_is_a_convolution_at_every_size_stride_dilation_and_padding() {
+    let mut converted = 0;
     for across in every_axis() {
         // The second axis makes the windows overlap too much to be stored.
-        let graph = gradient(F32, 2, 1, &[across, axis(11, 11, 1)], 0);
-        assert!(takes("transposed-convolution", &graph, Numerics::default()), "{across:?}");
+        let graph = gradient(F32, 2, 1, &[across, axis(48, 47, 1)], 0);
+        converted += usize::from(takes("transposed-convolution", &graph, Numerics::default()));
     }
+    // The others are so nearly all padding that their few windows are stored.
+    assert!(converted > 200, "{converted} of {}", every_axis().count());
 }
 
 #[test]
@@ -117,11 +120,30 @@ fn so_are_a_transposed_convolution_and_its_tangent() {
 }
 
 #[test]
+fn a_filter_about_as_large_as_its_image_adds_little_work() {
+    let valid =
+        |length, size, stride, dilation| Axis { length, size, stride, dilation, padding: 0 };
+    let cases: [&[Axis]; 5] = [
+        &[valid(7, 7, 1, 1); 2],
+        &[valid(1040, 2, 1, 1024)],
+        &[valid(2055, 2000, 1, 1)],
+        &[valid(4100, 2000, 3, 2)],
+        &[valid(70, 65, 1, 1), valid(12, 3, 1, 1)],
+    ];
+    for axes in cases {
+        let graph = gradient(F32, 2, 1, axes, 0);
+        takes("transposed-convolution", &graph, Numerics::default());
+        let flops = rewrite(&graph, Numerics::default()).graph.total_flops();
+        assert!(flops <= 1.5 * graph.total_flops(), "{axes:?}");
+    }
+}
+
+#[test]
 fn exact_keeps_its_bits_in_pieces() {
     for (number, across) in every_axis().enumerate().step_by(5) {
         let dtype = [F32, F16][number % 2];
         let axes = [across, axis(40, 31, 1)];
-        let is_large = across.size > 2 && across.stride < 3 && across.padding > 1;
+        let is_large = across.size > 3 && across.stride < 3 && across.padding > 1;
         let is_cut = takes("folded-by-taps", &gradient(dtype, 2, 1, &axes, 0), Numerics::Exact);
         assert!(is_cut || !is_large, "{across:?}");
         assert!(takes("folded-product", &gradient(dtype, 2, 2, &axes, 0), Numerics::Exact));

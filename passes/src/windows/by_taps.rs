@@ -2,52 +2,51 @@
 //!
 //! ```text
 //! sum = 0
-//! for each tap of the outermost fold, in ascending order:
-//!     piece = the dot with that tap of the filter alone, under the other folds
-//!     sum += the piece, at the positions on which the tap falls
+//! for each few taps of the outermost fold:
+//!     piece = the dot with those taps of the filter alone, under the other folds
+//!     for each of the taps, in ascending order:
+//!         sum += its part of the piece, at the positions on which it falls
 //! ```
 //!
-//! A piece that is still too large is cut in the same way. A fold's sums start from +0, so the
-//! zeros around a piece change none of them.
+//! A piece of one tap that is still too large is cut in the same way. A fold's sums start from +0,
+//! so the zeros around a term change none of them.
 
 use super::folded_dot::{Fold, FoldedDot, axis_after};
 use gradloom_ir::{Edge, Expr, Op, Scalar, Span, Type, Window};
 
-/// The windows of a piece may be so many times as large as the operands and the result together.
-const MOST_GROWTH: usize = 2;
-/// Fewer elements than this are not worth more kernels.
-const FEW_ELEMENTS: usize = 1 << 14;
-
-/// The most elements that the windows of one piece may have.
-pub(super) fn budget(folded: &FoldedDot<'_>) -> usize {
-    let result_elements: usize = folded.shape().iter().product();
-    FEW_ELEMENTS.max(MOST_GROWTH.saturating_mul(folded.operand_elements() + result_elements))
-}
-
+/// No piece has more than `budget` elements of windows, unless it has only one tap of each fold.
 pub(super) fn by_taps<'b>(folded: &FoldedDot<'b>, budget: usize) -> Expr<'b> {
     let is_too_large = folded.window_elements() > budget;
     let Some((fold, inner)) = folded.folds.split_last().filter(|_| is_too_large) else {
         return folded.fold(folded.sum_of(|dot| dot.build()));
     };
+    let size = fold.window.size;
+    let taps_at_once = (budget / (folded.window_elements() / size)).max(1);
     let builder = folded.builder();
     let axis = axis_after(inner, fold.label());
     let ty = Type::new(folded.dtype().accumulator(), &folded.shape());
     let mut sum = builder.fill(0.0, &ty);
-    for tap in 0..fold.window.size {
+    for first in (0..size).step_by(taps_at_once) {
         if let Err(cause) = builder.check_size() {
             return builder.fail(cause);
         }
-        let Some(Landing { windows, positions }) = Landing::of(fold, tap) else { continue };
+        let taps = Span::new(first, taps_at_once.min(size - first));
         let mut piece = FoldedDot { dots: folded.dots.clone(), folds: inner.into() };
         for dot in &mut piece.dots {
-            dot.factor_mut(fold.label()).narrow(fold.label(), windows);
-            dot.factor_mut(fold.tap_label()).narrow(fold.tap_label(), Span::new(tap, 1));
+            dot.factor_mut(fold.tap_label()).narrow(fold.tap_label(), taps);
         }
-        let piece = by_taps(&piece, budget).reshape(&ty.with_length(axis, windows.length).shape);
-        let edge = Edge::around(positions, fold.kept.len());
-        let term = piece.cast(ty.dtype).pad(axis, edge, Scalar::integer(ty.dtype, 0));
-        // Without the barrier many additions would fuse, and need all their pieces at once.
-        sum = (sum + term).apply(Op::Barrier);
+        let piece = by_taps(&piece, budget);
+        for tap in 0..taps.length {
+            let Some(Landing { windows, positions }) = Landing::of(fold, first + tap) else {
+                continue;
+            };
+            let part = piece.slice(axis + 1, Span::new(tap, 1)).slice(axis, windows);
+            let part = part.reshape(&ty.with_length(axis, windows.length).shape).cast(ty.dtype);
+            let edge = Edge::around(positions, fold.kept.len());
+            sum = sum + part.pad(axis, edge, Scalar::integer(ty.dtype, 0));
+        }
+        // Without the barrier the additions of many pieces would fuse, and need them all at once.
+        sum = sum.apply(Op::Barrier);
     }
     sum.cast(folded.dtype())
 }

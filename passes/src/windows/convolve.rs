@@ -17,11 +17,16 @@
 //!
 //! Phases with equally many taps share a dot, so there are at most two for each axis. This is the
 //! polyphase decomposition of signal processing, also known as sub-pixel convolution.
+//!
+//! A filter that is longer than the image would multiply mostly padding, so there the two swap roles.
 
 use super::folded_dot::{Dot, Fold, FoldedDot, Frame, axis_after, reframe};
 use gradloom_ir::{Expr, Op, Span, Window};
 use std::ops::Range;
 
+/// The image and the filter swap roles only if that saves this factor of work, since the filter is
+/// then the one that is read with padding.
+const WORTH_SWAPPING: f64 = 2.0;
 /// A filter is worth a copy if it has so many weights that it does not stay in the nearest cache,
 const MANY_WEIGHTS: usize = 1 << 15;
 /// and each is used so often that the copy's dispatch is small beside the product.
@@ -35,7 +40,20 @@ struct Group<'f> {
     taps: usize,
 }
 
+/// The convolution's multiplications, as a multiple of the dot's. The rest are by padding.
+pub(super) fn work_factor(folded: &FoldedDot<'_>) -> f64 {
+    folded.folds.iter().map(Fold::work_factor).product()
+}
+
 pub(super) fn convolve<'b>(folded: &FoldedDot<'b>) -> Expr<'b> {
+    let mut folded = folded.clone();
+    for number in 0..folded.folds.len() {
+        let fold = &folded.folds[number];
+        if fold.work_factor() > WORTH_SWAPPING * fold.swapped().work_factor() {
+            folded.swap(number);
+        }
+    }
+    let folded = &folded;
     let mut result = all_phases(folded, &[]);
     let mut frames = Vec::new();
     for (done, fold) in folded.folds.iter().enumerate() {
@@ -50,6 +68,10 @@ pub(super) fn convolve<'b>(folded: &FoldedDot<'b>) -> Expr<'b> {
 }
 
 impl Fold {
+    fn work_factor(&self) -> f64 {
+        self.steps().len() as f64 / self.count as f64
+    }
+
     /// How many phases have a tap.
     fn phases(&self) -> usize {
         self.window.size.min(self.window.stride)

@@ -172,6 +172,14 @@ impl Fold {
         self.window.axis + 1
     }
 
+    /// The same fold, with its windows as taps and its taps as windows. A term's position,
+    /// `i * stride + k * dilation`, is symmetric in the two.
+    pub fn swapped(&self) -> Fold {
+        let Window { axis, size, stride, dilation } = self.window;
+        let window = Window { axis, size: self.count, stride: dilation, dilation: stride };
+        Fold { window, count: size, kept: self.kept.clone() }
+    }
+
     /// The positions from the first window's start to the last one's end.
     fn covered(&self) -> usize {
         (self.count - 1) * self.window.stride + self.window.reach()
@@ -210,6 +218,20 @@ impl<'b> FoldedDot<'b> {
         }
         let is_tap = |label: usize| self.folds.iter().any(|fold| fold.tap_label() == label);
         (0..shape.len()).filter(|&label| !is_tap(label)).map(|label| shape[label]).collect()
+    }
+
+    /// Replaces a fold by its [`Fold::swapped`]. The result stays the same.
+    pub fn swap(&mut self, fold: usize) {
+        let fold = &mut self.folds[fold];
+        *fold = fold.swapped();
+        let factors = self.dots.iter_mut().flat_map(|dot| &mut dot.factors);
+        for label in factors.flat_map(|factor| &mut factor.labels) {
+            if *label == fold.label() {
+                *label = fold.tap_label();
+            } else if *label == fold.tap_label() {
+                *label = fold.label();
+            }
+        }
     }
 
     /// The sum of what `build` makes of each dot.

@@ -8,7 +8,7 @@
 //! |---|---|---|
 //! | A convolution with reversed filters (`convolve`) | envelope | Most |
 //! | Folds of an elementwise product, which fuse | exact | Dots with one term, as in depthwise convolutions |
-//! | One dot for each tap, added in the folds' order (`by_taps`) | exact | Large ones under Exact |
+//! | One dot for each few taps, added in the folds' order (`by_taps`) | exact | Large ones under Exact |
 //!
 //! A *tap* is a position within a window. Pools have no dot: see `recompute` and `separate`.
 
@@ -32,6 +32,21 @@ use std::collections::HashMap;
 /// phase by phase. It covers 3x3 at stride two.
 const SLIGHT_OVERLAP: f64 = 2.5;
 
+/// A convolution that multiplies its padding may do so many times the dot's work, and still gain
+/// from storing nothing. It covers an unpadded 3x3 on a 12x12 image.
+const SLIGHT_WASTE: f64 = 1.5;
+/// Windows may be stored whole if they are so many times the operands and the result. That leaves
+/// room for the result and for its padding within four times.
+const MOST_STORED: usize = 2;
+/// Fewer elements of windows than this are not worth more kernels.
+const FEW_ELEMENTS: usize = 1 << 14;
+
+/// The elements of the operands and the result, which the windows' memory is held to.
+fn footprint(folded: &FoldedDot<'_>) -> usize {
+    let result_elements: usize = folded.shape().iter().product();
+    FEW_ELEMENTS.max(folded.operand_elements() + result_elements)
+}
+
 /// One of the forms in the module's table.
 #[derive(Clone, Copy)]
 enum Form {
@@ -46,13 +61,16 @@ impl Form {
         // A convolution rounds to a half type once, where the folds would round at each axis.
         let dtype = folded.dtype().accumulator();
         let may_regroup = !dtype.is_float() || posture.admits(Fidelity::Envelope.error(dtype));
+        let may_store = folded.window_elements() / MOST_STORED <= footprint(folded);
         let is_strided = folded.folds.iter().any(|fold| fold.window.stride > 1);
-        if may_regroup && (!is_strided || folded.overlap() > SLIGHT_OVERLAP) {
+        let is_convolution_dearer = (is_strided && folded.overlap() <= SLIGHT_OVERLAP)
+            || (may_store && convolve::work_factor(folded) > SLIGHT_WASTE);
+        if may_regroup && !is_convolution_dearer {
             Some(Form::Convolution)
         } else if folded.dots.iter().all(|dot| dot.depth() == 1) {
             Some(Form::Elementwise)
         } else {
-            (folded.window_elements() > by_taps::budget(folded)).then_some(Form::ByTaps)
+            (!may_store).then_some(Form::ByTaps)
         }
     }
 
@@ -69,7 +87,7 @@ impl Form {
         match self {
             Form::Convolution => convolve::convolve(folded),
             Form::Elementwise => folded.fold(folded.sum_of(|dot| dot.elementwise())),
-            Form::ByTaps => by_taps::by_taps(folded, by_taps::budget(folded)),
+            Form::ByTaps => by_taps::by_taps(folded, footprint(folded)),
         }
     }
 }

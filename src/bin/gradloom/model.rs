@@ -203,6 +203,9 @@ fn training_step(pass: &Graph, weights: &Weights) -> Outcome<Graph> {
     const RATE: f64 = 1e-6;
     let mut floats = pass.outputs().filter(|(_, dtype, _)| dtype.is_float());
     let (output, dtype, _) = floats.next().ok_or("it has no float output")?;
+    if pass.parameters().next().is_none() {
+        return Err("it has no weights to train".into());
+    }
     let optimiser = Optimiser::sgd(RATE).build(weights)?;
     Ok(trace(|t| {
         let inputs = pass.inputs().map(|(name, dtype, shape)| (name, t.input(name, dtype, shape)));

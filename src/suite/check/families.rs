@@ -164,9 +164,9 @@ pub const FAMILIES: &[Family] = families! { l;
         l.f32([1, 515]).linear(l.f32([259, 515])),
         l.f32([259, 515]).matmul(l.f32([515, 3])),
     ];
-    "matmul: long" => [l.f32([9, 20_011]).matmul(l.f32([20_011, 7]))];
+    "matmul: long" => [7, 17].map(|columns| l.f32([9, 20_011]).matmul(l.f32([20_011, columns])));
     "matmul: long and uncut" => [256, 1024]
-        .map(|depth| l.f32([128, 5, depth]).matmul(l.f32([128, depth, 6])));
+        .map(|depth| l.f32([104, 9, depth]).matmul(l.f32([104, depth, 17])));
     "matmul: epilogue" => {
         [(l.f32([2, 67, 96]).linear(l.f32([132, 96])) + l.f32([132])).gelu() + l.f32([2, 67, 132])]
     };
@@ -226,6 +226,8 @@ pub const FAMILIES: &[Family] = families! { l;
     "stencil: long filter" => {
         l.convolve(l.f32([2, 3, 411]), l.f32([3, 1, 157]), Conv::new().dilation([2]).groups(3))
     };
+    "stencil: small matrices" => [[300, 5, 6, 7], [9, 16, 40, 13]]
+        .map(|[batch, m, k, n]| l.f32([batch, m, k]).matmul(l.f32([batch, k, n])));
     "stencil: half types" => [F16, BF16].into_iter().flat_map(|dtype| {
         l.convolve(l.of(dtype, [2, 3, 37]), l.of(dtype, [3, 1, 4]), Conv::new().groups(3))
     }).collect::<Vec<_>>();

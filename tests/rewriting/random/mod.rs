@@ -89,12 +89,10 @@ fn exact_rewrites_keep_every_bit() {
     .into_iter()
     .unzip();
     assert_complete(&graphs);
-    let bit_exact =
-        RULES.iter().filter(|rule| rule.fidelity == Fidelity::BitExact).map(|rule| rule.name);
-    assert_eq!(
-        BTreeSet::from_iter(fired.iter().flatten().map(|&(rule, _)| rule)),
-        bit_exact.collect()
-    );
+    let fired = BTreeSet::from_iter(fired.iter().flatten().map(|&(name, _)| name));
+    for rule in RULES {
+        assert_eq!(fired.contains(rule.name), rule.fidelity == Fidelity::BitExact, "{}", rule.name);
+    }
 }
 
 #[test]

@@ -15,7 +15,6 @@ mod rows;
 mod segments;
 mod winners;
 
-use super::accumulator::LONGEST_CHAIN;
 use super::map;
 use crate::Refusal;
 use crate::work::Work;
@@ -53,8 +52,7 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
         indices_ty: &work.graph[indices].ty,
         updates_ty: &work.graph[updates].ty,
     };
-    // An owner may have to add up all updates, one after another.
-    if scatter.updates_ty.shape[axis] <= LONGEST_CHAIN {
+    if owners::suits(work, scatter) {
         return owners::lower(work, scatter);
     }
     if let Some(buckets) = buckets::Buckets::of(work, scatter)? {

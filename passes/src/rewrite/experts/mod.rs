@@ -228,7 +228,7 @@ impl<'b> Lookup<'b> {
             Blocks::sorted(self.ids, self.experts()).0
         };
         let [lhs, rhs] = factors.map(|factor| blocks.fill(&factor, &tokens));
-        let result = replaced(&updates.labels, axes, BLOCK);
+        let result = spliced(&updates.labels, axes, BLOCK);
         let sums = lhs.value.dot(Contraction::new(&lhs.labels, &rhs.labels, &result), rhs.value);
         let sums = sums.reshape(&self.table.ty().with_length(self.axis, blocks.count()).shape);
         Some(if is_masked {
@@ -266,9 +266,9 @@ fn product<'b>(
 
     let (blocks, slots) = Blocks::sorted(lookup.ids, lookup.experts());
     let x = blocks.fill(x, &tokens);
-    let shape = replaced(&matrices.value.shape(), axes.clone(), blocks.count());
+    let shape = spliced(&matrices.value.shape(), axes.clone(), blocks.count());
     let chosen = lookup.table.gather(axis, lookup.line(blocks.experts)).reshape(&shape);
-    let labels = replaced(&matrices.labels, axes, BLOCK);
+    let labels = spliced(&matrices.labels, axes, BLOCK);
     let in_blocks = [&[BLOCK, SLOT], &kept[..]].concat();
     let products = x.value.dot(Contraction::new(&x.labels, &labels, &in_blocks), chosen);
 
@@ -282,6 +282,6 @@ fn product<'b>(
 }
 
 /// `items` with one `item` in place of a range.
-fn replaced(items: &[usize], range: Range<usize>, item: usize) -> Vec<usize> {
+fn spliced(items: &[usize], range: Range<usize>, item: usize) -> Vec<usize> {
     [&items[..range.start], &[item], &items[range.end..]].concat()
 }

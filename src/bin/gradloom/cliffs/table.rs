@@ -162,6 +162,7 @@ pub const TABLE: &[Entry] = &[
     op("conv_1d", SIGNALS, |p| conv(p, 32, 5, 1, Conv::new().padding([2]))),
     op("conv_1d_depthwise", SIGNALS, |p| conv(p, 32, 31, 32, Conv::new().padding([15]))),
     op("conv_1d_long_filter", &[&[1, 1, N]], |p| conv(p, 1, 255, 1, Conv::new().padding([127]))),
+    op("conv_whole_image", &[&[N, 64, 7, 7]], |p| conv(p, 128, 7, 1, Conv::new())),
     op("conv_3d", VOLUMES, |p| conv(p, 16, 3, 1, Conv::new().padding([1]))),
     op("conv_transpose_2x2", BATCH, |p| conv_transpose(p, 2, Conv::new().stride([2]))),
     op("conv_transpose_4x4", IMAGES, |p| conv_transpose(p, 4, Conv::new().stride([2]).padding([1]))),

@@ -1,5 +1,7 @@
 //! A traced function that compiles itself for each shape of its inputs.
 
+mod turns;
+
 use crate::backend::waiting::block;
 use crate::program::Workspace;
 use crate::sync::lock;
@@ -8,13 +10,7 @@ use gradloom_ir::Type;
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::{Arc, Mutex};
-
-/// How many programs keep their compiled shaders among those that have had one turn, and among
-/// those that have had more. A shader takes over half a megabyte of the host's memory, so a shape
-/// that passes by must cost little. But the few dozen lengths that batches are padded to must all
-/// stay.
-const MOST_PASSING: usize = 8;
-const MOST_RECURRING: usize = 64;
+use turns::Turns;
 
 type Signature = BTreeMap<String, Type>;
 /// Locked while its program compiles, which then holds up no run of another shape.
@@ -32,15 +28,8 @@ pub struct Function<'f> {
     numerics: Numerics,
     body: Box<Body<'f>>,
     programs: Mutex<HashMap<Signature, Slot>>,
-    /// The programs that keep their shaders, the least recently used first.
-    loaded: Mutex<Vec<Loaded>>,
+    turns: Mutex<Turns>,
     workspace: Arc<Workspace>,
-}
-
-struct Loaded {
-    program: Arc<Program>,
-    /// Whether its shape has come back after another, or it was compiled ahead.
-    recurs: bool,
 }
 
 impl<'f> Function<'f> {
@@ -55,7 +44,7 @@ impl<'f> Function<'f> {
             numerics,
             body: Box::new(body),
             programs: Mutex::default(),
-            loaded: Mutex::default(),
+            turns: Mutex::default(),
             workspace: Arc::default(),
         }
     }
@@ -92,23 +81,12 @@ impl<'f> Function<'f> {
         }
         let slot = lock(&self.programs).entry(signature.clone()).or_default().clone();
         let mut slot = lock(&slot);
-        let is_known = slot.is_some();
         let program = match &*slot {
             Some(program) => program.clone(),
             None => slot.insert(Arc::new(self.compile(&signature)?)).clone(),
         };
         drop(slot);
-
-        let loaded = &mut *lock(&self.loaded);
-        let is_same = |entry: &Loaded| Arc::ptr_eq(&entry.program, &program);
-        let recurs = match loaded.last() {
-            Some(last) if is_same(last) => last.recurs,
-            _ => is_known,
-        };
-        loaded.retain(|entry| !is_same(entry));
-        loaded.push(Loaded { program: program.clone(), recurs: recurs || is_ahead });
-        unload_oldest(loaded, false, MOST_PASSING);
-        unload_oldest(loaded, true, MOST_RECURRING);
+        lock(&self.turns).take(signature, &program, is_ahead);
         Ok(program)
     }
 
@@ -130,19 +108,6 @@ impl<'f> Function<'f> {
         self.workspace.share_constants(&mut graph.ir);
         block(Program::new(graph, &self.device, self.numerics, self.workspace.clone()))
     }
-}
-
-/// Unloads all but the `most` recent of the programs that recur, or of those that do not.
-fn unload_oldest(loaded: &mut Vec<Loaded>, recurs: bool, most: usize) {
-    /// A program's slot and its entry hold it. Any other holder is a caller, who may be running it.
-    const OWN_HOLDERS: usize = 2;
-    let mut left = loaded.iter().filter(|entry| entry.recurs == recurs).count();
-    let is_stale = |entry: &mut Loaded| {
-        let is_old = entry.recurs == recurs && left > most;
-        left -= usize::from(is_old);
-        is_old && Arc::strong_count(&entry.program) == OWN_HOLDERS
-    };
-    loaded.extract_if(.., is_stale).for_each(|entry| entry.program.unload());
 }
 
 impl fmt::Debug for Function<'_> {
