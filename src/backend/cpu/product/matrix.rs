@@ -107,11 +107,12 @@ impl Matrix {
         };
         let of_lines = reach(lines, &patch.lines);
         let of_depth = reach(depth, &patch.depth);
-        let (run, count, across, others) =
-            match of_lines.len() * patch.depth.len() < of_depth.len() * patch.lines.len() {
-                true => (of_lines, patch.lines.len(), depth, &patch.depth),
-                false => (of_depth, patch.depth.len(), lines, &patch.lines),
-            };
+        let by_lines = of_lines.len().saturating_mul(patch.depth.len());
+        let by_depth = of_depth.len().saturating_mul(patch.lines.len());
+        let (run, count, across, others) = match by_lines < by_depth {
+            true => (of_lines, patch.lines.len(), depth, &patch.depth),
+            false => (of_depth, patch.depth.len(), lines, &patch.lines),
+        };
         if run.len() > SPARSEST * count {
             return;
         }
