@@ -10,14 +10,14 @@ fn network(name: &str, layers: usize) -> Graph {
     let weight = |layer| {
         Parameter::new(
             &format!("{name}{layer}"),
-            Tensor::normal([16, 16], 0.2, layer as u64).unwrap(),
+            Tensor::normal([32, 32], 0.2, layer as u64).unwrap(),
         )
     };
     let weights = Vec::from_iter((0..layers).map(weight));
     let graph = trace(|t| {
         let x = weights
             .iter()
-            .fold(t.input(name, F32, [8, 16]), |x, weight| x.linear(weight).relu().softmax(-1));
+            .fold(t.input(name, F32, [24, 32]), |x, weight| x.linear(weight).relu().softmax(-1));
         t.output(name, x);
     });
     graph.unwrap()
@@ -32,9 +32,13 @@ fn a_page_has_each_kernel_with_its_source_its_refusals_and_its_shader() {
     let plan = plan(&network("x", 1));
     let page = plan.to_html("A network");
     let (first, shader) = (&plan.kernels()[0], plan.to_wgsl());
-    let declined = Vec::from_iter(plan.kernels().iter().flat_map(|kernel| kernel.declined()));
-    let parts =
-        [&first.name(), first.link(), declined[0].link(), file!(), shader.lines().next().unwrap()];
+    let parts = [
+        &first.name(),
+        first.link(),
+        first.declined()[0].link(),
+        file!(),
+        shader.lines().next().unwrap(),
+    ];
     for part in parts.into_iter().chain(["<h1>A network</h1>", "3 → 2"]) {
         assert!(page.contains(part), "{part:?} is not in\n{page}");
     }
@@ -63,7 +67,7 @@ fn repeated_layers_are_shown_once() {
 fn names_are_shown_as_text_and_never_as_markup() {
     let name = "\"'></a></style><script>alert(1)</script>&lt;\\N\n";
     let [odd, plain] = [name, "x"].map(|name| {
-        let (graph, x) = (network(name, 1), Tensor::normal([8, 16], 1.0, 0).unwrap());
+        let (graph, x) = (network(name, 1), Tensor::normal([24, 32], 1.0, 0).unwrap());
         let program = graph.compile(&cpu().open().unwrap(), Numerics::default()).unwrap();
         [plan(&graph).to_html(name), program.profile([(name, &x)]).unwrap().to_html(name)]
     });
@@ -101,7 +105,7 @@ fn a_dot_graph_joins_leaves_kernels_and_outputs() {
 #[test]
 fn a_trace_lays_the_kernels_end_to_end_beside_the_memory_in_use() {
     let program = network("x", 2).compile(&cpu().open().unwrap(), Numerics::default()).unwrap();
-    let profile = program.profile([("x", &Tensor::normal([8, 16], 1.0, 0).unwrap())]).unwrap();
+    let profile = program.profile([("x", &Tensor::normal([24, 32], 1.0, 0).unwrap())]).unwrap();
     let trace: serde_json::Value = serde_json::from_str(&profile.to_perfetto()).unwrap();
     let events = |phase| {
         Vec::from_iter(

@@ -106,7 +106,7 @@ fn so_is_one_in_groups_or_in_three_dimensions() {
 #[test]
 fn so_are_a_transposed_convolution_and_its_tangent() {
     for extra in [0, 1, 4] {
-        let axes = [axis(5, 7, 2), Axis { dilation: 2, padding: 0, ..axis(4, 6, 3) }];
+        let axes = [axis(25, 7, 2), Axis { dilation: 2, padding: 0, ..axis(24, 6, 3) }];
         let graph = graph(|l| {
             let [x, filters] = operands(l, F32, [2, 3], [3, 2], &axes);
             let [dx, dfilters] = operands(l, F32, [2, 3], [3, 2], &axes);

@@ -10,12 +10,35 @@
 //!
 //! A piece of one tap that is still too large is cut in the same way. A fold's sums start from +0,
 //! so the zeros around a term change none of them.
+//!
+//! Each fold that is cut holds two sums as large as its result. So the result is made in a few
+//! *slabs*, along the batch or the channels, which take turns with that memory.
 
 use super::folded_dot::{Fold, FoldedDot, axis_after};
 use gradloom_ir::{Edge, Expr, Op, Scalar, Span, Type, Window};
 
+/// As many as one concat joins.
+const SLABS: usize = 4;
+
 /// No piece has more than `budget` elements of windows, unless it has only one tap of each fold.
-pub(super) fn by_taps<'b>(folded: &FoldedDot<'b>, budget: usize) -> Expr<'b> {
+pub(super) fn in_pieces<'b>(folded: &FoldedDot<'b>, budget: usize) -> Expr<'b> {
+    let shape = folded.shape();
+    let length = |label: usize| shape[axis_after(&folded.folds, label)];
+    let longest = folded.unfolded_labels().max_by_key(|&label| length(label));
+    let Some(label) = longest.filter(|&label| length(label) > 1) else {
+        return by_taps(folded, budget);
+    };
+    let thickness = length(label).div_ceil(SLABS);
+    let count = length(label).div_ceil(thickness);
+    let slabs = (0..length(label)).step_by(thickness).map(|start| {
+        let slab = Span::new(start, thickness.min(length(label) - start));
+        // The barrier keeps the last additions out of the concat, which would need all their pieces.
+        by_taps(&folded.narrowed(label, slab), budget / count).apply(Op::Barrier)
+    });
+    folded.builder().add(Op::Concat(axis_after(&folded.folds, label)), &Vec::from_iter(slabs))
+}
+
+fn by_taps<'b>(folded: &FoldedDot<'b>, budget: usize) -> Expr<'b> {
     let is_too_large = folded.window_elements() > budget;
     let Some((fold, inner)) = folded.folds.split_last().filter(|_| is_too_large) else {
         return folded.fold(folded.sum_of(|dot| dot.build()));
@@ -30,11 +53,12 @@ pub(super) fn by_taps<'b>(folded: &FoldedDot<'b>, budget: usize) -> Expr<'b> {
         if let Err(cause) = builder.check_size() {
             return builder.fail(cause);
         }
-        let taps = Span::new(first, taps_at_once.min(size - first));
-        let mut piece = FoldedDot { dots: folded.dots.clone(), folds: inner.into() };
-        for dot in &mut piece.dots {
-            dot.factor_mut(fold.tap_label()).narrow(fold.tap_label(), taps);
+        if first > 0 {
+            // Otherwise the additions of many pieces would fuse, and need them all at once.
+            sum = sum.apply(Op::Barrier);
         }
+        let taps = Span::new(first, taps_at_once.min(size - first));
+        let piece = FoldedDot { folds: inner.into(), ..folded.narrowed(fold.tap_label(), taps) };
         let piece = by_taps(&piece, budget);
         for tap in 0..taps.length {
             let Some(Landing { windows, positions }) = Landing::of(fold, first + tap) else {
@@ -45,8 +69,6 @@ pub(super) fn by_taps<'b>(folded: &FoldedDot<'b>, budget: usize) -> Expr<'b> {
             let edge = Edge::around(positions, fold.kept.len());
             sum = sum + part.pad(axis, edge, Scalar::integer(ty.dtype, 0));
         }
-        // Without the barrier the additions of many pieces would fuse, and need them all at once.
-        sum = sum.apply(Op::Barrier);
     }
     sum.cast(folded.dtype())
 }

@@ -220,6 +220,24 @@ impl<'b> FoldedDot<'b> {
         (0..shape.len()).filter(|&label| !is_tap(label)).map(|label| shape[label]).collect()
     }
 
+    /// The labels of the result that no fold touches, such as the batch and the channels.
+    pub fn unfolded_labels(&self) -> impl Iterator<Item = usize> {
+        let is_folded = |label: usize| {
+            self.folds.iter().any(|fold| label == fold.label() || label == fold.tap_label())
+        };
+        (0..self.dots[0].rank).filter(move |&label| !is_folded(label))
+    }
+
+    /// The same with only `span` of the dots' positions along `label`.
+    pub fn narrowed(&self, label: usize, span: Span) -> FoldedDot<'b> {
+        let mut narrowed = self.clone();
+        let factors = narrowed.dots.iter_mut().flat_map(|dot| &mut dot.factors);
+        for factor in factors.filter(|factor| factor.labels.contains(&label)) {
+            factor.narrow(label, span);
+        }
+        narrowed
+    }
+
     /// Replaces a fold by its [`Fold::swapped`]. The result stays the same.
     pub fn swap(&mut self, fold: usize) {
         let fold = &mut self.folds[fold];

@@ -87,7 +87,7 @@ impl Form {
         match self {
             Form::Convolution => convolve::convolve(folded),
             Form::Elementwise => folded.fold(folded.sum_of(|dot| dot.elementwise())),
-            Form::ByTaps => by_taps::by_taps(folded, footprint(folded)),
+            Form::ByTaps => by_taps::in_pieces(folded, footprint(folded)),
         }
     }
 }
