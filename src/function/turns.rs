@@ -2,7 +2,7 @@
 //!
 //! A shape that comes back displaces the least recently used of those that recur, but only if it
 //! has come back sooner than that one. So a cycle of too many shapes misses for the surplus alone,
-//! where plain LRU would miss every time. The idea is that of Jiang and Zhang, "LIRS" (2002).
+//! where plain LRU would miss every time.
 
 use super::Signature;
 use crate::Program;

@@ -68,6 +68,21 @@ fn a_sum_of_two_to_the_25_terms() {
 }
 
 #[test]
+fn running_sums_of_two_million_terms() {
+    for length in [1 << 20, (1 << 20) + 3] {
+        let running = |row: usize| {
+            (0..length).scan(0.0, move |sum, at| {
+                *sum += pattern(row * length + at);
+                Some(*sum)
+            })
+        };
+        let sums = Vec::from_iter(running(0).chain(running(1)));
+        let graph = function([&[2, length]], |[x]| x.cumsum(1));
+        assert_gives(&graph, &[patterned(&[2, length])], 2 * length, |at| sums[at]);
+    }
+}
+
+#[test]
 fn an_inner_dimension_of_200_000() {
     for side in [2, 17] {
         let graph = function([&[side, 200_000]], |[x]| x.linear(x));

@@ -32,7 +32,7 @@ pub(super) fn in_pieces<'b>(folded: &FoldedDot<'b>, budget: usize) -> Expr<'b> {
     let count = length(label).div_ceil(thickness);
     let slabs = (0..length(label)).step_by(thickness).map(|start| {
         let slab = Span::new(start, thickness.min(length(label) - start));
-        // The barrier keeps the last additions out of the concat, which would need all their pieces.
+        // Otherwise the last additions would fuse into the concat, and need their pieces at once.
         by_taps(&folded.narrowed(label, slab), budget / count).apply(Op::Barrier)
     });
     folded.builder().add(Op::Concat(axis_after(&folded.folds, label)), &Vec::from_iter(slabs))

@@ -7,8 +7,8 @@
 //! ```
 //!
 //! At a greater stride, a tap `k = j * stride + r` reaches only the positions of its *phase* `r`.
-//! Each phase is a convolution at stride one with its own taps, and the phases are then interleaved,
-//! so no work goes into zeros between the image's elements:
+//! Each phase is a convolution at stride one with its own taps, and the phases are then
+//! interleaved, so no work goes into zeros between the image's elements:
 //!
 //! ```text
 //! phases[m, r] = sum over j of image[m - j * dilation] * filter[j * stride + r]
@@ -18,9 +18,11 @@
 //! Phases with equally many taps share a dot, so there are at most two for each axis. This is the
 //! polyphase decomposition of signal processing, also known as sub-pixel convolution.
 //!
-//! A filter that is longer than the image would multiply mostly padding, so there the two swap roles.
+//! A filter that is longer than the image would multiply mostly padding, so there the two swap
+//! roles.
 
-use super::folded_dot::{Dot, Fold, FoldedDot, Frame, axis_after, reframe};
+use super::folded_dot::{Dot, Fold, FoldedDot, axis_after};
+use super::frames::{Frame, reframe};
 use gradloom_ir::{Expr, Op, Span, Window};
 use std::ops::Range;
 
@@ -106,7 +108,7 @@ fn all_phases<'b>(folded: &FoldedDot<'b>, chosen: &[Group<'_>]) -> Expr<'b> {
 
 /// `phases[m, r]` for one group of each fold.
 fn convolution<'b>(mut dot: Dot<'b>, groups: &[Group<'_>]) -> Expr<'b> {
-    for factor in dot.factors_mut() {
+    for factor in &mut dot.factors {
         let own = groups.iter().filter(|group| factor.labels.contains(&group.fold.label()));
         let frames = own.map(|group| {
             let steps = group.fold.steps();

@@ -1,5 +1,5 @@
-//! Recognising a dot whose result is folded: a transposed convolution, or the gradient of a
-//! convolution by its input.
+//! A dot whose result is folded: a transposed convolution, or the gradient of a convolution by its
+//! input.
 //!
 //! ```text
 //! windows[.., i, k] = sum over channels of image[.., i] * filter[.., k]     a dot
@@ -7,12 +7,8 @@
 //! result = full[.., kept]                                                   without the padding
 //! ```
 
-use crate::sweep::use_counts;
-use gradloom_ir::{
-    Binary, Builder, Contraction, DType, Edge, Elementwise, Expr, Graph, Id, Node, Op, Scalar,
-    Shape, Span, Window,
-};
-use std::collections::HashMap;
+use super::frames::{Frame, reframe};
+use gradloom_ir::{Builder, Contraction, DType, Expr, Op, Shape, Span, Window};
 use std::ops::Range;
 
 /// A dot, or the sum of two as in a tangent, with its folds.
@@ -37,9 +33,9 @@ pub(super) struct Fold {
 /// A dot whose operands can be replaced by views of them.
 #[derive(Clone)]
 pub(super) struct Dot<'b> {
-    factors: [Factor<'b>; 2],
+    pub factors: [Factor<'b>; 2],
     /// The labels below this are the result's axes.
-    rank: usize,
+    pub rank: usize,
 }
 
 /// An operand of a dot.
@@ -47,118 +43,6 @@ pub(super) struct Dot<'b> {
 pub(super) struct Factor<'b> {
     pub value: Expr<'b>,
     pub labels: Vec<usize>,
-}
-
-/// A [`FoldedDot`] by the nodes of the graph in which it was found.
-#[derive(Clone)]
-pub(super) struct Chain {
-    dots: Vec<Id>,
-    folds: Vec<Fold>,
-    /// The last node, whose value is the result.
-    pub end: Id,
-}
-
-/// The folded dots of `graph`, each under its last dot. Only a chain's end has other readers.
-pub(super) fn chains(graph: &Graph) -> HashMap<Id, Chain> {
-    let readers = use_counts(graph);
-    let mut by_end: HashMap<Id, Chain> = HashMap::new();
-    for (end, node) in graph.iter().filter(|(_, node)| node.ty.elements() > 0) {
-        let is_own = |arg: &Id| readers[arg.index()] == 1 && graph[*arg].numerics == node.numerics;
-        let start = |dots: &[Id]| Chain { dots: dots.into(), folds: Vec::new(), end };
-        let chain = match (&node.op, &node.args[..]) {
-            (Op::Dot(_), _) => Some(start(&[end])),
-            _ if !node.args.iter().all(is_own) => None,
-            (Op::Map(Elementwise::Binary(Binary::Add)), dots) => {
-                dots.iter().all(|&dot| is_dot(&graph[dot])).then(|| start(dots))
-            }
-            (op, [arg]) => {
-                let longer = by_end.get(arg).and_then(|chain| chain.clone().followed_by(graph, op));
-                longer.inspect(|_| drop(by_end.remove(arg)))
-            }
-            _ => None,
-        };
-        by_end.extend(chain.map(|chain| (end, Chain { end, ..chain })));
-    }
-    let folded = by_end.into_values().filter(|chain| !chain.folds.is_empty());
-    folded.filter_map(|chain| Some((*chain.dots.iter().max()?, chain))).collect()
-}
-
-fn is_dot(node: &Node) -> bool {
-    matches!(node.op, Op::Dot(_))
-}
-
-impl Chain {
-    /// The chain with `op` at its end, if that is another fold or only changes what is kept.
-    fn followed_by(mut self, graph: &Graph, op: &Op) -> Option<Chain> {
-        let windows = &graph[self.dots[0]].ty;
-        let is_tap = |label: &usize| self.folds.iter().any(|fold| fold.tap_label() == *label);
-        let labels = Vec::from_iter((0..windows.rank()).filter(|label| !is_tap(label)));
-        match op {
-            &Op::Fold(window, length) => {
-                let label = labels[window.axis];
-                let is_folded = |label| self.folds.iter().any(|fold| fold.label() == label);
-                let is_fresh = !is_folded(label) && !is_folded(labels[window.axis + 1]);
-                let is_convolution = self.dots.iter().all(|&dot| slides(&graph[dot], label));
-                if !is_fresh || !is_convolution {
-                    return None;
-                }
-                let window = Window { axis: label, ..window };
-                self.folds.push(Fold { window, count: windows.shape[label], kept: 0..length });
-            }
-            Op::Slice(spans) if !self.folds.is_empty() => {
-                for (span, label) in spans.iter().zip(labels) {
-                    match self.fold_mut(label) {
-                        Some(fold) if span.step == 1 => {
-                            let start = fold.kept.start + span.start;
-                            fold.kept = start..start + span.length;
-                        }
-                        None if span.length == windows.shape[label] => {}
-                        _ => return None,
-                    }
-                }
-            }
-            // A transposed convolution's output padding.
-            Op::Pad(edges, value) if *value == Scalar::integer(windows.dtype, 0) => {
-                let padded = edges.iter().zip(labels).filter(|(edge, _)| **edge != Edge::default());
-                for (edge, label) in padded {
-                    let fold = self.fold_mut(label)?;
-                    if edge.before > 0 || edge.between > 0 || fold.kept.end < fold.covered() {
-                        return None;
-                    }
-                    fold.kept.end += edge.after;
-                }
-            }
-            _ => return None,
-        }
-        Some(self)
-    }
-
-    fn fold_mut(&mut self, label: usize) -> Option<&mut Fold> {
-        self.folds.iter_mut().find(|fold| fold.label() == label)
-    }
-
-    /// The chain over `values`, which stand for the nodes of `graph`.
-    pub fn over<'b>(&self, graph: &Graph, values: &[Expr<'b>]) -> FoldedDot<'b> {
-        let dot = |&id: &Id| {
-            let node = &graph[id];
-            let Op::Dot(contraction) = &node.op else { unreachable!("a chain starts with dots") };
-            let factor = |side: usize| Factor {
-                value: values[node.args[side].index()],
-                labels: [&contraction.lhs, &contraction.rhs][side].to_vec(),
-            };
-            Dot { factors: [factor(0), factor(1)], rank: contraction.rank }
-        };
-        FoldedDot { dots: self.dots.iter().map(dot).collect(), folds: self.folds.clone() }
-    }
-}
-
-/// Whether one operand alone has the windows at `label`, and the other alone has their taps.
-fn slides(dot: &Node, label: usize) -> bool {
-    let Op::Dot(contraction) = &dot.op else { return false };
-    let labels = contraction.labels();
-    let are_apart =
-        |image: &[usize], filter: &[usize]| image.contains(&label) && filter.contains(&(label + 1));
-    are_apart(&labels.rows, &labels.columns) || are_apart(&labels.columns, &labels.rows)
 }
 
 impl Fold {
@@ -181,7 +65,7 @@ impl Fold {
     }
 
     /// The positions from the first window's start to the last one's end.
-    fn covered(&self) -> usize {
+    pub fn covered(&self) -> usize {
         (self.count - 1) * self.window.stride + self.window.reach()
     }
 }
@@ -285,10 +169,6 @@ impl<'b> Dot<'b> {
         &mut self.factors[side]
     }
 
-    pub fn factors_mut(&mut self) -> &mut [Factor<'b>; 2] {
-        &mut self.factors
-    }
-
     /// A label above all that it has.
     pub fn fresh_label(&self) -> usize {
         self.factors.iter().flat_map(|factor| &factor.labels).max().map_or(0, |last| last + 1)
@@ -354,32 +234,4 @@ impl Factor<'_> {
     pub fn narrow(&mut self, label: usize, span: Span) {
         self.value = self.value.slice(self.axis_of(label), span);
     }
-}
-
-/// A stretch of an axis, which may reach past either end.
-pub(super) struct Frame {
-    pub axis: usize,
-    pub start: isize,
-    pub length: usize,
-}
-
-/// What `frames` show of `x`, with zeros past its ends. It takes one slice and one pad at most.
-pub(super) fn reframe<'b>(x: Expr<'b>, frames: impl IntoIterator<Item = Frame>) -> Expr<'b> {
-    let shape = x.shape();
-    let whole = Vec::from_iter(shape.iter().map(|&length| Span::new(0, length)));
-    let mut spans = whole.clone();
-    let mut edges = vec![Edge::default(); shape.len()];
-    for Frame { axis, start, length } in frames {
-        let inside = |position: isize| position.clamp(0, shape[axis] as isize) as usize;
-        let first = inside(start);
-        let shown = inside(start + length as isize) - first;
-        let before = (-start).clamp(0, length as isize) as usize;
-        spans[axis] = Span::new(first, shown);
-        edges[axis] = Edge { before, after: length - before - shown, between: 0 };
-    }
-    let sliced = if spans == whole { x } else { x.apply(Op::Slice(spans.into())) };
-    if edges.iter().all(|&edge| edge == Edge::default()) {
-        return sliced;
-    }
-    sliced.apply(Op::Pad(edges.into(), Scalar::integer(x.dtype(), 0)))
 }

@@ -7,14 +7,16 @@
 //! | Form | Bits | For |
 //! |---|---|---|
 //! | A convolution with reversed filters (`convolve`) | envelope | Most |
-//! | Folds of an elementwise product, which fuse | exact | Dots with one term, as in depthwise convolutions |
-//! | One dot for each few taps, added in the folds' order (`by_taps`) | exact | Large ones under Exact |
+//! | Folds of an elementwise product, which fuse | exact | Depthwise ones, whose dots have one term |
+//! | A dot for each few taps, added in order (`by_taps`) | exact | Large ones under Exact |
 //!
 //! A *tap* is a position within a window. Pools have no dot: see `recompute` and `separate`.
 
 mod by_taps;
+mod chains;
 mod convolve;
 mod folded_dot;
+mod frames;
 mod recompute;
 mod separate;
 
@@ -99,7 +101,7 @@ pub(crate) fn unstore_folds(graph: &Graph, numerics: Numerics) -> Option<Rewritt
         return None;
     }
     let graph = &without_dead_nodes(graph);
-    let chains = folded_dot::chains(graph);
+    let chains = chains::chains(graph);
     let mut fired: IndexMap<&'static str, usize> = IndexMap::new();
     let mut by_end: HashMap<Id, Id> = HashMap::new();
     let unstored = replaced(graph, |builder, id, copies| {

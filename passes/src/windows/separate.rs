@@ -8,7 +8,7 @@ use crate::rewrite::Fidelity;
 use crate::sweep::replaced;
 use gradloom_ir::{Graph, Id, Numerics, Op, Reduction, Window};
 
-/// Unless the windows hold so many times the image, a kernel for each axis costs more than it saves.
+/// Unless the windows hold so many times the image, a kernel for each axis does not pay.
 const LEAST_GROWTH: usize = 16;
 
 /// A reduction of whole windows.

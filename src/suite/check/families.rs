@@ -153,7 +153,8 @@ pub const FAMILIES: &[Family] = families! { l;
         l.f32([67, 33]).softmax(0),
     ];
     "reduce: long" => [l.f32([300_007]).sum(..), l.of(I32, [70_001]).sum(..)];
-    "cumsum" => [l.f32([5, 3001]).cumsum(-1), l.f32([3, 5000]).cumsum(-1), l.f32([67, 9]).cumsum(0)];
+    "cumsum" => [([5, 3001], 1), ([3, 5000], 1), ([67, 9], 0)]
+        .map(|(shape, axis)| l.f32(shape).cumsum(axis));
 
     "matmul: whole tiles" => [l.f32([256, 128]).matmul(l.f32([128, 256]))];
     "matmul: ragged" => [l.f32([131, 77]).matmul(l.f32([77, 259]))];
@@ -164,7 +165,8 @@ pub const FAMILIES: &[Family] = families! { l;
         l.f32([1, 515]).linear(l.f32([259, 515])),
         l.f32([259, 515]).matmul(l.f32([515, 3])),
     ];
-    "matmul: long" => [7, 17].map(|columns| l.f32([9, 20_011]).matmul(l.f32([20_011, columns])));
+    "matmul: long" => [7, 17]
+        .map(|columns| l.f32([9, 20_011]).matmul(l.f32([20_011, columns])));
     "matmul: long and uncut" => [256, 1024]
         .map(|depth| l.f32([104, 9, depth]).matmul(l.f32([104, depth, 17])));
     "matmul: epilogue" => {
@@ -213,7 +215,8 @@ pub const FAMILIES: &[Family] = families! { l;
         l.convolve(l.f32([2, 5, 12, 16]), l.f32([5, 1, 5, 5]), Conv::new().padding([2]).groups(5))
     };
     "stencil: ragged" => {
-        l.convolve(l.f32([9, 13, 31, 29]), l.f32([13, 1, 3, 3]), Conv::new().padding([1]).groups(13))
+        let options = Conv::new().padding([1]).groups(13);
+        l.convolve(l.f32([9, 13, 31, 29]), l.f32([13, 1, 3, 3]), options)
     };
     "stencil: channels last" => {
         let x = l.f32([2, 9, 7, 35]).permute([0, 3, 1, 2]);
@@ -278,14 +281,15 @@ pub const FAMILIES: &[Family] = families! { l;
         let options = Conv::new().dilation([1, 2, 1]).padding([1]);
         l.convolve(l.f32([1, 5, 5, 7, 6]), l.f32([6, 5, 2, 2, 3]), options)
     };
-    "gradients: pooling" => [Pool::new([3, 3]).stride([2]).padding([1]), Pool::new([7, 7]).stride([1])]
-        .into_iter()
-        .flat_map(|pool| [Value::max_pool, Value::average_pool].map(|pooled| {
-            let x = l.f32([2, 3, 12, 16]);
+    "gradients: pooling" => {
+        let pools = [Pool::new([3, 3]).stride([2]).padding([1]), Pool::new([7, 7]).stride([1])];
+        let gradients = |pool: Pool| [Value::max_pool, Value::average_pool].map(|pooled| {
+            let x = l.f32([2, 3, 20, 24]);
             let y = pooled(x, pool.clone());
             grad((y * l.like(y)).sum(..), x)
-        }))
-        .collect::<Vec<_>>();
+        });
+        pools.map(gradients).concat()
+    };
     "gradients: layer" => {
         let x = l.f32([37, 48]);
         let weight = l.f32([41, 48]);

@@ -21,7 +21,7 @@ use crate::work::{ENOUGH_GROUPS, THREADS, Work};
 use crate::{Refusal, Slot};
 use gradloom_ir::Reduction;
 
-/// Adding up first reads every index again for each of a thread's updates, so it may have this many.
+/// The most updates for each owner that adds up first, since it reads every index again for each.
 const MOST_ADDED_FIRST: usize = 16;
 
 /// Whether a scatter's updates are few enough.

@@ -1,5 +1,5 @@
-//! A dot that is too narrow for tiles in workgroup memory. Above all, that is a convolution with few
-//! channels in a group, such as a depthwise one, and its gradient by the filters.
+//! A dot that is too narrow for tiles in workgroup memory. Above all, that is a convolution with
+//! few channels in a group, such as a depthwise one, and its gradient by the filters.
 //!
 //! ```text
 //! for each of this thread's turns:
@@ -8,11 +8,10 @@
 //! the team adds its members' sums, and its first thread runs the epilogue
 //! ```
 //!
-//! The tile spans both neighbouring windows and their taps, so most of its positions read an element
-//! of the image that another reads too. Expressions are interned, so each is loaded once, and stays
-//! in a register: 4x4 windows of 7x7 taps make 784 multiply-adds from 100 elements. This is
-//! register tiling, as in Iandola et al., "Communication-Minimizing 2D Convolution in GPU
-//! Registers" (2013). Neighbouring threads follow the image's memory, whatever its order.
+//! The tile spans both neighbouring windows and their taps, so most of its positions read an
+//! element of the image that another reads too. Expressions are interned, so each is loaded once,
+//! and stays in a register: 4x4 windows of 7x7 taps make 784 multiply-adds from 100 elements. This
+//! is register tiling. Neighbouring threads follow the image's memory, whatever its order.
 //!
 //! | | A thread's sums | Its turns go through |
 //! |---|---|---|
