@@ -134,7 +134,7 @@ fn every_layout_of_a_product_keeps_its_bound() {
 
 #[test]
 fn steps_of_zeros_that_fill_a_last_run_add_nothing() {
-    let graph = function([&[80, 9, 1353], &[80, 1353, 17]], |[a, b]| a.matmul(b));
+    let graph = function([&[64, 9, 1353], &[64, 1353, 17]], |[a, b]| a.matmul(b));
     let has_runs =
         check_every_layout(&graph, Limits::Adapter).iter().any(|wgsl| wgsl.contains("steps a run"));
     assert!(has_runs || std::env::var_os("GRADLOOM_EXPECT_MATRIX_UNITS").is_none());

@@ -83,7 +83,7 @@ fn names_are_shown_as_text_and_never_as_markup() {
     let dot = plan(&network(name, 1)).to_dot();
     assert!(
         dot.contains(
-            r#"[label="input \"'></a></style><script>alert(1)</script>&amp;lt;\\N\n\nf32[8, 16]"]"#
+            r#"[label="input \"'></a></style><script>alert(1)</script>&amp;lt;\\N\n\nf32[24, 32]"]"#
         ),
         "{dot}"
     );
@@ -120,7 +120,7 @@ fn a_trace_lays_the_kernels_end_to_end_beside_the_memory_in_use() {
         clock += time.as_secs_f64() * 1e6;
     }
     // Two weights and the input, and then one result, or a result and its operand.
-    let (stored, result) = (4 * (2 * 16 * 16 + 8 * 16), 4 * 8 * 16);
+    let (stored, result) = (4 * (2 * 32 * 32 + 24 * 32), 4 * 24 * 32);
     let memory = Vec::from_iter(
         events("C").into_iter().map(|event| event["args"]["bytes"].as_u64().unwrap()),
     );

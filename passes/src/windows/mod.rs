@@ -2,7 +2,7 @@
 //!
 //! A convolution is a dot over the windows of an image, which are only a view. Its transpose is a
 //! dot that *makes* windows, and folds that add them up where they overlap. As traced, a 7x7 filter
-//! would store 49 times the image. [`unstore_folds`] gives each such [`FoldedDot`] another form:
+//! would store 49 times the image. `unstore_folds` gives each such `FoldedDot` another form:
 //!
 //! | Form | Bits | For |
 //! |---|---|---|
