@@ -150,5 +150,5 @@ fn line(timing: &Timing, first: Option<&Timing>) -> String {
         format!("  upload {up:.3}, compute {run:.3}, readback {down:.3} ms")
     });
     let more = share.or(stages).unwrap_or_default();
-    format!("{name:34}{median_ms:10.3} ms{rate:12.2} {unit:8}{dispatches:5} dispatches{more}")
+    format!("{name:34}{median_ms:10.3} ms {rate:11.2} {unit:8}{dispatches:5} dispatches{more}")
 }
