@@ -19,7 +19,7 @@ use crate::evaluate::{Evaluator, binary, register_dtype};
 use crate::shader::{Index, Place, Strided, Val};
 use crate::work::{ENOUGH_GROUPS, Launch, THREADS, Work};
 use crate::{Refusal, Slot};
-use gradloom_ir::{DType, Op, Reduction};
+use gradloom_ir::{DType, Id, Op, Reduction};
 
 /// Fewer terms than this for each thread are not worth a further kernel.
 const SHORTEST_CHAIN: usize = 16;
@@ -58,6 +58,20 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
         &|values, line, term| values.widened(x, kept.offset(line) + reduced.offset(term)),
         &|values, places, sums| values.finish(anchor, places, sums),
     )
+}
+
+/// Adds the kernels that sum `parts` partial f32 results of a dot, which lie part after part in
+/// `slot`, and run the epilogue.
+pub fn add_parts(work: &Work<'_>, dot: Id, slot: Slot, parts: usize) -> Result<(), Refusal> {
+    let elements = Lines {
+        name: "combine",
+        reduction: Reduction::Sum,
+        dtype: DType::F32,
+        lines: work.graph[dot].ty.elements(),
+        length: parts,
+        is_interleaved: true,
+    };
+    elements.combine(work, slot, parts, &|values, places, sums| values.finish(dot, places, sums))
 }
 
 /// Lines of terms, each to be combined into one value.

@@ -12,6 +12,7 @@ mod status;
 
 pub use status::{Assertion, first_failure};
 
+use crate::sweep::without_dead_nodes;
 use gate::Gates;
 use gradloom_ir::{Builder, Error, Expr, Graph, Id, Node, Op, Port};
 use status::Status;
@@ -68,7 +69,7 @@ pub fn lower_effects(graph: &Graph) -> Result<WithoutEffects, Error> {
     let assertions = status.finish();
 
     let whole = builder.finish()?;
-    let graph = whole.prune(|id| matches!(whole[id].op, Op::Input(..)));
+    let graph = without_dead_nodes(&whole);
     Ok(WithoutEffects { graph, assertions })
 }
 

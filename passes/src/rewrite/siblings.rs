@@ -5,6 +5,7 @@
 //! bits. This looks at any number of roots at once, which is why it is a sweep and not a rule.
 
 use super::language::Posture;
+use crate::sweep::without_dead_nodes;
 use gradloom_ir::{
     Array, Builder, Composite, Error, Expr, Formula, Graph, Id, Node, Numerics, Op, Span, Type,
     interpreter,
@@ -178,7 +179,7 @@ fn build(graph: &Graph, families: &IndexMap<Family<'_>, Vec<Sibling<'_>>>) -> Re
         .iter()
         .for_each(|output| builder.output(output.port.clone(), value(&values, output.value)));
     let merged = builder.finish()?;
-    Ok(merged.prune(|id| matches!(merged[id].op, Op::Input(..))))
+    Ok(without_dead_nodes(&merged))
 }
 
 /// Leaves, each under its type, side by side. Constants are joined now, once.

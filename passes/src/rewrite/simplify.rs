@@ -2,6 +2,7 @@
 
 use super::language::Posture;
 use super::views;
+use crate::sweep::without_dead_nodes;
 use gradloom_ir::{
     Array, Binary, Elementwise, Graph, Id, Node, Numerics, Op, Output, Scalar, interpreter,
 };
@@ -56,7 +57,7 @@ pub fn simplify(graph: &Graph, numerics: Numerics) -> Graph {
         value: renamed[output.value.index()],
     };
     simple.outputs = graph.outputs.iter().map(rename).collect();
-    simple.prune(|id| matches!(simple[id].op, Op::Input(..)))
+    without_dead_nodes(&simple)
 }
 
 fn step(graph: &Graph, node: &Node, posture: Numerics) -> Option<Simpler> {

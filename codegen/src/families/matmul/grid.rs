@@ -7,11 +7,11 @@
 use super::product::{Element, Extent, Factor, Operand, Product};
 use crate::evaluate::Evaluator;
 use crate::families::places::quad;
-use crate::families::reduce::Lines;
+use crate::families::reduce::add_parts;
 use crate::shader::{Function, Index, Place, U32, VEC4, Val};
 use crate::work::{CORES, Work};
 use crate::{Refusal, Slot};
-use gradloom_ir::{DType, Reduction};
+use gradloom_ir::DType;
 use std::fmt;
 
 /// The names of the epilogue's parameters for sums. It takes at most so many quads at once.
@@ -175,17 +175,7 @@ impl<'p> TileGrid<'p> {
     /// Under split-K, adds the kernel that sums the slices and runs the epilogue.
     pub fn reduce_slices(&self, work: &Work<'_>) -> Result<(), Refusal> {
         let Some(partials) = self.partials else { return Ok(()) };
-        let elements = Lines {
-            name: "combine",
-            reduction: Reduction::Sum,
-            dtype: DType::F32,
-            lines: self.product.elements(),
-            length: self.k_slices,
-            is_interleaved: true,
-        };
-        elements.combine(work, partials, self.k_slices, &|values, places, sums| {
-            values.finish(self.product.anchor, places, sums)
-        })
+        add_parts(work, self.product.anchor, partials, self.k_slices)
     }
 }
 

@@ -27,13 +27,13 @@ mod problem;
 mod tiling;
 
 use super::accumulator::{LONGEST_CHAIN, hide_short_sum};
-use super::reduce::Lines;
+use super::reduce::add_parts;
 use super::team::Team;
 use crate::Refusal;
 use crate::evaluate::Evaluator;
 use crate::shader::{Index, Lanes, Place, Val};
 use crate::work::{Launch, SMALLEST_WORKGROUP, Work};
-use gradloom_ir::{DType, Reduction};
+use gradloom_ir::DType;
 use problem::Stencil;
 use tiling::{Corner, Tiling};
 
@@ -76,18 +76,7 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
         });
     })?;
 
-    let Some(slot) = partials else { return Ok(()) };
-    let lines = Lines {
-        name: "combine",
-        reduction: Reduction::Sum,
-        dtype: DType::F32,
-        lines: elements,
-        length: parts,
-        is_interleaved: true,
-    };
-    lines.combine(work, slot, parts, &|values, places, sums| {
-        values.finish(stencil.anchor, places, sums)
-    })
+    partials.map_or(Ok(()), |slot| add_parts(work, stencil.anchor, slot, parts))
 }
 
 /// This thread's share of the sums of a tile of `results`, four at a time.
