@@ -10,6 +10,7 @@ pub mod indexing;
 pub mod liveness;
 pub mod partition;
 pub mod positions;
+pub mod prepare;
 pub mod rewrite;
 mod sweep;
 pub mod windows;

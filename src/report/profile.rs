@@ -60,7 +60,7 @@ impl Program {
         Ok(profile)
     }
 
-    pub(super) async fn times(&self, inputs: &[&Tensor], warm_up: Duration) -> Result<Profile> {
+    pub(crate) async fn times(&self, inputs: &[&Tensor], warm_up: Duration) -> Result<Profile> {
         let compiled = self.compiled_plan(inputs).await?;
         let began = Instant::now();
         let mut times = vec![Vec::new(); compiled.plan.kernels.len()];

@@ -10,6 +10,7 @@ use super::MAX_NODES;
 use super::indexed;
 use super::views::{Frame, Views, uses_f64};
 use crate::indexing::is_selection;
+use crate::prepare::prepared;
 use crate::rewrite::experts::reads_in_place;
 use gradloom_ir::{Formula, Graph, Id, Numerics, Op};
 use indexmap::{IndexMap, IndexSet};
@@ -21,6 +22,7 @@ pub(super) struct Class {
     pub numerics: Numerics,
     /// Work in f64 stays apart, so that it takes nothing else off the GPU.
     uses_f64: bool,
+    pub is_prepared: bool,
 }
 
 /// One node, with the elementwise ops that only it needs.
@@ -44,6 +46,7 @@ pub(super) fn groups(graph: &Graph, numerics: Numerics, buffers: usize) -> Vec<G
     let mut views = Views::new(graph, numerics, &is_output);
     let mut readers: Vec<SmallVec<[(usize, Frame); 2]>> = vec![SmallVec::new(); graph.nodes.len()];
     let mut groups: Vec<Group> = Vec::new();
+    let prepared = prepared(graph);
 
     for (id, node) in graph.iter().rev() {
         let readers_here = std::mem::take(&mut readers[id.index()]);
@@ -53,8 +56,11 @@ pub(super) fn groups(graph: &Graph, numerics: Numerics, buffers: usize) -> Vec<G
         }
         let formula =
             if is_selection(graph, node) { Formula::Sort } else { Formula::of(graph, node) };
-        let class =
-            Class { numerics: node.numerics.unwrap_or(numerics), uses_f64: uses_f64(graph, node) };
+        let class = Class {
+            numerics: node.numerics.unwrap_or(numerics),
+            uses_f64: uses_f64(graph, node),
+            is_prepared: prepared[id.index()],
+        };
         let size = 1 + node.args.iter().map(|&arg| views.size(arg)).sum::<usize>();
         let bases: IndexSet<Id> = node.args.iter().filter_map(|&arg| views.base(arg)).collect();
 

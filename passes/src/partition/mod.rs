@@ -13,6 +13,7 @@ mod views;
 
 use draft::Draft;
 use gradloom_ir::{Composite, Formula, Graph, Id, Node, Numerics, Op, Output, Port};
+use groups::Class;
 use indexmap::IndexSet;
 use std::collections::BTreeSet;
 
@@ -34,6 +35,9 @@ pub struct Region {
     /// Whether it is a product of probabilities, which differ by many orders of magnitude within a
     /// line.
     pub has_outliers: bool,
+    /// Whether it is [prepared](crate::prepare). It then reads only leaves that the program does not
+    /// update, and other prepared values.
+    pub is_prepared: bool,
 }
 
 /// The regions of `graph`, in an order in which they can run. None has more than `buffers` inputs
@@ -113,5 +117,6 @@ fn extract(graph: &Graph, draft: Draft, probabilities: &[bool]) -> Region {
         nodes: order.iter().enumerate().map(node).collect(),
         outputs: outputs.iter().enumerate().map(output).collect(),
     };
-    Region { graph, inputs, outputs, numerics: draft.class.numerics, has_outliers }
+    let Class { numerics, is_prepared, .. } = draft.class;
+    Region { graph, inputs, outputs, numerics, has_outliers, is_prepared }
 }
