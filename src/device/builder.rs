@@ -149,7 +149,10 @@ impl DeviceBuilder {
             || (self.backend == Backend::Auto && self.adapter.is_some());
         match gpu {
             Err(cause) if insists => Err(Error::Device(cause)),
-            gpu => Ok(Device(Arc::new(Shared { gpu, simd, threads, chain, options: self }))),
+            gpu => {
+                let prepared = Default::default();
+                Ok(Device(Arc::new(Shared { gpu, simd, threads, chain, prepared, options: self })))
+            }
         }
     }
 

@@ -1,8 +1,10 @@
 //! Where programs run.
 
 mod builder;
+mod prepared;
 
 pub use builder::{Backend, DeviceBuilder};
+pub(crate) use prepared::{PreparedValues, Recipe, Slot};
 
 use crate::backend::cpu::Simd;
 use crate::backend::gpu::{Counters, Gpu, Runs, adapter};
@@ -29,6 +31,7 @@ struct Shared {
     simd: Result<Simd, String>,
     threads: Threads,
     chain: Mutex<Vec<Entry>>,
+    prepared: PreparedValues,
     options: DeviceBuilder,
 }
 
@@ -169,7 +172,9 @@ impl Device {
         let gpu = gpu.clone();
         let simd = simd.clone();
         let threads = Threads::new(options.threads)?;
-        Ok(Device(Arc::new(Shared { gpu, simd, threads, chain, options: options.clone() })))
+        let prepared = PreparedValues::default();
+        let options = options.clone();
+        Ok(Device(Arc::new(Shared { gpu, simd, threads, chain, prepared, options })))
     }
 
     /// Whether a failure of the GPU is an error, and no reason to go down the chain.
@@ -190,6 +195,10 @@ impl Device {
 
     pub(crate) fn threads(&self) -> &Threads {
         &self.0.threads
+    }
+
+    pub(crate) fn prepared(&self) -> &PreparedValues {
+        &self.0.prepared
     }
 
     fn go_without(&self, cause: &str) -> Result<()> {

@@ -189,7 +189,7 @@ fn load(
     }
     // All at once, so that a step on another thread sees no mixture.
     for (lock, value) in Parameter::lock_all(parameters.iter()).iter_mut().zip(values) {
-        **lock = Ok(value);
+        lock.set(Ok(value));
     }
     Ok(())
 }

@@ -50,11 +50,11 @@ impl Watcher for Traced {
         let Some(frozen) = parameters.iter().find(|one| steps.trained.contains(one.name())) else {
             return;
         };
-        *steps.stride.lock() = Err(Error::Input(format!(
+        steps.stride.lock().set(Err(Error::Input(format!(
             "{:?} was frozen after this optimiser's steps were traced; trace the step again, or \
              make a new `Function`",
             frozen.name()
-        )));
+        ))));
         *steps = Steps::none(steps.stride.name());
     }
 }

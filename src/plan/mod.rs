@@ -7,6 +7,7 @@ mod in_place;
 mod kernel;
 mod memory;
 mod place;
+mod preparation;
 mod route;
 
 pub(crate) use chain::{Entry, LINKS, Link, entries};
@@ -78,6 +79,8 @@ pub struct Plan {
     pub(crate) fired: Vec<(&'static str, usize)>,
     pub(crate) kernels: Vec<Kernel>,
     pub(crate) memory: Memory,
+    /// The plan of the kernels that run once. Its results are leaves of this one.
+    pub(crate) preparation: Option<Arc<Plan>>,
     /// Each residence of the inputs for which this is the plan.
     pub(crate) suits: Vec<Residence>,
     estimate: Estimate,
@@ -138,12 +141,13 @@ impl Plan {
             graph = known_scatters(graph, numerics).map_err(Error::graph)?;
             graph = cut(&graph, numerics, target.binding_bytes, buffers).map_err(Error::graph)?;
         }
-        let graph = separate_outputs(selections(graph).map_err(Error::graph)?);
-        let regions = partition(&graph, numerics, buffers);
+        let mut graph = separate_outputs(selections(graph).map_err(Error::graph)?);
+        let mut regions = partition(&graph, numerics, buffers);
+        let prepared = preparation::split(&mut graph, &mut regions);
         let Routes { kernels, suits, estimate } = route::route(&graph, regions, setting)?;
         let memory = Memory::plan(&graph, &kernels);
         let assertions = assertions.into();
-        Ok(Plan {
+        let mut plan = Plan {
             traced,
             graph,
             port_types,
@@ -152,9 +156,14 @@ impl Plan {
             fired: rewritten.fired,
             kernels,
             memory,
+            preparation: None,
             suits,
             estimate,
-        })
+        };
+        if let Some(prepared) = prepared {
+            plan.preparation = Some(Arc::new(prepared.plan(&plan, setting)?));
+        }
+        Ok(plan)
     }
 
     /// Gives the kernels at some steps other shaders, which may need other scratch.
@@ -165,15 +174,16 @@ impl Plan {
         self.memory = Memory::plan(&self.graph, &self.kernels);
     }
 
-    /// The kernels, in the order in which they run.
+    /// The kernels of each run, in the order in which they run.
     pub fn kernels(&self) -> &[Kernel] {
         &self.kernels
     }
 
     /// The most memory that a run holds at once, on the GPU and the host together, with inputs,
-    /// parameters and the kernels' working memory.
+    /// parameters, what is prepared from them, and the kernels' working memory.
     pub fn peak_bytes(&self) -> usize {
-        self.memory.gpu.bytes() + self.memory.host.bytes() + self.memory.working_bytes
+        let Memory { gpu, host, working_bytes, .. } = &self.memory;
+        gpu.bytes() + host.bytes() + working_bytes + self.preparation_bytes()
     }
 
     /// For refitting the cost model: all that the kernels get through, and what it expects of those
@@ -189,14 +199,15 @@ impl Plan {
 
     /// The graph that the kernels are made from, in its text form.
     pub fn to_ir(&self) -> String {
-        self.graph.to_string()
+        let nodes = self.preparation.as_deref().unwrap_or(self).graph.nodes.clone();
+        ir::Graph { nodes, outputs: self.graph.outputs.clone() }.to_string()
     }
 
     /// Each distinct shader, in the order of first use. Each is a module of its own, under a
     /// comment.
     pub fn to_wgsl(&self) -> String {
         let shaders =
-            self.kernels.iter().flat_map(Kernel::shaders).map(|shader| shader.wgsl.as_str());
+            self.all_kernels().flat_map(Kernel::shaders).map(|shader| shader.wgsl.as_str());
         Vec::from_iter(indexmap::IndexSet::<&str>::from_iter(shaders)).join("\n")
     }
 }

@@ -74,7 +74,9 @@ impl<'g> Groups<'g> {
         for (candidate, &own) in candidates.iter().zip(&of_region) {
             if let Some((own, on_gpu)) = own.zip(candidate.on_gpu) {
                 groups[own].kernels.on_gpu += on_gpu;
-                groups[own].kernels.on_host += candidate.on_host;
+                // A preparation is offered the GPU only if its results are read there.
+                groups[own].kernels.on_host +=
+                    if candidate.region.is_prepared { f64::INFINITY } else { candidate.on_host };
             }
             for &id in &candidate.region.inputs {
                 match (makers.get(&id).map(|&maker| of_region[maker]), own) {

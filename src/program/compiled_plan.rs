@@ -5,6 +5,7 @@
 //! instead, and starts over if another run has updated a parameter meanwhile.
 
 use super::leaves::{Leaves, Source, State};
+use super::preparation::Preparation;
 use super::status::Standing;
 use super::stepper::Finished;
 use super::{Destination, Outputs, Stepper, Workspace};
@@ -12,7 +13,7 @@ use crate::backend::gpu::{Executable, Status};
 use crate::backend::spares::Need;
 use crate::backend::threads::Threads;
 use crate::backend::waiting::{block, may_block};
-use crate::parameter::Lock;
+use crate::parameter::{Lock, Version};
 use crate::plan::{Code, Home};
 use crate::{Device, Error, Graph, Parameter, Plan, Result, Tensor};
 use gradloom_ir::Port;
@@ -30,21 +31,30 @@ pub(crate) struct CompiledPlan {
     /// The plan's buffers on the host.
     pub(super) host_needs: Arc<[Need]>,
     pub(super) workspace: Arc<Workspace>,
+    preparation: Option<Box<Preparation>>,
+}
+
+/// The parameters at one moment, in the graph's order.
+pub(crate) struct Snapshot {
+    pub values: Vec<Tensor>,
+    pub(super) versions: Vec<Version>,
 }
 
 impl CompiledPlan {
+    /// Constants go to the `shared` workspace, and scratch memory comes from `workspace`.
     pub(super) fn new(
         graph: &Graph,
         device: &Device,
         plan: Arc<Plan>,
         executable: Option<Executable>,
+        shared: &Workspace,
         workspace: &Arc<Workspace>,
     ) -> Result<CompiledPlan> {
         let is_parallel =
             |code: &Code| matches!(code, Code::Routine(routine) if !routine.is_serial());
         let gpu = executable.as_ref().map(|executable| &executable.gpu);
         Ok(CompiledPlan {
-            leaves: Leaves::new(graph, &plan, gpu, workspace)?,
+            leaves: Leaves::new(graph, &plan, gpu, shared)?,
             executable,
             threads: plan
                 .kernels
@@ -53,8 +63,22 @@ impl CompiledPlan {
                 .then(|| device.threads().clone()),
             host_needs: plan.memory.host.needs(&plan.graph),
             workspace: workspace.clone(),
+            preparation: None,
             plan,
         })
+    }
+
+    /// The same, with the compiled form of its plan's preparation.
+    pub(super) fn prepared_by(mut self, compiled: CompiledPlan, device: &Device) -> CompiledPlan {
+        self.leaves.serve(&compiled.leaves);
+        self.preparation = Some(Box::new(Preparation::new(compiled, &self.plan, device)));
+        self
+    }
+
+    /// Whether the host may have to wait for the GPU in the middle of a run.
+    pub(super) fn waits(&self) -> bool {
+        self.plan.memory.downloads.iter().any(|ids| !ids.is_empty())
+            || self.preparation.as_ref().is_some_and(|preparation| preparation.waits())
     }
 
     /// Updates every parameter or none. After an error, each has its old value or says that it is
@@ -64,8 +88,11 @@ impl CompiledPlan {
         inputs: &[&Tensor],
         destinations: &[Destination],
     ) -> Result<Outputs> {
-        if let Some(executable) = &self.executable {
-            executable.pace().await?;
+        let preparation = self.preparation.as_ref().map(|preparation| &preparation.compiled);
+        for compiled in preparation.into_iter().chain([self]) {
+            if let Some(executable) = &compiled.executable {
+                executable.pace().await?;
+            }
         }
         // An update cannot be taken back, so it must not be made from the results of a run that
         // then turns out to fail.
@@ -75,7 +102,7 @@ impl CompiledPlan {
             }
         }
         if !may_block() {
-            if self.plan.memory.downloads.iter().any(|ids| !ids.is_empty()) {
+            if self.waits() {
                 return self.run_on_copies(inputs, destinations).await;
             }
             self.fetch(inputs).await?;
@@ -84,12 +111,14 @@ impl CompiledPlan {
     }
 
     fn run_locked(&self, inputs: &[&Tensor], destinations: &[Destination]) -> Result<Outputs> {
-        let (mut locks, values) = self.gather(Tensor::unshare)?;
+        let (mut locks, parameters) = self.gather(Tensor::unshare)?;
         // Writers keep their locks, and so take turns.
         for (lock, state) in locks.iter_mut().zip(self.leaves.parameters.values()) {
             lock.take_if(|_| !state.is_updated);
         }
-        let mut stepper = Stepper::new(self, inputs, &values, destinations)?;
+        let prepared = block(self.prepared(&parameters))?;
+        let values = parameters.values;
+        let mut stepper = Stepper::new(self, inputs, &values, &prepared, destinations)?;
         let steps = block(stepper.advance(self.plan.kernels.len()));
         let is_spoilt = steps.is_ok() || stepper.has_overwritten();
         match steps.and_then(|()| stepper.finish()) {
@@ -106,14 +135,15 @@ impl CompiledPlan {
         destinations: &[Destination],
     ) -> Result<Outputs> {
         loop {
-            let (mut stepper, values) = self.rehearse(inputs, destinations).await?;
+            let parameters = self.snapshot(inputs).await?;
+            let mut stepper = self.rehearse(inputs, &parameters, destinations).await?;
             stepper.advance(self.plan.kernels.len()).await?;
             let finished = stepper.finish()?;
             let states = self.leaves.parameters.values();
             let locks = Parameter::lock_all(states.clone().map(|state| &state.parameter));
-            let mut updated =
-                locks.iter().zip(&values).zip(states).filter(|(_, state)| state.is_updated);
-            if updated.all(|((now, before), _)| now.as_ref().is_ok_and(|now| now.is(before))) {
+            let versions = locks.iter().map(Lock::version).zip(parameters.versions);
+            let mut updated = versions.zip(states).filter(|(_, state)| state.is_updated);
+            if updated.all(|((now, before), _)| now == before) {
                 return self.commit(locks.into_iter().map(Some).collect(), finished, inputs);
             }
         }
@@ -125,13 +155,12 @@ impl CompiledPlan {
         loop {
             let is_read = |id| self.plan.memory.host.buffers.contains_key(&Home::Leaf(id));
             let read = self.leaves.stored.iter().filter(|(id, _)| is_read(**id));
-            let tensors = read.filter_map(|(_, stored)| match &stored.source {
-                &Source::Input(position) => Some(inputs[position].clone()),
-                &Source::Parameter(position) => {
-                    self.leaves.parameters[position].parameter.get().ok()
-                }
-                Source::Constant(_) => None,
+            let inputs = read.filter_map(|(_, stored)| match stored.source {
+                Source::Input(position) => Some(inputs[position].clone()),
+                _ => None,
             });
+            let states = self.leaves.parameters.values().filter(|state| state.is_on_host);
+            let tensors = inputs.chain(states.filter_map(|state| state.parameter.get().ok()));
             let is_absent = |tensor: &Tensor| {
                 tensor.on_host().is_none() || tensor.open_statuses().next().is_some()
             };
@@ -181,7 +210,7 @@ impl CompiledPlan {
                     if let Some(lock) =
                         self.leaves.parameters.get_index_of(name).and_then(|at| locks[at].as_mut())
                     {
-                        **lock = Ok(tensor);
+                        lock.set(Ok(tensor));
                     }
                 }
                 Port::Failure | Port::Offender(_) => {}
@@ -190,21 +219,40 @@ impl CompiledPlan {
         outcome.map(|()| outputs)
     }
 
-    /// Begins a run that changes no parameter, and gives the values from which it starts.
+    /// The parameters now, each where it is read.
+    pub async fn snapshot(&self, inputs: &[&Tensor]) -> Result<Snapshot> {
+        self.fetch(inputs).await?;
+        Ok(self.gather(|_| Ok(()))?.1)
+    }
+
+    /// Begins a run that changes no parameter.
     pub async fn rehearse(
         &self,
         inputs: &[&Tensor],
+        parameters: &Snapshot,
         destinations: &[Destination],
-    ) -> Result<(Stepper<'_>, Vec<Tensor>)> {
-        self.fetch(inputs).await?;
-        let (_, values) = self.gather(|_| Ok(()))?;
-        let mut copies = values.clone();
+    ) -> Result<Stepper<'_>> {
+        let prepared = self.prepared(parameters).await?;
+        let mut copies = parameters.values.clone();
         for (copy, state) in copies.iter_mut().zip(self.leaves.parameters.values()) {
             if state.is_overwritten {
                 copy.unshare()?;
             }
         }
-        Ok((Stepper::new(self, inputs, &copies, destinations)?, values))
+        Stepper::new(self, inputs, &copies, &prepared, destinations)
+    }
+
+    /// Begins a run of the prepared kernels, if there are any. Dropping it frees its memory.
+    pub fn rehearse_preparation(&self, parameters: &Snapshot) -> Result<Option<Stepper<'_>>> {
+        let compiled = self.preparation.as_ref().map(|preparation| &preparation.compiled);
+        compiled.map(|own| Stepper::new(own, &[], &parameters.values, &[], &[])).transpose()
+    }
+
+    async fn prepared(&self, parameters: &Snapshot) -> Result<Vec<Tensor>> {
+        match &self.preparation {
+            Some(preparation) => preparation.values(parameters, self).await,
+            None => Ok(Vec::new()),
+        }
     }
 
     /// Locks the parameters and brings each to where it is read. Those that will be overwritten go
@@ -212,7 +260,7 @@ impl CompiledPlan {
     fn gather(
         &self,
         claim: fn(&mut Tensor) -> Result<()>,
-    ) -> Result<(Vec<Option<Lock<'_>>>, Vec<Tensor>)> {
+    ) -> Result<(Vec<Option<Lock<'_>>>, Snapshot)> {
         let states = self.leaves.parameters.values();
         let mut locks = Parameter::lock_all(states.clone().map(|state| &state.parameter));
         let bring = |value: &mut Tensor, state: &State| {
@@ -230,11 +278,11 @@ impl CompiledPlan {
             Ok(value.clone())
         };
         let value = |(lock, state): (&mut Lock<'_>, &State)| {
-            bring(lock.as_mut().map_err(|error| error.clone())?, state)
-                .map_err(|error| state.parameter.blame(error))
+            bring(lock.copies()?, state).map_err(|error| state.parameter.blame(error))
         };
         let values = locks.iter_mut().zip(states).map(value).collect::<Result<_>>()?;
-        Ok((locks.into_iter().map(Some).collect(), values))
+        let versions = locks.iter().map(Lock::version).collect();
+        Ok((locks.into_iter().map(Some).collect(), Snapshot { values, versions }))
     }
 
     /// Takes back each parameter that a failed run was overwriting to its copy on the host, or else
@@ -250,8 +298,8 @@ impl CompiledPlan {
                         "its only copy is gone, as a run failed while updating it: {cause}"
                     ))
                 };
-                **lock = old.off_device().ok_or_else(|| state.parameter.blame(lost()));
-                first_loss = first_loss.or(lock.as_ref().err().cloned());
+                lock.set(old.off_device().ok_or_else(|| state.parameter.blame(lost())));
+                first_loss = first_loss.or(lock.value().err());
             }
         }
         first_loss.unwrap_or(cause)

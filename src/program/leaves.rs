@@ -35,10 +35,12 @@ pub(super) struct Stored {
     pub start: usize,
 }
 
-/// Inputs and parameters go by their position in the graph.
+/// Inputs and parameters go by their position in the graph, and prepared values by theirs among
+/// those that are kept.
 pub(super) enum Source {
     Input(usize),
     Parameter(usize),
+    Prepared(usize),
     Constant(Tensor),
 }
 
@@ -74,11 +76,17 @@ impl Leaves {
             .map(|write| write.old)
             .collect();
 
+        let kept: IndexSet<Id> = plan.kept().collect();
+
         let mut stored = HashMap::new();
         for (id, node) in plan.graph.iter().filter(|(_, node)| node.op.is_stored()) {
             let is_on_host = plan.memory.host.buffers.contains_key(&Home::Leaf(id));
             let user = gpu.filter(|_| plan.memory.gpu.buffers.contains_key(&Home::Leaf(id)));
             if !is_on_host && user.is_none() {
+                continue;
+            }
+            if let Some(position) = kept.get_index_of(&id) {
+                stored.insert(id, Stored { source: Source::Prepared(position), page: 0, start: 0 });
                 continue;
             }
             let (leaf, start) = match node.op {
@@ -96,7 +104,7 @@ impl Leaves {
                     state.is_on_gpu |= user.is_some();
                     state.is_on_host |= is_on_host;
                     state.is_overwritten |= overwritten.contains(&id);
-                    if let Ok(value) = &mut *state.parameter.lock() {
+                    if let Ok(value) = state.parameter.lock().copies() {
                         *value = place(value).map_err(|error| state.parameter.blame(error))?;
                     }
                     Source::Parameter(position)
@@ -117,5 +125,13 @@ impl Leaves {
             stored.insert(id, Stored { source, page, start });
         }
         Ok(Leaves { parameters, stored })
+    }
+
+    /// Has each run bring the parameters to where `preparation` reads them too.
+    pub fn serve(&mut self, preparation: &Leaves) {
+        for (own, other) in self.parameters.values_mut().zip(preparation.parameters.values()) {
+            own.is_on_gpu |= other.is_on_gpu;
+            own.is_on_host |= other.is_on_host;
+        }
     }
 }

@@ -6,6 +6,8 @@
 mod compiled_plan;
 mod frame;
 mod leaves;
+mod loading;
+mod preparation;
 mod replanning;
 mod status;
 mod stepper;
@@ -20,8 +22,7 @@ use indexmap::IndexMap;
 use replanning::PlanCache;
 use std::fmt;
 use std::sync::{Arc, Mutex};
-pub(crate) use stepper::Destination;
-use stepper::Stepper;
+pub(crate) use stepper::{Destination, Stepper};
 pub(crate) use workspace::Workspace;
 
 /// A graph that is ready to run on one device. Threads can share it.

@@ -2,8 +2,8 @@
 //! somewhere else than was assumed and that changes where kernels should run.
 
 use super::compiled_plan::CompiledPlan;
+use super::loading::{Failure, load};
 use super::{Program, Workspace};
-use crate::backend::gpu::{Call, Executable, Step};
 use crate::plan::Residence;
 use crate::sync::lock;
 use crate::{Device, Error, Graph, Kernel, Numerics, Plan, Result, Tensor};
@@ -83,7 +83,8 @@ impl Program {
         let cache = &mut *lock(&self.plans);
         let on_gpu = cache.ready.extract_if(.., |compiled| compiled.executable.is_some());
         cache.unloaded.extend(on_gpu.map(|compiled| compiled.plan.clone()));
-        gpu.forget(cache.unloaded.iter().flat_map(|plan| &plan.kernels).flat_map(Kernel::shaders));
+        let kernels = cache.unloaded.iter().flat_map(|plan| plan.all_kernels());
+        gpu.forget(kernels.flat_map(Kernel::shaders));
     }
 
     fn ready(
@@ -152,6 +153,9 @@ async fn compile(
             None => {
                 let mut plan = device.plan_for(graph, numerics, inputs, shunned.as_deref())?;
                 workspace.share_constants(&mut plan.graph);
+                if let Some(preparation) = &mut plan.preparation {
+                    workspace.share_constants(&mut Arc::make_mut(preparation).graph);
+                }
                 if let Some(gpu) = device.gpu().ok().filter(|_| plan.uses_gpu()) {
                     device.threads().run(|| {
                         device.tune(&mut plan, gpu);
@@ -161,55 +165,19 @@ async fn compile(
                 Arc::new(plan)
             }
         };
-        if !plan.uses_gpu() {
-            return CompiledPlan::new(graph, device, plan, None, workspace);
-        }
-        let Ok(gpu) = device.gpu() else { continue };
-        let needs = plan.memory.gpu.needs(&plan.graph);
-        let executable =
-            Executable::new(gpu, &steps(&plan), needs, workspace.gpu.clone(), device.threads())
-                .await?;
-        let outcome = match executable {
-            // A browser tells only now whether the parameters fit.
-            Ok(executable) => {
-                Ok(match CompiledPlan::new(graph, device, plan, Some(executable), workspace) {
-                    Ok(compiled) => gpu.settle().await.map(|()| compiled),
-                    failure => failure,
-                })
-            }
-            Err((step, error)) => Err((plan.kernels[step].link, error)),
-        };
-        match outcome {
-            Ok(Err(Error::Device(cause))) => {
+        let uses_gpu = plan.uses_gpu();
+        match load(graph, device, plan, workspace).await {
+            Ok(compiled) => return Ok(compiled),
+            Err(Failure::Other(Error::Device(cause))) if uses_gpu => {
                 *shunned = Some(retreat(graph, device, workspace, &cause)?)
             }
-            Ok(result) => return result,
-            Err((_, error)) if device.is_strict() => return Err(error),
-            Err((link, error)) => {
+            Err(Failure::Shader(link, error)) if !device.is_strict() => {
                 tracing::warn!("{} failed, and its work goes down the chain: {error}", link.name);
                 device.mark(link, &error.to_string());
             }
+            Err(Failure::Shader(_, error) | Failure::Other(error)) => return Err(error),
         }
     }
-}
-
-/// The plan as the GPU sees it.
-fn steps(plan: &Plan) -> Vec<Step<'_>> {
-    let calls = |step: usize| {
-        let kernel = &plan.kernels[step];
-        kernel.shaders().iter().map(move |shader| {
-            let buffers = shader
-                .bindings
-                .iter()
-                .map(|binding| plan.memory.gpu.buffer(step, kernel, binding.slot));
-            Call { shader, buffers: buffers.collect() }
-        })
-    };
-    let weights = plan.kernels.iter().map(Kernel::weight);
-    weights
-        .enumerate()
-        .map(|(step, weight)| Step { calls: calls(step).collect(), weight })
-        .collect()
 }
 
 /// Gives the GPU back the workspace and the parameters that the host has too, and returns the
@@ -220,9 +188,11 @@ fn retreat(graph: &Graph, device: &Device, workspace: &Workspace, cause: &str) -
     }
     tracing::warn!("the GPU's work goes down the chain: {cause}");
     workspace.leave_gpu();
-    for mut value in graph.parameters().map(|parameter| parameter.lock()) {
-        if let Some(tensor) = value.as_ref().ok().and_then(Tensor::off_device) {
-            *value = Ok(tensor);
+    for parameter in graph.parameters() {
+        if let Ok(value) = parameter.lock().copies()
+            && let Some(on_host) = value.off_device()
+        {
+            *value = on_host;
         }
     }
     Ok(cause.into())

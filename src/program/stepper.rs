@@ -14,6 +14,7 @@ use crate::sync::lock;
 use crate::{Error, Result, Tensor};
 use gradloom_ir::{Array, Graph, Id, Port, Type, interpreter};
 use smallvec::SmallVec;
+use std::collections::HashMap;
 use std::time::Duration;
 use web_time::Instant;
 
@@ -38,12 +39,13 @@ pub(crate) struct Stepper<'e> {
 }
 
 impl<'e> Stepper<'e> {
-    /// Allocates all that the run needs, and puts each leaf where it will be read. Both lists are
-    /// in the graph's order.
+    /// Allocates all that the run needs, and puts each leaf where it will be read. Inputs and
+    /// parameters are in the graph's order.
     pub(super) fn new(
         compiled: &'e CompiledPlan,
         inputs: &[&Tensor],
         parameters: &[Tensor],
+        prepared: &[Tensor],
         destinations: &[Destination],
     ) -> Result<Stepper<'e>> {
         let plan = &*compiled.plan;
@@ -51,6 +53,7 @@ impl<'e> Stepper<'e> {
         let tensor = |id: Id| match &stored[&id].source {
             &Source::Input(position) => inputs[position],
             &Source::Parameter(position) => &parameters[position],
+            &Source::Prepared(position) => &prepared[position],
             Source::Constant(tensor) => tensor,
         };
         let on_host = |id: Id| Ok(Block { array: tensor(id).array()?, start: stored[&id].start });
@@ -65,15 +68,17 @@ impl<'e> Stepper<'e> {
             return Ok(Stepper { compiled, host, scratch, gpu: None, next: 0 });
         };
 
+        let destinations: HashMap<Id, &Buffer> = (destinations.iter())
+            .filter_map(|(port, buffer)| match plan.memory.ports[port][..] {
+                [whole] => Some((whole, buffer)),
+                _ => None,
+            })
+            .collect();
         let mut missing = Vec::new();
         let mut run = executable.begin(|at| {
             let id = match plan.memory.gpu.buffers.keys()[at] {
                 Home::Leaf(id) => id,
-                Home::Output(id) => {
-                    let destination =
-                        destinations.iter().find(|(port, _)| plan.memory.ports[port] == [id]);
-                    return destination.map(|(_, buffer)| buffer.clone());
-                }
+                Home::Output(id) => return destinations.get(&id).copied().cloned(),
                 Home::Shared(_) => return None,
             };
             let buffer = tensor(id)

@@ -42,6 +42,12 @@ impl Workspace {
         }
     }
 
+    /// Frees the memory that no run is using.
+    pub(super) fn free_scratch(&self) {
+        self.gpu.clear();
+        lock(&self.host).clear();
+    }
+
     /// Gives back what it holds on the GPU.
     pub(super) fn leave_gpu(&self) {
         self.gpu.clear();

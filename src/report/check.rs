@@ -3,9 +3,11 @@
 use super::difference::Difference;
 use super::non_finite::{Overflow, Replay, first_nan, is_finite};
 use crate::backend::waiting::block;
-use crate::{Error, Kernel, Processor, Program, Result, Tensor};
+use crate::program::Stepper;
+use crate::{Error, Kernel, Plan, Processor, Program, Result, Tensor};
 use gradloom_ir::envelope::compare;
 use gradloom_ir::{Array, DType, Graph, Id, Op, Port, interpreter};
+use std::collections::HashMap;
 use std::fmt;
 
 /// How far a program's kernels and outputs are from the reference. It prints as a report.
@@ -22,7 +24,8 @@ pub struct Check {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Finding {
-    /// The kernel's position in the plan.
+    /// The kernel's position in the plan. For a [prepared](crate::Plan::prepared_kernels) kernel,
+    /// it is that of the first kernel that depends on it.
     pub step: usize,
     /// Where the op comes from: a file and line, or a node of an imported model. For a NaN that
     /// the run was given, it names the parameter or the input.
@@ -52,29 +55,23 @@ impl Program {
     ) -> Result<Check> {
         let inputs = self.ordered(inputs)?;
         let compiled = self.compiled_plan(&inputs).await?;
-        let (mut stepper, parameters) = compiled.rehearse(&inputs, &[]).await?;
+        let plan = &*compiled.plan;
+        let parameters = compiled.snapshot(&inputs).await?;
         let mut check = Check {
             kernels: Vec::new(),
             first_nan: None,
             first_overflow: None,
             outputs: Vec::new(),
         };
-        for (step, kernel) in compiled.plan.kernels.iter().enumerate() {
-            let [inputs, outputs] = stepper.inspect().await?;
-            let witness = Witness { step, kernel, inputs, outputs };
-            if kernel.processor() != Processor::Reference {
-                check.kernels.extend(witness.worst_element()?);
-            }
-            if check.first_nan.is_none() {
-                check.first_nan = witness
-                    .given_nan(&compiled.plan.graph)
-                    .map_or_else(|| witness.new_nan(), |given| Ok(Some(given)))?;
-            }
-            if check.first_overflow.is_none() {
-                check.first_overflow = witness.overflow()?;
-            }
+        if let Some((mut stepper, preparation)) =
+            compiled.rehearse_preparation(&parameters)?.zip(plan.preparation.as_deref())
+        {
+            check.witness(&mut stepper, preparation, first_dependants(plan)).await?;
         }
+        let mut stepper = compiled.rehearse(&inputs, &parameters, &[]).await?;
+        check.witness(&mut stepper, plan, 0..).await?;
 
+        let parameters = parameters.values;
         let finished = stepper.finish()?;
         finished.standing.outcome().await?;
         Tensor::download_all(&Vec::from_iter(inputs.iter().copied().chain(&parameters))).await?;
@@ -100,6 +97,24 @@ impl Program {
         }
         Ok(check)
     }
+}
+
+/// For each prepared kernel, the first step of a run that depends on it.
+fn first_dependants(plan: &Plan) -> Vec<usize> {
+    let mut first: HashMap<Id, usize> = HashMap::new();
+    for (step, kernel) in plan.kernels.iter().enumerate().rev() {
+        first.extend(kernel.region.inputs.iter().map(|&id| (id, step)));
+    }
+    let mut steps = Vec::new();
+    for Kernel { region, .. } in plan.prepared_kernels().iter().rev() {
+        let step = region.outputs.iter().filter_map(|id| first.get(id).copied()).min().unwrap_or(0);
+        for &id in &region.inputs {
+            first.entry(id).and_modify(|known| *known = step.min(*known)).or_insert(step);
+        }
+        steps.push(step);
+    }
+    steps.reverse();
+    steps
 }
 
 /// What one kernel read and wrote.
@@ -202,17 +217,43 @@ impl Witness<'_> {
     }
 
     fn finding(&self, source: Id, index: Vec<usize>, remark: String) -> Finding {
+        let role = if self.kernel.region.is_prepared { "prepared by " } else { "" };
         Finding {
             step: self.step,
             origin: self.kernel.region.graph[source].origin.to_string(),
             index,
-            kernel: format!("{} on {}", self.kernel.name(), self.kernel.link()),
+            kernel: format!("{role}{} on {}", self.kernel.name(), self.kernel.link()),
             remark,
         }
     }
 }
 
 impl Check {
+    /// Takes each step of `plan`, and notes what it finds under the next of `steps`.
+    async fn witness(
+        &mut self,
+        stepper: &mut Stepper<'_>,
+        plan: &Plan,
+        steps: impl IntoIterator<Item = usize>,
+    ) -> Result<()> {
+        for (kernel, step) in plan.kernels.iter().zip(steps) {
+            let [inputs, outputs] = stepper.inspect().await?;
+            let witness = Witness { step, kernel, inputs, outputs };
+            if kernel.processor() != Processor::Reference {
+                self.kernels.extend(witness.worst_element()?);
+            }
+            if self.first_nan.is_none() {
+                self.first_nan = witness
+                    .given_nan(&plan.graph)
+                    .map_or_else(|| witness.new_nan(), |given| Ok(Some(given)))?;
+            }
+            if self.first_overflow.is_none() {
+                self.first_overflow = witness.overflow()?;
+            }
+        }
+        Ok(())
+    }
+
     /// Whether every kernel keeps the bound that its link declares.
     ///
     /// Bounds do not add up to one for a graph, so the outputs' differences are only reported. So

@@ -8,7 +8,7 @@ use std::fmt;
 
 impl Plan {
     /// The plan as a JSON object. Each of its `kernels` has a `backend`, a `kernel` and a list
-    /// `declined`.
+    /// `declined`. So has each of its `prepared_kernels`.
     pub fn to_json(&self) -> String {
         let kernel = |kernel: &Kernel| {
             let declined = kernel
@@ -29,6 +29,7 @@ impl Plan {
             "peak_bytes": self.peak_bytes(),
             "rules": Vec::from_iter(rules),
             "kernels": Vec::from_iter(self.kernels.iter().map(kernel)),
+            "prepared_kernels": Vec::from_iter(self.prepared_kernels().iter().map(kernel)),
         });
         format!("{plan:#}")
     }
@@ -57,6 +58,9 @@ impl fmt::Display for Plan {
             "kernels: {count}, {on_gpu} on the GPU\nnumerics: {}\npeak memory: {peak}",
             self.numerics
         )?;
+        if let count @ 1.. = self.prepared_kernels().len() {
+            writeln!(f, "prepared once: {count} kernels, which keep {}", bytes(self.kept_bytes()))?;
+        }
         if !self.fired.is_empty() {
             let rules: Vec<String> =
                 self.fired.iter().map(|(rule, count)| format!("{rule} x{count}")).collect();
@@ -64,9 +68,11 @@ impl fmt::Display for Plan {
         }
         // Most kernels are declined for the same few reasons, so those are footnotes.
         let mut notes: IndexMap<String, usize> = IndexMap::new();
-        let width = self.kernels.iter().map(|kernel| kernel.link().len() + 2).fold(18, usize::max);
-        for (step, kernel) in self.kernels.iter().enumerate() {
-            write!(f, "\n{step:4}  {:width$}{}", kernel.link(), kernel.name())?;
+        let width = self.all_kernels().map(|kernel| kernel.link().len() + 2).fold(18, usize::max);
+        let once = self.prepared_kernels().iter().map(|_| "once".into());
+        let steps = once.chain((0..count).map(|step| step.to_string()));
+        for (step, kernel) in steps.zip(self.all_kernels()) {
+            write!(f, "\n{step:>4}  {:width$}{}", kernel.link(), kernel.name())?;
             if kernel.dispatches() > 1 {
                 write!(f, " ({} dispatches)", kernel.dispatches())?;
             }

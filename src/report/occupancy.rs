@@ -8,7 +8,7 @@ use std::collections::HashMap;
 
 /// Bytes, on the GPU and the host together.
 pub(super) struct Occupancy {
-    /// Of inputs, parameters and constants, which are there throughout.
+    /// Of inputs, parameters, constants and preparation, which are there throughout.
     pub stored: usize,
     /// Of the results and the scratch that are alive at each step.
     pub computed: Vec<usize>,
@@ -24,7 +24,8 @@ impl Occupancy {
                 lives.entry(id).or_insert((step, step)).1 = step;
             }
         }
-        let mut occupancy = Occupancy { stored: 0, computed: vec![0; count] };
+        let mut occupancy =
+            Occupancy { stored: plan.preparation_bytes(), computed: vec![0; count] };
         for (side, has_scratch) in [(&memory.gpu, true), (&memory.host, false)] {
             // A result that overwrites its operand shares the buffer for a step, and counts once.
             let mut tenants = vec![Vec::new(); side.buffers.len()];

@@ -20,6 +20,8 @@ pub struct Profile {
     pub(super) plan: Arc<Plan>,
     pub(super) device: String,
     times: Vec<Duration>,
+    /// The time of the prepared kernels together, which is no part of a run's.
+    preparation: Duration,
     /// The bytes a second of a copy, and the flops a second of a large f32 product, if there is a
     /// GPU.
     pub(super) ceilings: Option<[f64; 2]>,
@@ -65,13 +67,22 @@ impl Program {
         let began = Instant::now();
         let mut times = vec![Vec::new(); compiled.plan.kernels.len()];
         while times.first().is_some_and(|times| times.len() < RUNS || began.elapsed() < warm_up) {
-            let (mut stepper, _) = compiled.rehearse(inputs, &[]).await?;
+            let parameters = compiled.snapshot(inputs).await?;
+            let mut stepper = compiled.rehearse(inputs, &parameters, &[]).await?;
             for times in &mut times {
                 times.push(stepper.time().await?);
             }
             stepper.finish()?;
         }
+        let mut preparation = Duration::ZERO;
+        let parameters = compiled.snapshot(inputs).await?;
+        if let Some(mut stepper) = compiled.rehearse_preparation(&parameters)? {
+            for _ in compiled.plan.prepared_kernels() {
+                preparation += stepper.time().await?;
+            }
+        }
         Ok(Profile {
+            preparation,
             plan: compiled.plan.clone(),
             device: self.device.to_string(),
             times: times.iter_mut().filter_map(|times| typical(times)).collect(),
@@ -90,7 +101,7 @@ fn typical(times: &mut [Duration]) -> Option<Duration> {
 }
 
 impl Profile {
-    /// Each kernel with its time, in the order in which they run.
+    /// Each kernel of a run with its time, in the order in which they run.
     pub fn kernels(&self) -> impl Iterator<Item = (&Kernel, Duration)> {
         self.plan.kernels.iter().zip(self.times.iter().copied())
     }
@@ -153,6 +164,10 @@ impl fmt::Display for Profile {
             format!("{:9.3}{:6.1}%{:7}", group.seconds * 1e3, group.percentage(self), group.count)
         };
         writeln!(f, "{:.3} ms in {} kernels", self.seconds() * 1e3, self.times.len())?;
+        if let count @ 1.. = self.plan.prepared_kernels().len() {
+            let time = self.preparation.as_secs_f64() * 1e3;
+            writeln!(f, "prepared, and not in each run: {time:.3} ms in {count} kernels")?;
+        }
         if let Some([bytes, flops]) = self.ceilings {
             writeln!(
                 f,

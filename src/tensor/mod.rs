@@ -7,7 +7,7 @@ use source::Source;
 
 use crate::backend::arrays::{pieces_of, written};
 use crate::backend::gpu::Runs;
-use crate::backend::gpu::{Gpu, Resident, Status};
+use crate::backend::gpu::{Buffer, Gpu, Resident, Status};
 use crate::backend::waiting::block;
 use crate::{DType, Error, Result};
 use gradloom_ir::{Array, Scalar, Type};
@@ -228,11 +228,6 @@ impl Tensor {
         Ok(())
     }
 
-    /// Whether both are handles to one tensor.
-    pub(crate) fn is(&self, other: &Tensor) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-    }
-
     pub(crate) fn ty(&self) -> &Type {
         &self.0.ty
     }
@@ -360,6 +355,12 @@ impl Tensor {
             source: source.clone(),
             statuses,
         }))
+    }
+
+    /// Its one buffer on a GPU, to be overwritten, unless anything else holds that.
+    pub(crate) fn into_buffer(self) -> Option<Buffer> {
+        let resident = Arc::into_inner(self.0)?.device.filter(|resident| !resident.is_shared())?;
+        <[Buffer; 1]>::try_from(resident.pages).ok().map(|[buffer]| buffer)
     }
 
     /// Makes sure that no other handle sees its memory on a GPU, which may then be overwritten.

@@ -136,6 +136,28 @@ fn peak_bytes_is_what_a_run_on_the_cpu_allocates() {
     });
 }
 
+#[test]
+fn only_the_prepared_values_that_a_run_reads_stay_in_memory() {
+    const SIDE: usize = 256;
+    const MATRIX: usize = 4 * SIDE * SIDE;
+    alone(|| {
+        let weight = Parameter::new("weight", Tensor::normal([SIDE; 2], 0.1, 0).unwrap());
+        let graph = function([&[1, SIDE]], |[x]| {
+            let own = x.tracer().parameter(&weight);
+            x.matmul(own.matmul(own).matmul(own).matmul(own))
+        });
+        let (device, inputs) = (cpu().threads(1).open().unwrap(), normal(&graph));
+        let program = graph.compile(&device, Numerics::default()).unwrap();
+        let (held, _) = measure(|| drop(program.run(named(&graph, &inputs)).unwrap()));
+        let most = MATRIX + MOST_HELD.load(Relaxed) as usize;
+        assert!((MATRIX..MATRIX * 3 / 2).contains(&(held as usize)), "{held} bytes");
+        let planned = program.plan().peak_bytes();
+        assert!(most.abs_diff(planned) < MATRIX / 2, "{most} bytes, and {planned} planned");
+        let (change, _) = measure(|| drop(program));
+        assert!(change <= -(MATRIX as isize), "{change} bytes");
+    });
+}
+
 /// A run allocates its list of results, so what must not add anything is more kernels.
 #[test]
 fn warm_cpu_kernels_allocate_nothing() {

@@ -13,6 +13,7 @@ mod kernels;
 mod large;
 mod memory;
 mod placement;
+mod preparation;
 mod reports;
 mod runtime;
 mod snapshots;

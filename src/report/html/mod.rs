@@ -62,6 +62,12 @@ fn page(title: &str, plan: &Plan, profile: Option<&Profile>) -> Markup {
                         &format!("{on_gpu} of {}", after.len()),
                         &format!("kernels on the GPU, in {dispatches} dispatches"),
                     ))
+                    @if let count @ 1.. = plan.prepared_kernels().len() {
+                        (figure(
+                            &bytes(plan.kept_bytes()),
+                            &format!("prepared once, by {count} more kernels"),
+                        ))
+                    }
                     (figure(&bytes(plan.peak_bytes()), "memory allocated"))
                     (figure(&plan.numerics.to_string(), "numerics: the error allowed"))
                 }
