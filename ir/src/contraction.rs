@@ -1,6 +1,6 @@
 //! Which axes a dot multiplies, keeps and sums.
 
-use crate::{Axes, MAX_RANK, Shape, Type};
+use crate::{Axes, Band, MAX_RANK, Shape, Type, inverse};
 use std::fmt;
 
 /// A two-operand einsum, as a label for each axis.
@@ -15,6 +15,8 @@ pub struct Contraction {
     pub rhs: Axes,
     /// The result's rank.
     pub rank: usize,
+    /// The terms that are not padding. A dot that is built from another must keep its bands.
+    pub bands: Vec<Band>,
 }
 
 /// A contraction's labels by their part in a batched matrix product, each in ascending order.
@@ -44,7 +46,16 @@ impl Contraction {
             lhs: lhs.iter().map(rename).collect(),
             rhs: rhs.iter().map(rename).collect(),
             rank: result.len(),
+            bands: Vec::new(),
         }
+    }
+
+    /// The same sums, with the result's axes in `order`.
+    pub fn transposed(&self, order: &[usize]) -> Contraction {
+        let positions = inverse(order);
+        let moved = |&band: &Band| Band { window: positions[band.window], ..band };
+        let bands = self.bands.iter().map(moved).collect();
+        Contraction { bands, ..Contraction::new(&self.lhs, &self.rhs, order) }
     }
 
     /// `[.., m, k] x [.., k, n]`, or `[.., m, k] x [.., n, k]` if `transposed`, for operands of
@@ -54,7 +65,12 @@ impl Contraction {
         let n = rank - 1;
         let k = rank;
         let rhs = if transposed { [n, k] } else { [k, n] };
-        Contraction { lhs: (0..m).chain([m, k]).collect(), rhs: (0..m).chain(rhs).collect(), rank }
+        Contraction {
+            lhs: (0..m).chain([m, k]).collect(),
+            rhs: (0..m).chain(rhs).collect(),
+            rank,
+            bands: Vec::new(),
+        }
     }
 
     /// The result's labels.
@@ -121,6 +137,13 @@ impl Contraction {
                 }
             }
         }
+        let is_valid = |band: &Band| {
+            let is_summed = (self.rank..self.label_count()).contains(&band.tap);
+            band.window < self.rank && is_summed && band.start <= band.end && lhs.dtype.is_float()
+        };
+        if !self.bands.iter().all(is_valid) {
+            return Err("a band needs floats, a label of the result and a summed one".into());
+        }
         let space = self.space(lhs, rhs);
         match self
             .lhs
@@ -137,10 +160,13 @@ impl Contraction {
 }
 
 impl fmt::Display for Contraction {
-    /// Einsum notation, such as `ac,cb->ab`.
+    /// Einsum notation, such as `ac,cb->ab`. A band follows as `|a+2c=1..9`.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let letter = |&label: &usize| ('a'..='z').chain('A'..='Z').nth(label).unwrap_or('?');
         let word = |labels: &Axes| labels.iter().map(letter).collect::<String>();
-        write!(f, "{},{}->{}", word(&self.lhs), word(&self.rhs), word(&self.result()))
+        write!(f, "{},{}->{}", word(&self.lhs), word(&self.rhs), word(&self.result()))?;
+        self.bands.iter().try_for_each(|Band { window, tap, dilation, start, end }| {
+            write!(f, "|{}+{dilation}{}={start}..{end}", letter(window), letter(tap))
+        })
     }
 }

@@ -25,7 +25,12 @@ impl Int4 {
     /// The dot of an `x` of this rank with the weights.
     pub fn contraction(self, rank: usize) -> Contraction {
         let rhs = if self.transposed { [rank - 1, rank] } else { [rank, rank - 1] };
-        Contraction { lhs: (0..rank - 1).chain([rank]).collect(), rhs: rhs[..].into(), rank }
+        Contraction {
+            lhs: (0..rank - 1).chain([rank]).collect(),
+            rhs: rhs[..].into(),
+            rank,
+            bands: Vec::new(),
+        }
     }
 
     pub(crate) fn decompose<'b>(self, args: &[Expr<'b>]) -> Expr<'b> {

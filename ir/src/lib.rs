@@ -4,6 +4,7 @@
 
 mod array;
 mod attention;
+mod band;
 mod builder;
 mod composite;
 mod contraction;
@@ -25,6 +26,7 @@ mod types;
 
 pub use array::Array;
 pub use attention::{Attention, AttentionPart};
+pub use band::Band;
 pub use builder::{Builder, Context};
 pub use composite::Composite;
 pub use contraction::{Contraction, Labels};

@@ -46,7 +46,12 @@ impl<'t> Value<'t> {
             require!(fits, "the weight must be [outputs, {}]", self.dim(-1));
             let lhs = (0..last).chain([last + 1]).collect();
             Ok(self.expr().dot(
-                Contraction { lhs, rhs: [last, last + 1][..].into(), rank: last + 1 },
+                Contraction {
+                    lhs,
+                    rhs: [last, last + 1][..].into(),
+                    rank: last + 1,
+                    bands: Vec::new(),
+                },
                 weight.expr(),
             ))
         })

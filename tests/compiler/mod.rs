@@ -7,6 +7,7 @@ mod decoding;
 mod exact;
 mod failure;
 mod indexing;
+mod infinite_filters;
 #[cfg(feature = "wgpu-31")]
 mod interop;
 mod kernels;

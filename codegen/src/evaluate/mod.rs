@@ -3,6 +3,7 @@
 //! Views become arithmetic on positions, so they copy nothing. Every position that reaches memory
 //! is in range: where it might not be, it is clamped and the value is discarded.
 
+mod bands;
 mod casts;
 mod elementwise;
 mod fold;
@@ -147,8 +148,10 @@ impl<'s> Evaluator<'s> {
         anchors: &[(Id, &[Val<'s>])],
         is_wanted: impl Fn(Id) -> bool,
     ) {
+        let real = |&(anchor, sums): &(Id, _)| (anchor, self.within_bands(anchor, places, sums));
+        let anchors = Vec::from_iter(anchors.iter().map(real));
         let knowing = |lane: usize| {
-            anchors.iter().fold(self.fork(), |values, &(anchor, sums)| {
+            anchors.iter().fold(self.fork(), |values, &(anchor, ref sums)| {
                 let dtype = self.graph[anchor].ty.dtype;
                 values.with(anchor, cast(sums[lane], register_dtype(dtype), dtype))
             })

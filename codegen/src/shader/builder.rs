@@ -101,6 +101,14 @@ impl Shader {
         self.trips.get()
     }
 
+    /// Adds statements whose loops do not count in [`Shader::trips`]. They must notice for
+    /// themselves if a driver ends them early.
+    pub fn uncounted(&self, build: impl FnOnce()) {
+        let trips = self.trips.get();
+        build();
+        self.trips.set(trips);
+    }
+
     /// The thread's position in its workgroup of `threads`.
     pub fn thread(&self, threads: usize) -> Index<'_> {
         self.named("thread", U32).assume_below(threads)

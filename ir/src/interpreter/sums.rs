@@ -2,7 +2,7 @@
 
 use super::movement::transpose;
 use super::{Number, order};
-use crate::{Array, Axes, Binary, Contraction, Reduction, Type, Window, inverse};
+use crate::{Array, Axes, Binary, Contraction, Reduction, Scalar, Type, Window, inverse};
 use std::ops::Range;
 
 pub fn reduce<N: Number>(x: &Array, reduction: Reduction, axes: &[usize], ty: Type) -> Array {
@@ -52,6 +52,7 @@ pub fn fold<N: Number>(x: &Array, window: Window, ty: Type) -> Array {
 /// In each block of the summed positions, a chain of fused multiply-adds runs from zero, left to
 /// right.
 pub fn dot<N: Number>(lhs: &Array, rhs: &Array, contraction: &Contraction) -> Array {
+    let operands = [lhs, rhs];
     let labels = contraction.labels();
     let space = contraction.space(lhs.ty(), rhs.ty());
     let [batches, rows, columns, depth] = contraction.sizes(lhs.ty(), rhs.ty());
@@ -79,7 +80,32 @@ pub fn dot<N: Number>(lhs: &Array, rhs: &Array, contraction: &Contraction) -> Ar
     let computed: Axes =
         [labels.batch, labels.rows, labels.columns].into_iter().flatten().collect();
     let shape: Axes = computed.iter().map(|&label| space.shape[label]).collect();
-    transpose(&N::write(Type::new(space.dtype, &shape), products), &inverse(&computed))
+    let sums = transpose(&N::write(Type::new(space.dtype, &shape), products), &inverse(&computed));
+    if contraction.bands.is_empty() { sums } else { within_bands(&sums, operands, contraction) }
+}
+
+/// `sums`, with each NaN taken again without the terms that are padding.
+fn within_bands(sums: &Array, [lhs, rhs]: [&Array; 2], contraction: &Contraction) -> Array {
+    let space = contraction.space(lhs.ty(), rhs.ty());
+    let depth: usize = space.shape[contraction.rank..].iter().product();
+    let factor = |x: &Array, labels: &Axes, point: usize| {
+        let position = labels.iter().fold(0, |outer, &label| {
+            let [_, length, step] = space.around(label);
+            outer * length + point / step % length
+        });
+        x.get(position).to_f64()
+    };
+    let sum = |(element, first): (usize, Scalar)| {
+        if !first.to_f64().is_nan() {
+            return first;
+        }
+        let product = |term| {
+            let point = element * depth + term;
+            factor(lhs, &contraction.lhs, point) * factor(rhs, &contraction.rhs, point)
+        };
+        Scalar::float(space.dtype, contraction.sum_in_bands(&space, element, product))
+    };
+    Array::from_scalars(sums.ty().clone(), sums.scalars().enumerate().map(sum))
 }
 
 /// One chain for each column of `matrix`.

@@ -40,7 +40,12 @@ fn rule<'b>(size: usize, y: Expr<'b>, batches: &[Option<Expr<'b>>]) -> Option<Ex
         let labels = |own: &Axes, operand: usize| {
             batches[operand].map(|_| 0).into_iter().chain(shifted(own)).collect()
         };
-        Contraction { lhs: labels(&dot.lhs, 0), rhs: labels(&dot.rhs, 1), rank: dot.rank + 1 }
+        Contraction {
+            lhs: labels(&dot.lhs, 0),
+            rhs: labels(&dot.rhs, 1),
+            rank: dot.rank + 1,
+            bands: Vec::new(),
+        }
     };
     Some(match y.op() {
         op @ (Op::Map(_) | Op::Assert(_) | Op::Watch(_) | Op::StopGradient | Op::Barrier) => {

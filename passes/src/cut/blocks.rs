@@ -86,7 +86,7 @@ impl<'b> Cutter<'_, 'b> {
                         with(&space, axis, Span::new(0, from[axis]))
                     });
                     let labels = [(0..from.len()).collect()];
-                    self.regrouped(&space, &labels, axes, *reduction, &|args| {
+                    self.regrouped(&space, &labels, axes, *reduction, &|_, args| {
                         args[0].reduce(*reduction, axes)
                     })
                 }
@@ -94,7 +94,9 @@ impl<'b> Cutter<'_, 'b> {
                     let all = whole(&dot.space(&x.ty(), &self.args[1].ty()).shape);
                     let space = block.iter().chain(&all[dot.rank..]).copied().collect();
                     let labels = [dot.lhs.clone(), dot.rhs.clone()];
-                    let product = |args: &[Expr<'b>]| args[0].dot(dot.clone(), args[1]);
+                    let product = |part: &Block, args: &[Expr<'b>]| {
+                        args[0].dot(dot.of_block(|label| part[label].start), args[1])
+                    };
                     self.regrouped(&space, &labels, &dot.labels().summed, Reduction::Sum, &product)
                 }
                 &Op::Composite(Composite::Int4(int4)) => {
@@ -128,7 +130,7 @@ impl<'b> Cutter<'_, 'b> {
         labels: &[Axes],
         reduced: &[usize],
         reduction: Reduction,
-        compute: &dyn Fn(&[Expr<'b>]) -> Expr<'b>,
+        compute: &dyn Fn(&Block, &[Expr<'b>]) -> Expr<'b>,
     ) -> Expr<'b> {
         let blocks: Vec<Block> =
             labels.iter().map(|axes| axes.iter().map(|&label| space[label]).collect()).collect();
@@ -138,6 +140,7 @@ impl<'b> Cutter<'_, 'b> {
         let Some((label, at)) = excess else {
             let wide = self.node.ty.dtype.accumulator();
             return compute(
+                space,
                 &self
                     .args
                     .iter()
@@ -195,7 +198,7 @@ impl<'b> Cutter<'_, 'b> {
             &[(0..block.len()).collect()],
             &[axis],
             Reduction::Sum,
-            &|x| x[0].sum(&[axis]),
+            &|_, x| x[0].sum(&[axis]),
         )
     }
 

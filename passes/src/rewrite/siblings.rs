@@ -78,6 +78,9 @@ fn classify(graph: &Graph, id: Id, numerics: Numerics) -> Option<(Family<'_>, Si
     let weights = node.args[side];
     let labels = contraction.labels();
     let axis = *[labels.rows, labels.columns][side].first()?;
+    if contraction.bands.iter().any(|band| band.window == axis) {
+        return None;
+    }
     let own_axis =
         [&contraction.lhs, &contraction.rhs][side].iter().position(|&label| label == axis)?;
 

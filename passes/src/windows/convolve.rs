@@ -20,10 +20,13 @@
 //!
 //! A filter that is longer than the image would multiply mostly padding, so there the two swap
 //! roles.
+//!
+//! The folded dot has no terms in that padding. A [`Band`] says so, and keeps an infinite factor
+//! from making NaNs of them.
 
 use super::folded_dot::{Dot, Fold, FoldedDot, axis_after};
 use super::frames::{Frame, reframe};
-use gradloom_ir::{Expr, Op, Span, Window};
+use gradloom_ir::{Band, Expr, Op, Span, Window};
 use std::ops::Range;
 
 /// The image and the filter swap roles only if that saves this factor of work, since the filter is
@@ -94,6 +97,15 @@ impl Fold {
     }
 }
 
+impl Group<'_> {
+    /// The stretch of the image's `axis` that its windows cover.
+    fn frame(&self, axis: usize) -> Frame {
+        let steps = self.fold.steps();
+        let halo = (self.taps - 1) * self.fold.window.dilation;
+        Frame { axis, start: steps.start as isize - halo as isize, length: halo + steps.len() }
+    }
+}
+
 /// `phases[m, r]` for the groups that are `chosen` of the first folds, and all of the others.
 fn all_phases<'b>(folded: &FoldedDot<'b>, chosen: &[Group<'_>]) -> Expr<'b> {
     let Some(fold) = folded.folds.get(chosen.len()) else {
@@ -110,19 +122,12 @@ fn all_phases<'b>(folded: &FoldedDot<'b>, chosen: &[Group<'_>]) -> Expr<'b> {
 fn convolution<'b>(mut dot: Dot<'b>, groups: &[Group<'_>]) -> Expr<'b> {
     for factor in &mut dot.factors {
         let own = groups.iter().filter(|group| factor.labels.contains(&group.fold.label()));
-        let frames = own.map(|group| {
-            let steps = group.fold.steps();
-            let halo = (group.taps - 1) * group.fold.window.dilation;
-            Frame {
-                axis: factor.axis_of(group.fold.label()),
-                start: steps.start as isize - halo as isize,
-                length: halo + steps.len(),
-            }
-        });
+        let frames = own.map(|group| group.frame(factor.axis_of(group.fold.label())));
         factor.value = reframe(factor.value, frames);
     }
 
-    for &Group { fold, ref phases, taps } in groups {
+    let mut bands = Vec::new();
+    for group @ &Group { fold, ref phases, taps } in groups {
         let Window { stride, dilation, .. } = fold.window;
         let summed = dot.fresh_label();
 
@@ -131,6 +136,11 @@ fn convolution<'b>(mut dot: Dot<'b>, groups: &[Group<'_>]) -> Expr<'b> {
         let windows = Window { axis, size: taps, stride: 1, dilation };
         image.value = image.value.apply(Op::Unfold(windows));
         image.labels.insert(axis + 1, summed);
+        let frame = group.frame(axis);
+        let Range { start, end } = frame.shown(fold.count);
+        if end - start < frame.length && image.value.dtype().is_float() {
+            bands.push(Band { window: fold.label(), tap: summed, dilation, start, end });
+        }
 
         let filter = dot.factor_mut(fold.tap_label());
         let axis = filter.axis_of(fold.tap_label());
@@ -143,7 +153,7 @@ fn convolution<'b>(mut dot: Dot<'b>, groups: &[Group<'_>]) -> Expr<'b> {
     if groups.iter().any(|group| group.taps > 1) {
         repack_filter(&mut dot, groups[0].fold.tap_label());
     }
-    dot.build()
+    dot.build_within(bands)
 }
 
 /// Stores the filter with the terms of each sum side by side, if the product is large.

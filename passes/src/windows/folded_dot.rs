@@ -8,7 +8,7 @@
 //! ```
 
 use super::frames::{Frame, reframe};
-use gradloom_ir::{Builder, Contraction, DType, Expr, Op, Shape, Span, Window};
+use gradloom_ir::{Band, Builder, Contraction, DType, Expr, Op, Shape, Span, Window};
 use std::ops::Range;
 
 /// A dot, or the sum of two as in a tangent, with its folds.
@@ -200,8 +200,13 @@ impl<'b> Dot<'b> {
     }
 
     pub fn build(&self) -> Expr<'b> {
+        self.build_within(Vec::new())
+    }
+
+    /// The dot, whose terms outside `bands` are padding.
+    pub fn build_within(&self, bands: Vec<Band>) -> Expr<'b> {
         let [lhs, rhs] = &self.factors;
-        lhs.value.dot(self.contraction(), rhs.value)
+        lhs.value.dot(Contraction { bands, ..self.contraction() }, rhs.value)
     }
 
     /// A dot of depth one as a product of broadcasts. The two differ only in the sign of a zero,

@@ -53,7 +53,7 @@ pub(super) fn group(graph: &Graph, numerics: Numerics) -> Option<(Graph, usize)>
         let posture = node.numerics.unwrap_or(numerics);
         let may_reorder = posture.admits(Fidelity::Envelope.error(node.ty.dtype));
         match &node.op {
-            Op::Dot(dot) => {
+            Op::Dot(dot) if dot.bands.is_empty() => {
                 let [lhs, rhs] = Labelled::operands(dot, &args);
                 let product = |x, matrices| product(x, matrices, &dot.result(), may_reorder);
                 product(&lhs, &rhs).or_else(|| product(&rhs, &lhs))
@@ -219,7 +219,10 @@ impl<'b> Lookup<'b> {
         let factors = Labelled::operands(&dot, &product.args());
         let width = factors.iter().map(|factor| tokens.width(factor)).sum();
         let is_masked = self.count() <= MOST_MASKED_TOKENS && self.pays(self.experts() * width);
-        if !is_alike(product) || !(is_masked || (self.is_crowded() && self.pays(width))) {
+        if !is_alike(product)
+            || !dot.bands.is_empty()
+            || !(is_masked || (self.is_crowded() && self.pays(width)))
+        {
             return None;
         }
         let blocks = if is_masked {

@@ -1,7 +1,7 @@
 //! Absorbing views, scales, a bias and an activation into a dot.
 
 use super::Found;
-use gradloom_ir::{Axes, Composite, Contraction, Expr, Op, Shape, inverse};
+use gradloom_ir::{Axes, Composite, Expr, Op, Shape, inverse};
 use std::ops::RangeInclusive;
 
 /// The factors that may move across a dot. One further from one may be there to keep the sum in
@@ -21,12 +21,8 @@ pub fn transposed<'b>(found: &Found<'_, 'b>, side: usize) -> Option<Expr<'b>> {
 
 /// So is a transposed result.
 pub fn transposed_result<'b>(found: &Found<'_, 'b>) -> Option<Expr<'b>> {
-    let (Contraction { lhs, rhs, .. }, Op::Transpose(order)) =
-        (found.contraction("dot")?, found.op("view")?)
-    else {
-        return None;
-    };
-    Some(found.value("a")?.dot(Contraction::new(&lhs, &rhs, order), found.value("b")?))
+    let Op::Transpose(order) = found.op("view")? else { return None };
+    Some(found.value("a")?.dot(found.contraction("dot")?.transposed(order), found.value("b")?))
 }
 
 /// A batch axis along which one operand repeats is just more rows or columns of the other.

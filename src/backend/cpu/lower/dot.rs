@@ -3,7 +3,7 @@
 use super::{Lowering, prepare};
 use crate::backend::cpu::layout::MemoryLayout;
 use crate::backend::cpu::memory::View;
-use crate::backend::cpu::product::{Correlation, Gemm, Matrix, Matvec, Product};
+use crate::backend::cpu::product::{Banded, Correlation, Gemm, Matrix, Matvec, Product};
 use crate::backend::cpu::tape::Tape;
 use gradloom_ir::{Axes, Contraction, Id, Node, Type, strides};
 
@@ -59,6 +59,8 @@ impl Lowering<'_> {
         let result = [&batch, &rows]
             .map(|labels| MemoryLayout::join(&Vec::from_iter(labels.iter().map(axis))));
         let setting = self.setting;
+        let banded = (!contraction.bands.is_empty())
+            .then(|| Banded { contraction: contraction.clone(), space: space.clone() });
         let row_count = space.extent(&rows);
 
         if row_count <= Correlation::MOST_ROWS
@@ -69,13 +71,13 @@ impl Lowering<'_> {
             let (view, own) = self.strided(left, |layout| layout.split(&graph[left].ty.shape));
             let left = left_roles.matrix(view, &own);
             let right = right_roles.matrix(self.padded(&windows), &parts);
-            let product = Product { left, right, result, epilogue, setting };
+            let product = Product { left, right, result, banded, epilogue, setting };
             return self.stages.push(Correlation::new(product));
         }
         let left = if row_count > Matvec::MOST_ROWS { narrow(left) } else { left };
         let left = self.matrix(left, &left_roles);
         let right = self.matrix(right, &right_roles);
-        match (Product { left, right, result, epilogue, setting }) {
+        match (Product { left, right, result, banded, epilogue, setting }) {
             product if Matvec::suits(&product) => self.stages.push(Matvec(product)),
             product => self.stages.push(Gemm::new(product)),
         }

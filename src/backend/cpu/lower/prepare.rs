@@ -254,6 +254,5 @@ fn dot<'b>(lhs: Expr<'b>, rhs: Expr<'b>, contraction: &Contraction) -> Expr<'b> 
         return plain;
     }
     let order = [&labels.batch[..], &sides[0], &sides[1]].concat();
-    lhs.dot(Contraction::new(&contraction.lhs, &contraction.rhs, &order), rhs)
-        .transpose(&inverse(&order))
+    lhs.dot(contraction.transposed(&order), rhs).transpose(&inverse(&order))
 }

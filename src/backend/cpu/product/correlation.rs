@@ -16,6 +16,7 @@
 //! In the filter's gradient the cotangent gives the taps, and the results are the window's
 //! positions. Each lane is one of the interpreter's chains, so the bits are the reference's.
 
+use super::bands::Origin;
 use super::{GROUP, Product};
 use crate::backend::cpu::element::{Element, Wide};
 use crate::backend::cpu::layout::{MemoryLayout, extremes};
@@ -180,8 +181,9 @@ impl Correlation {
         let length = columns.len();
         let seed = (&*sums, length * product.dtype().size());
         let tile = Tile { starts: &starts[..lines.len()], length, seed };
+        let origin = Origin { line: lines.start, column: columns.start };
         // SAFETY: the caller has the tile to itself.
-        unsafe { product.epilogue.finish(tile, memory, scratch) };
+        unsafe { product.finish_tile(tile, origin, memory, scratch) };
     }
 }
 

@@ -1,6 +1,7 @@
 //! Dots, as batched matrix products of strided views. A convolution is one whose operand is a view
 //! of windows.
 
+mod bands;
 mod correlation;
 mod gemm;
 mod leftover;
@@ -10,6 +11,7 @@ mod pack;
 mod tasks;
 mod tile;
 
+pub use bands::Banded;
 pub use correlation::Correlation;
 pub use gemm::Gemm;
 pub use matrix::Matrix;
@@ -20,6 +22,7 @@ use super::element::wide;
 use super::layout::MemoryLayout;
 use super::memory::Memory;
 use super::tape::{Tape, Tile};
+use bands::Origin;
 use gradloom_ir::DType;
 use std::ops::Range;
 
@@ -32,6 +35,7 @@ pub struct Product {
     /// The position in the result of each batch, and that of each row in it. Columns are
     /// neighbours.
     pub result: [MemoryLayout; 2],
+    pub banded: Option<Banded>,
     pub epilogue: Tape,
     pub setting: Setting,
 }
@@ -77,8 +81,28 @@ impl Product {
         let mut table = [0; GROUP];
         let starts = self.starts(part, &mut table);
         let runs = Tile { starts, length: part.columns.len(), seed: sums };
+        let line = part.batch * self.left.lines.elements() + part.rows.start;
+        let origin = Origin { line, column: part.columns.start };
         // SAFETY: the runs make up `part`, which the caller has to itself.
-        unsafe { self.epilogue.finish(runs, memory, scratch) };
+        unsafe { self.finish_tile(runs, origin, memory, scratch) };
+    }
+
+    /// The same for a tile that is seeded with its sums.
+    ///
+    /// # Safety
+    /// The tile belongs to the calling task alone.
+    unsafe fn finish_tile(
+        &self,
+        tile: Tile<'_>,
+        origin: Origin,
+        memory: &Memory<'_>,
+        scratch: &mut [u8],
+    ) {
+        let again = self.within_bands(tile, origin, memory);
+        let pitch = tile.length * self.dtype().size();
+        let seed = again.as_ref().map_or(tile.seed, |sums| (sums.view(), pitch));
+        // SAFETY: the caller has the tile to itself.
+        unsafe { self.epilogue.finish(Tile { seed, ..tile }, memory, scratch) };
     }
 }
 
