@@ -1,7 +1,7 @@
 //! Replacing the ops that no single region can hold. Bits do not change.
 
-use gradloom_ir::{Builder, Composite, Error, Expr, Formula, Graph, Node, Op};
-use std::collections::HashSet;
+use gradloom_ir::{Builder, Composite, Error, Expr, Formula, Graph, Id, Node, Op};
+use std::collections::{HashMap, HashSet};
 
 /// The most operands of one concat. A kernel reads all of them for each element, and each takes a
 /// binding.
@@ -15,12 +15,13 @@ pub fn expand(graph: &Graph, keep: impl Fn(&Graph, &Node) -> bool) -> Result<Gra
             && (Formula::of(graph, node) == Formula::Reduce || !keep(graph, node))
     };
     let step = |graph: &Graph| {
+        let mut branches = Branches::new();
         graph.rebuild(|builder, node, args| match &node.op {
             Op::Composite(_) if builder.error().is_some() => args[0],
             Op::Composite(op) if must_go(graph, node) => builder
                 .check_size()
                 .map_or_else(|cause| builder.fail(cause), |()| Composite::decompose(op, args)),
-            &Op::Concat(axis) => concat(builder, axis, args),
+            &Op::Concat(axis) => tree(builder, axis, args, &mut branches),
             op => builder.add(op.clone(), args),
         })
     };
@@ -35,13 +36,33 @@ pub fn expand(graph: &Graph, keep: impl Fn(&Graph, &Node) -> bool) -> Result<Gra
 
 /// `parts` joined along `axis`, as a tree of narrow concats.
 pub(crate) fn concat<'b>(builder: &'b Builder, axis: usize, parts: &[Expr<'b>]) -> Expr<'b> {
+    tree(builder, axis, parts, &mut Branches::new())
+}
+
+/// The lower concats of trees, by their axis and operands.
+type Branches = HashMap<(usize, Vec<Id>), Id>;
+
+/// The same, with the `branches` of earlier trees shared. The steps of a loop are often stacked both
+/// whole and a few at a time.
+fn tree<'b>(
+    builder: &'b Builder,
+    axis: usize,
+    parts: &[Expr<'b>],
+    branches: &mut Branches,
+) -> Expr<'b> {
     match parts {
         [only] => *only,
         _ if parts.len() <= CONCAT_OPERANDS => builder.add(Op::Concat(axis), parts),
         _ => {
-            let joined: Vec<Expr<'b>> =
-                parts.chunks(CONCAT_OPERANDS).map(|few| concat(builder, axis, few)).collect();
-            concat(builder, axis, &joined)
+            let mut level = parts.to_vec();
+            while level.len() > 1 {
+                let branch = |few: &[Expr<'b>]| {
+                    let known = branches.entry((axis, few.iter().map(|part| part.id).collect()));
+                    builder.expr(*known.or_insert_with(|| concat(builder, axis, few).id))
+                };
+                level = level.chunks(CONCAT_OPERANDS).map(branch).collect();
+            }
+            level[0]
         }
     }
 }
@@ -52,7 +73,7 @@ pub fn separate_outputs(mut graph: Graph) -> Graph {
     for position in 0..graph.outputs.len() {
         let value = graph.outputs[position].value;
         if graph[value].op.is_stored() || !seen.insert(value) {
-            graph.outputs[position].value = gradloom_ir::Id::new(graph.nodes.len());
+            graph.outputs[position].value = Id::new(graph.nodes.len());
             graph.nodes.push(Node {
                 op: Op::Barrier,
                 args: [value][..].into(),

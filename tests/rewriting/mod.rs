@@ -10,6 +10,7 @@ mod rules;
 mod siblings;
 mod simplifying;
 mod size;
+mod stacked_sums;
 mod stages;
 mod windows;
 

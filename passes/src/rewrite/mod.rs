@@ -17,6 +17,7 @@ mod rules;
 mod saturate;
 mod siblings;
 mod simplify;
+mod stacked_sums;
 mod views;
 
 pub use rules::{Fidelity, RULES, Rule};
@@ -30,8 +31,9 @@ use gradloom_ir::{Expr, Graph, Id, Numerics};
 type Sweep = fn(&Graph, Numerics) -> Option<(Graph, usize)>;
 
 /// The sweeps that come before the rules, each with its name in plans.
-const SWEEPS: [(&str, Sweep); 3] = [
+const SWEEPS: [(&str, Sweep); 4] = [
     ("padded-sums", padded_sums::split),
+    ("stacked-sums", stacked_sums::stack),
     ("grouped-experts", experts::group),
     ("separated-pools", separate_pools),
 ];
