@@ -3,6 +3,7 @@
 use super::chain::{Engine, Link};
 use super::cost;
 use super::in_place::{Overwrite, pairs};
+use super::rebase;
 use crate::backend::cpu::Routine;
 use gradloom_codegen::{self as codegen, Job, Lowered};
 use gradloom_ir::Op;
@@ -127,9 +128,8 @@ impl Kernel {
         let Engine::Gpu(family) = self.link.engine else { return None };
         let Region { graph, has_outliers, .. } = &self.region;
         let in_place = &pairs(&self.overwrites);
-        family
-            .lower(Job { region: graph, has_outliers: *has_outliers, target, in_place, choice })
-            .ok()
+        let region = &rebase(graph).graph;
+        family.lower(Job { region, has_outliers: *has_outliers, target, in_place, choice }).ok()
     }
 
     pub(crate) fn shaders(&self) -> &[codegen::Kernel] {

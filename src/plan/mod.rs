@@ -6,6 +6,7 @@ mod cost;
 mod in_place;
 mod kernel;
 mod memory;
+mod offsets;
 mod place;
 mod preparation;
 mod route;
@@ -15,6 +16,7 @@ pub use cost::Load;
 pub(crate) use kernel::Code;
 pub use kernel::{Declined, Kernel, Processor};
 pub(crate) use memory::Home;
+pub(crate) use offsets::rebase;
 pub use place::Estimate;
 pub(crate) use place::Residence;
 

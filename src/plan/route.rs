@@ -6,14 +6,16 @@
 //! 4. Each region becomes a [`Kernel`] of the link that this selects.
 
 use super::ask::{Offer, Selection};
-use super::in_place;
+use super::in_place::{self, Overwrite};
 use super::place::{Candidate, Estimate, Groups, Placement, Residence};
-use super::{Kernel, Setting};
+use super::{Code, Kernel, Setting, rebase};
 use crate::{Processor, Result};
 use gradloom_ir::Graph;
 use gradloom_passes::partition::Region;
 use indexmap::IndexMap;
 use rayon::prelude::*;
+use std::borrow::Cow;
+use std::sync::Arc;
 
 pub(super) struct Routes {
     pub kernels: Vec<Kernel>,
@@ -29,32 +31,15 @@ pub(super) fn route(graph: &Graph, regions: Vec<Region>, setting: &Setting) -> R
         setting.gpu.as_ref().map_or(usize::MAX, |gpu| gpu.binding_bytes),
     );
 
-    // Layers repeat, so most regions have been seen before.
-    let mut distinct = IndexMap::new();
-    let kinds: Vec<usize> = (regions.iter().zip(&overwrites))
-        .map(|(region, overwrites)| {
-            let key = (
-                region.graph.to_string(),
-                region.numerics.to_string(),
-                region.has_outliers,
-                in_place::pairs(overwrites),
-            );
-            let entry = distinct.entry(key);
-            let kind = entry.index();
-            entry.or_insert(region);
-            kind
-        })
-        .collect();
-    let distinct = Vec::from_iter(distinct);
-    let offers: Vec<Result<Offer>> = distinct
-        .into_par_iter()
-        .map(|((.., in_place), region)| Offer::new(region, &in_place, setting))
-        .collect();
-    let offers: Vec<Offer> = offers.into_iter().collect::<Result<_>>()?;
+    let ask = |steps: &[usize], form: fn(&Graph) -> Cow<'_, Graph>| {
+        let requests = steps.iter().map(|&step| (&regions[step], &overwrites[step][..]));
+        offers(requests, form, setting)
+    };
+    let steps = Vec::from_iter(0..regions.len());
+    let mut offers = ask(&steps, |region| rebase(region).graph)?;
 
-    let candidates = Vec::from_iter(
-        regions.iter().zip(&kinds).map(|(region, &kind)| candidate(region, &offers[kind])),
-    );
+    let candidates =
+        Vec::from_iter(regions.iter().zip(&offers).map(|(region, offer)| candidate(region, offer)));
     let groups = Groups::new(graph, &candidates);
     let Placement { refusals, total } = groups.place(setting.inputs);
     let agrees = |&inputs: &Residence| {
@@ -67,8 +52,18 @@ pub(super) fn route(graph: &Graph, regions: Vec<Region>, setting: &Setting) -> R
     };
     let suits = Residence::ALL.into_iter().filter(agrees).collect();
 
+    // Regions that differ in where their slices start share shaders, but a routine is for one.
+    let has_routine = |&step: &usize| {
+        matches!(offers[step].settle(refusals[step]).accepted.code, Code::Routine(_))
+    };
+    let is_moved = |&step: &usize| rebase(&regions[step].graph).is_moved();
+    let moved = Vec::from_iter(steps.into_iter().filter(has_routine).filter(is_moved));
+    for (&step, own) in moved.iter().zip(ask(&moved, |region| Cow::Borrowed(region))?) {
+        offers[step] = own;
+    }
+
     let kernel = |(at, (region, mut overwrites)): (usize, (Region, Vec<_>))| {
-        let Selection { accepted, declined } = offers[kinds[at]].settle(refusals[at]);
+        let Selection { accepted, declined } = offers[at].settle(refusals[at]);
         overwrites.retain(|_| accepted.link.processor() == Processor::Gpu);
         Kernel { region, link: accepted.link, code: accepted.code.clone(), declined, overwrites }
     };
@@ -77,6 +72,30 @@ pub(super) fn route(graph: &Graph, regions: Vec<Region>, setting: &Setting) -> R
         suits,
         estimate: total,
     })
+}
+
+/// An offer for each region. Layers repeat, so those of one `form` share one.
+fn offers<'r>(
+    requests: impl Iterator<Item = (&'r Region, &'r [Overwrite])>,
+    form: fn(&Graph) -> Cow<'_, Graph>,
+    setting: &Setting,
+) -> Result<Vec<Arc<Offer>>> {
+    let mut distinct = IndexMap::new();
+    let kinds = Vec::from_iter(requests.map(|(region, overwrites)| {
+        let graph = form(&region.graph);
+        let posture = region.numerics.to_string();
+        let key = (graph.to_string(), posture, region.has_outliers, in_place::pairs(overwrites));
+        let entry = distinct.entry(key);
+        let kind = entry.index();
+        entry.or_insert_with(|| Region { graph: graph.into_owned(), ..region.clone() });
+        kind
+    }));
+    let offers: Vec<Result<Arc<Offer>>> = Vec::from_iter(distinct)
+        .into_par_iter()
+        .map(|((.., in_place), region)| Offer::new(&region, &in_place, setting).map(Arc::new))
+        .collect();
+    let offers: Vec<Arc<Offer>> = offers.into_iter().collect::<Result<_>>()?;
+    Ok(kinds.into_iter().map(|kind| offers[kind].clone()).collect())
 }
 
 fn candidate<'r>(region: &'r Region, offer: &Offer) -> Candidate<'r> {

@@ -2,9 +2,10 @@
 
 use super::Workspace;
 use super::compiled_plan::CompiledPlan;
-use crate::backend::gpu::{Call, Executable, Step};
-use crate::plan::Link;
+use crate::backend::gpu::{Argument, Call, Executable, Step};
+use crate::plan::{Link, rebase};
 use crate::{Device, Error, Graph, Kernel, Plan};
+use gradloom_codegen::{Binding, Slot};
 use std::sync::Arc;
 
 /// Why a plan cannot run.
@@ -62,12 +63,13 @@ async fn executable(
 fn steps(plan: &Plan) -> Vec<Step<'_>> {
     let calls = |step: usize| {
         let kernel = &plan.kernels[step];
+        let offsets = rebase(&kernel.region.graph).offsets;
         kernel.shaders().iter().map(move |shader| {
-            let buffers = shader
-                .bindings
-                .iter()
-                .map(|binding| plan.memory.gpu.buffer(step, kernel, binding.slot));
-            Call { shader, buffers: buffers.collect() }
+            let argument = |&Binding { slot, .. }: &Binding| Argument {
+                buffer: plan.memory.gpu.buffer(step, kernel, slot),
+                offset: if let Slot::Input(position) = slot { offsets[position] } else { 0 },
+            };
+            Call { shader, arguments: shader.bindings.iter().map(argument).collect() }
         })
     };
     let weights = plan.kernels.iter().map(Kernel::weight);

@@ -12,6 +12,7 @@ mod infinite_filters;
 mod interop;
 mod kernels;
 mod large;
+mod loops;
 mod memory;
 mod placement;
 mod preparation;

@@ -31,10 +31,18 @@ pub(crate) struct Step<'p> {
     pub weight: u64,
 }
 
-/// A shader, and the position of the buffer for each of its bindings.
+/// A shader, and what each of its bindings gets.
 pub(crate) struct Call<'p> {
     pub shader: &'p Shader,
-    pub buffers: Vec<usize>,
+    pub arguments: Vec<Argument>,
+}
+
+/// A buffer, from an offset to its end.
+#[derive(Clone, Copy)]
+pub(crate) struct Argument {
+    /// Its position among the plan's buffers.
+    pub buffer: usize,
+    pub offset: usize,
 }
 
 /// The step whose shader does not compile, and why.
@@ -64,8 +72,7 @@ impl IdleFrames {
 
 pub(super) struct Dispatch {
     pub pipeline: Pipeline,
-    /// Positions among the plan's buffers.
-    pub buffers: Vec<usize>,
+    pub arguments: Vec<Argument>,
     pub grid: [u32; 2],
 }
 
@@ -114,12 +121,12 @@ impl Executable {
         let mut starts = vec![0];
         let mut weights = Vec::new();
         for Step { calls, weight } in steps {
-            dispatches.extend(calls.iter().map(|Call { shader, buffers }| {
+            dispatches.extend(calls.iter().map(|Call { shader, arguments }| {
                 Dispatch {
                     pipeline: pipelines
                         [distinct.get_index_of(shader.wgsl.as_str()).expect("it was compiled")]
                     .clone(),
-                    buffers: buffers.clone(),
+                    arguments: arguments.clone(),
                     grid: shader.grid,
                 }
             }));
@@ -188,7 +195,7 @@ impl Executable {
         let is_new: Vec<bool> =
             buffers.iter().enumerate().map(|(at, new)| frame.bound.get(at) != Some(new)).collect();
         for (at, dispatch) in self.dispatches.iter().enumerate() {
-            if dispatch.buffers.iter().any(|&buffer| is_new[buffer]) {
+            if dispatch.arguments.iter().any(|argument| is_new[argument.buffer]) {
                 let group = dispatch.bind(&self.gpu, buffers);
                 if at < frame.groups.len() {
                     frame.groups[at] = group
@@ -329,11 +336,15 @@ impl Run<'_> {
 
 impl Dispatch {
     pub fn bind(&self, gpu: &Gpu, buffers: &[Buffer]) -> wgpu::BindGroup {
-        let entry = |(binding, &at): (u32, &usize)| wgpu::BindGroupEntry {
+        let entry = |(binding, argument): (u32, &Argument)| wgpu::BindGroupEntry {
             binding,
-            resource: buffers[at].as_entire_binding(),
+            resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding {
+                buffer: &buffers[argument.buffer],
+                offset: argument.offset as u64,
+                size: None,
+            }),
         };
-        let entries: Vec<_> = (0..).zip(&self.buffers).map(entry).collect();
+        let entries: Vec<_> = (0..).zip(&self.arguments).map(entry).collect();
         gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
             label: None,
             layout: &self.pipeline.layout,

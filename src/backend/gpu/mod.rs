@@ -19,7 +19,7 @@ mod transfer;
 pub use adapter::Limits;
 pub(crate) use connection::Connection;
 pub use counters::Counters;
-pub(crate) use executable::{Call, Executable, IdleFrames, Run, Step};
+pub(crate) use executable::{Argument, Call, Executable, IdleFrames, Run, Step};
 pub use fault::Fault;
 pub(crate) use status::{Decode, Runs, STATUS_FIELD_BYTES, Status};
 pub(crate) use timing::{Rival, Trial};

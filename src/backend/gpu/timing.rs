@@ -1,7 +1,7 @@
 //! Measuring kernels: by the GPU's own clock within a run, and by the host's apart from any
 //! program.
 
-use super::executable::Dispatch;
+use super::executable::{Argument, Dispatch};
 use super::{Buffer, Gpu};
 use crate::backend::waiting::block;
 use crate::{Error, Result};
@@ -89,9 +89,10 @@ impl<'g> Trial<'g> {
                 Slot::Scratch(position) => self.scratch[position].clone(),
             });
             let buffers: Vec<Buffer> = buffers.collect();
+            let argument = |buffer| Argument { buffer, offset: 0 };
             let dispatch = Dispatch {
                 pipeline: gpu.pipeline(kernel)?,
-                buffers: (0..buffers.len()).collect(),
+                arguments: (0..buffers.len()).map(argument).collect(),
                 grid: kernel.grid,
             };
             bound.push((

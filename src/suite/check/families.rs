@@ -121,6 +121,10 @@ pub const FAMILIES: &[Family] = families! { l;
         l.f32([35, 3, 71]).permute([2, 1, 0]).exp(),
     ];
     "map: concat" => [l.t.concat(&[l.f32([9, 5]), l.f32([9, 31]), l.f32([9, 1])], 1)];
+    "map: slices at offsets" => {
+        let x = l.f32([9, 5, 64]);
+        [x.at(0, 7).exp(), x.transpose(0, 1).at(0, 3) * 2.0, l.f32([300]).slice(0, 131..250).exp()]
+    };
     "gather" => [
         l.f32([40, 52]).take(0, l.of(I64, [3, 19])),
         l.f32([23, 40]).gather(1, l.of(I32, [23, 7])),
