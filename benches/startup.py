@@ -10,7 +10,7 @@ import tempfile
 
 def measure(gradloom: str, name: str, caches: str) -> str:
     watching = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "--loop-ms=50"]
-    # The first holds the tuner's choices, and the second the driver's compiled shaders.
+    # The first holds Gradloom's cache, and the second the driver's own.
     environment = {**os.environ, "XDG_CACHE_HOME": caches, "__GL_SHADER_DISK_CACHE_PATH": caches}
     with subprocess.Popen(watching, stdout=subprocess.PIPE, text=True) as watcher:
         try:

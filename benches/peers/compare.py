@@ -115,6 +115,7 @@ def time_gradloom(arguments: argparse.Namespace, names: list[str]) -> dict[str, 
         text = arguments.timings.read_text()
     else:
         flags = ["--backend", "cpu", "--threads", str(torch.get_num_threads())] if arguments.device == "cpu" else []
+        flags += ["--tune", arguments.tune] if arguments.tune else []
         command = [arguments.gradloom, "bench", "--json", "--numerics", arguments.numerics, *flags, *names]
         # A row that fails is reported on stderr and left out, and the others still count.
         text = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout or "[]"
@@ -127,6 +128,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--modes", help="any of eager,graph,compile,onnx (default: all that the device has)")
     parser.add_argument("--device", choices=list(DEVICE_MODES), default="cuda")
     parser.add_argument("--numerics", default="envelope", help="Gradloom's posture (default: envelope)")
+    parser.add_argument("--tune", metavar="SECONDS", help="Gradloom's budget for tuning before its first run")
     parser.add_argument("--gradloom", default="target/release/gradloom", help="the binary to run")
     parser.add_argument("--timings", type=Path, help="the output of `gradloom bench --json`, in place of running it")
     arguments = parser.parse_args()

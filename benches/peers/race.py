@@ -135,6 +135,7 @@ def time_gradloom(files: Files, mode: str, expected: Tensor, arguments: argparse
     """The figures of `bench --json`, and `error`."""
     command = [arguments.gradloom, "bench", files.model, "--input", files.inputs, "--output", files.outputs, "--json"]
     command += ["--numerics", arguments.numerics]
+    command += ["--tune", arguments.tune] if arguments.tune else []
     command += ["--train"] if mode == "step" else []
     command += ["--profile"] if arguments.profile else []
     command += ["--backend", "cpu", "--threads", str(CPU_THREADS)] if arguments.device == "cpu" else []
@@ -217,6 +218,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--modes", default=",".join(MODES), help="forward, step or both (default: both)")
     parser.add_argument("--device", choices=list(TURNS), default="cuda")
     parser.add_argument("--numerics", default="envelope", help="Gradloom's posture (default: envelope)")
+    parser.add_argument("--tune", metavar="SECONDS", help="Gradloom's budget for tuning before its first run")
     parser.add_argument("--gradloom", default="target/release/gradloom", help="the binary to run")
     parser.add_argument("--cache", type=Path, default=Path("target/zoo"), help="for exports (default: target/zoo)")
     parser.add_argument("--timeout", type=float, default=120, help="the seconds that Gradloom gets for a row")

@@ -50,4 +50,23 @@ impl Threads {
         std::thread::scope(|scope| scope.spawn(|| pool.install(work)).join())
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
+
+    /// Does `work` on these threads, while the caller's does its `own`, which may hold locks.
+    pub fn run_during<T: Send, U>(
+        &self,
+        work: impl Fn() -> Result<T> + Sync,
+        own: impl FnOnce() -> U,
+    ) -> (Result<T>, U) {
+        let work = || self.run(&work);
+        if IS_BROWSER {
+            return (work(), own());
+        }
+        std::thread::scope(|scope| match std::thread::Builder::new().spawn_scoped(scope, work) {
+            Ok(thread) => {
+                let own = own();
+                (thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), own)
+            }
+            Err(_) => (work(), own()),
+        })
+    }
 }

@@ -42,7 +42,8 @@ pub struct DeviceBuilder {
     chain: Option<Vec<String>>,
     thresholds: Vec<(String, f64)>,
     pub(super) tuning: Option<Duration>,
-    pub(super) cache: Option<PathBuf>,
+    pub(super) tuning_interval: Option<Duration>,
+    cache: Option<PathBuf>,
     pub(super) binding_limit: Option<usize>,
     pub(super) layout: Option<usize>,
     simd: Option<String>,
@@ -89,17 +90,29 @@ impl DeviceBuilder {
         self
     }
 
-    /// After how long a compilation starts to time no further kernel's layouts. Choices that are
-    /// cached still apply.
+    /// Has each compilation tune its kernels first, and start to time no further one after
+    /// `budget`. Choices that are cached still apply.
     ///
-    /// The default is five seconds. Zero, the default for a software adapter, keeps to the untuned
-    /// layouts, and so gives the same bits each time on one device and driver. Nothing is tuned in
-    /// a browser.
+    /// By default no compilation waits for tuning. A program that has run for a while is tuned in
+    /// the background, and the next compilation takes those choices from the cache.
+    ///
+    /// Zero keeps to the untuned layouts, and so gives the same bits each time on one device and
+    /// driver. Nothing is tuned in a browser.
     pub fn tuning(self, budget: Duration) -> Self {
         DeviceBuilder { tuning: Some(budget), ..self }
     }
 
-    /// The folder for the tuner's choices. The default is `gradloom` in the user's cache folder.
+    /// For Gradloom's own tests and benchmarks: how long a program runs before each kernel that is
+    /// tuned in the background.
+    #[doc(hidden)]
+    pub fn tuning_interval(self, interval: Duration) -> Self {
+        DeviceBuilder { tuning_interval: Some(interval), ..self }
+    }
+
+    /// The folder for the tuner's choices and for compiled pipelines. The default is `gradloom` in
+    /// the user's cache folder.
+    ///
+    /// The driver runs what it finds there, so only those who are trusted may write to it.
     pub fn cache(self, folder: impl Into<PathBuf>) -> Self {
         DeviceBuilder { cache: Some(folder.into()), ..self }
     }
@@ -144,7 +157,11 @@ impl DeviceBuilder {
             Ok(self.simd_level()?)
         };
         let threads = Threads::new(self.threads)?;
+        let began = web_time::Instant::now();
         let gpu = self.gpu().await;
+        if let Ok(gpu) = &gpu {
+            tracing::debug!("opened {} in {:.2?}", gpu.description, began.elapsed());
+        }
         let insists = self.backend == Backend::Gpu
             || (self.backend == Backend::Auto && self.adapter.is_some());
         match gpu {
@@ -154,6 +171,14 @@ impl DeviceBuilder {
                 Ok(Device(Arc::new(Shared { gpu, simd, threads, chain, prepared, options: self })))
             }
         }
+    }
+
+    /// A software adapter is mostly for tests, so it has a cache only if it is to be tuned or is
+    /// given one.
+    pub(super) fn cache_folder(&self, is_software: bool) -> Option<PathBuf> {
+        let has_default = !is_software || self.tuning.is_some_and(|budget| !budget.is_zero());
+        let default = || Some(dirs::cache_dir().filter(|_| has_default)?.join("gradloom"));
+        self.cache.clone().or_else(default)
     }
 
     fn exclusion(&self) -> String {
@@ -173,7 +198,9 @@ impl DeviceBuilder {
             return Err(self.exclusion());
         }
         let gpu = |adapter: &_, connection| {
-            Arc::new(Gpu::new(adapter, connection, self.limits, self.binding_limit, self.fault))
+            let DeviceBuilder { limits, binding_limit, fault, .. } = *self;
+            let cache = self.cache_folder(adapter::is_software(adapter));
+            Arc::new(Gpu::new(adapter, connection, limits, binding_limit, fault, cache.as_deref()))
         };
         if let Some((adapter, connection)) = &self.borrowed {
             return Ok(gpu(adapter, connection.clone()));

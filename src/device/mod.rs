@@ -12,13 +12,15 @@ use crate::backend::threads::Threads;
 use crate::backend::waiting::{IS_BROWSER, block};
 use crate::plan::{Entry, LINKS, Link, Residence, Setting};
 use crate::sync::lock;
+use crate::tune::LateTuner;
 use crate::{Error, Graph, Numerics, Plan, Result, Tensor};
 use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-/// How long one compilation may go on timing kernels, unless the user says otherwise.
-const TUNING: Duration = Duration::from_secs(5);
+/// How long a program runs before each kernel that is tuned late. Timing one takes the GPU about a
+/// hundredth of that, and tuning gains a few hundredths.
+const TUNING_INTERVAL: Duration = Duration::from_secs(10);
 
 /// The backends that programs may use. Clones share them, and threads can share a device.
 #[derive(Clone)]
@@ -137,21 +139,30 @@ impl Device {
         })
     }
 
-    /// Call it on the device's threads.
-    pub(crate) fn tune(&self, plan: &mut Plan, gpu: &Gpu) {
+    /// Chooses the layouts of a new plan, and gives the tuner for any that are left until it has
+    /// run for a while. Call it on the device's threads.
+    pub(crate) fn tune(&self, plan: &mut Plan, gpu: &Arc<Gpu>) -> Option<LateTuner> {
         let options = &self.0.options;
-        let budget =
-            options.tuning.unwrap_or(if gpu.target.is_software { Duration::ZERO } else { TUNING });
         if let Some(number) = options.layout {
             let lowered =
                 plan.kernels.iter().map(|kernel| kernel.lower(&gpu.target, number).map(Arc::new));
             plan.replace(
                 lowered.enumerate().filter_map(|(step, lowered)| Some((step, lowered?))).collect(),
             );
-        } else if !budget.is_zero() && !IS_BROWSER {
-            let folder =
-                options.cache.clone().or_else(|| Some(dirs::cache_dir()?.join("gradloom")));
-            crate::tune::tune(plan, gpu, budget, folder.as_deref());
+            return None;
+        }
+        let folder = options.cache_folder(gpu.target.is_software);
+        match options.tuning {
+            _ if IS_BROWSER => None,
+            Some(Duration::ZERO) => None,
+            Some(budget) => {
+                crate::tune::tune(plan, gpu, budget, folder.as_deref());
+                None
+            }
+            None => {
+                let interval = options.tuning_interval.unwrap_or(TUNING_INTERVAL);
+                LateTuner::new(plan, gpu, interval, &folder?)
+            }
         }
     }
 

@@ -73,6 +73,22 @@ impl UnchangedFile {
         Ok(bytes)
     }
 
+    /// Fills `buffer` from `offset` on. Threads can do that at the same time.
+    #[cfg(feature = "onnx")]
+    pub fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        #[cfg(unix)]
+        let outcome = std::os::unix::fs::FileExt::read_exact_at(&self.file, buffer, offset);
+        #[cfg(not(unix))]
+        let outcome = {
+            static CURSOR: std::sync::Mutex<()> = std::sync::Mutex::new(());
+            let _turn = crate::sync::lock(&CURSOR);
+            let mut file = &self.file;
+            file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_exact(buffer))
+        };
+        // A change to the file is the better explanation of a failure.
+        self.check().and(outcome)
+    }
+
     /// Fails if the file has been written to since it was opened.
     pub fn check(&self) -> io::Result<()> {
         let now = Version::of(&self.file.metadata()?);

@@ -15,7 +15,8 @@ use crate::backend::threads::Threads;
 use crate::backend::waiting::{block, may_block};
 use crate::parameter::{Lock, Version};
 use crate::plan::{Code, Home};
-use crate::{Device, Error, Graph, Parameter, Plan, Result, Tensor};
+use crate::tune::LateTuner;
+use crate::{Device, Error, Parameter, Plan, Result, Tensor};
 use gradloom_ir::Port;
 use indexmap::IndexMap;
 use std::sync::Arc;
@@ -32,6 +33,7 @@ pub(crate) struct CompiledPlan {
     pub(super) host_needs: Arc<[Need]>,
     pub(super) workspace: Arc<Workspace>,
     preparation: Option<Box<Preparation>>,
+    pub(super) tuner: Option<LateTuner>,
 }
 
 /// The parameters at one moment, in the graph's order.
@@ -41,20 +43,18 @@ pub(crate) struct Snapshot {
 }
 
 impl CompiledPlan {
-    /// Constants go to the `shared` workspace, and scratch memory comes from `workspace`.
+    /// Its scratch memory comes from `workspace`.
     pub(super) fn new(
-        graph: &Graph,
         device: &Device,
         plan: Arc<Plan>,
         executable: Option<Executable>,
-        shared: &Workspace,
+        leaves: Leaves,
         workspace: &Arc<Workspace>,
-    ) -> Result<CompiledPlan> {
+    ) -> CompiledPlan {
         let is_parallel =
             |code: &Code| matches!(code, Code::Routine(routine) if !routine.is_serial());
-        let gpu = executable.as_ref().map(|executable| &executable.gpu);
-        Ok(CompiledPlan {
-            leaves: Leaves::new(graph, &plan, gpu, shared)?,
+        CompiledPlan {
+            leaves,
             executable,
             threads: plan
                 .kernels
@@ -64,8 +64,9 @@ impl CompiledPlan {
             host_needs: plan.memory.host.needs(&plan.graph),
             workspace: workspace.clone(),
             preparation: None,
+            tuner: None,
             plan,
-        })
+        }
     }
 
     /// The same, with the compiled form of its plan's preparation.
@@ -88,6 +89,9 @@ impl CompiledPlan {
         inputs: &[&Tensor],
         destinations: &[Destination],
     ) -> Result<Outputs> {
+        if let Some(tuner) = &self.tuner {
+            tuner.note_run();
+        }
         let preparation = self.preparation.as_ref().map(|preparation| &preparation.compiled);
         for compiled in preparation.into_iter().chain([self]) {
             if let Some(executable) = &compiled.executable {

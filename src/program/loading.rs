@@ -2,11 +2,13 @@
 
 use super::Workspace;
 use super::compiled_plan::CompiledPlan;
-use crate::backend::gpu::{Argument, Call, Executable, Step};
+use super::leaves::Leaves;
+use crate::backend::gpu::{Argument, Call, Executable, Gpu, Pipelines, Step};
 use crate::plan::{Link, rebase};
-use crate::{Device, Error, Graph, Kernel, Plan};
+use crate::{Device, Error, Graph, Kernel, Plan, Result};
 use gradloom_codegen::{Binding, Slot};
 use std::sync::Arc;
+use web_time::Instant;
 
 /// Why a plan cannot run.
 pub(super) enum Failure {
@@ -27,36 +29,59 @@ pub(super) async fn load(
     plan: Arc<Plan>,
     workspace: &Arc<Workspace>,
 ) -> Result<CompiledPlan, Failure> {
-    let preparation = plan.preparation.clone();
-    let shaders = executable(device, &plan, workspace).await?;
-    let mut compiled = CompiledPlan::new(graph, device, plan, shaders, workspace, workspace)?;
-    if let Some(plan) = preparation {
-        let own = Arc::default();
-        let shaders = executable(device, &plan, &own).await?;
-        let preparation = CompiledPlan::new(graph, device, plan, shaders, workspace, &own)?;
-        compiled = compiled.prepared_by(preparation, device);
+    let gpu = plan.uses_gpu().then(|| device.gpu()).transpose();
+    let gpu = gpu.map_err(|cause| Error::Device(cause.into()))?;
+    let upload = || {
+        let began = Instant::now();
+        let leaves =
+            |plan: &Plan| Leaves::new(graph, plan, gpu.filter(|_| plan.uses_gpu()), workspace);
+        let all = (leaves(&plan)?, plan.preparation.as_deref().map(leaves).transpose()?);
+        tracing::debug!("placed the parameters in {:.2?}", began.elapsed());
+        Ok(all)
+    };
+    let ((leaves, prepared_leaves), pipelines) = match gpu {
+        Some(gpu) => compile_during(device, gpu, &plan, upload).await?,
+        None => (upload()?, Pipelines::default()),
+    };
+
+    let assemble = |plan: Arc<Plan>, leaves, workspace: &Arc<Workspace>| {
+        let executable = gpu.filter(|_| plan.uses_gpu()).map(|gpu| {
+            let needs = plan.memory.gpu.needs(&plan.graph);
+            Executable::new(gpu, &steps(&plan), needs, workspace.gpu.clone(), &pipelines)
+        });
+        CompiledPlan::new(device, plan, executable, leaves, workspace)
+    };
+    let mut compiled = assemble(plan.clone(), leaves, workspace);
+    if let Some((preparation, leaves)) = plan.preparation.clone().zip(prepared_leaves) {
+        compiled = compiled.prepared_by(assemble(preparation, leaves, &Arc::default()), device);
     }
-    if let Some(executable) = &compiled.executable {
+    if let Some(gpu) = gpu {
         // A browser tells only now whether the parameters fit.
-        executable.gpu.settle().await?;
+        gpu.settle().await?;
     }
     Ok(compiled)
 }
 
-/// The plan's compiled shaders, if it has any.
-async fn executable(
+/// Compiles the plan's shaders on the device's threads, while this one does `upload`.
+async fn compile_during<'p, T>(
     device: &Device,
-    plan: &Plan,
-    workspace: &Arc<Workspace>,
-) -> Result<Option<Executable>, Failure> {
-    if !plan.uses_gpu() {
-        return Ok(None);
+    gpu: &Gpu,
+    plan: &'p Plan,
+    upload: impl FnOnce() -> Result<T>,
+) -> Result<(T, Pipelines<'p>), Failure> {
+    let shaders = Vec::from_iter(plan.all_kernels().flat_map(Kernel::shaders));
+    let (started, uploaded) = device.threads().run_during(|| Ok(gpu.start_all(&shaders)), upload);
+    // They are proven even if the upload has failed, so that the next plan finds them in the cache.
+    let pipelines = gpu.prove_all(started?).await;
+    let uploaded = uploaded?;
+    // The loss of the GPU is no fault of a shader's link.
+    device.gpu().map_err(|cause| Error::Device(cause.into()))?;
+    for kernel in plan.all_kernels() {
+        if let Some(error) = kernel.shaders().iter().find_map(|shader| pipelines.failure(shader)) {
+            return Err(Failure::Shader(kernel.link, error.clone()));
+        }
     }
-    let gpu = device.gpu().map_err(|cause| Error::Device(cause.into()))?;
-    let needs = plan.memory.gpu.needs(&plan.graph);
-    let idle = workspace.gpu.clone();
-    let outcome = Executable::new(gpu, &steps(plan), needs, idle, device.threads()).await?;
-    outcome.map(Some).map_err(|(step, error)| Failure::Shader(plan.kernels[step].link, error))
+    Ok((uploaded, pipelines))
 }
 
 /// The plan as the GPU sees it.

@@ -43,8 +43,8 @@ pub struct Outputs {
 }
 
 impl Graph {
-    /// Plans the graph for `device`, tunes and compiles its shaders, and uploads the parameters
-    /// that they use.
+    /// Plans the graph for `device`, compiles its shaders, and uploads the parameters that they
+    /// use. It tunes them first if the device has a [budget](crate::DeviceBuilder::tuning) for that.
     pub fn compile(&self, device: &Device, numerics: Numerics) -> Result<Program> {
         block(self.compile_async(device, numerics))
     }

@@ -8,6 +8,7 @@ use crate::plan::Residence;
 use crate::sync::lock;
 use crate::{Device, Error, Graph, Kernel, Numerics, Plan, Result, Tensor};
 use std::sync::Arc;
+use web_time::Instant;
 
 /// The plans that a program has compiled: at most one for each [`Residence`] of its inputs.
 pub(super) struct PlanCache {
@@ -148,26 +149,33 @@ async fn compile(
     shunned: &mut Option<String>,
 ) -> Result<CompiledPlan> {
     loop {
+        let mut tuner = None;
         let plan = match unloaded.take() {
             Some(plan) => plan,
             None => {
+                let began = Instant::now();
                 let mut plan = device.plan_for(graph, numerics, inputs, shunned.as_deref())?;
+                tracing::debug!(
+                    "planned {} kernels in {:.0?}",
+                    plan.kernels.len(),
+                    began.elapsed()
+                );
                 workspace.share_constants(&mut plan.graph);
                 if let Some(preparation) = &mut plan.preparation {
                     workspace.share_constants(&mut Arc::make_mut(preparation).graph);
                 }
                 if let Some(gpu) = device.gpu().ok().filter(|_| plan.uses_gpu()) {
-                    device.threads().run(|| {
-                        device.tune(&mut plan, gpu);
-                        Ok(())
-                    })?;
+                    tuner = device.threads().run(|| Ok(device.tune(&mut plan, gpu)))?;
                 }
                 Arc::new(plan)
             }
         };
         let uses_gpu = plan.uses_gpu();
         match load(graph, device, plan, workspace).await {
-            Ok(compiled) => return Ok(compiled),
+            Ok(mut compiled) => {
+                compiled.tuner = tuner;
+                return Ok(compiled);
+            }
             Err(Failure::Other(Error::Device(cause))) if uses_gpu => {
                 *shunned = Some(retreat(graph, device, workspace, &cause)?)
             }

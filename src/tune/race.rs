@@ -5,7 +5,6 @@ use crate::backend::gpu::{Gpu, Rival, Trial};
 use crate::{Kernel, Result};
 use gradloom_codegen::Lowered;
 use gradloom_ir::{Array, Id};
-use rayon::prelude::*;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -15,15 +14,21 @@ const MOST_ROUNDS: usize = 12;
 /// A layout must beat the default by more than noise does.
 const MARGIN: f64 = 0.98;
 
-/// The default layout, and then the others that compile, each with its number.
-pub(super) fn layouts(kernel: &Kernel, default: &Lowered, gpu: &Gpu) -> Vec<(usize, Lowered)> {
-    let compile = |choice| {
-        let lowered =
-            if choice == 0 { default.clone() } else { kernel.lower(&gpu.target, choice)? };
-        (lowered.kernels.iter().all(|shader| gpu.prepare(shader).is_ok()) || choice == 0)
-            .then_some((choice, lowered))
-    };
-    (0..default.choices).into_par_iter().filter_map(compile).collect()
+/// What times a layout.
+#[derive(Clone, Copy)]
+pub(super) enum Clock {
+    /// Any device has it, but nothing else may use the GPU meanwhile.
+    Host,
+    Gpu,
+}
+
+impl Clock {
+    fn time(self, rival: &Rival<'_>, runs: u32) -> Result<Duration> {
+        match self {
+            Clock::Host => rival.time(runs),
+            Clock::Gpu => rival.time_on_gpu(runs),
+        }
+    }
 }
 
 /// The fastest of `layouts` whose results agree with the first's.
@@ -31,6 +36,7 @@ pub(super) fn fastest(
     kernel: &Kernel,
     mut layouts: Vec<(usize, Lowered)>,
     gpu: &Gpu,
+    clock: Clock,
     period: Range<Duration>,
 ) -> Result<(usize, Lowered)> {
     let graph = &kernel.region.graph;
@@ -44,7 +50,7 @@ pub(super) fn fastest(
         layouts.iter().map(|(_, lowered)| trial.enter(lowered)).collect::<Result<_>>()?;
 
     tracing::debug!("{}", kernel.name());
-    let times = race(&rivals, period)?;
+    let times = race(&rivals, clock, period)?;
     let mut order: Vec<usize> = (0..rivals.len()).collect();
     order.sort_by_key(|&at| times[at]);
     order
@@ -76,15 +82,15 @@ pub(super) fn fastest(
 /// favours none.
 ///
 /// That lasts at least until the start of `period`, and no round begins after its end.
-fn race(rivals: &[Rival<'_>], period: Range<Duration>) -> Result<Vec<Duration>> {
+fn race(rivals: &[Rival<'_>], clock: Clock, period: Range<Duration>) -> Result<Vec<Duration>> {
     let began = Instant::now();
     let mut least = vec![Duration::MAX; rivals.len()];
-    least[0] = rivals[0].time(1)?;
+    least[0] = clock.time(&rivals[0], 1)?;
     for round in 1.. {
         let runs = (MEASUREMENT.as_secs_f64() / least[0].as_secs_f64()).clamp(1.0, 200.0) as u32;
         let mut has_improved = false;
         for (least, rival) in least.iter_mut().zip(rivals) {
-            let time = rival.time(runs)?;
+            let time = clock.time(rival, runs)?;
             has_improved |= time.div_duration_f64(*least) < MARGIN;
             *least = time.min(*least);
         }

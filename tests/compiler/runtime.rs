@@ -257,3 +257,12 @@ fn wrong_inputs_are_named() {
     assert_eq!(message(&[("0", &right), ("0", &right)]), r#"input "0" is given twice"#);
     assert_eq!(message(&[("x", &right)]), r#"there is no input "x", only ["0", "1"]"#);
 }
+
+#[test]
+fn shaders_that_differ_only_in_their_headers_compile_once() {
+    let device = gpu().open().unwrap();
+    let graphs = [[64, 32], [32, 64]].map(|shape| function([&shape], |[x]| x.exp()));
+    let programs = graphs.map(|graph| graph.compile(&device, Numerics::default()).unwrap());
+    assert_ne!(programs[0].plan().to_wgsl(), programs[1].plan().to_wgsl());
+    assert_eq!(device.counters().compilations, 1);
+}

@@ -3,6 +3,7 @@
 use crate::backend::waiting::{IS_BROWSER, block};
 use gradloom_codegen::Target;
 use std::sync::LazyLock;
+use std::time::Duration;
 use wgpu::{Adapter, AdapterInfo, CooperativeScalarType, DeviceType, Features};
 
 /// How much of a GPU to use.
@@ -55,9 +56,10 @@ pub(crate) fn is_software(adapter: &Adapter) -> bool {
     adapter.get_info().device_type == DeviceType::Cpu
 }
 
-/// The weight of kernels that a slow adapter of this kind gets through in a tenth of a second.
-///
 /// An operating system may reset a GPU that spends two seconds on one submit.
+pub(super) const LONGEST_SUBMIT: Duration = Duration::from_millis(100);
+
+/// The weight of kernels that a slow adapter of this kind gets through in [`LONGEST_SUBMIT`].
 pub(super) fn heaviest_submit(adapter: &Adapter) -> u64 {
     match adapter.get_info().device_type {
         DeviceType::DiscreteGpu => 100_000_000_000,
@@ -84,7 +86,8 @@ pub(crate) fn describe(info: &AdapterInfo) -> String {
 pub(super) fn request(adapter: &Adapter, limits: Limits) -> (Features, wgpu::Limits) {
     match limits {
         Limits::Adapter => {
-            (adapter.features() & (MATRICES | Features::TIMESTAMP_QUERY), adapter.limits())
+            let wanted = MATRICES | Features::TIMESTAMP_QUERY | Features::PIPELINE_CACHE;
+            (adapter.features() & wanted, adapter.limits())
         }
         Limits::WebGpu => (Features::empty(), wgpu::Limits::default()),
     }

@@ -1,17 +1,14 @@
 //! A program's shaders, compiled, and one run of them.
 
-use super::pipelines::Pipeline;
+use super::pipelines::{Pipeline, Pipelines};
 use super::queue::Submission;
 use super::status::Request;
 use super::{Buffer, Decode, Gpu, Status};
+use crate::Result;
 use crate::backend::spares::{Need, Spares, take_idle};
-use crate::backend::threads::Threads;
 use crate::sync::lock;
-use crate::{Error, Result};
 use gradloom_codegen::Kernel as Shader;
 use gradloom_ir::{Array, Type};
-use indexmap::IndexMap;
-use rayon::prelude::*;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -44,9 +41,6 @@ pub(crate) struct Argument {
     pub buffer: usize,
     pub offset: usize,
 }
-
-/// The step whose shader does not compile, and why.
-type Rejection = (usize, Error);
 
 pub(crate) struct Executable {
     pub gpu: Arc<Gpu>,
@@ -90,50 +84,27 @@ struct Frame {
 }
 
 impl Executable {
-    /// Compiles the shaders of `steps`, which work on the buffers of `needs`.
-    pub async fn new(
+    /// The dispatches of `steps`, which work on the buffers of `needs`. All have compiled.
+    pub fn new(
         gpu: &Arc<Gpu>,
         steps: &[Step<'_>],
         needs: Arc<[Need]>,
         idle: IdleFrames,
-        threads: &Threads,
-    ) -> Result<Result<Executable, Rejection>> {
-        let shaders = steps
-            .iter()
-            .enumerate()
-            .flat_map(|(at, step)| step.calls.iter().map(move |call| (call.shader, at)));
-        let distinct: IndexMap<&str, _> =
-            shaders.map(|shader| (shader.0.wgsl.as_str(), shader)).collect();
-        let shaders = Vec::from_iter(distinct.values().copied());
-        let started: Vec<_> = threads
-            .run(|| Ok(shaders.par_iter().map(|&(shader, _)| gpu.start(shader)).collect()))?;
-        // All are proven, even after one has failed, so that the next plan finds them in the cache.
-        let mut pipelines = Vec::new();
-        for ((shader, step), started) in shaders.into_iter().zip(started) {
-            pipelines.push(gpu.prove(shader, started).await.map_err(|error| (step, error)));
-        }
-        let pipelines: Vec<Pipeline> = match pipelines.into_iter().collect() {
-            Ok(pipelines) => pipelines,
-            Err(rejection) => return Ok(Err(rejection)),
-        };
-
+        pipelines: &Pipelines<'_>,
+    ) -> Executable {
         let mut dispatches = Vec::new();
         let mut starts = vec![0];
         let mut weights = Vec::new();
         for Step { calls, weight } in steps {
-            dispatches.extend(calls.iter().map(|Call { shader, arguments }| {
-                Dispatch {
-                    pipeline: pipelines
-                        [distinct.get_index_of(shader.wgsl.as_str()).expect("it was compiled")]
-                    .clone(),
-                    arguments: arguments.clone(),
-                    grid: shader.grid,
-                }
+            dispatches.extend(calls.iter().map(|Call { shader, arguments }| Dispatch {
+                pipeline: pipelines.get(shader),
+                arguments: arguments.clone(),
+                grid: shader.grid,
             }));
             starts.push(dispatches.len());
             weights.resize(dispatches.len(), weight / calls.len().max(1) as u64);
         }
-        Ok(Ok(Executable { gpu: gpu.clone(), dispatches, starts, weights, needs, idle }))
+        Executable { gpu: gpu.clone(), dispatches, starts, weights, needs, idle }
     }
 
     /// Waits until the next run would not be too far ahead of the GPU.

@@ -9,6 +9,7 @@ mod counters;
 mod errors;
 mod executable;
 mod fault;
+mod pipeline_files;
 mod pipelines;
 mod queue;
 mod staging;
@@ -21,6 +22,7 @@ pub(crate) use connection::Connection;
 pub use counters::Counters;
 pub(crate) use executable::{Argument, Call, Executable, IdleFrames, Run, Step};
 pub use fault::Fault;
+pub(crate) use pipelines::Pipelines;
 pub(crate) use status::{Decode, Runs, STATUS_FIELD_BYTES, Status};
 pub(crate) use timing::{Rival, Trial};
 pub(crate) use transfer::Resident;
@@ -29,8 +31,11 @@ use super::waiting::IS_BROWSER;
 use crate::sync::lock;
 use fault::Countdown;
 use gradloom_codegen::Target;
+use pipeline_files::PipelineFiles;
+use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::time::Duration;
 
 /// A buffer that is free for other use once nobody else holds it.
 pub(crate) type Buffer = Arc<wgpu::Buffer>;
@@ -49,6 +54,7 @@ pub(crate) struct Gpu {
     device: wgpu::Device,
     queue: wgpu::Queue,
     pipelines: pipelines::Cache,
+    pipeline_files: Option<Arc<PipelineFiles>>,
     staging: staging::Pool,
     statuses: status::Statuses,
     counters: Mutex<Counters>,
@@ -61,17 +67,21 @@ pub(crate) struct Gpu {
 }
 
 impl Gpu {
+    /// It keeps its pipelines in the folder `cache`, if the driver allows that.
     pub fn new(
         adapter: &wgpu::Adapter,
         Connection { device, queue, failure, is_own }: Connection,
         limits: Limits,
         binding_limit: Option<usize>,
         fault: Option<Fault>,
+        cache: Option<&Path>,
     ) -> Gpu {
         let mut target = adapter::target(adapter, &device, limits);
         target.binding_bytes =
             binding_limit.map_or(target.binding_bytes, |limit| limit.min(target.binding_bytes));
         let description = adapter::describe(&adapter.get_info());
+        let cache = cache.filter(|_| device.features().contains(wgpu::Features::PIPELINE_CACHE));
+        let pipeline_files = cache.map(|cache| Arc::new(PipelineFiles::new(cache, &description)));
         Gpu {
             identity: format!("{description}, {}", if is_own { "own" } else { "borrowed" }),
             description,
@@ -81,6 +91,7 @@ impl Gpu {
             device,
             queue,
             pipelines: Default::default(),
+            pipeline_files,
             staging: Default::default(),
             statuses: Default::default(),
             counters: Default::default(),
@@ -89,6 +100,40 @@ impl Gpu {
             late: Default::default(),
             countdown: Countdown::new(fault),
         }
+    }
+
+    /// The same device and queue, for work that leaves no trace in this one's counters, pipelines
+    /// or staging memory.
+    pub fn apart(&self) -> Gpu {
+        Gpu {
+            identity: self.identity.clone(),
+            description: self.description.clone(),
+            target: self.target.clone(),
+            heaviest_submit: self.heaviest_submit,
+            may_stall: self.may_stall,
+            device: self.device.clone(),
+            queue: self.queue.clone(),
+            pipelines: Default::default(),
+            pipeline_files: self.pipeline_files.clone(),
+            staging: Default::default(),
+            statuses: Default::default(),
+            counters: Default::default(),
+            finished: Default::default(),
+            failure: self.failure.clone(),
+            late: Default::default(),
+            countdown: Countdown::new(None),
+        }
+    }
+
+    /// Whether another thread can time kernels between a program's submits. That takes the GPU's
+    /// own clock, and a queue on which no application's frames wait.
+    pub fn can_time_beside_runs(&self) -> bool {
+        self.may_stall && self.device.features().contains(wgpu::Features::TIMESTAMP_QUERY)
+    }
+
+    /// How long kernels of this `weight` take on a slow adapter of its kind.
+    pub fn longest_time(&self, weight: u64) -> Duration {
+        adapter::LONGEST_SUBMIT.mul_f64(weight as f64 / self.heaviest_submit as f64)
     }
 
     pub fn counters(&self) -> MutexGuard<'_, Counters> {

@@ -2,18 +2,23 @@
 
 use super::Gpu;
 use super::errors::Verdict;
-use crate::Result;
 use crate::backend::waiting::{IS_BROWSER, block};
 use crate::sync::lock;
+use crate::{Error, Result};
 use gradloom_codegen::{Binding, Kernel};
 use indexmap::IndexMap;
+use rayon::prelude::*;
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
+use web_time::{Duration, Instant};
 
 /// The most pipelines that are kept although no program has them. A large one takes half a
 /// megabyte of the host's memory, and this many let a whole model be compiled again at once.
 const MOST_IDLE: usize = 256;
+/// A shader that takes longer to compile is logged. A first result waits for the slowest.
+const SLOW: Duration = Duration::from_millis(500);
 
-/// Pipelines by their source, the oldest first.
+/// Pipelines by their [`code`], the oldest first.
 pub(super) type Cache = Mutex<IndexMap<String, Pipeline>>;
 
 #[derive(Clone)]
@@ -32,9 +37,49 @@ impl Pipeline {
 }
 
 /// A pipeline that may yet turn out to be invalid. One from the cache has no verdict to wait for.
-pub(super) struct Unproven(Pipeline, Option<Verdict>);
+pub(crate) struct Unproven(Pipeline, Option<Verdict>);
+
+/// What has come of compiling some shaders, by their [`code`].
+#[derive(Default)]
+pub(crate) struct Pipelines<'k>(HashMap<&'k str, Result<Pipeline>>);
+
+impl Pipelines<'_> {
+    /// Why one of the shaders does not compile, if that is so.
+    pub fn failure(&self, kernel: &Kernel) -> Option<&Error> {
+        self.0[code(kernel)].as_ref().err()
+    }
+
+    pub(super) fn get(&self, kernel: &Kernel) -> Pipeline {
+        self.0[code(kernel)].clone().expect("it has compiled")
+    }
+}
 
 impl Gpu {
+    /// Compiles each distinct shader on the threads of the current pool, or has the browser begin
+    /// to.
+    pub fn start_all<'k>(&self, kernels: &[&'k Kernel]) -> Vec<(&'k Kernel, Unproven)> {
+        let began = Instant::now();
+        let distinct: IndexMap<&str, &Kernel> =
+            kernels.iter().map(|&kernel| (code(kernel), kernel)).collect();
+        // Some take fifty times as long as others. So each thread takes the longest that is left.
+        let mut queue = Vec::from_iter(distinct.into_values().enumerate());
+        queue.sort_by_key(|(_, kernel)| std::cmp::Reverse(code(kernel).len()));
+        let start = |(number, kernel)| (number, (kernel, self.start(kernel)));
+        let mut started: Vec<_> = queue.into_iter().par_bridge().map(start).collect();
+        started.sort_unstable_by_key(|&(number, _)| number);
+        tracing::debug!("compiled {} shaders in {:.2?}", started.len(), began.elapsed());
+        started.into_iter().map(|(_, started)| started).collect()
+    }
+
+    /// Waits for the verdict on each shader, even after one has failed.
+    pub async fn prove_all<'k>(&self, started: Vec<(&'k Kernel, Unproven)>) -> Pipelines<'k> {
+        let mut pipelines = Pipelines::default();
+        for (kernel, unproven) in started {
+            pipelines.0.insert(code(kernel), self.prove(kernel, unproven).await);
+        }
+        pipelines
+    }
+
     /// Compiles a shader ahead of its use.
     pub fn prepare(&self, kernel: &Kernel) -> Result<()> {
         self.pipeline(kernel).map(drop)
@@ -44,8 +89,8 @@ impl Gpu {
     pub fn forget<'k>(&self, kernels: impl IntoIterator<Item = &'k Kernel>) {
         let cache = &mut *lock(&self.pipelines);
         for kernel in kernels {
-            if cache.get(&kernel.wgsl).is_some_and(Pipeline::is_idle) {
-                cache.shift_remove(&kernel.wgsl);
+            if cache.get(code(kernel)).is_some_and(Pipeline::is_idle) {
+                cache.shift_remove(code(kernel));
             }
         }
     }
@@ -55,16 +100,21 @@ impl Gpu {
     }
 
     /// Compiles a shader on this thread, or has the browser begin to.
-    pub(super) fn start(&self, kernel: &Kernel) -> Unproven {
-        if let Some(known) = lock(&self.pipelines).get(&kernel.wgsl) {
+    fn start(&self, kernel: &Kernel) -> Unproven {
+        if let Some(known) = lock(&self.pipelines).get(code(kernel)) {
             self.counters().cache_hits += 1;
             return Unproven(known.clone(), None);
         }
+        let began = Instant::now();
         let (pipeline, verdict) = self.watch(|| self.compile(kernel));
+        if began.elapsed() > SLOW {
+            let summary = kernel.wgsl.lines().next().unwrap_or_default().trim_matches(['/', ' ']);
+            tracing::debug!("{:.2?} to compile {summary}", began.elapsed());
+        }
         Unproven(pipeline, Some(verdict))
     }
 
-    pub(super) async fn prove(
+    async fn prove(
         &self,
         kernel: &Kernel,
         Unproven(pipeline, verdict): Unproven,
@@ -73,7 +123,7 @@ impl Gpu {
             self.judge(|| format!("compile a {} shader", kernel.name), verdict).await?;
             self.counters().compilations += 1;
             let cache = &mut *lock(&self.pipelines);
-            cache.insert(kernel.wgsl.clone(), pipeline.clone());
+            cache.insert(code(kernel).into(), pipeline.clone());
             forget_oldest_idle(cache);
         }
         Ok(pipeline)
@@ -81,7 +131,7 @@ impl Gpu {
 
     fn compile(&self, kernel: &Kernel) -> Pipeline {
         let label = Some(kernel.name);
-        let wgsl = if self.countdown.spoils_shader() { "spoilt" } else { &kernel.wgsl };
+        let wgsl = if self.countdown.spoils_shader() { "spoilt" } else { code(kernel) };
         // Browsers require this directive, and naga refuses it.
         let directive =
             if IS_BROWSER && self.target.subgroup.is_some() { "enable subgroups;\n" } else { "" };
@@ -118,20 +168,34 @@ impl Gpu {
             bind_group_layouts: &[Some(&layout)],
             immediate_size: 0,
         };
-        let pipeline = self.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-            label,
-            layout: Some(&self.device.create_pipeline_layout(&layouts)),
-            module: &module,
-            entry_point: Some("main"),
-            // Kernels write workgroup memory before they read it.
-            compilation_options: wgpu::PipelineCompilationOptions {
-                zero_initialize_workgroup_memory: false,
-                ..Default::default()
-            },
-            cache: None,
-        });
+        let layouts = self.device.create_pipeline_layout(&layouts);
+        let create = |cache: Option<&wgpu::PipelineCache>| {
+            self.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+                label,
+                layout: Some(&layouts),
+                module: &module,
+                entry_point: Some("main"),
+                // Kernels write workgroup memory before they read it.
+                compilation_options: wgpu::PipelineCompilationOptions {
+                    zero_initialize_workgroup_memory: false,
+                    ..Default::default()
+                },
+                cache,
+            })
+        };
+        let pipeline = match &self.pipeline_files {
+            Some(files) => files.create(&self.device, wgsl, |cache| create(Some(cache))),
+            None => create(None),
+        };
         Pipeline { pipeline, layout, clones: Arc::default() }
     }
+}
+
+/// A shader's source without the comment at its head, which describes the whole region. Different
+/// regions often have some shader in common, such as the main loop of a split product.
+fn code(kernel: &Kernel) -> &str {
+    let header = kernel.wgsl.split_inclusive('\n').take_while(|line| line.starts_with("//"));
+    &kernel.wgsl[header.map(str::len).sum()..]
 }
 
 /// Without this, a device would keep every shader of every dropped program.

@@ -117,9 +117,7 @@ impl Rival<'_> {
         let submit = || {
             let mut encoder = gpu.device.create_command_encoder(&Default::default());
             let mut pass = encoder.begin_compute_pass(&Default::default());
-            (0..runs)
-                .flat_map(|_| &self.bound)
-                .for_each(|(group, dispatch)| dispatch.encode(&mut pass, group));
+            self.encode(&mut pass, runs);
             drop(pass);
             let commands = encoder.finish();
             let start = Instant::now();
@@ -128,6 +126,16 @@ impl Rival<'_> {
         };
         let start = gpu.attempt(|| "try a kernel".into(), submit)?;
         block(gpu.wait()).map(|()| start.elapsed() / runs)
+    }
+
+    /// The same by the GPU's clock, which leaves out what others have submitted.
+    pub fn time_on_gpu(&self, runs: u32) -> Result<Duration> {
+        Ok(block(self.trial.gpu.time_pass(|pass| self.encode(pass, runs)))? / runs)
+    }
+
+    fn encode(&self, pass: &mut wgpu::ComputePass<'_>, runs: u32) {
+        let dispatches = (0..runs).flat_map(|_| &self.bound);
+        dispatches.for_each(|(group, dispatch)| dispatch.encode(pass, group));
     }
 
     /// The outputs of one run from the trial's first state.

@@ -1,5 +1,6 @@
 //! The command line's grammar.
 
+use crate::Outcome;
 use crate::bench::{self, Subject};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use gradloom::{Backend, Device, DeviceBuilder, Fault, Limits, Numerics, Target};
@@ -204,17 +205,20 @@ pub struct Options {
     /// The CPU threads to use [default: one for each core]
     #[arg(long, global = true, value_name = "N")]
     threads: Option<NonZeroUsize>,
-    /// After how long one compilation starts to tune no further kernel [default: 5, or 0 on a
-    /// software adapter]
+    /// Tune before the first run, and start no further kernel after so long. 0 never tunes
+    /// [default: tune a long run in the background, for the next compilation]
     #[arg(long, global = true, value_name = "SECONDS")]
     tune: Option<u64>,
-    /// Log the time of each layout that is tried
+    /// Log the time of each stage of starting, and of each layout that is tried
     #[arg(long, global = true)]
     pub verbose: bool,
     #[arg(long, global = true, hide = true)]
     simd: Option<String>,
     #[arg(long, global = true, hide = true)]
     fault: Option<Fault>,
+    /// Whether runs are timed, so that nothing else may use the GPU.
+    #[arg(skip)]
+    is_timing: bool,
 }
 
 fn link(name: &str) -> Result<String, String> {
@@ -329,6 +333,11 @@ impl Options {
         Options { tune: Some(0), ..self }
     }
 
+    /// The same options, with no tuning in the background.
+    pub fn for_timing(self) -> Options {
+        Options { is_timing: true, ..self }
+    }
+
     pub fn target(&self) -> Option<Target> {
         self.target.map(|target| match target {
             TargetName::Webgpu => Target::WebGpu,
@@ -347,6 +356,21 @@ impl Options {
             BackendName::Gpu => Backend::Gpu,
             BackendName::Cpu => Backend::Cpu,
             BackendName::Reference => Backend::Reference,
+        })
+    }
+
+    /// The device and what `load` gives. A driver is slow to start, so it does that meanwhile.
+    pub fn device_during<T>(&self, load: impl FnOnce() -> Outcome<T>) -> Outcome<(Device, T)> {
+        std::thread::scope(|scope| {
+            let opening = std::thread::Builder::new().spawn_scoped(scope, || self.device());
+            let loaded = load()?;
+            let device = match opening {
+                Ok(thread) => {
+                    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+                }
+                Err(_) => self.device(),
+            };
+            Ok((device?, loaded))
         })
     }
 
@@ -378,6 +402,9 @@ impl Options {
             .fold(builder, |builder, (link, flops)| builder.threshold(link, *flops));
         builder =
             self.tune.map(Duration::from_secs).into_iter().fold(builder, DeviceBuilder::tuning);
+        if self.is_timing {
+            builder = builder.tuning_interval(Duration::MAX);
+        }
         builder = self.simd.as_deref().into_iter().fold(builder, DeviceBuilder::simd);
         self.fault.into_iter().fold(builder, DeviceBuilder::fault)
     }

@@ -58,17 +58,23 @@ struct ModelTiming {
 fn model(path: &Path, request: &Bench, options: &Options) -> Outcome {
     let Bench { sample, output, .. } = request;
     let began = Instant::now();
-    let device = options.device()?;
-    let mut model = Model::open_sparing(path, sample.input.as_deref(), output.as_deref())?;
-    let (graph, inputs) = model.pass_or_step(sample, request.train)?;
+    let (device, (graph, inputs)) = options.device_during(|| {
+        let mut model = Model::open_sparing(path, sample.input.as_deref(), output.as_deref())?;
+        tracing::debug!("opened the model in {:.2?}", began.elapsed());
+        let traced = model.pass_or_step(sample, request.train)?;
+        tracing::debug!("traced it after {:.2?}", began.elapsed());
+        Ok(traced)
+    })?;
     note(format!("timing {device}"));
     let program = graph.compile(&device, options.numerics)?;
+    tracing::debug!("compiled it after {:.2?}", began.elapsed());
     let inputs = (inputs.into_iter())
         .map(|(name, tensor)| Ok((name, device.upload(&tensor)?)))
         .collect::<Outcome<Inputs>>()?;
     let outputs = program.run(named(&inputs))?;
     outputs.download()?;
     let first_ms = began.elapsed().as_secs_f64() * 1e3;
+    tracing::debug!("had the first result after {first_ms:.0}ms");
     if let Some(file) = output {
         write_tensors(file, outputs.iter())?;
     }

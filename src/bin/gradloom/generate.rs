@@ -97,12 +97,12 @@ impl Request {
 }
 
 pub fn generate(request: &Request, options: &Options) -> Outcome {
-    let (model, tokenizer) = language_model(&request.model)?;
+    let (device, (model, tokenizer)) = options.device_during(|| language_model(&request.model))?;
     let prompt = match request.chat {
         true => tokenizer.encode_chat(&request.conversation()?)?,
         false => tokenizer.encode(&request.prompt)?,
     };
-    let mut decoder = model.decoder(&options.device()?, options.numerics)?;
+    let mut decoder = model.decoder(&device, options.numerics)?;
     let start = Instant::now();
     let mut continuation =
         decoder.generate(&prompt, &request.generation().stop_at(tokenizer.stop_tokens()))?;

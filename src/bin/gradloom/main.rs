@@ -63,7 +63,7 @@ fn execute(arguments: Arguments) -> Outcome {
         Command::Profile { model, sample, train, format } => {
             inspecting::profile(&model, &sample, train, format, &options)
         }
-        Command::Bench(request) => bench::bench(&request, &options),
+        Command::Bench(request) => bench::bench(&request, &options.for_timing()),
         Command::Cliffs { only } => cliffs::cliffs(&only, &options.untuned()),
         Command::Generate(request) => generate::generate(&request, &options),
         Command::Sweep => sweep::sweep(&options),

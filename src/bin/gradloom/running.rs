@@ -5,27 +5,37 @@ use crate::arguments::{Job, Options};
 use crate::inputs::{Inputs, named};
 use crate::model::Model;
 use gradloom::files::{read_tensors, write_tensors};
-use gradloom::{Error, Graph, Value, trace};
+use gradloom::{Device, Error, Graph, Value, trace};
 use indexmap::{IndexMap, IndexSet};
 
 pub fn run(job: &Job, options: &Options) -> Outcome {
     let mut inputs = read_tensors(&job.input)?;
-    execute(&open(job)?.graph(&mut inputs)?, &inputs, job, options)
+    let (device, graph) = options.device_during(|| open(job)?.graph(&mut inputs))?;
+    execute(&graph, &inputs, job, &device, options)
 }
 
 pub fn grad(job: &Job, wrt: &[String], options: &Options) -> Outcome {
     let mut inputs = read_tensors(&job.input)?;
-    let mut model = open(job)?;
-    model.make_trainable(wrt)?;
-    execute(&gradients(&model.graph(&mut inputs)?, wrt)?, &inputs, job, options)
+    let (device, graph) = options.device_during(|| {
+        let mut model = open(job)?;
+        model.make_trainable(wrt)?;
+        gradients(&model.graph(&mut inputs)?, wrt)
+    })?;
+    execute(&graph, &inputs, job, &device, options)
 }
 
 fn open(job: &Job) -> Outcome<Model> {
     Model::open_sparing(&job.model, Some(&job.input), Some(&job.output))
 }
 
-fn execute(graph: &Graph, inputs: &Inputs, job: &Job, options: &Options) -> Outcome {
-    let program = graph.compile(&options.device()?, options.numerics)?;
+fn execute(
+    graph: &Graph,
+    inputs: &Inputs,
+    job: &Job,
+    device: &Device,
+    options: &Options,
+) -> Outcome {
+    let program = graph.compile(device, options.numerics)?;
     let first_values =
         graph.parameters().map(|parameter| parameter.get()).collect::<Result<Vec<_>, _>>()?;
     let run = || program.run(named(inputs)).and_then(|outputs| outputs.download().cloned());

@@ -4,26 +4,28 @@ use super::proto;
 use crate::Error;
 use crate::backend::arrays::written;
 use crate::files::{UnchangedFile, is_hub_blob};
+use crate::sync::lock;
 use crate::trace::require;
 use gradloom_ir::{Array, Type};
 use std::collections::HashMap;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io;
 use std::path::{Component, Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
 /// The external data of one model.
 pub struct ExternalData<'m> {
     model: &'m Path,
     /// Files stay open, by location, so that all their tensors come from one version of each.
-    open: HashMap<String, UnchangedFile>,
+    open: Mutex<HashMap<String, Arc<UnchangedFile>>>,
 }
 
 impl<'m> ExternalData<'m> {
     pub fn of(model: &'m Path) -> Self {
-        ExternalData { model, open: HashMap::new() }
+        ExternalData { model, open: Mutex::default() }
     }
 
     /// The tensor that `entries` locate.
-    pub fn read(&mut self, ty: &Type, entries: &[proto::Entry]) -> Result<Array, String> {
+    pub fn read(&self, ty: &Type, entries: &[proto::Entry]) -> Result<Array, String> {
         let entry =
             |key: &str| entries.iter().find(|entry| entry.key == key).map(|entry| &*entry.value);
         let number = |key: &str| {
@@ -32,9 +34,10 @@ impl<'m> ExternalData<'m> {
         };
         let location = entry("location").ok_or("its external data has no location")?;
         let offset = number("offset")?.unwrap_or(0);
-        let mut file = match self.open.remove(location) {
-            Some(file) => file,
-            None => self.open_file(location)?,
+        let mut open = lock(&self.open);
+        let file = match open.get(location) {
+            Some(file) => file.clone(),
+            None => Arc::new(self.open_file(location)?),
         };
         let rest = file.length().saturating_sub(offset);
         let length = number("length")?.unwrap_or(rest);
@@ -44,15 +47,15 @@ impl<'m> ExternalData<'m> {
             "{ty} takes {} bytes, but there are {length}",
             ty.bytes()
         );
-        let array = written(ty, |bytes| {
-            let outcome = file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_exact(bytes));
-            outcome.map_err(|cause| Error::file(location, cause))
-        });
         // A model with a file for each tensor may have more files than a process can keep open.
         if length < file.length() {
-            self.open.insert(location.into(), file);
+            open.insert(location.into(), file.clone());
         }
-        array.map_err(|error| error.to_string())
+        drop(open);
+        let read = |bytes: &mut [u8]| {
+            file.read_exact_at(bytes, offset).map_err(|cause| Error::file(location, cause))
+        };
+        written(ty, read).map_err(|error| error.to_string())
     }
 
     fn open_file(&self, location: &str) -> Result<UnchangedFile, String> {

@@ -18,6 +18,7 @@ use external::ExternalData;
 use indexmap::{IndexMap, IndexSet};
 use node::Outcome;
 use prost::Message;
+use rayon::prelude::*;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -102,10 +103,10 @@ impl Onnx {
             .filter(|entry| entry.key == "location")
             .map(|entry| path.with_file_name(&entry.value));
         let files: IndexSet<PathBuf> = external.chain([path.into()]).collect();
-        let mut data = ExternalData::of(path);
-        tensors::inline_attributes(&mut graph.node, &mut data)?;
+        let data = ExternalData::of(path);
+        tensors::inline_attributes(&mut graph.node, &data)?;
         let initializer = |tensor: proto::Tensor| {
-            let array = tensors::read_with(&tensor, &mut data)
+            let array = tensors::read_with(&tensor, &data)
                 .map_err(|cause| format!("tensor {:?}: {cause}", tensor.name))?;
             Ok((tensor.name.clone(), Parameter::new(&tensor.name, Tensor::host(array))))
         };
@@ -114,8 +115,9 @@ impl Onnx {
                 .map_err(|cause| format!("input {:?}: {cause}", input.name))?;
             Ok((input.name, declaration))
         };
-        let initializers: IndexMap<_, _> =
-            graph.initializer.into_iter().map(initializer).collect::<Outcome<_>>()?;
+        // Most of the time goes into touching new memory, which threads can share.
+        let initializers: Vec<_> = graph.initializer.into_par_iter().map(initializer).collect();
+        let initializers: IndexMap<_, _> = initializers.into_iter().collect::<Outcome<_>>()?;
         let names = Vec::from_iter(
             initializers.values().filter(|&one| is_weight(one)).map(|one| one.name.clone()),
         );

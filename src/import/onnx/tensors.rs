@@ -36,11 +36,11 @@ pub fn dtype(code: i64) -> Result<DType, String> {
 
 /// The elements of a tensor of the model at `model`.
 pub fn read(tensor: &proto::Tensor, model: &Path) -> Result<Array, String> {
-    read_with(tensor, &mut ExternalData::of(model))
+    read_with(tensor, &ExternalData::of(model))
 }
 
 /// The same, for one of several tensors that may share their files.
-pub fn read_with(tensor: &proto::Tensor, data: &mut ExternalData<'_>) -> Result<Array, String> {
+pub fn read_with(tensor: &proto::Tensor, data: &ExternalData<'_>) -> Result<Array, String> {
     let shape: Result<Vec<usize>, _> =
         tensor.dims.iter().map(|&length| usize::try_from(length)).collect();
     let shape = shape.map_err(|_| format!("the shape {:?} has a negative length", tensor.dims))?;
@@ -69,10 +69,7 @@ pub fn read_with(tensor: &proto::Tensor, data: &mut ExternalData<'_>) -> Result<
 }
 
 /// Moves the external data of attributes into the nodes, which read them for each new graph.
-pub fn inline_attributes(
-    nodes: &mut [proto::Node],
-    data: &mut ExternalData<'_>,
-) -> Result<(), String> {
+pub fn inline_attributes(nodes: &mut [proto::Node], data: &ExternalData<'_>) -> Result<(), String> {
     for (position, node) in nodes.iter_mut().enumerate() {
         let label = node.label(position);
         let tensors = node.attribute.iter_mut().filter_map(|attribute| attribute.t.as_deref_mut());
