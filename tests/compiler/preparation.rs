@@ -3,8 +3,8 @@
 use super::{assert_passes, cpu, eager, gpu, is_on_gpu};
 use gradloom::DType::{F32, F64};
 use gradloom::{
-    Counters, DType, Device, Error, Fault, Function, Graph, Numerics, Outputs, Parameter,
-    Processor, Program, Tensor, Value, nn, trace,
+    Conv, Counters, DType, Device, Error, Fault, Function, Graph, Numerics, Outputs, Parameter,
+    Processor, Program, Target, Tensor, Value, nn, trace,
 };
 
 const SIDE: usize = 8;
@@ -256,4 +256,21 @@ fn reports_cover_what_is_prepared() {
     let check = program.check([("x", &x)]).unwrap();
     let nan = check.first_nan().unwrap();
     assert_eq!((nan.step, &*nan.origin), (0, "parameter \"weight\""));
+}
+
+#[test]
+fn a_batch_norm_is_the_epilogue_of_its_convolution_and_keeps_no_copy_of_the_filters() {
+    let weights = nn::Weights::seeded(0);
+    let options = Conv::new().padding([1]);
+    let convolution =
+        nn::Convolution::new(&weights.at("filters"), 32, 32, [3, 3], options).unwrap();
+    let norm = nn::BatchNorm::new(&weights.at("norm"), 32).unwrap();
+    let graph = trace(|t| {
+        let x = t.input("x", F32, [2, 32, 8, 8]);
+        t.output("y", (norm.forward(convolution.forward(x)) + x).relu());
+    });
+    let plan = graph.unwrap().plan(Target::Matrix16, Numerics::default()).unwrap();
+    assert_eq!(plan.kernels().len(), 1, "{plan}");
+    let [factor] = plan.prepared_kernels() else { panic!("{plan}") };
+    assert!(factor.name().ends_with("f32[32]"), "{plan}");
 }

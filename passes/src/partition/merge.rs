@@ -37,7 +37,10 @@ pub(super) fn merge(graph: &Graph, groups: &[Group], max_buffers: usize) -> Vec<
         last_readers: vec![None; graph.nodes.len()],
         last_updates: HashMap::new(),
     };
-    for group in groups {
+    // Prepared groups read no others. Were one to open its region after a product's, as a batch
+    // norm's scale would, its readers could not be that product's epilogue.
+    let prepared = groups.iter().filter(|group| group.class.is_prepared);
+    for group in prepared.chain(groups.iter().filter(|group| !group.class.is_prepared)) {
         sweep.add(group, old_values.get(&group.root).copied());
     }
     sweep.regions
