@@ -19,6 +19,8 @@ use std::time::{Duration, Instant};
 
 /// A program's memory is all in use by now, so a trial must add little to it.
 const MOST_TRAFFIC: usize = 256 << 20;
+/// The program's submits queue behind a trial's, so a kernel that may take longer is left alone.
+const LONGEST_KERNEL: Duration = Duration::from_millis(100);
 /// The longest that the timing of one kernel goes on starting rounds.
 const LONGEST_RACE: Duration = Duration::from_millis(200);
 
@@ -54,7 +56,9 @@ impl LateTuner {
         folder: &Path,
     ) -> Option<LateTuner> {
         let mut open = recall(plan, gpu, Some(folder));
-        open.retain(|entrant| entrant.kernel.traffic() <= MOST_TRAFFIC);
+        open.retain(|Entrant { kernel, .. }| {
+            kernel.traffic() <= MOST_TRAFFIC && gpu.longest_time(kernel.weight()) <= LONGEST_KERNEL
+        });
         open.reverse();
         (gpu.can_time_beside_runs() && !open.is_empty()).then(|| LateTuner {
             gpu: gpu.clone(),
