@@ -42,6 +42,7 @@ macro_rules! links {
 /// A formula's chain is the links that serve it, in this order. `cost.rs` has their thresholds.
 pub(crate) const LINKS: &[Link] = links! {
     "gpu stencil"            Matmul      => Gpu(Family::Stencil),              GPU_ERROR;
+    "gpu sliced tiles"       Matmul      => Gpu(Family::SlicedTiles),          8e-6;
     "gpu f16 matrices"       Matmul      => Gpu(Family::RoundedMatrices),      1.1e-3;
     "gpu matrices"           Matmul      => Gpu(Family::Matrices),             8e-6;
     "gpu tiles"              Matmul      => Gpu(Family::Tiles),                8e-6;

@@ -18,7 +18,7 @@ fn case(link: &str) -> (Graph, f64, f64) {
     };
     match link {
         "gpu f16 matrices" => (product(32), 65_536.0, 1.1e-3),
-        "gpu matrices" | "gpu tiles" => (product(32), 65_536.0, 8e-6),
+        "gpu sliced tiles" | "gpu matrices" | "gpu tiles" => (product(32), 65_536.0, 8e-6),
         "gpu matvec" | "cpu simd" => (product(32), 65_536.0, 5e-6),
         "cpu exact" => (product(32), 65_536.0, 0.0),
         "gpu stencil" => (product(8), 1024.0, 5e-6),
@@ -149,12 +149,34 @@ fn options_that_name_nothing_are_refused() {
 #[test]
 fn the_tolerance_and_the_target_choose_the_link() {
     let link = |target, numerics| {
-        product(256).plan(target, numerics).unwrap().kernels()[0].link().to_string()
+        product(1024).plan(target, numerics).unwrap().kernels()[0].link().to_string()
     };
     assert_eq!(link(Target::Matrix16, Numerics::RELAXED), "gpu f16 matrices");
     assert_eq!(link(Target::Matrix16, Numerics::default()), "gpu matrices");
     assert_eq!(link(Target::Subgroups, Numerics::RELAXED), "gpu tiles");
     assert_eq!(link(Target::Matrix16, Numerics::Envelope(1e-7)), "cpu exact");
+}
+
+#[test]
+fn a_small_product_takes_one_dispatch_of_sliced_tiles_unless_another_link_is_faster() {
+    let plan = |target, [rows, columns, depth]: [usize; 3]| {
+        let graph = function([&[rows, depth], &[columns, depth]], |[x, w]| x.linear(w));
+        graph.plan(target, Numerics::default()).unwrap()
+    };
+    for sizes in [[32, 2048, 512], [32, 512, 2048], [49, 512, 4608], [20, 20, 40]] {
+        let plan = plan(Target::Matrix16, sizes);
+        assert_eq!((links(&plan), plan.kernels()[0].dispatches()), (vec!["gpu sliced tiles"], 1));
+    }
+    for (target, sizes, cause) in [
+        (Target::Matrix16, [512, 512, 1024], "multiply-adds"),
+        (Target::Matrix16, [512, 512, 31], "at a depth of 32"),
+        (Target::Matrix16, [32, 32, 10_000], "split-K is faster"),
+        (Target::Matrix16, [128, 1536, 384], "matrix units are faster"),
+        (Target::WebGpu, [32, 2048, 512], "workgroup memory"),
+    ] {
+        let plan = plan(target, sizes);
+        assert!(reason(&plan, "gpu sliced tiles").contains(cause), "{plan}");
+    }
 }
 
 #[test]

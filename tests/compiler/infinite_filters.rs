@@ -102,7 +102,7 @@ fn input_gradient(channels: usize) -> Graph {
 fn it_holds_in_each_family_of_products() {
     let graph = input_gradient(20);
     assert_as_exact(&graph, &hosts());
-    for link in ["gpu matrices", "gpu tiles", "gpu matvec"] {
+    for link in ["gpu sliced tiles", "gpu matrices", "gpu tiles", "gpu matvec"] {
         let mut chain = vec![link, "gpu tiles", "gpu map"];
         chain.dedup();
         let device = gpu().chain(chain).open().unwrap();

@@ -1,8 +1,11 @@
 //! Paths through the kernels that ordinary operands do not take. `gradloom check` covers the rest.
 
-use super::{assert_passes, function, gpu, gpus, links, named, normal, run};
+use super::{assert_passes, function, gpu, gpus, links, named, normal, run, unsliced};
 use gradloom::DType::{Bool, F32, I32};
-use gradloom::{Attention, Combine, Device, Graph, Limits, Numerics, Target, Tensor, grad, trace};
+use gradloom::{
+    Attention, Combine, Conv, Device, DeviceBuilder, Graph, Limits, Numerics, Target, Tensor, grad,
+    trace,
+};
 use std::collections::HashSet;
 
 /// `tensor`, with each element replaced by what `change` makes of its position and value.
@@ -18,12 +21,12 @@ fn matrix_units_scale_operands_that_grow_late_whether_they_guess_or_measure() {
     // The planner expects outliers in whatever a softmax multiplies.
     let expected =
         function([&[40, 300], &[300, 24], &[300]], |[a, b, p]| (a * p.softmax(0)).matmul(b));
-    let (inputs, device) = (normal(&expected), gpu().open().unwrap());
+    let (inputs, device) = (normal(&expected), unsliced().open().unwrap());
     let converts = |device: &Device| {
         plain.compile(device, Numerics::RELAXED).unwrap().plan().to_wgsl().contains("// convert")
     };
     let converting = (1..8)
-        .map(|number| gpu().layout(number).open().unwrap())
+        .map(|number| unsliced().layout(number).open().unwrap())
         .find(converts)
         .unwrap_or(device.clone());
     let late: [fn(usize, f32) -> f32; 4] = [
@@ -106,11 +109,15 @@ fn flash_attention_and_its_gradients_keep_their_bounds_with_hidden_rows_and_infi
     }
 }
 
-/// Checks each layout that the tuner could pick, and gives their sources.
+/// Checks each layout that the tuner could pick, but for sliced tiles, and gives their sources.
 pub(super) fn check_every_layout(graph: &Graph, limits: Limits) -> HashSet<String> {
+    check_layouts_of(graph, unsliced().limits(limits))
+}
+
+fn check_layouts_of(graph: &Graph, builder: DeviceBuilder) -> HashSet<String> {
     let (inputs, mut seen) = (normal(graph), HashSet::new());
     for number in 0.. {
-        let device = gpu().limits(limits).layout(number).open().unwrap();
+        let device = builder.clone().layout(number).open().unwrap();
         let program = graph.compile(&device, Numerics::default()).unwrap();
         if !seen.insert(program.plan().to_wgsl()) {
             break;
@@ -129,6 +136,24 @@ fn every_layout_of_a_product_keeps_its_bound() {
             check_every_layout(&small, limits).len() >= 4
                 && check_every_layout(&large, limits).len() >= 4
         );
+    }
+}
+
+#[test]
+fn every_layout_of_sliced_tiles_keeps_its_bound() {
+    let graphs = [
+        // The smallest tiles have no panels.
+        function([&[13, 601], &[601, 37], &[37]], |[a, b, bias]| (a.matmul(b) + bias).tanh()),
+        function([&[3, 300, 30], &[3, 44, 300]], |[a, b]| {
+            a.transpose(1, 2).matmul(b.transpose(1, 2))
+        }),
+        // In the largest, a thread finishes several quads.
+        function([&[701, 70], &[70, 650], &[701, 650]], |[a, b, c]| a.matmul(b) * c),
+        function([&[1, 20, 14, 14], &[40, 20, 3, 3]], |[x, w]| x.conv(w, Conv::new().padding([1]))),
+    ];
+    for graph in graphs {
+        let layouts = check_layouts_of(&graph, gpu());
+        assert!(layouts.len() >= 2 && layouts.iter().all(|wgsl| wgsl.contains("// matmul_sliced")));
     }
 }
 

@@ -33,6 +33,11 @@ fn gpu() -> DeviceBuilder {
     Device::builder().backend(Backend::Gpu)
 }
 
+/// The same, with small products going where large ones do.
+fn unsliced() -> DeviceBuilder {
+    gpu().chain(Device::links().into_iter().filter(|&link| link != "gpu sliced tiles"))
+}
+
 /// `auto` as on a machine with a GPU.
 fn auto() -> DeviceBuilder {
     Device::builder().allow_software().tuning(Default::default())

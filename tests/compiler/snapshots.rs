@@ -83,6 +83,8 @@ fn products() {
         Matrix16,
         function([&[128, 128]], |[x]| x.cast(F16).matmul(x.cast(F16))),
     );
+    let few_rows = function([&[32, 256], &[2048, 256]], |[x, w]| x.linear(w));
+    assert_shaders("matmul_sliced", Subgroups, few_rows);
     let batch_of_vectors = function([&[2, 1, 1024], &[2, 1024, 512]], |[x, w]| x.matmul(w));
     assert_shaders("matvec", Subgroups, batch_of_vectors);
     let depthwise = function([&[32, 16, 64, 64], &[16, 1, 3, 3]], |[x, w]| {

@@ -42,6 +42,8 @@ pub enum Family {
     Vector,
     /// The same with the depth split among workgroups, and a second kernel that adds their sums.
     SplitVector,
+    /// A small dot in tiles of f32 registers, whose depth the threads of a workgroup share out.
+    SlicedTiles,
     /// A dot in tiles of f32 registers.
     Tiles,
     /// A dot on matrix units, with f32 operands split into two f16s each.
@@ -86,6 +88,7 @@ impl Family {
                 Family::SplitVector => vector::lower(&work, true),
                 Family::FlashDecode => flash::decode::lower(&work),
                 Family::Delta => delta::lower(&work),
+                Family::SlicedTiles => matmul::sliced::lower(&work),
                 Family::Tiles => matmul::tiles::lower(&work),
                 Family::Matrices => matmul::matrices::lower(&work, false),
                 Family::RoundedMatrices => matmul::matrices::lower(&work, true),

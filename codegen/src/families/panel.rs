@@ -20,6 +20,8 @@ const UNROLLED: usize = 8;
 pub struct Panel<'s> {
     stem: &'static str,
     memory: Memory<'s>,
+    /// Its first quad in that memory.
+    start: usize,
     lines: usize,
     depth: usize,
     thread: Index<'s>,
@@ -46,7 +48,23 @@ fn stride(lines: usize) -> usize {
 impl<'s> Panel<'s> {
     pub fn new(stem: &'static str, lines: usize, depth: usize, thread: Index<'s>) -> Panel<'s> {
         let memory = thread.shader().shared(stem, VEC4, depth * stride(lines));
-        Panel { stem, memory, lines, depth, thread }
+        Panel::within(memory, stem, lines, depth, thread)
+    }
+
+    /// A panel at the start of `memory`.
+    pub fn within(
+        memory: Memory<'s>,
+        stem: &'static str,
+        lines: usize,
+        depth: usize,
+        thread: Index<'s>,
+    ) -> Panel<'s> {
+        Panel { stem, memory, start: 0, lines, depth, thread }
+    }
+
+    /// A panel of the same depth, which follows this one in its memory.
+    pub fn next(self, stem: &'static str, lines: usize) -> Panel<'s> {
+        Panel { stem, start: self.start + self.depth * stride(self.lines), lines, ..self }
     }
 
     pub fn bytes(lines: usize, depth: usize) -> usize {
@@ -91,14 +109,15 @@ impl<'s> Panel<'s> {
     }
 
     pub fn set(self, k: Index<'s>, quad: Index<'s>, value: Val<'s>) {
-        self.memory.store(k * stride(self.lines) + quad, value);
+        self.memory.store(k * stride(self.lines) + quad + self.start, value);
     }
 
     /// The sum of `own` over the `count` threads that name the same quad, each with its own `turn`.
     pub fn total(self, turn: Index<'s>, count: usize, quad: Index<'s>, own: Val<'s>) -> Val<'s> {
         self.set(turn, quad, own);
         own.shader.barrier();
-        let parts = (0..count).map(|k| self.memory.read("part", quad + k * stride(self.lines)));
+        let part = |k: usize| self.memory.read("part", quad + self.start + k * stride(self.lines));
+        let parts = (0..count).map(part);
         parts.reduce(|a, b| a + b).unwrap_or(own)
     }
 
@@ -112,16 +131,29 @@ impl<'s> Panel<'s> {
 
 impl<'s> PanelQuads<'s> {
     fn read(&self, k: Index<'s>) -> Vec<Val<'s>> {
-        let Panel { stem, memory, lines, .. } = self.panel;
-        self.quads.iter().map(|&quad| memory.read(&stem[..1], quad + k * stride(lines))).collect()
+        let Panel { stem, memory, start, lines, .. } = self.panel;
+        let read = |&quad: &Index<'s>| memory.read(&stem[..1], quad + k * stride(lines) + start);
+        self.quads.iter().map(read).collect()
     }
 }
 
 /// Adds the outer product of `rows` and `columns` at each k to `sums`, which has for each single
 /// row a sum for each quad of columns.
 pub fn multiply<'s>(sums: &[Var<'s>], rows: &PanelQuads<'s>, columns: &PanelQuads<'s>) {
-    let Panel { depth, thread, .. } = rows.panel;
-    thread.shader().repeat_or_unroll("k", depth, depth <= UNROLLED, |k| {
+    multiply_slice(sums, rows, columns, rows.panel.thread.shader().index(0), 1);
+}
+
+/// The same at only the k that leave a remainder of `slice` when divided by `slices`.
+pub fn multiply_slice<'s>(
+    sums: &[Var<'s>],
+    rows: &PanelQuads<'s>,
+    columns: &PanelQuads<'s>,
+    slice: Index<'s>,
+    slices: usize,
+) {
+    let turns = rows.panel.depth / slices;
+    slice.shader().repeat_or_unroll("k", turns, turns <= UNROLLED, |turn| {
+        let k = turn * slices + slice;
         let row_quads = rows.read(k);
         let column_quads = columns.read(k);
         let row_values = row_quads.iter().flat_map(|quad| quad.lanes());

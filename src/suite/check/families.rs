@@ -173,6 +173,10 @@ pub const FAMILIES: &[Family] = families! { l;
         .map(|columns| l.f32([9, 20_011]).matmul(l.f32([20_011, columns])));
     "matmul: long and uncut" => [256, 1024]
         .map(|depth| l.f32([104, 9, depth]).matmul(l.f32([104, depth, 17])));
+    "matmul: few rows" => [
+        l.f32([30, 520]).linear(l.f32([1500, 520])),
+        l.f32([32, 1100]).matmul(l.f32([1100, 260])),
+    ];
     "matmul: epilogue" => {
         [(l.f32([2, 67, 96]).linear(l.f32([132, 96])) + l.f32([132])).gelu() + l.f32([2, 67, 132])]
     };

@@ -60,10 +60,27 @@ impl Trial {
 
     pub async fn run(self, device: &Device, numerics: Numerics) -> Outcome<Passed> {
         match self {
-            Trial::Family(family) => on_every_operand(family, device, numerics).await,
+            Trial::Family(family) => on_every_link(family, device, numerics).await,
             Trial::Layer(layer) => layer.check(device, numerics).await,
         }
     }
+}
+
+/// The products of these graphs are small. Those that get sliced tiles for that reason are checked
+/// again on the links that larger ones get.
+async fn on_every_link(family: &Family, device: &Device, numerics: Numerics) -> Outcome<Passed> {
+    const SLICED: &str = "gpu sliced tiles";
+    let first = on_every_operand(family, device, numerics).await?;
+    if !first.links.contains(SLICED) {
+        return Ok(first);
+    }
+    let second = on_every_operand(family, &device.without(SLICED)?, numerics).await?;
+    let links = [&first, &second].into_iter().flat_map(|passed| passed.links.split(", "));
+    Ok(Passed {
+        links: Vec::from_iter(IndexSet::<&str>::from_iter(links)).join(", "),
+        error: first.error.max(second.error),
+        share_of_bound: first.share_of_bound.max(second.share_of_bound),
+    })
 }
 
 async fn on_every_operand(family: &Family, device: &Device, numerics: Numerics) -> Outcome<Passed> {

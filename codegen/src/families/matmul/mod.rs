@@ -12,6 +12,7 @@
 //! | `grid` | The grid of workgroups: tiles of C, and split-K |
 //! | `runs` | The main loop, with its two-level summation |
 //! | `tiles` | The kernel in f32 registers, and its table of tile shapes |
+//! | `sliced` | The kernel for small products, which shares the depth out within a workgroup |
 //! | `matrices` | The kernel on matrix units (tensor cores), and its table of tile shapes |
 //! | `matvec` | The fallback for narrow products and integers. The fast GEMV is the `vector` family. |
 
@@ -20,4 +21,5 @@ pub mod matrices;
 pub mod matvec;
 mod product;
 mod runs;
+pub mod sliced;
 pub mod tiles;

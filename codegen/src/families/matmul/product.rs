@@ -80,7 +80,7 @@ struct ResultAxes {
 
 pub struct Operand {
     pub factor: Factor,
-    id: Id,
+    pub id: Id,
     batch: Strided,
     lines: Strided,
     depth: Strided,
