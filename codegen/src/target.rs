@@ -15,6 +15,8 @@ pub struct Target {
     pub is_software: bool,
     /// Whether `exp` may turn a NaN into a number, as some browsers' does.
     pub exp_drops_nan: bool,
+    /// Whether independent dispatches can run side by side, as Vulkan's barriers let them.
+    pub overlaps: bool,
     /// Storage buffers in one kernel.
     pub storage_buffers: usize,
     /// Bytes in one storage binding.
@@ -33,6 +35,7 @@ impl Target {
         matrix: None,
         is_software: false,
         exp_drops_nan: false,
+        overlaps: false,
         storage_buffers: 8,
         binding_bytes: 128 << 20,
         threads: 256,
@@ -46,6 +49,7 @@ impl Target {
         matrix: None,
         is_software: false,
         exp_drops_nan: false,
+        overlaps: true,
         storage_buffers: 16,
         binding_bytes: 1 << 30,
         threads: 1024,

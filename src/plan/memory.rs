@@ -1,6 +1,6 @@
 //! Which buffer holds each value, on the GPU and on the host, and which values cross between them.
 
-use super::{Code, Kernel};
+use super::{Code, Kernel, overlap};
 use crate::backend::cpu::Scratch;
 use crate::backend::spares::Need;
 use gradloom_codegen::Slot;
@@ -10,6 +10,11 @@ use indexmap::IndexMap;
 use std::collections::{HashMap, HashSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
+
+/// A kernel with a larger value fills the GPU by itself, so that value is not held for overlap.
+const LARGEST_HELD: usize = 64 << 20;
+/// Holding values for overlap may add one part in so many to the GPU's memory.
+const OVERLAP_SHARE: usize = 16;
 
 /// A buffer of a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -33,6 +38,8 @@ pub(crate) struct Memory {
     /// The pages of each output, in the graph's order. Those of one output are all on the GPU, or
     /// none is.
     pub ports: IndexMap<Port, Vec<Id>>,
+    /// Whether independent kernels are to run side by side.
+    pub overlaps: bool,
 }
 
 /// The buffers of the GPU or of the host.
@@ -49,15 +56,31 @@ pub(crate) struct Side {
 /// From which step to which a side holds each value.
 type Spans = IndexMap<Id, RangeInclusive<usize>>;
 
+/// The step until which the GPU holds a value, from a step that uses it and its bytes.
+type Until<'a> = &'a dyn Fn(usize, usize) -> usize;
+
 impl Memory {
-    pub(super) fn plan(graph: &Graph, kernels: &[Kernel]) -> Memory {
+    /// If it `overlaps` kernels, independent neighbours get different buffers where that is cheap.
+    pub(super) fn plan(graph: &Graph, kernels: &[Kernel], overlaps: bool) -> Memory {
+        let least = Memory::holding(graph, kernels, &|step, _| step);
+        if !overlaps {
+            return least;
+        }
+        let horizons = overlap::horizons(kernels);
+        let until = |step: usize, bytes| if bytes <= LARGEST_HELD { horizons[step] } else { step };
+        let roomy = Memory::holding(graph, kernels, &until);
+        let most = least.gpu.bytes().saturating_add(least.gpu.bytes() / OVERLAP_SHARE);
+        Memory { overlaps, ..if roomy.gpu.bytes() <= most { roomy } else { least } }
+    }
+
+    fn holding(graph: &Graph, kernels: &[Kernel], until: Until<'_>) -> Memory {
         let mut on_gpu = Spans::new();
         let mut on_host = Spans::new();
         let mut makers = HashMap::new();
         let mut downloads = vec![Vec::new(); kernels.len()];
         let hold = |spans: &mut Spans, id: Id, from: usize, to: usize| {
             let span = spans.entry(id).or_insert(from..=to);
-            *span = *span.start()..=to;
+            *span = *span.start()..=to.max(*span.end());
         };
         for (at, kernel) in kernels.iter().enumerate() {
             makers.extend(kernel.region.outputs.iter().map(|&id| (id, at)));
@@ -65,7 +88,7 @@ impl Memory {
                 let made = makers.get(&id).copied();
                 if kernel.is_on_gpu() {
                     // What the host makes for the GPU is uploaded at once.
-                    hold(&mut on_gpu, id, made.unwrap_or(at), at);
+                    hold(&mut on_gpu, id, made.unwrap_or(at), until(at, graph[id].ty.bytes()));
                     continue;
                 }
                 if made.is_some_and(|made| kernels[made].is_on_gpu()) && !on_host.contains_key(&id)
@@ -113,11 +136,11 @@ impl Memory {
         let [resident, returned] = [resident, returned].map(HashSet::from_iter);
         let home_on_gpu =
             |id| overwritten.get(&id).map(|&old| Home::Leaf(old)).or_else(|| home(id, &resident));
-        let mut gpu = Side::new(graph, &on_gpu, home_on_gpu, kernels);
+        let mut gpu = Side::new(graph, &on_gpu, home_on_gpu, kernels, until);
         gpu.values.extend(Vec::from_iter(
             heirs.into_iter().map(|(&heir, first)| (heir, gpu.values[first])),
         ));
-        let host = Side::new(graph, &on_host, |id| home(id, &returned), &[]);
+        let host = Side::new(graph, &on_host, |id| home(id, &returned), &[], until);
         let routines = kernels.iter().filter_map(|kernel| match &kernel.code {
             Code::Routine(routine) => Some(routine),
             _ => None,
@@ -125,7 +148,7 @@ impl Memory {
         let wakes_threads = routines.clone().any(|routine| !routine.is_serial());
         let needs = routines.map(|routine| routine.scratch_bytes(wakes_threads));
         let working_bytes = Scratch::held_bytes(needs.max().unwrap_or(0));
-        Memory { gpu, host, working_bytes, downloads, ports }
+        Memory { gpu, host, working_bytes, downloads, ports, overlaps: false }
     }
 }
 
@@ -137,14 +160,15 @@ impl Side {
         spans: &Spans,
         home: impl Fn(Id) -> Option<Home>,
         kernels: &[Kernel],
+        until: Until<'_>,
     ) -> Side {
         let passing = Vec::from_iter(spans.keys().copied().filter(|&id| home(id).is_none()));
         let lifetime =
             |id: &Id| Lifetime { steps: spans[id].clone(), bytes: graph[*id].ty.bytes() };
         let mut lifetimes = Vec::from_iter(passing.iter().map(lifetime));
         for (at, kernel) in kernels.iter().enumerate() {
-            lifetimes
-                .extend(kernel.scratch().iter().map(|&bytes| Lifetime { steps: at..=at, bytes }));
+            let lifetime = |&bytes: &usize| Lifetime { steps: at..=until(at, bytes), bytes };
+            lifetimes.extend(kernel.scratch().iter().map(lifetime));
         }
         let assignment = assign(&lifetimes);
         let mut shared = assignment.buffers.into_iter();

@@ -7,6 +7,7 @@ mod in_place;
 mod kernel;
 mod memory;
 mod offsets;
+mod overlap;
 mod place;
 mod preparation;
 mod route;
@@ -147,7 +148,7 @@ impl Plan {
         let mut regions = partition(&graph, numerics, buffers);
         let prepared = preparation::split(&mut graph, &mut regions);
         let Routes { kernels, suits, estimate } = route::route(&graph, regions, setting)?;
-        let memory = Memory::plan(&graph, &kernels);
+        let memory = Memory::plan(&graph, &kernels, target.is_some_and(|gpu| gpu.overlaps));
         let assertions = assertions.into();
         let mut plan = Plan {
             traced,
@@ -173,7 +174,7 @@ impl Plan {
         shaders
             .into_iter()
             .for_each(|(step, lowered)| self.kernels[step].code = Code::Shaders(lowered));
-        self.memory = Memory::plan(&self.graph, &self.kernels);
+        self.memory = Memory::plan(&self.graph, &self.kernels, self.memory.overlaps);
     }
 
     /// The kernels of each run, in the order in which they run.

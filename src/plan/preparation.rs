@@ -65,7 +65,7 @@ impl Prepared {
             assertions: Default::default(),
             numerics: main.numerics,
             fired: Vec::new(),
-            memory: Memory::plan(&graph, &kernels),
+            memory: Memory::plan(&graph, &kernels, false),
             graph,
             kernels,
             preparation: None,

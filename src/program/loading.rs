@@ -47,7 +47,8 @@ pub(super) async fn load(
     let assemble = |plan: Arc<Plan>, leaves, workspace: &Arc<Workspace>| {
         let executable = gpu.filter(|_| plan.uses_gpu()).map(|gpu| {
             let needs = plan.memory.gpu.needs(&plan.graph);
-            Executable::new(gpu, &steps(&plan), needs, workspace.gpu.clone(), &pipelines)
+            let idle = workspace.gpu.clone();
+            Executable::new(gpu, &steps(&plan), plan.memory.overlaps, needs, idle, &pipelines)
         });
         CompiledPlan::new(device, plan, executable, leaves, workspace)
     };
@@ -90,9 +91,10 @@ fn steps(plan: &Plan) -> Vec<Step<'_>> {
         let kernel = &plan.kernels[step];
         let offsets = rebase(&kernel.region.graph).offsets;
         kernel.shaders().iter().map(move |shader| {
-            let argument = |&Binding { slot, .. }: &Binding| Argument {
+            let argument = |&Binding { slot, writes }: &Binding| Argument {
                 buffer: plan.memory.gpu.buffer(step, kernel, slot),
                 offset: if let Slot::Input(position) = slot { offsets[position] } else { 0 },
+                writes,
             };
             Call { shader, arguments: shader.bindings.iter().map(argument).collect() }
         })

@@ -14,6 +14,7 @@ mod kernels;
 mod large;
 mod loops;
 mod memory;
+mod overlap;
 mod placement;
 mod preparation;
 mod reports;

@@ -3,7 +3,7 @@
 use super::pipelines::{Pipeline, Pipelines};
 use super::queue::Submission;
 use super::status::Request;
-use super::{Buffer, Decode, Gpu, Status};
+use super::{Buffer, Decode, Gpu, Status, waves};
 use crate::Result;
 use crate::backend::spares::{Need, Spares, take_idle};
 use crate::sync::lock;
@@ -40,6 +40,7 @@ pub(crate) struct Argument {
     /// Its position among the plan's buffers.
     pub buffer: usize,
     pub offset: usize,
+    pub writes: bool,
 }
 
 pub(crate) struct Executable {
@@ -49,6 +50,8 @@ pub(crate) struct Executable {
     starts: Vec<usize>,
     /// Each dispatch's share of its kernel's weight.
     weights: Vec<u64>,
+    /// Whether it records its dispatches in [`waves`].
+    overlaps: bool,
     needs: Arc<[Need]>,
     idle: IdleFrames,
 }
@@ -88,6 +91,7 @@ impl Executable {
     pub fn new(
         gpu: &Arc<Gpu>,
         steps: &[Step<'_>],
+        overlaps: bool,
         needs: Arc<[Need]>,
         idle: IdleFrames,
         pipelines: &Pipelines<'_>,
@@ -104,7 +108,7 @@ impl Executable {
             starts.push(dispatches.len());
             weights.resize(dispatches.len(), weight / calls.len().max(1) as u64);
         }
-        Executable { gpu: gpu.clone(), dispatches, starts, weights, needs, idle }
+        Executable { gpu: gpu.clone(), dispatches, starts, weights, overlaps, needs, idle }
     }
 
     /// Waits until the next run would not be too far ahead of the GPU.
@@ -291,17 +295,36 @@ impl Run<'_> {
     }
 
     fn record(&self, due: Range<usize>, status: Option<Request>) -> wgpu::CommandBuffer {
-        let Executable { gpu, dispatches, .. } = self.executable;
+        let gpu = &self.executable.gpu;
         gpu.record(|encoder| {
             let mut pass = encoder.begin_compute_pass(&Default::default());
-            for at in due.filter(|_| !gpu.countdown.omits_dispatch()) {
-                dispatches[at].encode(&mut pass, &self.frame.groups[at]);
-            }
+            self.encode(&mut pass, due);
             drop(pass);
             if let Some(request) = status {
                 gpu.encode_status(request, encoder);
             }
         })
+    }
+
+    fn encode(&self, pass: &mut wgpu::ComputePass<'_>, due: Range<usize>) {
+        let gpu = &self.executable.gpu;
+        let dispatches = &self.executable.dispatches[due.clone()];
+        let groups = &self.frame.groups[due];
+        let encode = |pass: &mut wgpu::ComputePass<'_>, at: usize| {
+            if !gpu.countdown.omits_dispatch() {
+                dispatches[at].encode(pass, &groups[at]);
+            }
+        };
+        if !self.executable.overlaps {
+            return (0..dispatches.len()).for_each(|at| encode(pass, at));
+        }
+        for wave in waves::waves(dispatches, self.buffers.len()) {
+            if wave.len() > 1 {
+                let arguments = wave.iter().flat_map(|&at| &dispatches[at].arguments);
+                waves::begin(pass, arguments, &self.buffers);
+            }
+            wave.into_iter().for_each(|at| encode(pass, at));
+        }
     }
 }
 

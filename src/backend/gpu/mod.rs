@@ -16,6 +16,7 @@ mod staging;
 mod status;
 mod timing;
 mod transfer;
+mod waves;
 
 pub use adapter::Limits;
 pub(crate) use connection::Connection;

@@ -5,7 +5,7 @@ use super::executable::{Argument, Dispatch};
 use super::{Buffer, Gpu};
 use crate::backend::waiting::block;
 use crate::{Error, Result};
-use gradloom_codegen::{Lowered, Slot};
+use gradloom_codegen::{Binding, Lowered, Slot};
 use gradloom_ir::{Array, DType, Type};
 use std::time::{Duration, Instant};
 use wgpu::BufferUsages;
@@ -89,10 +89,11 @@ impl<'g> Trial<'g> {
                 Slot::Scratch(position) => self.scratch[position].clone(),
             });
             let buffers: Vec<Buffer> = buffers.collect();
-            let argument = |buffer| Argument { buffer, offset: 0 };
+            let argument =
+                |(buffer, &Binding { writes, .. })| Argument { buffer, offset: 0, writes };
             let dispatch = Dispatch {
                 pipeline: gpu.pipeline(kernel)?,
-                arguments: (0..buffers.len()).map(argument).collect(),
+                arguments: kernel.bindings.iter().enumerate().map(argument).collect(),
                 grid: kernel.grid,
             };
             bound.push((
