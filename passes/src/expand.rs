@@ -42,8 +42,8 @@ pub(crate) fn concat<'b>(builder: &'b Builder, axis: usize, parts: &[Expr<'b>]) 
 /// The lower concats of trees, by their axis and operands.
 type Branches = HashMap<(usize, Vec<Id>), Id>;
 
-/// The same, with the `branches` of earlier trees shared. The steps of a loop are often stacked both
-/// whole and a few at a time.
+/// The same, with the `branches` of earlier trees shared. The steps of a loop are often stacked
+/// both whole and a few at a time.
 fn tree<'b>(
     builder: &'b Builder,
     axis: usize,

@@ -1,9 +1,9 @@
-//! Binding a buffer from an offset, so that kernels which read different slices of it share shaders.
+//! Binding a buffer from an offset, so that kernels which read different slices share shaders.
 //!
 //! Each step of an unrolled loop reads its own slice of a sequence. With the slice's start written
 //! into the shader, every step would compile, tune and cache a pipeline of its own. So shaders are
-//! generated for slices that start as near to zero as alignment allows, and the binding supplies the
-//! rest.
+//! generated for slices that start as near to zero as alignment allows, and the binding supplies
+//! the rest.
 
 use gradloom_ir::{Graph, Id, Op, Shape, strides};
 use std::borrow::Cow;

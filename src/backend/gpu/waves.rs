@@ -53,7 +53,7 @@ fn earliest<'a>(lists: impl Iterator<Item = &'a [Argument]>, buffers: usize) -> 
 ///
 /// Left to itself, wgpu waits for all earlier work before each dispatch that writes a buffer which
 /// the pass has used. The first transition here makes that wait once. The second marks the written
-/// buffers as unused, so that on Vulkan the barrier before each dispatch names no stage to wait for.
+/// buffers as unused, so that on Vulkan the barrier before each dispatch waits for no stage.
 pub(super) fn begin<'a>(
     pass: &mut wgpu::ComputePass<'_>,
     arguments: impl Iterator<Item = &'a Argument> + Clone,

@@ -126,7 +126,7 @@ impl<'a, 's> Tile<'a, 's> {
             .collect()
     }
 
-    /// If a thread finishes at most one quad, its epilogue's loads wait along with the first step's.
+    /// If a thread finishes at most one quad, its epilogue's loads go with the first step's.
     fn prefetch_epilogue(&self, work: &Work<'_>) {
         if self.quads() > self.tiling.threads.count {
             return;

@@ -168,7 +168,8 @@ fn require_small(
 ) -> Result<(), Refusal> {
     require!(
         product.elements().saturating_mul(product.depth) <= LARGEST && product.depth >= SHALLOWEST,
-        "it takes up to {LARGEST} multiply-adds at a depth of {SHALLOWEST} or more, and got {product}"
+        "it takes up to {LARGEST} multiply-adds at a depth of {SHALLOWEST} or more, and got \
+         {product}"
     );
     require!(
         prologues.iter().all(|prologue| prologue.ops <= MOST_PROLOGUE_OPS),
@@ -214,7 +215,7 @@ impl Prologue {
         }
     }
 
-    /// What loading an element costs, in multiply-adds. Finding one in a window takes as long again.
+    /// What loading an element costs, in multiply-adds. Finding one in a window doubles that.
     fn load_cost(&self) -> usize {
         const LOAD: usize = 16;
         if self.has_windows { 2 * LOAD } else { LOAD }
