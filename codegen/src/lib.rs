@@ -31,6 +31,6 @@ pub mod stablehlo;
 mod target;
 mod work;
 
-pub use families::{Family, suits_delta, suits_flash};
+pub use families::{Family, suits_delta, suits_flash, suits_flash_gradients};
 pub use kernel::{Binding, Job, Kernel, Lowered, Refusal, Slot};
 pub use target::Target;

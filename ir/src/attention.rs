@@ -4,7 +4,8 @@
 
 use crate::infer::require;
 use crate::{
-    Binary, Compare, Composite, Contraction, DType, Expr, Op, Reduction, Scalar, Span, Type, Unary,
+    Binary, Compare, Composite, Contraction, DType, Expr, Node, Op, Reduction, Scalar, Span, Type,
+    Unary,
 };
 
 /// Attention of `[.., s, d]` queries over `[.., t, d]` keys and `[.., t, e]` values.
@@ -77,6 +78,27 @@ impl Attention {
         3 + usize::from(self.bias) + usize::from(self.mask)
     }
 
+    /// Whether two nodes are parts of one attention that a single pass over the scores computes:
+    /// the result and the statistics, or the gradients of the keys and of the values.
+    pub fn shares_scores(first: &Node, second: &Node) -> bool {
+        use AttentionPart::{Key, Statistics, Value};
+        let part = |node: &Node| match &node.op {
+            Op::Composite(Composite::Attention(attention)) => Some((attention.clone(), None)),
+            Op::Composite(Composite::AttentionPart(attention, part)) => {
+                Some((attention.clone(), Some(*part)))
+            }
+            _ => None,
+        };
+        let (Some((ours, our_part)), Some((theirs, their_part))) = (part(first), part(second))
+        else {
+            return false;
+        };
+        let parts = [our_part.min(their_part), our_part.max(their_part)];
+        ours == theirs
+            && first.args == second.args
+            && matches!(parts, [None, Some(Statistics)] | [Some(Key), Some(Value)])
+    }
+
     /// Attention, or a part of its derivative, in simpler ops.
     pub(crate) fn decompose<'b>(&self, part: Option<AttentionPart>, args: &[Expr<'b>]) -> Expr<'b> {
         let (own, rest) = args.split_at(self.arity());
@@ -123,10 +145,14 @@ impl Attention {
         result.cast(query.dtype())
     }
 
+    /// Whether some query may see no key.
+    pub fn may_hide_a_row(&self) -> bool {
+        self.mask || self.causal.is_some_and(|offset| offset < 0)
+    }
+
     /// `[.., s, 1]` bools: whether each query sees any key. There are none if all are sure to.
     pub fn sees_a_key<'b>(&self, args: &[Expr<'b>]) -> Option<Expr<'b>> {
-        let may_hide_a_row = self.mask || self.causal.is_some_and(|offset| offset < 0);
-        let visible = may_hide_a_row.then(|| self.visible(&args[..self.arity()]))??;
+        let visible = self.may_hide_a_row().then(|| self.visible(&args[..self.arity()]))??;
         Some(visible.reduce(Reduction::Max, &[visible.rank() - 1]))
     }
 

@@ -9,7 +9,7 @@ use gradloom::{
 use std::collections::HashSet;
 
 /// `tensor`, with each element replaced by what `change` makes of its position and value.
-fn changed(tensor: &Tensor, change: impl Fn(usize, f32) -> f32) -> Tensor {
+pub(super) fn changed(tensor: &Tensor, change: impl Fn(usize, f32) -> f32) -> Tensor {
     let values = tensor.to_vec::<f32>().unwrap().into_iter().enumerate();
     Tensor::new(&Vec::from_iter(values.map(|(at, value)| change(at, value))), tensor.shape())
         .unwrap()
@@ -93,7 +93,7 @@ fn flash_attention_and_its_gradients_keep_their_bounds_with_hidden_rows_and_infi
         let (program, inputs) =
             (graph.compile(device, Numerics::default()).unwrap(), normal(&graph));
         let count = |link| links(&program.plan()).iter().filter(|&&own| own == link).count();
-        assert!(link.is_none_or(|link| count(link) >= 4), "{}", program.plan());
+        assert!(link.is_none_or(|link| count(link) >= 3), "{}", program.plan());
         assert_passes(program.check(named(&graph, &inputs)).unwrap());
         for (operand, early) in [(0, true), (1, true), (1, false), (2, true), (2, false)] {
             let (mut inputs, count) =

@@ -19,7 +19,7 @@ mod team;
 mod vector;
 
 pub use delta::suits_delta;
-pub use flash::suits_flash;
+pub use flash::{suits_flash, suits_flash_gradients};
 
 use crate::work::Work;
 use crate::{Job, Lowered, Refusal};

@@ -26,7 +26,7 @@ pub(super) struct Draft {
     pub outputs: IndexMap<Id, usize>,
     /// How many nodes it has.
     pub size: usize,
-    /// Its loop structure, or `None` for a barrier, which nothing may join.
+    /// Its loop structure, or `None` if nothing may join it, as for a barrier.
     formula: Option<Formula>,
     /// The root of its first group.
     first_root: Id,
@@ -77,7 +77,8 @@ impl Draft {
         let is_vector = matches!(formula, Formula::Vector { .. });
 
         let mut fused = self.clone();
-        fused.formula = Some(formula);
+        // Each of two parts of attention may get a kernel of its own, so nothing may combine them.
+        fused.formula = (group.formula != Formula::Attention).then_some(formula);
         fused.size += group.size;
         if is_vector {
             fused.products.insert(group.root);
@@ -154,6 +155,11 @@ impl Draft {
                 let products = self.products_read_by(group);
                 let is_as_long = |&id: &Id| graph[id].ty.elements() == their_elements;
                 (!products.is_empty() && products.iter().all(is_as_long)).then_some(ours)
+            }
+
+            // Two parts of attention take one pass over the scores.
+            (Attention, Attention) => {
+                gradloom_ir::Attention::shares_scores(our_root, their_root).then_some(ours)
             }
 
             // The delta rule's outputs and its final state are two ops on the same operands, and

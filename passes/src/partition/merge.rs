@@ -10,19 +10,20 @@
 //!                or, if it updates a parameter, that reads the old value
 //!     join the first of these that one kernel can compute together with it:
 //!         the earliest region                               (producer-consumer fusion)
+//!         the last attention on the same operands           (horizontal fusion)
 //!         the last update of a parameter of the same size   (horizontal fusion)
 //!         the newest region                                 (horizontal fusion)
 //!     or else open a new region
 //! ```
 //!
-//! At most three regions are tried for each group, so the sweep is linear. [`Draft::fused`] has the
+//! At most four regions are tried for each group, so the sweep is linear. [`Draft::fused`] has the
 //! rules for what one kernel can compute.
 
 use super::MAX_NODES;
 use super::draft::Draft;
 use super::groups::Group;
 use crate::cut::overwritten;
-use gradloom_ir::{Graph, Id};
+use gradloom_ir::{Formula, Graph, Id};
 use std::collections::HashMap;
 
 /// Merges `groups` into regions, each with at most `max_buffers` inputs and outputs together.
@@ -36,6 +37,7 @@ pub(super) fn merge(graph: &Graph, groups: &[Group], max_buffers: usize) -> Vec<
         producers: vec![None; graph.nodes.len()],
         last_readers: vec![None; graph.nodes.len()],
         last_updates: HashMap::new(),
+        last_attentions: HashMap::new(),
     };
     // Prepared groups read no others. Were one to open its region after a product's, as a batch
     // norm's scale would, its readers could not be that product's epilogue.
@@ -71,6 +73,8 @@ struct Sweep<'g> {
     last_readers: Vec<Option<usize>>,
     /// For each number of elements, the region that last took the update of such a parameter.
     last_updates: HashMap<usize, usize>,
+    /// For each list of operands, the region that last took a part of attention on them.
+    last_attentions: HashMap<&'g [Id], usize>,
 }
 
 impl Sweep<'_> {
@@ -84,6 +88,9 @@ impl Sweep<'_> {
         for operand in group.reads.keys() {
             let last_reader = &mut self.last_readers[operand.index()];
             *last_reader = Some(region).max(*last_reader);
+        }
+        if group.formula == Formula::Attention {
+            self.last_attentions.insert(&self.graph[group.root].args, region);
         }
         if old_value.is_some() {
             self.last_updates.insert(self.graph[group.root].ty.elements(), region);
@@ -102,10 +109,13 @@ impl Sweep<'_> {
         let similar_update = old_value
             .and_then(|_| self.last_updates.get(&elements).copied())
             .filter(|&region| Some(region) >= earliest);
+        // Attention's statistics come up only in the backward pass, long after its result.
+        let same_attention = (self.last_attentions.get(&self.graph[group.root].args[..]).copied())
+            .filter(|&region| Some(region) >= earliest);
         let newest = self.regions.len().checked_sub(1);
 
         let uses = self.use_counts[group.root.index()];
-        for region in [earliest, similar_update, newest].into_iter().flatten() {
+        for region in [earliest, same_attention, similar_update, newest].into_iter().flatten() {
             let is_producer = last_producer == Some(region);
             if let Some(fused) = self.regions[region].fused(self.graph, group, uses, is_producer)
                 && fused.size <= MAX_NODES

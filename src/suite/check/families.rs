@@ -279,6 +279,17 @@ pub const FAMILIES: &[Family] = families! { l;
         let attended = query.attention(key, value, Attention::new().causal());
         grad((attended * l.f32([3, 67, 32])).sum(..), [query, key, value])
     };
+    "gradients: attention with a bias" => [[130, 290, 64], [290, 70, 8]].into_iter().flat_map(|sizes| {
+        let [queries, keys, width] = sizes;
+        let query = l.f32([2, queries, width]);
+        let [key, value] = [(); 2].map(|()| l.f32([2, keys, width]));
+        // As models are exported: a bias hides each key that is later than the query.
+        let is_earlier = l.t.arange(keys).less_equal(l.t.arange(queries).unsqueeze(1));
+        let bias = is_earlier.select(l.f32([queries, keys]), f32::MIN);
+        let y = query.attention(key, value, Attention::new().bias(bias));
+        let [by_query, by_key, by_value] = grad((y * l.like(y)).sum(..), [query, key, value]);
+        [y, by_query, by_key, by_value]
+    }).collect::<Vec<_>>();
     "gradients: convolution" => {
         l.convolve(l.f32([2, 5, 13, 11]), l.f32([7, 5, 3, 3]), Conv::new().stride([2]).padding([1]))
     };

@@ -36,7 +36,8 @@ impl<'s> Epilogue<'s> {
                 .into_iter()
                 .map(|feature| Place { at: row_start + feature.at, inside: feature.inside })
                 .collect();
-            values.fork().finish(problem.anchor, &places, &sums.lanes());
+            let is_own = |output| problem.outputs.contains(&output);
+            values.fork().finish_some(&places, &[(problem.anchor, &sums.lanes())], is_own);
             None
         });
         Epilogue { function }

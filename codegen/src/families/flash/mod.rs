@@ -11,7 +11,8 @@
 //!
 //! This is the loop of Dao, "FlashAttention-2: Faster Attention with Better Parallelism and Work
 //! Partitioning" (2023), arXiv:2307.08691. As there, the gradients recompute P from saved row
-//! statistics. Here each gradient is a kernel of its own, so none needs atomics.
+//! statistics, which the forward kernel finds on its way. Here the queries' gradient has a kernel
+//! apart from that of the keys and values, so neither needs atomics.
 //!
 //! # Terms
 //!
@@ -39,7 +40,7 @@
 //! | `operand` | Loads from Q, K, V and the like |
 //! | `problem` | Which operand has which role, in attention and in each gradient |
 //! | `scores` | From a product to a score, or to a gradient's weight |
-//! | `softmax` | The online softmax |
+//! | `softmax` | The online softmax in f32 |
 //! | `causal` | The blocks that a causal mask lets a tile skip |
 //! | `epilogue` | The store of the result |
 
@@ -62,13 +63,14 @@ const FEWEST_ROWS: usize = 16;
 const MOST_ROWS: usize = 1 << 16;
 /// This bounds the trips of the loop over features, which runs once for each block.
 const MOST_FEATURES: usize = 256;
+/// With more features, the gradients of keys and values no longer share a kernel's registers, and
+/// the products that they repeat weigh more beside the traffic of stored scores.
+const MOST_RECOMPUTED_FEATURES: usize = 64;
 
 /// Whether one kernel should compute a node of attention. If not, its decomposition does better.
 pub fn suits_flash(graph: &Graph, node: &Node, target: &Target) -> bool {
     let [queries, keys, values] = [0, 1, 2].map(|operand| &graph[node.args[operand]].ty);
-    let rows = |ty: &Type| ty.shape[ty.rank() - 2];
-    let has_enough_rows = |ty: &Type| (FEWEST_ROWS..=MOST_ROWS).contains(&rows(ty));
-    let has_few_features = |ty: &Type| (1..=MOST_FEATURES).contains(&ty.shape[ty.rank() - 1]);
+    let has_few_features = |ty: &Type| (1..=MOST_FEATURES).contains(&features(ty));
 
     let is_tangent =
         matches!(node.op, Op::Composite(Composite::AttentionPart(_, AttentionPart::Tangent)));
@@ -82,4 +84,35 @@ pub fn suits_flash(graph: &Graph, node: &Node, target: &Target) -> bool {
         && has_few_features(queries)
         && has_few_features(values)
         && leaves_a_binding_for_the_result
+}
+
+/// Whether the gradients of attention of these queries, keys and values gain by computing the scores
+/// again in place of storing them. They do on matrix units, while the rows are narrow.
+pub fn suits_flash_gradients([queries, keys, values]: [&Type; 3], target: &Target) -> bool {
+    let is_taken = |ty: &Type| {
+        features(ty) <= MOST_RECOMPUTED_FEATURES
+            && matrices::widths(target).is_some_and(|widths| widths.contains(&features(ty)))
+    };
+    has_enough_rows(queries) && has_enough_rows(keys) && is_taken(queries) && is_taken(values)
+}
+
+fn rows(ty: &Type) -> usize {
+    ty.shape[ty.rank() - 2]
+}
+
+fn features(ty: &Type) -> usize {
+    ty.shape[ty.rank() - 1]
+}
+
+fn has_enough_rows(ty: &Type) -> bool {
+    (FEWEST_ROWS..=MOST_ROWS).contains(&rows(ty))
+}
+
+/// The choices for a region of several kernels, from the candidates of `each`: all their firsts,
+/// then all their seconds, and so on. A kernel that runs out keeps its last.
+fn side_by_side<T: Copy>(each: &[Vec<T>]) -> impl Iterator<Item = Vec<T>> {
+    let most = each.iter().map(Vec::len).max().unwrap_or(0);
+    (0..most).filter_map(move |rank| {
+        each.iter().map(|candidates| candidates.get(rank).or(candidates.last()).copied()).collect()
+    })
 }

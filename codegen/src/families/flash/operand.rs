@@ -3,20 +3,19 @@
 use crate::evaluate::Evaluator;
 use crate::shader::{Index, Val};
 use crate::work::Work;
-use gradloom_ir::Id;
+use gradloom_ir::{DType, Id};
 
 /// A tensor of shape `[batch, rows, width]`, with a row for each query or for each key.
 ///
 /// It need not be in a buffer: a load computes whatever elementwise ops and views were fused in.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Operand {
     id: Id,
     pub rows: usize,
     pub width: usize,
     /// Whether neighbours in a row lie closer in memory than neighbours in a column.
     pub is_row_major: bool,
-    /// Whether an f16 has all the digits of an element.
-    pub is_16_bit: bool,
+    pub dtype: DType,
 }
 
 /// The position of an element in an [`Operand`]. Its row and column may be out of range.
@@ -35,7 +34,7 @@ impl Operand {
         let spread_along_row = work.spread(id, width, |column| column);
         let spread_along_column = work.spread(id, rows, |row| row * width);
         let is_row_major = spread_along_row <= spread_along_column;
-        Operand { id, rows, width, is_row_major, is_16_bit: ty.dtype.size() == 2 }
+        Operand { id, rows, width, is_row_major, dtype: ty.dtype }
     }
 
     /// An element as an f32. Out of range, it gives some other element.

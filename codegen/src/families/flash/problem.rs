@@ -12,11 +12,15 @@
 //!
 //! P is the softmax of the scores, and dO is the cotangent of O. Then `dP = dO Vᵀ`, and
 //! `dS = scale * P * (dP - overlap)`, where the overlap is that of [`Saved`].
+//!
+//! A region may hold two rows of the table that share their scores: O with the statistics, or dK
+//! with dV.
 
 use super::operand::Operand;
 use crate::Refusal;
+use crate::kernel::require;
 use crate::work::Work;
-use gradloom_ir::{Attention, AttentionPart, Composite, Id, Op};
+use gradloom_ir::{Attention, AttentionPart, Composite, Graph, Id, Node, Op};
 use std::fmt;
 
 /// A query's statistics are its greatest score, and one over its sum of exponentials.
@@ -41,6 +45,8 @@ pub struct Saved {
 pub struct Problem {
     /// The node of attention in the region.
     pub anchor: Id,
+    /// The region's outputs that follow from it.
+    pub outputs: Vec<Id>,
     pub attention: Attention,
     /// What is computed, if not attention itself.
     part: Option<AttentionPart>,
@@ -59,8 +65,35 @@ pub struct Problem {
 }
 
 impl Problem {
+    /// The problem of a region that has one.
     pub fn of(work: &Work<'_>) -> Result<Problem, Refusal> {
-        let (anchor, node) = work.anchor()?;
+        let mut all = Problem::all(work)?;
+        require!(all.len() == 1, "it computes one part of attention, and got {}", all.len());
+        Ok(all.remove(0))
+    }
+
+    /// The region's one or two problems. The first has all the factors that the second needs.
+    pub fn all(work: &Work<'_>) -> Result<Vec<Problem>, Refusal> {
+        let (first, _) = work.anchor()?;
+        let is_partner = |node: &Node| Attention::shares_scores(&work.graph[first], node);
+        let partner = work.graph.iter().find(|(_, node)| is_partner(node)).map(|(id, _)| id);
+        let anchors = [first].into_iter().chain(partner);
+        let mut all: Vec<Problem> =
+            anchors.map(|anchor| Problem::at(work, anchor)).collect::<Result<_, _>>()?;
+        all.sort_by_key(|problem| problem.part);
+        if let [first, second] = &all[..] {
+            require!(
+                !first.outputs.iter().any(|output| second.outputs.contains(output)),
+                "it cannot combine {} with {}",
+                first.name(),
+                second.name()
+            );
+        }
+        Ok(all)
+    }
+
+    fn at(work: &Work<'_>, anchor: Id) -> Result<Problem, Refusal> {
+        let node = &work.graph[anchor];
         let (attention, part) = match &node.op {
             Op::Composite(Composite::Attention(attention)) => (attention.clone(), None),
             Op::Composite(Composite::AttentionPart(attention, part))
@@ -104,6 +137,7 @@ impl Problem {
         };
         Ok(Problem {
             anchor,
+            outputs: outputs_from(&work.graph, anchor),
             part,
             batch: node.ty.around(node.ty.rank() - 2)[0],
             key_width: key.width,
@@ -148,6 +182,15 @@ impl Problem {
     pub fn name(&self) -> &'static str {
         self.part.map_or("attention", AttentionPart::name)
     }
+}
+
+/// The outputs of a region that depend on `anchor`.
+fn outputs_from(region: &Graph, anchor: Id) -> Vec<Id> {
+    let mut depends: Vec<bool> = Vec::with_capacity(region.nodes.len());
+    for (id, node) in region.iter() {
+        depends.push(id == anchor || node.args.iter().any(|arg| depends[arg.index()]));
+    }
+    region.outputs.iter().map(|output| output.value).filter(|id| depends[id.index()]).collect()
 }
 
 impl fmt::Display for Problem {

@@ -38,6 +38,13 @@ pub fn score<'s>(
     pair: RowPair<'s>,
     product: Val<'s>,
 ) -> Score<'s> {
+    let Score { value: bias, is_visible } = bias_alone(values, problem, pair);
+    // Always one fma, so that attention and its gradients round a score in the same way.
+    Score { value: product.fma(scale(values, problem), bias).hint("score"), is_visible }
+}
+
+/// What a pair's score would be without its product.
+pub fn bias_alone<'s>(values: &Evaluator<'s>, problem: &Problem, pair: RowPair<'s>) -> Score<'s> {
     let element = pair.query_and_key(problem);
     let mut is_visible = pair.streamed.clamped(problem.streamed_rows()).inside;
     if let Some(offset) = problem.attention.causal {
@@ -49,14 +56,61 @@ pub fn score<'s>(
     if let Some(mask) = problem.mask {
         is_visible = is_visible & mask.load_bool(values, element).hint("unmasked");
     }
-    // Always one fma, so that attention and its gradients round a score in the same way.
     let no_bias = values.shader.float(0.0).opaque().hint("zero");
-    let bias = problem.bias.map_or(no_bias, |bias| bias.load_clamped(values, element));
-    let value = product.fma(scale(values, problem), bias);
-    Score { value: value.hint("score"), is_visible: is_visible.hint("visible") }
+    let value = problem.bias.map_or(no_bias, |bias| bias.load_clamped(values, element));
+    Score { value, is_visible: is_visible.hint("visible") }
 }
 
-/// A gradient's weight for a pair: dS if it is given the pair's `cotangent` dP, and otherwise P.
+/// What a gradient has saved of one query.
+#[derive(Clone, Copy)]
+pub struct Recalled<'s> {
+    pub row_max: Val<'s>,
+    pub inverse_sum: Val<'s>,
+    pub overlap: Val<'s>,
+}
+
+impl<'s> Recalled<'s> {
+    pub fn load(
+        values: &Evaluator<'s>,
+        problem: &Problem,
+        batch: Index<'s>,
+        query: Index<'s>,
+    ) -> Recalled<'s> {
+        let saved = problem.saved.expect("a gradient has saved statistics");
+        let load = |operand: Operand, column: usize| {
+            let column = values.shader.index(column);
+            operand.load_clamped(values, Element { batch, row: query, column })
+        };
+        Recalled {
+            row_max: load(saved.statistics, 0),
+            inverse_sum: load(saved.statistics, 1),
+            overlap: load(saved.overlap, 0),
+        }
+    }
+
+    /// A gradient's weight for one of the query's scores: dS if it is given the score's `cotangent`
+    /// dP, and otherwise P.
+    pub fn weight(
+        self,
+        values: &Evaluator<'s>,
+        problem: &Problem,
+        score: Score<'s>,
+        cotangent: Option<Val<'s>>,
+    ) -> Val<'s> {
+        let shifted = (score.value - self.row_max).hint("shifted");
+        let probability = (shifted.builtin("exp", &[]) * self.inverse_sum).hint("probability");
+        let weight = match cotangent {
+            Some(cotangent) => {
+                let unscaled = (probability * (cotangent - self.overlap)).hint("score_cotangent");
+                (unscaled * scale(values, problem)).hint("score_cotangent")
+            }
+            None => probability,
+        };
+        score.is_visible.select(weight, values.shader.float(0.0))
+    }
+}
+
+/// [`Recalled::weight`] for a pair, where `product` is the dot of its query and key.
 pub fn gradient_weight<'s>(
     values: &Evaluator<'s>,
     problem: &Problem,
@@ -64,26 +118,9 @@ pub fn gradient_weight<'s>(
     product: Val<'s>,
     cotangent: Option<Val<'s>>,
 ) -> Val<'s> {
-    let shader = values.shader;
-    let saved = problem.saved.expect("a gradient has saved statistics");
     let score = score(values, problem, pair, product);
-    let of_query = |operand: Operand, column: usize| {
-        let element = Element { column: shader.index(column), ..pair.query_and_key(problem) };
-        operand.load_clamped(values, element)
-    };
-    let row_max = of_query(saved.statistics, 0);
-    let inverse_sum = of_query(saved.statistics, 1);
-    let shifted = (score.value - row_max).hint("shifted");
-    let probability = (shifted.builtin("exp", &[]) * inverse_sum).hint("probability");
-    let weight = match cotangent {
-        Some(cotangent) => {
-            let overlap = of_query(saved.overlap, 0);
-            let unscaled = (probability * (cotangent - overlap)).hint("score_cotangent");
-            (unscaled * scale(values, problem)).hint("score_cotangent")
-        }
-        None => probability,
-    };
-    score.is_visible.select(weight, shader.float(0.0))
+    let query = pair.query_and_key(problem).row;
+    Recalled::load(values, problem, pair.batch, query).weight(values, problem, score, cotangent)
 }
 
 fn scale<'s>(values: &Evaluator<'s>, problem: &Problem) -> Val<'s> {

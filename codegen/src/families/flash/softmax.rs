@@ -28,19 +28,10 @@ use std::array;
 /// which is zero, and not `exp(-inf + inf)`, which is NaN.
 pub const INITIAL_MAX: f32 = f32::MIN;
 
-/// What the four lanes of a quad of scores are.
-#[derive(Clone, Copy)]
-pub enum QuadHolds {
-    /// Four keys of one query.
-    OneRow,
-    /// One key of four queries.
-    FourRows,
-}
-
-/// One thread's state. Each field has a value for each lane of a quad of scores.
+/// One thread's state. A quad of scores is one key of four queries, and each field has a value for
+/// each of those.
 pub struct OnlineSoftmax<'a, 's> {
     team: &'a Team<'s>,
-    quad_holds: QuadHolds,
     /// Whether the maximum is itself a result, and so must not drop NaN as WGSL's `max` does.
     reports_max: bool,
     row_max: Lanes<'s>,
@@ -65,11 +56,10 @@ struct Totals<'s> {
 }
 
 impl<'a, 's> OnlineSoftmax<'a, 's> {
-    pub fn new(team: &'a Team<'s>, problem: &Problem, quad_holds: QuadHolds) -> Self {
+    pub fn new(team: &'a Team<'s>, problem: &Problem) -> Self {
         let shader = team.member().shader();
         OnlineSoftmax {
             team,
-            quad_holds,
             reports_max: problem.summed.is_none(),
             row_max: shader.vars("row_max", &[shader.float(INITIAL_MAX); 4]),
             row_sum: shader.vars("row_sum", &[shader.float(0.0); 4]),
@@ -94,7 +84,7 @@ impl<'a, 's> OnlineSoftmax<'a, 's> {
         let thread_max: [Val<'s>; 4] = array::from_fn(|lane| {
             masked.iter().map(|quad| quad.lane(lane)).fold(old_max[lane], max)
         });
-        let new_max = self.reduce_rows("new_max", &thread_max, max);
+        let new_max = self.team.combine_lanes("new_max", &thread_max, max);
 
         shader.comment("Exponentiate, and rescale what was summed under the old maximum.");
         let exponential = |stem, quad: &[Val<'s>]| {
@@ -125,7 +115,7 @@ impl<'a, 's> OnlineSoftmax<'a, 's> {
         let shader = inverse_sum[0].shader;
         let as_word = |has_seen: Val<'s>| has_seen.select(shader.word(1), shader.word(0));
         let thread_has_seen: Vec<Val<'s>> = self.has_seen.get().into_iter().map(as_word).collect();
-        let row_has_seen = self.reduce_rows("seen", &thread_has_seen, |a, b| a | b);
+        let row_has_seen = self.team.combine_lanes("seen", &thread_has_seen, |a, b| a | b);
         let zero = shader.float(0.0).opaque();
         let normalisers = quad_of(|lane| row_has_seen[lane].is(0).select(zero, inverse_sum[lane]));
         shader.define("normaliser", normalisers)
@@ -133,7 +123,7 @@ impl<'a, 's> OnlineSoftmax<'a, 's> {
 
     /// Adds up the team's parts of each sum. A row whose sum is zero gets -inf and NaN.
     fn totals(&self) -> Totals<'s> {
-        let sums = self.reduce_rows("sum", &self.row_sum.get(), |a, b| a + b);
+        let sums = self.team.combine_lanes("sum", &self.row_sum.get(), |a, b| a + b);
         let shader = sums[0].shader;
         let is_empty = |lane: usize| sums[lane].bitcast(Kind::U32).is(0).hint("is_empty");
         let running_max = self.row_max.get();
@@ -152,18 +142,5 @@ impl<'a, 's> OnlineSoftmax<'a, 's> {
     fn max(&self, a: Val<'s>, b: Val<'s>) -> Val<'s> {
         let max = if self.reports_max { binary(Binary::Max, DType::F32, a, b) } else { a.max(b) };
         max.hint("thread_max")
-    }
-
-    /// Gives each lane the reduction of all its row's values, across the team.
-    fn reduce_rows(
-        &self,
-        stem: &'static str,
-        lanes: &[Val<'s>],
-        op: impl Fn(Val<'s>, Val<'s>) -> Val<'s>,
-    ) -> Vec<Val<'s>> {
-        match self.quad_holds {
-            QuadHolds::OneRow => vec![self.team.combine(stem, tree(lanes, &op), op); 4],
-            QuadHolds::FourRows => self.team.combine_lanes(stem, lanes, op),
-        }
     }
 }

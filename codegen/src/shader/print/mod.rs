@@ -11,7 +11,7 @@ mod wrap;
 
 use super::builder::Definition;
 use super::memory::{AddressSpace, Declaration};
-use super::{Id, Kind, Shader, Ty, library};
+use super::{Expr, Id, Kind, Operator, Shader, Ty, library};
 use crate::kernel::require;
 use crate::{Refusal, Target};
 use indexmap::{IndexMap, IndexSet};
@@ -128,6 +128,14 @@ impl<'s> Printer<'s> {
         }
         if types().any(|ty| matches!(ty, Ty::Matrix(..))) {
             lines.push("enable wgpu_cooperative_matrix;");
+        }
+        // Matrix instructions need only a subgroup's threads to agree, which a vote makes them do.
+        // naga's analysis does not know that, and refuses them after one.
+        let is_vote = |&id: &Id| {
+            matches!(self.shader.expr(id), Expr::Apply(Operator::Intrinsic("subgroupAny"), _))
+        };
+        if self.uses.counts.keys().any(is_vote) {
+            lines.push("diagnostic(off, derivative_uniformity);");
         }
         lines.join("\n")
     }

@@ -10,7 +10,7 @@ use crate::families::flash::epilogue::{Epilogue, ResultQuad};
 use crate::families::flash::operand::Element;
 use crate::families::flash::problem::{Factors, Problem};
 use crate::families::flash::scores::{RowPair, gradient_weight, score};
-use crate::families::flash::softmax::{OnlineSoftmax, QuadHolds};
+use crate::families::flash::softmax::OnlineSoftmax;
 use crate::families::team::Team;
 use crate::shader::{BOOL, Function, U32, VEC4, Val, quad_of, splat};
 
@@ -59,8 +59,7 @@ impl<'s> CheckedEpilogue<'s> {
 fn recompute<'s>(values: &Evaluator<'s>, problem: &Problem, at: ResultQuad<'s>) -> Val<'s> {
     let shader = values.shader;
     let alone = Team::consecutive(shader.index(0), 1, None);
-    let softmax =
-        (!problem.is_gradient()).then(|| OnlineSoftmax::new(&alone, problem, QuadHolds::FourRows));
+    let softmax = (!problem.is_gradient()).then(|| OnlineSoftmax::new(&alone, problem));
     let sums = shader.var("sums", shader.zero_quad());
     shader.repeat("streamed_row", problem.streamed_rows(), |streamed| {
         let pair = RowPair { batch: at.batch, resident: at.row, streamed };

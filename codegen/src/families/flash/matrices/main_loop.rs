@@ -1,272 +1,351 @@
 //! The kernel's steps: the resident fragments, the loop over blocks, and the stores.
 
-use super::exchange::{FragmentExchange, Fragments};
+use super::columns::{ColumnMaxima, Measured, Measurement};
+use super::exchange::{FragmentExchange, LeftFragments, RowQuads};
 use super::fallback::CheckedEpilogue;
-use super::pipeline::{Pipeline, Stream};
-use super::product::{Multiplier, RowQuads};
-use super::scales::Scales;
-use super::shared_block::SharedBlock;
+use super::product::{Multiplier, Sums};
+use super::scales::{Scales, UNSCALE, factor_into_f16};
+use super::skipping::Search;
+use super::stream::Stream;
 use super::tiling::SubgroupTiling;
+use super::weights::{LazyPowers, LazySoftmax, Rescaling, UNSCALE_SUMS};
 use crate::evaluate::Evaluator;
 use crate::families::flash::causal::{self, BlockRange, Blocks};
 use crate::families::flash::epilogue::ResultQuad;
 use crate::families::flash::operand::{Element, Operand};
 use crate::families::flash::problem::Problem;
-use crate::families::flash::scores::{RowPair, Score, gradient_weight, score};
-use crate::families::flash::softmax::{OnlineSoftmax, QuadHolds};
-use crate::shader::{Index, Val, Var, quad_of, splat};
+use crate::families::flash::scores::{Recalled, RowPair, Score, score};
+use crate::shader::{Index, Place, Val, quad_of};
 use crate::work::MatrixUnits;
 use std::array;
 
 /// One thread's view of its workgroup.
 pub struct MainLoop<'a, 's> {
     values: &'a Evaluator<'s>,
-    problem: &'a Problem,
+    /// What the kernel computes from its scores. The first has all the factors.
+    problems: &'a [Problem],
     tiling: SubgroupTiling,
     thread: Index<'s>,
     exchange: FragmentExchange<'s>,
+    multiplier: Multiplier<'s>,
     scales: Scales<'s>,
-    /// The right operand of each of a block's products.
-    tiles: Vec<SharedBlock<'s>>,
     batch: Index<'s>,
     /// The workgroup's first resident row.
     first_row: Index<'s>,
-    /// This thread's resident rows, one in each of its subgroup's row fragments.
+    /// This thread's resident rows: those in its subgroup's first row fragment, and then the next.
     rows: Vec<Index<'s>>,
 }
 
-/// What a thread carries from block to block for one of its rows.
-struct RowState<'a, 's> {
-    row: Index<'s>,
-    /// The thread's quads of the result. The statistics have none.
-    sums: Vec<Var<'s>>,
-    /// A gradient has none.
-    softmax: Option<OnlineSoftmax<'a, 's>>,
+/// A subgroup's rows of a factor, which stay in its registers to the end.
+struct Resident<'s> {
+    fragments: Vec<LeftFragments<'s>>,
+    /// The power of each of this thread's rows.
+    powers: Vec<Val<'s>>,
 }
 
+/// The scales of the weights, which last from block to block.
+enum Weighting<'s> {
+    /// Attention and its statistics.
+    Softmax(LazySoftmax<'s>),
+    /// Each gradient has powers of its own.
+    Gradients(Vec<LazyPowers<'s>>),
+}
+
+/// A thread's quads of scores in each of its rows.
+type Scores<'s> = Vec<Vec<[Score<'s>; 4]>>;
+
 impl<'a, 's> MainLoop<'a, 's> {
-    /// Workgroups are numbered by tile, and then by batch.
     pub fn new(
         values: &'a Evaluator<'s>,
-        problem: &'a Problem,
+        problems: &'a [Problem],
         tiling: SubgroupTiling,
         group: Index<'s>,
         thread: Index<'s>,
     ) -> Self {
+        let problem = &problems[0];
         let MatrixUnits { side, subgroup } = tiling.units;
-        let batch = (group % problem.batch).hint("batch");
-        let tile = (group / problem.batch).hint("tile");
-        let first_row = causal::first_row_of_tile(problem, tile, tiling.tile_rows());
+        // The tiles of one entry run together and share its blocks in the cache, unless the longest
+        // of all must start first.
+        let by_tile = problem.attention.causal.is_some() || tiling.searches;
+        let (batch, tile) = match by_tile {
+            true => (group % problem.batch, group / problem.batch),
+            false => (group / tiling.tiles(problem), group % tiling.tiles(problem)),
+        };
+        let first_row = causal::first_row_of_tile(problem, tile.hint("tile"), tiling.tile_rows());
         let exchange = FragmentExchange::new(tiling, thread);
-        let scales = Scales::new(values.shader);
         let subgroup_start = first_row + thread / subgroup * tiling.subgroup_rows();
-        let row_in_fragment = (exchange.team.number().hint("team") % side).hint("row_in_fragment");
-        let rows = (0..tiling.shape.row_fragments)
-            .map(|fragment| {
-                (subgroup_start + row_in_fragment + fragment * side).hint("resident_row")
-            })
-            .collect();
-        let tiles = SharedBlock::all(problem, tiling, thread);
+        let rows_in = |fragment: usize| {
+            let start = subgroup_start + fragment * side;
+            exchange.rows.iter().map(move |&row| (start + row).hint("resident_row"))
+        };
         MainLoop {
             values,
-            problem,
+            problems,
             tiling,
             thread,
+            rows: (0..tiling.shape.row_fragments).flat_map(rows_in).collect(),
             exchange,
-            scales,
-            tiles,
-            batch,
+            multiplier: Multiplier::new(values.shader, problem, tiling),
+            scales: Scales::new(values.shader),
+            batch: batch.hint("batch"),
             first_row,
-            rows,
         }
     }
 
-    pub fn generate(&self) {
-        let shader = self.values.shader;
-        let problem = self.problem;
-        let block_rows = self.tiling.block_rows();
-        let blocks = Blocks::of_tile(problem, self.first_row, self.tiling.tile_rows(), block_rows);
-        let stream = Stream {
-            batch: self.batch,
-            first_block: blocks.visible.first,
-            all_blocks: problem.streamed_rows().div_ceil(block_rows),
-            block_rows,
-        };
-        let multiplier = Multiplier {
-            exchange: &self.exchange,
-            side: self.tiling.units.side,
-            queries_are_resident: problem.queries_are_resident(),
+    pub fn generate(&self, measurement: &Measurement) {
+        let MainLoop { values, problems, tiling, batch, thread, .. } = *self;
+        let shader = values.shader;
+        let problem = &problems[0];
+        let block_rows = tiling.block_rows();
+        shader.comment("Load the resident rows.");
+        let loaded = Vec::from_iter(problem.factors().map(|own| self.load_rows(own.resident)));
+        let maxima = measurement.maxima(values, batch, thread);
+        let blocks = self.blocks(&loaded[0], &maxima);
+        let all_blocks = problem.streamed_rows().div_ceil(block_rows);
+        let block_start = |trip: Index<'s>| {
+            (blocks.first + trip).clamped(all_blocks).at.hint("block") * block_rows
         };
 
-        let sums = self.initial_sums(blocks.skipped);
-        let mut pipeline = Pipeline::start(self.values, &self.tiles, stream);
+        let mut stream =
+            Stream::new(values, problems, tiling, [batch, thread, block_start(shader.index(0))]);
+        for &(operand, maxima) in &maxima.0 {
+            stream.scale_features(operand, maxima, &self.scales);
+        }
         shader.comment("Scale the resident rows to f16, and keep them as fragments.");
-        let resident: Vec<Vec<Fragments<'s>>> =
-            problem.factors().map(|factors| self.resident_fragments(factors.resident)).collect();
-        let states = self.row_states(sums);
+        let factors = problem.factors().zip(&loaded);
+        let resident = Vec::from_iter(factors.map(|(own, rows)| self.resident(own.resident, rows)));
+        let sums =
+            Vec::from_iter(problems.iter().map(|own| Sums::new(self.multiplier, own, tiling)));
+        let weighting = self.weighting();
 
         shader.comment("The main loop, over the blocks of streamed rows that the tile can see.");
-        shader.repeat_until("block", blocks.visible.count, |trip| {
-            let mut multiply = |tile: usize, left: &[Fragments<'s>]| {
-                multiplier.multiply(left, pipeline.fill(tile, trip, &self.scales))
+        // Were the count constant, a driver could tell that a next block follows; see `stream`.
+        let count = if all_blocks > 1 { blocks.count.afresh() } else { blocks.count };
+        shader.repeat_until("block", count, |trip| {
+            let inside = match all_blocks {
+                1 => shader.truth(false),
+                _ => (trip + 1).val().compare("<", count.val()),
             };
-            let products = multiply(0, &resident[0]);
-            let cotangents = resident.get(1).map(|left| multiply(1, left));
+            let next = Place { at: block_start(trip + 1), inside };
+            stream.bring_factors(next, &self.scales);
+            let factors = resident.iter().enumerate();
+            let products =
+                Vec::from_iter(factors.map(|(at, left)| self.product(left, &stream, at)));
+            stream.bring_summed(next);
 
-            let block_start = stream.block_start(trip);
-            let mut weights = Vec::new();
-            for (number, state) in states.iter().enumerate() {
-                let cotangents = cotangents.as_ref().map(|cotangents| &cotangents[number]);
-                weights.extend(self.weights(state, block_start, &products[number], cotangents));
-            }
-
-            if problem.summed.is_some() {
-                let block_sums = multiply(resident.len(), &weights);
-                for (state, block_sums) in states.iter().zip(block_sums) {
-                    for (sum, block_sum) in state.sums.iter().zip(block_sums) {
-                        sum.update(|sum| sum + block_sum);
-                    }
+            let scores = self.scores(block_start(trip), &products[0]);
+            let rescaling =
+                |at: usize| Rescaling { exchange: &self.exchange, sums: &sums[at], trip };
+            let weights = match &weighting {
+                Weighting::Softmax(softmax) => vec![softmax.weights(&scores, rescaling(0))],
+                Weighting::Gradients(powers) => {
+                    let weights = self.gradient_weights(&stream, &scores, products.get(1));
+                    let each = powers.iter().zip(&weights).enumerate();
+                    each.map(|(at, (powers, own))| powers.scaled(own, rescaling(at), &self.scales))
+                        .collect()
                 }
+            };
+            let summed = &stream.blocks[resident.len()..];
+            for ((sums, weights), &summed) in sums.iter().zip(&weights).zip(summed) {
+                shader.comment("Move the weights from threads to fragments, and multiply.");
+                sums.add(&self.fragments(weights, tiling.halves), summed);
             }
         });
-        self.store(&states);
+        self.store(&weighting, &sums, &maxima);
     }
 
-    /// Each row's sums: zeros, but NaN in a feature that is not finite in some `skipped` block.
-    /// [`causal`] says why.
-    fn initial_sums(&self, skipped: Option<BlockRange<'s>>) -> Vec<Vec<Var<'s>>> {
+    /// The blocks that the tile must go through. `resident` is this thread's part of the scores'
+    /// first factor.
+    fn blocks(&self, resident: &[RowQuads<'s>], maxima: &Measured<'s>) -> BlockRange<'s> {
+        let MainLoop { values, tiling, batch, ref exchange, ref rows, .. } = *self;
+        let problem = &self.problems[0];
+        let causal =
+            Blocks::of_tile(problem, self.first_row, tiling.tile_rows(), tiling.block_rows());
+        if !tiling.searches {
+            return causal.visible;
+        }
+        let search = Search { values, problem, tiling, exchange, batch, rows };
+        let streamed = problem.bias.and(maxima.of(problem.scores.streamed));
+        search.needed(causal.visible, streamed.map(|streamed| search.reaches(resident, streamed)))
+    }
+
+    fn weighting(&self) -> Weighting<'s> {
         let shader = self.values.shader;
-        if self.problem.summed.is_none() {
-            return vec![Vec::new(); self.rows.len()];
+        let problem = &self.problems[0];
+        let rows = self.rows.len();
+        match problem.is_gradient() {
+            true => Weighting::Gradients(
+                self.problems.iter().map(|_| LazyPowers::new(shader, rows)).collect(),
+            ),
+            false => Weighting::Softmax(LazySoftmax::new(
+                shader,
+                rows,
+                problem.attention.may_hide_a_row(),
+            )),
         }
-        let summed_tile = self.tiles.last().expect("the summed operand has the last tile");
-        let quads = self.exchange.column_quads(summed_tile.shape.columns);
-        let Some(skipped) = skipped else {
-            return self.rows.iter().map(|_| shader.zero_quads("sum", quads.len())).collect();
-        };
-
-        shader
-            .comment("Blocks that causality skips add zero times their values, which may be NaN.");
-        let zero = splat(shader.float(0.0).opaque().hint("zero"));
-        let poison = shader.var("poison", shader.zero_quad());
-        shader.repeat_until("skipped", skipped.count, |trip| {
-            let block_start = (skipped.first + trip) * self.tiling.block_rows();
-            let loaded = summed_tile.load(self.values, self.batch, block_start);
-            let add_zero_times = |poison, quad: Val<'s>| quad.fma(zero, poison).hint("poison");
-            poison.update(|poison| loaded.into_iter().fold(poison, add_zero_times));
-        });
-        let poisons = summed_tile.column_sums(poison.get(), &quads);
-        let sums_of_a_row = || poisons.iter().map(|&poison| shader.var("sum", poison)).collect();
-        self.rows.iter().map(|_| sums_of_a_row()).collect()
     }
 
-    fn row_states(&self, sums: Vec<Vec<Var<'s>>>) -> Vec<RowState<'_, 's>> {
-        let new_softmax =
-            || OnlineSoftmax::new(&self.exchange.team, self.problem, QuadHolds::OneRow);
-        let mut states = Vec::new();
-        for (&row, sums) in self.rows.iter().zip(sums) {
-            let softmax = (!self.problem.is_gradient()).then(new_softmax);
-            states.push(RowState { row, sums, softmax });
-        }
-        states
-    }
-
-    /// The subgroup's rows of `operand`, which stay in its registers to the end.
-    fn resident_fragments(&self, operand: Operand) -> Vec<Fragments<'s>> {
-        let feature_quads = self.exchange.column_quads(self.tiling.padded_width(operand));
-        let mut fragments = Vec::new();
-        for &row in &self.rows {
-            let load = |column| {
+    /// This thread's quads of its resident rows of `operand`.
+    fn load_rows(&self, operand: Operand) -> Vec<RowQuads<'s>> {
+        let fragments = self.tiling.padded_width(operand) / self.tiling.units.side;
+        let load_quad = |row, fragment| {
+            let quad = quad_of(|lane| {
+                let column = self.exchange.column_quad(fragment) * 4 + lane;
                 operand.load_or_zero(self.values, Element { batch: self.batch, row, column })
-            };
-            let load_quad =
-                |&quad: &Index<'s>| quad_of(|lane| load(quad * 4 + lane)).hint("resident");
-            let quads: RowQuads<'s> = feature_quads.iter().map(load_quad).collect();
-            fragments.push(self.scaled_fragments(&quads, self.tiling.halves_of(operand)));
-        }
-        fragments
+            });
+            self.values.shader.define("resident", quad)
+        };
+        let load_row = |&row| (0..fragments).map(|fragment| load_quad(row, fragment)).collect();
+        self.rows.iter().map(load_row).collect()
     }
 
-    /// The fragments of rows whose magnitudes are not known beforehand.
-    fn scaled_fragments(&self, quads: &[Val<'s>], halves: usize) -> Fragments<'s> {
-        let power = self.scales.row_power(&self.exchange.team, quads);
-        self.exchange.gather(quads, power, halves)
+    fn resident(&self, operand: Operand, rows: &[RowQuads<'s>]) -> Resident<'s> {
+        let power = |quads: &RowQuads<'s>| self.scales.row_power(&self.exchange.team, quads);
+        let powers = Vec::from_iter(rows.iter().map(power));
+        let scaled = Vec::from_iter(rows.iter().zip(&powers).map(|(quads, &power)| {
+            quads.iter().map(|&quad| quad * factor_into_f16(power)).collect()
+        }));
+        Resident { fragments: self.fragments(&scaled, self.tiling.halves_of(operand)), powers }
     }
 
-    /// One row's weights for the block from `block_start`, unless nothing is summed. An online
-    /// softmax also rescales the row's sums.
-    fn weights(
+    /// The subgroup's rows as fragments, from this thread's quads of them.
+    fn fragments(&self, rows: &[RowQuads<'s>], halves: usize) -> Vec<LeftFragments<'s>> {
+        rows.chunks(self.exchange.rows.len()).map(|few| self.exchange.gather(few, halves)).collect()
+    }
+
+    /// This thread's quads of the resident rows times the block's factor `number`, in true scale.
+    fn product(
         &self,
-        state: &RowState<'_, 's>,
-        block_start: Index<'s>,
-        products: &RowQuads<'s>,
-        cotangents: Option<&RowQuads<'s>>,
-    ) -> Option<Fragments<'s>> {
-        let MainLoop { values, problem, .. } = *self;
-        let shader = values.shader;
-        let column_quads = self.exchange.column_quads(self.tiling.block_rows());
-        let pair = |quad: usize, lane: usize| RowPair {
-            batch: self.batch,
-            resident: state.row,
-            streamed: (block_start + column_quads[quad] * 4 + lane).hint("streamed_row"),
-        };
+        left: &Resident<'s>,
+        stream: &Stream<'_, 's>,
+        number: usize,
+    ) -> Vec<RowQuads<'s>> {
+        let shader = self.values.shader;
+        let columns = self.tiling.shape.block_fragments;
+        shader.comment("Multiply on the matrix units.");
+        let sums = self.multiplier.multiply(&left.fragments, stream.blocks[number], columns);
 
-        let Some(softmax) = &state.softmax else {
-            shader.comment("Recompute the weights from the saved statistics, and make fragments.");
-            let weight = |quad: usize, lane: usize| {
-                let product = products[quad].lane(lane);
-                let cotangent = cotangents.map(|cotangents| cotangents[quad].lane(lane));
-                gradient_weight(values, problem, pair(quad, lane), product, cotangent)
-            };
-            let weights: RowQuads<'s> = (0..products.len())
-                .map(|quad| shader.define("weight", quad_of(|lane| weight(quad, lane))))
-                .collect();
-            return Some(self.scaled_fragments(&weights, self.tiling.halves));
+        shader.comment("Move the product from fragments to threads, and undo the scales.");
+        let raw = Vec::from_iter(sums.iter().flat_map(|row| self.exchange.scatter(row)));
+        let powers = |fragment| stream.row_powers(number, self.exchange.column_quad(fragment));
+        let column_powers = Vec::from_iter((0..columns).map(powers));
+        let unscaled = |(quads, &power): (RowQuads<'s>, &Val<'s>)| {
+            let quads = quads.into_iter().map(|raw| raw * shader.float(UNSCALE));
+            quads
+                .zip(&column_powers)
+                .map(|(raw, &own)| (raw * (own * power)).hint("product"))
+                .collect()
         };
+        raw.into_iter().zip(&left.powers).map(unscaled).collect()
+    }
 
-        let scores_in = |quad: usize| -> [Score<'s>; 4] {
+    /// The row of the block that is in a lane of this thread's quad in the fragment `column`.
+    fn row_in_block(&self, column: usize, lane: usize) -> Index<'s> {
+        self.exchange.column_quad(column) * 4 + lane
+    }
+
+    fn scores(&self, block_start: Index<'s>, products: &[RowQuads<'s>]) -> Scores<'s> {
+        let in_quad = |resident, (column, quad): (usize, &Val<'s>)| {
             array::from_fn(|lane| {
-                score(values, problem, pair(quad, lane), products[quad].lane(lane))
+                let streamed = (block_start + self.row_in_block(column, lane)).hint("streamed_row");
+                let pair = RowPair { batch: self.batch, resident, streamed };
+                score(self.values, &self.problems[0], pair, quad.lane(lane))
             })
         };
-        let scores: Vec<_> = (0..products.len()).map(scores_in).collect();
-        let absorbed = softmax.absorb(&scores);
-        for sum in &state.sums {
-            sum.update(|sum| sum * absorbed.rescale);
-        }
-        problem.summed.map(|_| {
-            shader.comment("Move the weights from threads to fragments.");
-            // No weight of a softmax exceeds one.
-            let power = shader.float(1.0);
-            self.exchange.gather(&absorbed.weights, power, self.tiling.halves)
-        })
+        let in_row = |(&row, quads): (&Index<'s>, &RowQuads<'s>)| {
+            quads.iter().enumerate().map(|quad| in_quad(row, quad)).collect()
+        };
+        self.rows.iter().zip(products).map(in_row).collect()
     }
 
-    fn store(&self, states: &[RowState<'_, 's>]) {
-        let MatrixUnits { side, subgroup } = self.tiling.units;
-        let epilogue = CheckedEpilogue::new(self.values, self.problem);
-        self.values.shader.comment("Find whether any operand of the workgroup was infinite.");
-        let met_infinity = self.scales.met_infinity(self.thread, subgroup);
-        self.values.shader.comment("Store the result.");
-        let quads = self.exchange.column_quads(self.problem.result_width().next_multiple_of(side));
-        for state in states {
-            for (&quad, result) in quads.iter().zip(state.results()) {
-                let at = ResultQuad { batch: self.batch, row: state.row, quad };
+    /// Each gradient's weights, from the saved statistics.
+    fn gradient_weights(
+        &self,
+        stream: &Stream<'_, 's>,
+        scores: &Scores<'s>,
+        cotangents: Option<&Vec<RowQuads<'s>>>,
+    ) -> Vec<Vec<RowQuads<'s>>> {
+        let values = self.values;
+        let first = &self.problems[0];
+        values.shader.comment("Recompute the weights from the saved statistics.");
+        let columns = 0..self.tiling.shape.block_fragments;
+        let streamed = (!first.queries_are_resident()).then(|| {
+            let in_quad =
+                |column| [0, 1, 2, 3].map(|lane| stream.recalled(self.row_in_block(column, lane)));
+            Vec::from_iter(columns.clone().map(in_quad))
+        });
+        let weight = |problem: &Problem, row: usize, column: usize, lane: usize| {
+            let recalled = match &streamed {
+                Some(streamed) => streamed[column][lane],
+                None => Recalled::load(values, problem, self.batch, self.rows[row]),
+            };
+            let cotangents = cotangents.filter(|_| problem.cotangents.is_some());
+            let cotangent = cotangents.map(|rows| rows[row][column].lane(lane));
+            recalled.weight(values, problem, scores[row][column][lane], cotangent)
+        };
+        let quad = |problem, row, column| {
+            values.shader.define("weight", quad_of(|lane| weight(problem, row, column, lane)))
+        };
+        let in_row =
+            |problem, row| columns.clone().map(|column| quad(problem, row, column)).collect();
+        let rows = |problem| (0..self.rows.len()).map(|row| in_row(problem, row)).collect();
+        self.problems.iter().map(rows).collect()
+    }
+
+    fn store(&self, weighting: &Weighting<'s>, sums: &[Sums<'s>], maxima: &Measured<'s>) {
+        let shader = self.values.shader;
+        let (row_factors, statistics): (Vec<Vec<Val<'s>>>, Vec<Val<'s>>) = match weighting {
+            Weighting::Softmax(softmax) => {
+                shader.comment("Add up each row's parts.");
+                let totals = softmax.totals(&self.exchange, &self.scales);
+                let normalisers = totals.iter().map(|row| row.normaliser).collect();
+                (vec![normalisers], totals.iter().map(|row| row.statistics).collect())
+            }
+            Weighting::Gradients(all) => (all.iter().map(LazyPowers::powers).collect(), Vec::new()),
+        };
+        shader.comment("Find whether any operand of the workgroup was infinite.");
+        let met_infinity = self.scales.met_infinity();
+
+        for (number, problem) in self.problems.iter().enumerate() {
+            let epilogue = CheckedEpilogue::new(self.values, problem);
+            let store = |row, quad, result: Val<'s>| {
+                let at = ResultQuad { batch: self.batch, row, quad };
                 epilogue.store(at, result.hint("result"), met_infinity);
+            };
+            match problem.summed.and_then(|summed| maxima.of(summed)) {
+                Some(maxima) => self.store_sums(&sums[number], &row_factors[number], maxima, store),
+                None => {
+                    shader.comment("Store the statistics. Only a team's first quad is in range.");
+                    let quad = self.exchange.team.member();
+                    self.rows
+                        .iter()
+                        .zip(&statistics)
+                        .for_each(|(&row, &own)| store(row, quad, own));
+                }
             }
         }
     }
-}
 
-impl<'s> RowState<'_, 's> {
-    fn results(&self) -> RowQuads<'s> {
-        match &self.softmax {
-            None => self.sums.iter().map(Var::get).collect(),
-            Some(softmax) if self.sums.is_empty() => vec![softmax.statistics()[0]],
-            Some(softmax) => {
-                let normalisers = softmax.normalisers();
-                self.sums.iter().map(|sum| sum.get() * normalisers).collect()
+    /// Has `store` take each of this thread's quads of a result, with its row and its number.
+    fn store_sums(
+        &self,
+        sums: &Sums<'s>,
+        row_factors: &[Val<'s>],
+        maxima: ColumnMaxima<'s>,
+        store: impl Fn(Index<'s>, Index<'s>, Val<'s>),
+    ) {
+        let shader = self.values.shader;
+        shader.comment("Move the sums from fragments to threads, undo the scales, and store them.");
+        // This is a loop so that the epilogue's code is there once for each row.
+        shader.repeat("column", sums.fragments[0].len(), |column| {
+            let team = &self.exchange.team;
+            let quad = (column * team.size() + team.member()).hint("feature_quad");
+            let powers = maxima.powers(quad);
+            let raw = sums.fragments.iter().flat_map(|row| self.exchange.scatter_one(row, column));
+            let raw = Vec::from_iter(raw);
+            for ((&row, raw), &factor) in self.rows.iter().zip(raw).zip(row_factors) {
+                store(row, quad, raw * shader.float(UNSCALE_SUMS) * (powers * factor));
             }
-        }
+        });
     }
 }

@@ -5,66 +5,75 @@
 //! the product is then multiplied by [`UNSCALE`], and by the powers of its row and its column.
 
 use crate::families::team::Team;
-use crate::shader::{BOOL, Index, Shader, Val, Var, quad_of};
+use crate::shader::{BOOL, Memory, Shader, U32, Val, Var};
 
+/// What a power is scaled to.
+pub const SCALED_POWER: f32 = (1 << 14) as f32;
 /// Undoes the `2^14` of both operands.
-pub const UNSCALE: f32 = 1.0 / (1 << 28) as f32;
+pub const UNSCALE: f32 = 1.0 / (SCALED_POWER * SCALED_POWER);
+/// The workgroup memory of [`Scales`]: one word, padded to a quad.
+pub const SCALES_BYTES: usize = 16;
+
+pub fn power_above(greatest: Val<'_>) -> Val<'_> {
+    greatest.library("power_above", &[]).hint("power")
+}
 
 /// `2^14 / power`.
 pub fn factor_into_f16(power: Val<'_>) -> Val<'_> {
-    power.library("into_f16", &[])
+    power.library("into_f16", &[]).hint("factor")
 }
 
 pub fn is_finite(value: Val<'_>) -> Val<'_> {
     value.shader.library("is_finite", BOOL, &[value]).hint("finite")
 }
 
+/// The greatest magnitude in some quads, leaving out NaN.
+pub fn greatest_magnitude<'s>(quads: &[Val<'s>]) -> Val<'s> {
+    let lanes = quads.iter().flat_map(|quad| quad.lanes());
+    let zero = quads[0].shader.float(0.0);
+    lanes.fold(zero, |greatest, value| greatest.max(value.abs()).hint("magnitude"))
+}
+
 /// Finds powers, and remembers enough to tell whether any operand was infinite.
 pub struct Scales<'s> {
-    /// The greatest magnitude that this thread has scaled.
+    /// The greatest magnitude that this thread has met.
     largest: Var<'s>,
+    /// Whether any thread's is infinite.
+    infinite: Memory<'s>,
 }
 
 impl<'s> Scales<'s> {
+    /// A barrier must come between this and [`Scales::met_infinity`].
     pub fn new(shader: &'s Shader) -> Scales<'s> {
-        Scales { largest: shader.var("largest", shader.float(0.0)) }
+        let infinite = shader.shared("infinite", U32, 1);
+        infinite.store_racing(shader.index(0), shader.word(0));
+        Scales { largest: shader.var("largest", shader.float(0.0)), infinite }
     }
 
     /// The power of one row, of which each member of `team` has some `quads`.
     pub fn row_power(&self, team: &Team<'s>, quads: &[Val<'s>]) -> Val<'s> {
-        let in_thread = greatest_magnitude(quads.iter().flat_map(|quad| quad.lanes()).collect());
-        let greatest = self.greatest_in_team(team, &[in_thread])[0];
-        greatest.shader.keep(greatest.library("power_above", &[]).hint("power"))
+        self.power_in_team(team, greatest_magnitude(quads))
     }
 
-    /// The quad of powers of four columns, of which each member of `team` has some `quads`.
-    pub fn column_powers(&self, team: &Team<'s>, quads: &[Val<'s>]) -> Val<'s> {
-        let column = |lane| quads.iter().map(|quad| quad.lane(lane)).collect();
-        let in_thread = [0, 1, 2, 3].map(|lane| greatest_magnitude(column(lane)));
-        let greatest = self.greatest_in_team(team, &in_thread);
-        let powers = quad_of(|lane| greatest[lane].library("power_above", &[]));
-        powers.shader.define("column_powers", powers)
+    /// The power above the greatest of the members' magnitudes.
+    pub fn power_in_team(&self, team: &Team<'s>, magnitude: Val<'s>) -> Val<'s> {
+        let greatest = team.combine("greatest", magnitude, Val::max);
+        self.note(greatest);
+        greatest.shader.keep(power_above(greatest))
+    }
+
+    /// Counts a value towards [`Scales::met_infinity`], if it is plus infinity.
+    pub fn note(&self, value: Val<'s>) {
+        self.largest.update(|largest| largest.max(value));
     }
 
     /// Whether any thread of the workgroup has met an infinity, whose halves do not add up to it.
-    pub fn met_infinity(&self, thread: Index<'s>, subgroup: usize) -> Val<'s> {
-        let workgroup = Team::consecutive(thread, thread.bound(), Some(subgroup));
-        let largest = workgroup.combine("largest", self.largest.get(), Val::max);
-        (!is_finite(largest)).hint("met_infinity")
+    pub fn met_infinity(&self) -> Val<'s> {
+        let largest = self.largest.get();
+        let shader = largest.shader;
+        let flag = shader.index(0);
+        shader.when(!is_finite(largest), || self.infinite.store_racing(flag, shader.word(1)));
+        shader.barrier();
+        self.infinite.read("infinite", flag).is(1).hint("met_infinity")
     }
-
-    fn greatest_in_team(&self, team: &Team<'s>, magnitudes: &[Val<'s>]) -> Vec<Val<'s>> {
-        let greatest = team.combine_lanes("greatest", magnitudes, Val::max);
-        self.largest.update(|largest| greatest.iter().copied().fold(largest, max_magnitude));
-        greatest
-    }
-}
-
-fn greatest_magnitude(values: Vec<Val<'_>>) -> Val<'_> {
-    let zero = values[0].shader.float(0.0);
-    values.into_iter().map(Val::abs).fold(zero, max_magnitude)
-}
-
-fn max_magnitude<'s>(a: Val<'s>, b: Val<'s>) -> Val<'s> {
-    a.max(b).hint("magnitude")
 }

@@ -1,10 +1,13 @@
 //! The tile shapes of the kernel on matrix units, and which of them suit a problem and a device.
 //!
 //! To add a shape, add a row to [`SHAPES`]. It is left out wherever it does not fit, and elsewhere
-//! offered to the tuner. The first that fits, fills the GPU and does not spill is the default.
+//! offered to the tuner. The default is the first that spills least and is not too large.
 
+use super::columns::{self, Measurement};
 use super::exchange::FragmentExchange;
-use super::shared_block::SharedShape;
+use super::scales::SCALES_BYTES;
+use super::skipping::{self, SKIPPING_BYTES};
+use super::stream::Stream;
 use super::tiling::{SubgroupTiling, TileShape};
 use crate::Target;
 use crate::families::flash::problem::Problem;
@@ -12,12 +15,12 @@ use crate::work::{CORES, MatrixUnits};
 
 /// The fastest come first.
 const SHAPES: &[TileShape] = &[
-    TileShape { subgroups: 4, row_fragments: 2, block_fragments: 4 },
+    TileShape { subgroups: 4, row_fragments: 1, block_fragments: 4 },
+    TileShape { subgroups: 8, row_fragments: 1, block_fragments: 2 },
+    TileShape { subgroups: 4, row_fragments: 1, block_fragments: 2 },
     TileShape { subgroups: 4, row_fragments: 2, block_fragments: 2 },
     TileShape { subgroups: 8, row_fragments: 1, block_fragments: 4 },
-    TileShape { subgroups: 4, row_fragments: 1, block_fragments: 4 },
-    TileShape { subgroups: 4, row_fragments: 1, block_fragments: 2 },
-    TileShape { subgroups: 2, row_fragments: 1, block_fragments: 2 },
+    TileShape { subgroups: 8, row_fragments: 1, block_fragments: 1 },
     TileShape { subgroups: 2, row_fragments: 1, block_fragments: 1 },
 ];
 
@@ -25,61 +28,114 @@ const SHAPES: &[TileShape] = &[
 const EMULATED_SHAPES: &[TileShape] = &[
     TileShape { subgroups: 2, row_fragments: 1, block_fragments: 1 },
     TileShape { subgroups: 4, row_fragments: 2, block_fragments: 1 },
-    TileShape { subgroups: 2, row_fragments: 1, block_fragments: 2 },
+    TileShape { subgroups: 3, row_fragments: 1, block_fragments: 2 },
 ];
 
-/// With more registers than this in fragments and sums, a thread spills. NVIDIA allows it 255, and
-/// addresses and the prefetched block need the rest.
-const MOST_REGISTERS: usize = 160;
-/// The most subgroups that combine their values in one round through workgroup memory.
-const MOST_SUBGROUPS: usize = 16;
-/// The workgroup memory that tells every thread of an infinity: an f32 for each subgroup.
-const INFINITY_CHECK_BYTES: usize = 4 * MOST_SUBGROUPS;
-/// Tiles up to this many fragments high are preferred where taller ones would leave cores idle.
-const SMALL_TILE_FRAGMENTS: usize = 4;
+/// With more registers than this in fragments, sums and the prefetched block, a thread spills.
+/// NVIDIA allows it 255, and addresses and the work on scores need the rest.
+const MOST_REGISTERS: usize = 176;
+/// A tile of more fragments' height than this is tall, and a block of more than that is long.
+const SHORT_TILE_FRAGMENTS: usize = 4;
+const SHORT_BLOCK_FRAGMENTS: usize = 2;
+/// A tall tile may add one row of padding in so many.
+const ROWS_PER_PADDING_ROW: usize = 16;
+/// Rows of up to so many fragments take so few registers that a core holds three short tiles.
+const NARROW_FRAGMENTS: usize = 2;
+
+/// The problems of each kernel: all in one, unless no tiling has the registers for that.
+pub fn kernels<'p>(
+    problems: &'p [Problem],
+    target: &Target,
+    units: MatrixUnits,
+    halves: usize,
+) -> Vec<&'p [Problem]> {
+    // The statistics have no sums, so they take no registers.
+    let has_room = |tiling: SubgroupTiling| {
+        !problems[0].is_gradient() || thread_registers(tiling, problems) <= MOST_REGISTERS
+    };
+    let go_together = candidates(problems, target, units, halves).into_iter().any(has_room);
+    problems.chunks(if go_together { problems.len() } else { 1 }).collect()
+}
 
 /// The tilings that fit, the likely fastest first.
 pub fn candidates(
-    problem: &Problem,
+    problems: &[Problem],
     target: &Target,
     units: MatrixUnits,
     halves: usize,
 ) -> Vec<SubgroupTiling> {
-    let shapes = if target.is_software { EMULATED_SHAPES } else { SHAPES };
-    let mut tilings: Vec<SubgroupTiling> = shapes
-        .iter()
-        .map(|&shape| SubgroupTiling { shape, units, halves })
-        .filter(|&tiling| fits(tiling, problem, target))
-        .collect();
+    let problem = &problems[0];
+    let is_emulated = target.is_software;
+    let searches = skipping::searches(problem, is_emulated);
+    let fitted = |&shape: &TileShape| {
+        let tiling = |takes_turns| SubgroupTiling {
+            shape,
+            units,
+            halves,
+            takes_turns,
+            is_emulated,
+            searches,
+        };
+        // Among the few emulated shapes, one takes turns although it need not, so that tests do.
+        let is_forced = is_emulated && shape.row_fragments > 1;
+        [is_forced, true].into_iter().map(tiling).find(|&tiling| fits(tiling, problems, target))
+    };
+    let shapes = if is_emulated { EMULATED_SHAPES } else { SHAPES };
+    let mut tilings = Vec::from_iter(shapes.iter().filter_map(fitted));
     tilings.sort_by_key(|&tiling| {
-        let is_small = tiling.tile_rows() <= SMALL_TILE_FRAGMENTS * units.side;
-        let leaves_cores_idle = !is_small && tiling.workgroups(problem) < CORES;
-        let spills = thread_registers(tiling, problem) > MOST_REGISTERS;
-        (leaves_cores_idle, spills)
+        let spilt = thread_registers(tiling, problems).saturating_sub(MOST_REGISTERS);
+        (spilt, is_too_tall(tiling, problem) || is_too_long(tiling, problem))
     });
     tilings
 }
 
-fn fits(tiling: SubgroupTiling, problem: &Problem, target: &Target) -> bool {
-    let shared = SharedShape::all(problem, tiling);
-    let has_a_thread_for_each_column_quad =
-        shared.iter().all(|shape| shape.column_quads() <= tiling.threads());
-    let bytes =
-        SharedShape::bytes(&shared) + FragmentExchange::bytes(tiling) + INFINITY_CHECK_BYTES;
-    tiling.threads() <= target.threads
-        && tiling.shape.subgroups <= MOST_SUBGROUPS
-        && has_a_thread_for_each_column_quad
-        && bytes <= target.workgroup_bytes
+/// A tall tile converts each block for more rows. That gains a few percent, which idle cores and
+/// rows of padding soon outweigh.
+fn is_too_tall(tiling: SubgroupTiling, problem: &Problem) -> bool {
+    let short = SHORT_TILE_FRAGMENTS * tiling.units.side;
+    let rows = problem.resident_rows();
+    let more_padding =
+        rows.next_multiple_of(tiling.tile_rows()).saturating_sub(rows.next_multiple_of(short));
+    tiling.tile_rows() > short
+        && (tiling.workgroups(problem) < CORES
+            || more_padding > rows / ROWS_PER_PADDING_ROW
+            || is_narrow(tiling, problem))
+}
+
+/// A long block has fewer barriers for each score. That pays in the forward pass, but for wide
+/// operands that are rounded.
+fn is_too_long(tiling: SubgroupTiling, problem: &Problem) -> bool {
+    let short = SHORT_BLOCK_FRAGMENTS * tiling.units.side;
+    let pays = !problem.is_gradient() && (tiling.halves == 2 || is_narrow(tiling, problem));
+    tiling.block_rows() > short && (!pays || problem.streamed_rows() <= short)
+}
+
+fn is_narrow(tiling: SubgroupTiling, problem: &Problem) -> bool {
+    problem.key_width.max(problem.value_width) <= NARROW_FRAGMENTS * tiling.units.side
+}
+
+fn fits(tiling: SubgroupTiling, problems: &[Problem], target: &Target) -> bool {
+    let widest = problems[0].key_width.max(problems[0].value_width);
+    let has_enough_threads = tiling.threads() >= tiling.block_rows().max(widest.div_ceil(4));
+    let bytes = Stream::bytes(problems, tiling)
+        + FragmentExchange::bytes(tiling)
+        + Measurement::bytes(&columns::measured(problems, tiling), tiling)
+        + SCALES_BYTES
+        + SKIPPING_BYTES;
+    tiling.threads() <= target.threads && has_enough_threads && bytes <= target.workgroup_bytes
 }
 
 /// An estimate of the 32-bit registers that a thread holds during the main loop.
-fn thread_registers(tiling: SubgroupTiling, problem: &Problem) -> usize {
-    let mut per_row = problem.summed.map_or(0, |summed| tiling.padded_width(summed));
-    for factors in problem.factors() {
+fn thread_registers(tiling: SubgroupTiling, problems: &[Problem]) -> usize {
+    let summed = problems.iter().filter_map(|problem| problem.summed);
+    let mut per_row: usize = summed.map(|summed| tiling.padded_width(summed)).sum();
+    for factors in problems[0].factors() {
         let resident_f16s =
             tiling.padded_width(factors.resident) * tiling.halves_of(factors.resident);
         let products = tiling.block_rows();
         per_row += resident_f16s / 2 + products;
     }
-    tiling.subgroup_rows() * per_row / tiling.units.subgroup
+    // Both streamed operands are as wide as the keys and the values.
+    let block = tiling.block_rows() * (problems[0].key_width + problems[0].value_width);
+    tiling.subgroup_rows() * per_row / tiling.units.subgroup + block / tiling.threads()
 }

@@ -11,7 +11,7 @@ use std::fmt;
 pub struct TileShape {
     /// The subgroups in a workgroup, each with resident rows of its own.
     pub subgroups: usize,
-    /// A subgroup's resident rows, in fragments. A thread has one row in each.
+    /// A subgroup's resident rows, in fragments.
     pub row_fragments: usize,
     /// A block's streamed rows, in fragments.
     pub block_fragments: usize,
@@ -24,6 +24,13 @@ pub struct SubgroupTiling {
     pub units: MatrixUnits,
     /// The f16 halves of a weight, and of an f32 operand: two if split, and one if rounded.
     pub halves: usize,
+    /// Whether a block's summed operands take the workgroup memory of its factors after them. That
+    /// halves the memory, for two more barriers.
+    pub takes_turns: bool,
+    /// Whether the device is a software adapter.
+    pub is_emulated: bool,
+    /// Whether the kernel [searches](super::skipping) for blocks to skip.
+    pub searches: bool,
 }
 
 impl SubgroupTiling {
@@ -46,12 +53,18 @@ impl SubgroupTiling {
         self.shape.block_fragments * self.units.side
     }
 
-    pub fn workgroups(self, problem: &Problem) -> usize {
-        problem.resident_rows().div_ceil(self.tile_rows()) * problem.batch
+    /// The tiles in each entry of the batch.
+    pub fn tiles(self, problem: &Problem) -> usize {
+        problem.resident_rows().div_ceil(self.tile_rows())
     }
 
+    pub fn workgroups(self, problem: &Problem) -> usize {
+        self.tiles(problem) * problem.batch
+    }
+
+    /// An f16 has all the digits of a 16-bit operand.
     pub fn halves_of(self, operand: Operand) -> usize {
-        if operand.is_16_bit { 1 } else { self.halves }
+        if operand.dtype.size() == 2 { 1 } else { self.halves }
     }
 
     /// An operand's features, padded to whole fragments.
@@ -63,6 +76,10 @@ impl SubgroupTiling {
 impl fmt::Display for SubgroupTiling {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let subgroups = self.shape.subgroups;
-        write!(f, "in tiles of {}x{}, {subgroups} subgroups", self.tile_rows(), self.block_rows())
+        write!(f, "in tiles of {}x{}, {subgroups} subgroups", self.tile_rows(), self.block_rows())?;
+        if self.takes_turns {
+            f.write_str(", operands in turns")?;
+        }
+        Ok(())
     }
 }

@@ -8,7 +8,7 @@ use crate::families::flash::causal::Blocks;
 use crate::families::flash::epilogue::{Epilogue, ResultQuad};
 use crate::families::flash::problem::Problem;
 use crate::families::flash::scores::{RowPair, Score, gradient_weight, score};
-use crate::families::flash::softmax::{OnlineSoftmax, QuadHolds};
+use crate::families::flash::softmax::OnlineSoftmax;
 use crate::shader::{Index, Val, Var, quad_of};
 use std::array;
 
@@ -31,9 +31,7 @@ pub fn generate(tile: &ThreadTile<'_, '_>, problem: &Problem) {
     let sum_count = if problem.summed.is_some() { tile.registers(tiling.features) } else { 0 };
     let sums = shader.zero_quads("sum", sum_count);
     let softmax_count = if problem.is_gradient() { 0 } else { row_quads };
-    let softmaxes = (0..softmax_count)
-        .map(|_| OnlineSoftmax::new(&tile.team, problem, QuadHolds::FourRows))
-        .collect();
+    let softmaxes = (0..softmax_count).map(|_| OnlineSoftmax::new(&tile.team, problem)).collect();
     let state = MainLoop { tile, problem, sums, softmaxes };
 
     let blocks = Blocks::of_tile(problem, tile.first_row, tiling.tile_rows(), block_rows);

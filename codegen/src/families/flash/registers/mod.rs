@@ -37,19 +37,26 @@ use super::problem::Problem;
 use crate::Refusal;
 use crate::work::{Launch, Work};
 use thread_tile::ThreadTile;
+use tiling::TeamTiling;
 
 pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
-    let problem = Problem::of(work)?;
+    // A thread's registers hold the sums of one result, so each of a region's two gets a kernel.
+    let problems = Problem::all(work)?;
+    let each = Vec::from_iter(problems.iter().map(|own| tiling::candidates(own, work.job.target)));
+    let tilings = work.choose(super::side_by_side(&each))?;
+    problems.iter().zip(tilings).try_for_each(|(problem, tiling)| add_kernel(work, problem, tiling))
+}
+
+fn add_kernel(work: &Work<'_>, problem: &Problem, tiling: TeamTiling) -> Result<(), Refusal> {
     let target = work.job.target;
-    let tiling = work.choose(tiling::candidates(&problem, target))?;
     let launch = Launch {
         name: "flash",
         summary: format!("{problem}, {tiling}"),
-        groups: tiling.workgroups(&problem),
+        groups: tiling.workgroups(problem),
         threads: tiling.shape.threads,
     };
     work.kernel(launch, |values, group, thread| {
-        let tile = ThreadTile::new(values, &problem, tiling, target.subgroup, group, thread);
-        main_loop::generate(&tile, &problem);
+        let tile = ThreadTile::new(values, problem, tiling, target.subgroup, group, thread);
+        main_loop::generate(&tile, problem);
     })
 }

@@ -11,11 +11,6 @@ use crate::families::matmul::grid::WorkgroupTile;
 use crate::families::matmul::product::{Factor, Operand};
 use crate::shader::{Index, Kind, Lanes, Memory, Role, Ty, Val, Var, quad_of};
 
-/// So many threads store a quad of f16s at once: together, one word in each of the 32 banks.
-const STORING_AT_ONCE: usize = 16;
-/// After so many rows of workgroup memory, their padding has gone through all the banks.
-const BANK_PERIOD: usize = 8;
-
 pub struct TileLoader<'a, 's> {
     values: &'a Evaluator<'s>,
     pub operand: &'a Operand,
@@ -78,18 +73,9 @@ impl<'a, 's> TileLoader<'a, 's> {
     fn shares(&self) -> impl Iterator<Item = Share<'s>> {
         let SharedLayout { rows, quads, .. } = self.layout;
         let threads = self.tiling.threads();
-        // Where the threads that store at once cover several rows, those rows are taken from across
-        // a period, so that they miss each other's banks. For two at once, the order is
-        // 0, 4, 1, 5, 2, 6, 3, 7.
-        let together = (STORING_AT_ONCE / quads).clamp(1, BANK_PERIOD);
-        let swizzled = move |row: Index<'s>| {
-            row / BANK_PERIOD * BANK_PERIOD
-                + row % together * (BANK_PERIOD / together)
-                + row % BANK_PERIOD / together
-        };
         (0..rows * quads / threads).map(move |turn| {
             let number = self.thread + turn * threads;
-            Share { row: swizzled(number / quads), quad: number % quads }
+            Share { row: halves::spread_over_banks(number / quads, quads), quad: number % quads }
         })
     }
 

@@ -4,7 +4,7 @@
 
 use super::shapes::{EMULATED_SHAPES, RatedShape, SHAPES, Times};
 use super::tiling::{Encoding, FragmentTiling, Prepass};
-use crate::families::halves::{F16_QUAD_BYTES, SPLIT_PRODUCTS};
+use crate::families::halves::{F16_QUAD_BYTES, LONGEST_CHAIN, SPLIT_PRODUCTS};
 use crate::families::matmul::grid::{EPILOGUE_QUADS, k_slice_options};
 use crate::families::matmul::product::Product;
 use crate::work::{CORES, MatrixUnits, THREADS, Work};
@@ -13,9 +13,6 @@ use gradloom_ir::DType;
 /// How many tilings the tuner gets to try, beside the best one with another prepass.
 const CANDIDATES: usize = 6;
 
-/// The most multiply-adds that go into one accumulator fragment in a row. Matrix units round
-/// toward zero, so with terms of one sign each loses 1e-7 of the sum.
-const LONGEST_CHAIN: usize = 48;
 /// The most runs in a slice. The ordinary addition of each loses up to 2e-8 of the total.
 const MOST_RUNS: usize = 256;
 /// The most terms in a slice, all of which have one scale for each line.
