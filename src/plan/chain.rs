@@ -25,7 +25,7 @@ pub(crate) enum Engine {
 
 /// The least error that a GPU link declares.
 pub(super) const GPU_ERROR: f64 = 5e-6;
-const FLASH_ERROR: f64 = 8e-6;
+pub(super) const FLASH_ERROR: f64 = 8e-6;
 
 macro_rules! links {
     ($($name:literal $formula:pat => $engine:expr, $error:expr;)*) => {{

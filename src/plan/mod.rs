@@ -28,7 +28,7 @@ use gradloom_ir::{self as ir, Node};
 use gradloom_passes::effects::{Assertion, WithoutEffects, lower_effects};
 use gradloom_passes::expand::{expand, separate_outputs};
 use gradloom_passes::indexing::{by_rows, known_scatters, selections, sparse_updates};
-use gradloom_passes::rewrite::rewrite;
+use gradloom_passes::rewrite::{Rewritten, attention_gradients, rewrite};
 use gradloom_passes::windows::recompute_windows;
 use gradloom_passes::{cut::cut, partition::partition};
 use memory::Memory;
@@ -114,6 +114,23 @@ impl Graph {
     }
 }
 
+/// The graph after the rules, and after the sweep that pays only on some targets.
+fn rewrite_for(
+    graph: &ir::Graph,
+    numerics: Numerics,
+    target: Option<&codegen::Target>,
+) -> Rewritten {
+    let fused = target.and_then(|target| {
+        attention_gradients::fuse(graph, numerics, |operands, posture| {
+            posture.admits(chain::FLASH_ERROR) && codegen::suits_flash_gradients(operands, target)
+        })
+    });
+    let Some((fused, count)) = fused else { return rewrite(graph, numerics) };
+    let mut rewritten = rewrite(&fused, numerics);
+    rewritten.fired.push((attention_gradients::NAME, count));
+    rewritten
+}
+
 impl Plan {
     pub(crate) fn new(graph: &ir::Graph, numerics: Numerics, setting: &Setting) -> Result<Plan> {
         let is_invalid = |posture: &Numerics| match posture {
@@ -133,8 +150,8 @@ impl Plan {
         let WithoutEffects { graph, assertions } = lower_effects(&graph).map_err(Error::graph)?;
         let port_types =
             graph.outputs.iter().map(|output| graph[output.value].ty.clone()).collect();
-        let rewritten = rewrite(&graph, numerics);
         let target = setting.gpu.as_ref().ok();
+        let rewritten = rewrite_for(&graph, numerics, target);
         let buffers = target.map_or(HOST_BUFFERS, codegen::Target::region_buffers);
         let keep =
             |graph: &ir::Graph, node: &Node| chain::takes_whole(graph, node, target, numerics);

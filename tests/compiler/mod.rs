@@ -1,6 +1,7 @@
 //! Plans, kernels and the runtime.
 
 mod assertions;
+mod attention;
 mod chain;
 mod checking;
 mod decoding;

@@ -150,7 +150,12 @@ impl Choice<'_> {
             }
             let Some(args) = term.args.iter().map(|&arg| emitted[slot(arg)]).collect() else {
                 pending.push(class);
-                pending.extend(term.args.iter().rev());
+                // Broadcasts go first. An operand's kernel can take this node as its epilogue only if
+                // the other operands are there by then, and a broadcast's kernel never can.
+                let is_broadcast =
+                    |&&arg: &&Id| matches!(forms.term(self.form(arg)).op, ir::Op::Broadcast(_));
+                pending.extend(term.args.iter().rev().filter(|arg| !is_broadcast(arg)));
+                pending.extend(term.args.iter().rev().filter(is_broadcast));
                 continue;
             };
             let ir::Context { numerics, origin } =

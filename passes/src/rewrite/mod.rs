@@ -7,6 +7,7 @@
 //! forms comes out (`extract`). Last, dots that share an operand become one (`siblings`).
 //! Each step takes time linear in the size of the graph.
 
+pub mod attention_gradients;
 mod cost;
 pub(crate) mod experts;
 mod extract;

@@ -17,25 +17,40 @@ pub fn unmasked<'b>(found: &Found<'_, 'b>) -> Option<Expr<'b>> {
 /// Hidden scores become minus infinity, and then their weights become zero: the composite's own
 /// definition.
 pub fn zeroed<'b>(found: &Found<'_, 'b>) -> Option<Expr<'b>> {
-    let causal = causal_offset(found);
+    let causal = found_offset(found);
     Some(attention(found, causal, shown(found).filter(|_| causal.is_none()))?.result)
 }
 
 /// Hidden scores become minus infinity, so a wholly hidden row is NaN.
 pub fn masked<'b>(found: &Found<'_, 'b>) -> Option<Expr<'b>> {
     let result = zeroed(found)?;
-    if causal_offset(found).is_some() {
+    if found_offset(found).is_some() {
         return Some(result);
     }
-    let sees_something = shown(found)?.reduce(Reduction::Max, &[result.rank() - 1]);
-    Some(sees_something.select(result, result.like(f64::NAN)))
+    Some(nan_where_hidden(|| result, shown(found)?))
 }
 
-/// NaN weights become zero, as PyTorch exports it. Zero times a value that is not finite is still
-/// NaN.
+/// NaN weights become zero, as PyTorch exports it.
 pub fn guarded<'b>(found: &Found<'_, 'b>) -> Option<Expr<'b>> {
     let Built { result, value } = attention(found, None, None)?;
-    Some(result.compare(Compare::Ne, result).select((value * 0.0).sum(&[value.rank() - 2]), result))
+    Some(zeros_for_nan_weights(|| result, value))
+}
+
+/// Attention's `result`, with NaN in each row of which nothing is `shown`.
+///
+/// The result is built after the reduction, so that its kernel can take the rest as an epilogue.
+pub fn nan_where_hidden<'b>(result: impl FnOnce() -> Expr<'b>, shown: Expr<'b>) -> Expr<'b> {
+    let sees_something = shown.reduce(Reduction::Max, &[shown.rank() - 1]);
+    let result = result();
+    sees_something.select(result, result.like(f64::NAN))
+}
+
+/// Attention's `result`, built likewise, had its NaN weights been zero. Zero times a value that is
+/// not finite is still NaN.
+pub fn zeros_for_nan_weights<'b>(result: impl FnOnce() -> Expr<'b>, value: Expr<'b>) -> Expr<'b> {
+    let zeros = (value * 0.0).sum(&[value.rank() - 2]);
+    let result = result();
+    result.compare(Compare::Ne, result).select(zeros, result)
 }
 
 struct Built<'b> {
@@ -105,14 +120,17 @@ fn shown<'b>(found: &Found<'_, 'b>) -> Option<Expr<'b>> {
     found.value("shown").or_else(|| Some(found.value("hidden")?.unary(Unary::Not)))
 }
 
-/// The offset of a constant mask in which each query sees the first key, and one more key than the
-/// query before.
-fn causal_offset(found: &Found<'_, '_>) -> Option<i32> {
-    let (mask, visible): (Array, u8) = found
-        .constant("shown")
-        .map(|mask| (mask, 1))
-        .or_else(|| found.constant("hidden").map(|mask| (mask, 0)))?;
-    let scores = found.value("scores")?.shape();
+/// The causal offset of the mask that was found, if it is constant.
+fn found_offset(found: &Found<'_, '_>) -> Option<i32> {
+    let shown = found.constant("shown").map(|mask| (mask, true));
+    let (mask, shows) = shown.or_else(|| Some((found.constant("hidden")?, false)))?;
+    causal_offset(&mask, shows, &found.value("scores")?.shape())
+}
+
+/// The offset of a mask of `scores` in which each query sees the first key, and one more key than
+/// the query before. `shows` is its value where a query sees a key.
+pub fn causal_offset(mask: &Array, shows: bool, scores: &[usize]) -> Option<i32> {
+    let visible = u8::from(shows);
     let &[queries, keys] =
         mask.ty().shape.last_chunk().filter(|&matrix| scores.last_chunk() == Some(matrix))?;
     let offset = mask

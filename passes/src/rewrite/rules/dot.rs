@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 
 /// The factors that may move across a dot. One further from one may be there to keep the sum in
 /// range.
-const MODEST_SCALES: RangeInclusive<f64> = 1.0 / 1024.0..=1024.0;
+pub const MODEST_SCALES: RangeInclusive<f64> = 1.0 / 1024.0..=1024.0;
 
 /// A transposed operand is the same dot with its labels permuted.
 pub fn transposed<'b>(found: &Found<'_, 'b>, side: usize) -> Option<Expr<'b>> {

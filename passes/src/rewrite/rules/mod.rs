@@ -9,6 +9,8 @@ mod found;
 mod rows;
 mod weights;
 
+pub(super) use attention::{causal_offset, nan_where_hidden, zeros_for_nan_weights};
+pub(super) use dot::MODEST_SCALES;
 pub(super) use found::Found;
 
 use Fidelity::{BitExact, Envelope};
