@@ -64,6 +64,25 @@ fn a_guard_against_nan_weights_is_an_epilogue_of_attention() {
 }
 
 #[test]
+fn the_sum_of_two_biases_is_not_stored() {
+    let graph = |width| {
+        let x: &[usize] = &[6, 2, 17, width];
+        super::function([x, x, &[2, 17, 17], &[3, 1, 17, 17]], |[q, k, by_head, by_window]| {
+            let windows = (scores(q, k) * 0.3 + by_head).reshape([2, 3, 2, 17, 17]) + by_window;
+            windows.reshape([6, 2, 17, 17]).softmax(-1).matmul(k)
+        })
+    };
+    let plan = graph(16).plan(Target::Matrix16, Numerics::default()).unwrap();
+    assert!(plan.kernels().len() == 1 && has_kernel(&plan, "attention"), "{plan}");
+    let graph = graph(width_for_matrices());
+    for device in super::gpus().into_iter().chain([super::cpu().open().unwrap()]) {
+        let program = graph.compile(&device, Numerics::default()).unwrap();
+        assert_passes(program.check(named(&graph, &normal(&graph))).unwrap());
+    }
+    assert_agrees("two biases", &graph, &[normal(&graph)]);
+}
+
+#[test]
 fn every_layout_of_attention_s_gradients_keeps_its_bound() {
     let graph = with_gradients([70, 140, width_for_matrices()], |[q, k, v, bias]| {
         q.attention(k, v, Attention::new().causal().bias(bias))

@@ -53,6 +53,11 @@ const MATCHES: &[Example] = examples! { l;
 
     "attention" => mix(l, scores(l).softmax(-1));
     "attention" => mix(l, softmax(scores(l) + l.x([6]), 2, 2));
+    "attention" => mix(l, (scores(l) + l.x([4, 6]) + l.x([6])).softmax(-1));
+    "attention" => with(scores(l) + l.x([4, 6]), |biased| {
+        let masked = biased.reshape([2, 2, 2, 6]) + l.x([2, 1, 6]);
+        mix(l, masked.reshape(biased.shape()).softmax(-1))
+    });
     "masked-attention" => mix(l, l.of(Bool, [4, 6]).select(scores(l), HIDDEN).softmax(-1));
     "masked-attention" => mix(l, future(l).select(HIDDEN, scores(l)).softmax(-1));
     "zeroed-attention" => with(l.of(Bool, [4, 6]), |m| {

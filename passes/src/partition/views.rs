@@ -88,6 +88,8 @@ impl<'g> Views<'g> {
             {
                 (false, false)
             }
+            // A bias or a mask has one element for each score.
+            Op::Composite(Attention(_)) if operand > 2 => (false, false),
             Op::Scatter(..) if operand == 2 => (false, false),
             Op::Dot(_)
             | Op::Composite(Dense(..) | Int4(_) | Delta(_) | Attention(_) | AttentionPart(..)) => {

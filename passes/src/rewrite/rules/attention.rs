@@ -74,6 +74,7 @@ fn attention<'b>(
     let column = rank - 1;
     let summed = rank;
     let fits = *found.op("weights")? == Op::Composite(Composite::Softmax(column))
+        && found.value("weights")?.shape() == shape
         && mix.rank == rank
         && mix.lhs.iter().copied().eq((0..=row).chain([summed]))
         && !shape.contains(&0);
@@ -85,7 +86,8 @@ fn attention<'b>(
     let value = matrices(found.value("v")?, &mix.rhs, batch, [summed, column])?;
 
     let scale = Scalar::real(found.number("scale").unwrap_or(1.0));
-    let bias = found.value("bias");
+    let second = found.value("second").map(|second| second.reshape(&shape));
+    let bias = found.value("bias").into_iter().chain(second).reduce(|first, second| first + second);
     let op = Composite::Attention(Attention {
         scale,
         causal,

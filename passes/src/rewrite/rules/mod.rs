@@ -110,7 +110,9 @@ pub(super) const SHORTHANDS: &[(&str, &str)] = &[
     ("INVERSE_ROOT", "(or (div 1 (spread (sqrt POWER))) (pow POWER -0.5))"),
 
     ("SCORES",       "(or (dot:scores ?q ?k) (scaled (dot:scores ?q ?k) #scale))"),
-    ("BIASED",       "(or SCORES (add SCORES ?bias))"),
+    ("BIASED",       "(or SCORES (add SCORES ?bias) TWICE_BIASED)"),
+    // A second bias may see the batch in other axes, as the mask of shifted windows does.
+    ("TWICE_BIASED", "(or (add (add SCORES ?bias) ?second) (reshape (add (reshape (add SCORES ?bias)) ?second)))"),
     ("MASKED",       "(or (select (spread ?shown) BIASED -inf) (select (spread ?hidden) -inf BIASED))"),
     ("ZEROED",       "(or (select (spread ?shown) (softmax:weights (select (spread ?shown) BIASED -inf)) 0)
                           (select (spread ?hidden) 0 (softmax:weights (select (spread ?hidden) -inf BIASED))))"),
