@@ -1,7 +1,7 @@
 //! Paths through the kernels that ordinary operands do not take. `gradloom check` covers the rest.
 
 use super::{assert_passes, function, gpu, gpus, links, named, normal, run, unsliced};
-use gradloom::DType::{Bool, F32, I32};
+use gradloom::DType::{BF16, Bool, F16, F32, I32};
 use gradloom::{
     Attention, Combine, Conv, Device, DeviceBuilder, Graph, Limits, Numerics, Target, Tensor, grad,
     trace,
@@ -54,6 +54,36 @@ fn matrix_units_scale_operands_that_grow_late_whether_they_guess_or_measure() {
             assert_passes(program.check(named(graph, &inputs)).unwrap());
         }
     }
+}
+
+#[test]
+fn an_operand_that_is_widened_from_a_half_type_is_not_split() {
+    let graph = |dtype| {
+        let graph = trace(|t| {
+            let weights = t.input("weights", dtype, [300, 24]).cast(F32);
+            t.output("y", t.input("x", F32, [40, 300]).matmul(weights));
+        });
+        graph.unwrap()
+    };
+    let device = unsliced().open().unwrap();
+    let products = |graph: &Graph| {
+        let program = graph.compile(&device, Numerics::default()).unwrap();
+        assert_passes(program.check(named(graph, &normal(graph))).unwrap());
+        program.plan().to_wgsl().matches("coopMultiplyAdd").count()
+    };
+    let split = products(&graph(F32));
+    assert!(split > 0 || std::env::var_os("GRADLOOM_EXPECT_MATRIX_UNITS").is_none());
+    assert_eq!([F16, BF16].map(|dtype| 3 * products(&graph(dtype))), [2 * split; 2]);
+}
+
+#[test]
+fn probabilities_are_measured_before_a_deep_product_and_not_before_a_thin_one() {
+    let is_measured = |weights: &[usize], values: &[usize]| {
+        let graph = function([weights, values], |[x, values]| x.softmax(-1).matmul(values));
+        graph.plan(Target::Matrix16, Numerics::default()).unwrap().to_wgsl().contains("// measure")
+    };
+    assert!(is_measured(&[2048, 8192], &[8192, 1024]));
+    assert!(!is_measured(&[4096, 64, 64], &[4096, 64, 32]));
 }
 
 /// Attention and its gradients, with four heads in two groups.

@@ -5,7 +5,7 @@ use crate::evaluate::Evaluator;
 use crate::kernel::require;
 use crate::shader::{Index, Strided, Val};
 use crate::work::Work;
-use gradloom_ir::{Axes, DType, Id, Op};
+use gradloom_ir::{Axes, DType, Elementwise, Graph, Id, Op};
 use std::fmt;
 
 /// With fewer rows or columns than this, a tile would be mostly padding.
@@ -86,6 +86,9 @@ pub struct Operand {
     depth: Strided,
     /// Whether its memory runs along the depth, and not across the lines.
     pub is_k_major: bool,
+    /// Whether it is widened from a dtype whose digits all fit in an f16, as half-precision weights
+    /// are.
+    pub has_few_digits: bool,
 }
 
 /// A position in an operand.
@@ -142,7 +145,15 @@ impl Product {
             let lines = strided(own.lines);
             let depth = strided(&labels.summed);
             let is_k_major = work.runs_along(own.id, &depth, &lines);
-            Operand { factor, id: own.id, batch: strided(&labels.batch), lines, depth, is_k_major }
+            Operand {
+                factor,
+                id: own.id,
+                batch: strided(&labels.batch),
+                lines,
+                depth,
+                is_k_major,
+                has_few_digits: has_few_digits(&work.graph, own.id),
+            }
         };
         let operands = [operand(Factor::A, &a), operand(Factor::B, &b)];
         let in_result = |labels: &Axes| Strided::of(&node.ty.shape, labels.iter().copied());
@@ -198,6 +209,19 @@ impl Product {
         );
         Ok(())
     }
+}
+
+fn has_few_digits(graph: &Graph, id: Id) -> bool {
+    let mut source = &graph[id];
+    let adds_no_value = |op: &Op| match op {
+        Op::Pad(_, value) => value.to_f64() == 0.0,
+        op => op.is_view(),
+    };
+    while adds_no_value(&source.op) {
+        source = &graph[source.args[0]];
+    }
+    // No dtype of two bytes or less has more digits than f16.
+    matches!(source.op, Op::Map(Elementwise::Cast(_))) && graph[source.args[0]].ty.dtype.size() <= 2
 }
 
 impl fmt::Display for Product {

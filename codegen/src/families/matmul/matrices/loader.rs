@@ -140,7 +140,7 @@ impl<'a, 's> TileLoader<'a, 's> {
                 Some(multipliers) if self.layout.is_k_major => next.get() * multipliers[turn],
                 Some(multipliers) => next.get() * quad_of(|lane| multipliers[lane]),
             };
-            let halves = halves::split(scaled, self.tiling.halves());
+            let halves = halves::split(scaled, self.tiling.halves(self.operand));
             halves.into_iter().map(|half| half.shader.define("half", half)).collect()
         };
         Encoded(self.next.iter().enumerate().map(encode).collect())

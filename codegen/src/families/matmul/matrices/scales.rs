@@ -10,7 +10,7 @@
 //! ```text
 //! guess each line's scale from the first step
 //! compute the tile, and find each line's true maximum on the way
-//! if a guess was wrong by hundreds of times: compute the tile again with the true maxima
+//! if a guess was wrong by thousands of times: compute the tile again with the true maxima
 //! ```
 
 use super::loader::TileLoader;
@@ -25,8 +25,11 @@ const NO_SCALE_FITS: u32 = 2;
 /// The scale of a line with an infinity: that float's biased exponent.
 const INFINITE: i32 = 255;
 
-/// A line of which nothing is known is guessed to be this share of the greatest. A guess may be 16
-/// times too high or 512 times too low, so this suits lines from 1/128 of the greatest.
+/// A guess may be 16 times too high or 512 times too low. A line's greatest is at least that of its
+/// first step, so it is guessed to be this many times that.
+const ABOVE_FIRST_STEP: f32 = 16.0;
+/// A line of which nothing is known is guessed to be this share of the greatest, which suits lines
+/// from 1/128 of the greatest.
 const TYPICAL_LINE: f32 = 0.125;
 
 /// The scales in workgroup memory: those of the tile's rows, and then those of its columns.
@@ -119,16 +122,19 @@ impl<'s> LineScales<'s> {
     fn first_guess(&self, factor: Factor, line: Index<'s>) -> Val<'s> {
         let shader = self.shader;
         let maximum = |line| self.maxima.read("greatest", self.slot(factor, line));
-        let greatest = shader.var("greatest", maximum(line));
-        shader.when(greatest.get().is(0), || {
+        let own = maximum(line);
+        let raised = own.bitcast(Kind::F32) * shader.float(ABOVE_FIRST_STEP);
+        let finite = raised.builtin("min", &[shader.float(f32::MAX)]);
+        let guess = shader.var("guess", finite.bitcast(Kind::U32));
+        shader.when(own.is(0), || {
             shader.repeat("other", self.tile.along(factor), |other| {
                 let other = maximum(other);
-                greatest.update(|greatest| greatest.max(other));
+                guess.update(|guess| guess.max(other));
             });
-            let lowered = greatest.get().bitcast(Kind::F32) * shader.float(TYPICAL_LINE);
-            greatest.set(lowered.bitcast(Kind::U32));
+            let lowered = guess.get().bitcast(Kind::F32) * shader.float(TYPICAL_LINE);
+            guess.set(lowered.bitcast(Kind::U32));
         });
-        greatest.get().library("scale_for", &[])
+        guess.get().library("scale_for", &[])
     }
 
     /// What multiplies each of a loader's lines.

@@ -57,15 +57,15 @@ pub fn candidates(
 /// The prepasses that are worth weighing.
 ///
 /// An outlier is an element far greater than the first of its line. The partitioner expects them in
-/// what comes from a softmax. One makes a guessed scale wrong, which doubles the product's time, so
-/// such operands are always measured.
+/// what comes from a softmax. One makes a guessed scale wrong, and the main loop then runs twice.
+/// Measuring first costs less than that, unless the product is so thin that memory bounds it.
 fn prepasses(encoding: Encoding, has_outliers: bool) -> &'static [Prepass] {
     match (encoding, has_outliers) {
         (Encoding::Native, _) => &[Prepass::None],
         (Encoding::Rounded, false) => &[Prepass::None, Prepass::Convert],
-        (Encoding::Rounded, true) => &[Prepass::Measure, Prepass::Convert],
+        (Encoding::Rounded, true) => &[Prepass::Measure, Prepass::Convert, Prepass::None],
         (Encoding::Split, false) => &[Prepass::None],
-        (Encoding::Split, true) => &[Prepass::Measure],
+        (Encoding::Split, true) => &[Prepass::Measure, Prepass::None],
     }
 }
 
@@ -88,7 +88,10 @@ fn with_best_slices(
         let run_steps = (is_split && chain > LONGEST_CHAIN).then_some(row.run_steps);
         let tiling =
             FragmentTiling { units, shape: row.shape, encoding, prepass, k_slices, run_steps };
-        Candidate { tiling, nanoseconds: nanoseconds(tiling, product, row.times) }
+        Candidate {
+            tiling,
+            nanoseconds: nanoseconds(tiling, product, row.times, work.job.has_outliers),
+        }
     };
     let tiles = product.batch * product.tiles(candidate(1).tiling.tile()).area();
     let options = k_slice_options(work, product, tiles, deepest).map(candidate);
@@ -133,7 +136,12 @@ fn converted_bytes(tiling: FragmentTiling, product: &Product) -> usize {
 }
 
 /// A guess at the time on an H100, from the shape's times on one large product.
-fn nanoseconds(tiling: FragmentTiling, product: &Product, times: Times) -> usize {
+fn nanoseconds(
+    tiling: FragmentTiling,
+    product: &Product,
+    times: Times,
+    has_outliers: bool,
+) -> usize {
     /// A core's multiply-adds in a nanosecond if the table's time were one: 4096^3 of them in
     /// 10,000 ns, on the 128 cores that such a product keeps busy.
     const RATE_AT_UNIT_TIME: usize = 53_687;
@@ -159,6 +167,9 @@ fn nanoseconds(tiling: FragmentTiling, product: &Product, times: Times) -> usize
         (Encoding::Split, _) => times.split,
     };
     let steps = product.depth.div_ceil(tiling.step_depth() * tiling.k_slices);
+    // Outliers are taken to make half of the tiles guess wrongly, and so repeat their steps.
+    let retries = has_outliers && tiling.is_scaled() && tiling.prepass == Prepass::None;
+    let steps = if retries { steps + steps.div_ceil(2) } else { steps };
     let terms = steps * tiling.step_depth() + TILE_OVERHEAD_TERMS;
     let one_tile = time * tiling.tile().area() * terms / RATE_AT_UNIT_TIME;
     let workgroups = product.batch * product.tiles(tiling.tile()).area() * tiling.k_slices;

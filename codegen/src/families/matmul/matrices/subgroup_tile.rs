@@ -115,8 +115,11 @@ impl<'a, 's> SubgroupTile<'a, 's> {
         line: Index<'s>,
         depths: Range<usize>,
     ) -> Vec<Vec<Val<'s>>> {
-        let halves =
-            |k| (0..self.tiling.halves()).map(|half| loader.fragment(line, k, half)).collect();
+        let halves = |k| {
+            (0..self.tiling.halves(loader.operand))
+                .map(|half| loader.fragment(line, k, half))
+                .collect()
+        };
         depths.map(halves).collect()
     }
 

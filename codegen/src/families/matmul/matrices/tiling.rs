@@ -79,8 +79,8 @@ impl FragmentTiling {
     }
 
     /// The f16s that stand for one element of an operand.
-    pub fn halves(self) -> usize {
-        if self.encoding == Encoding::Split { 2 } else { 1 }
+    pub fn halves(self, operand: &Operand) -> usize {
+        if self.encoding == Encoding::Split && !operand.has_few_digits { 2 } else { 1 }
     }
 
     pub fn shared_layout(self, operand: &Operand) -> SharedLayout {
@@ -88,7 +88,12 @@ impl FragmentTiling {
         let lines = self.tile().along(operand.factor);
         let rows = if is_k_major { lines } else { self.step_depth() };
         let quads = if is_k_major { self.step_depth() / 4 } else { lines / 4 };
-        SharedLayout { is_k_major, rows, quads, stride: halves::row_stride(quads, self.halves()) }
+        SharedLayout {
+            is_k_major,
+            rows,
+            quads,
+            stride: halves::row_stride(quads, self.halves(operand)),
+        }
     }
 }
 
