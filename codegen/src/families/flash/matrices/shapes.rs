@@ -34,6 +34,9 @@ const EMULATED_SHAPES: &[TileShape] = &[
 /// With more registers than this in fragments, sums and the prefetched block, a thread spills.
 /// NVIDIA allows it 255, and addresses and the work on scores need the rest.
 const MOST_REGISTERS: usize = 176;
+/// Two workgroups share about 100 KiB on an H100's core, with the registers that the driver spills
+/// there.
+const MOST_BYTES_WITHOUT_TURNS: usize = 42 << 10;
 /// A tile of more fragments' height than this is tall, and a block of more than that is long.
 const SHORT_TILE_FRAGMENTS: usize = 4;
 const SHORT_BLOCK_FRAGMENTS: usize = 2;
@@ -78,7 +81,9 @@ pub fn candidates(
         };
         // Among the few emulated shapes, one takes turns although it need not, so that tests do.
         let is_forced = is_emulated && shape.row_fragments > 1;
-        [is_forced, true].into_iter().map(tiling).find(|&tiling| fits(tiling, problems, target))
+        let is_large = bytes(tiling(false), problems) > MOST_BYTES_WITHOUT_TURNS;
+        let tilings = [is_forced || is_large, true].map(tiling);
+        tilings.into_iter().find(|&tiling| fits(tiling, problems, target))
     };
     let shapes = if is_emulated { EMULATED_SHAPES } else { SHAPES };
     let mut tilings = Vec::from_iter(shapes.iter().filter_map(fitted));
@@ -102,11 +107,13 @@ fn is_too_tall(tiling: SubgroupTiling, problem: &Problem) -> bool {
             || is_narrow(tiling, problem))
 }
 
-/// A long block has fewer barriers for each score. That pays in the forward pass, but for wide
-/// operands that are rounded.
+/// A long block has fewer barriers for each score. That pays in the forward pass if the rows are
+/// narrow, or if they are split and no bias or mask needs registers beside the block's scores.
 fn is_too_long(tiling: SubgroupTiling, problem: &Problem) -> bool {
     let short = SHORT_BLOCK_FRAGMENTS * tiling.units.side;
-    let pays = !problem.is_gradient() && (tiling.halves == 2 || is_narrow(tiling, problem));
+    let is_plain = problem.bias.is_none() && problem.mask.is_none();
+    let pays =
+        !problem.is_gradient() && (is_narrow(tiling, problem) || (tiling.halves == 2 && is_plain));
     tiling.block_rows() > short && (!pays || problem.streamed_rows() <= short)
 }
 
@@ -117,12 +124,18 @@ fn is_narrow(tiling: SubgroupTiling, problem: &Problem) -> bool {
 fn fits(tiling: SubgroupTiling, problems: &[Problem], target: &Target) -> bool {
     let widest = problems[0].key_width.max(problems[0].value_width);
     let has_enough_threads = tiling.threads() >= tiling.block_rows().max(widest.div_ceil(4));
-    let bytes = Stream::bytes(problems, tiling)
+    tiling.threads() <= target.threads
+        && has_enough_threads
+        && bytes(tiling, problems) <= target.workgroup_bytes
+}
+
+/// The workgroup memory of a kernel.
+fn bytes(tiling: SubgroupTiling, problems: &[Problem]) -> usize {
+    Stream::bytes(problems, tiling)
         + FragmentExchange::bytes(tiling)
         + Measurement::bytes(&columns::measured(problems, tiling), tiling)
         + SCALES_BYTES
-        + SKIPPING_BYTES;
-    tiling.threads() <= target.threads && has_enough_threads && bytes <= target.workgroup_bytes
+        + SKIPPING_BYTES
 }
 
 /// An estimate of the 32-bit registers that a thread holds during the main loop.
