@@ -54,6 +54,21 @@ fn attention_shares_a_kernel_with_its_statistics_and_the_keys_gradient_with_the_
 }
 
 #[test]
+fn matrix_units_have_a_tiling_for_attention_and_its_gradients_at_every_width() {
+    for width in [16, 50, 96, 128] {
+        let graph = with_gradients([300, 701, width], |[q, k, v, bias]| {
+            q.attention(k, v, Attention::new().bias(bias).mask(bias.greater(0.0)))
+        });
+        for numerics in [Numerics::default(), Numerics::RELAXED] {
+            let plan = graph.plan(Target::Matrix16, numerics).unwrap();
+            let on_matrices =
+                super::links(&plan).into_iter().filter(|own| own.ends_with("matrices"));
+            assert_eq!(on_matrices.count(), 3, "{plan}");
+        }
+    }
+}
+
+#[test]
 fn a_guard_against_nan_weights_is_an_epilogue_of_attention() {
     let graph = super::function([&[2, 64, 16]; 3], |[q, k, v]| {
         let weights = scores(q, k).softmax(-1);
