@@ -1,6 +1,6 @@
 //! What goes into a generator, and what comes out.
 
-use crate::Target;
+use crate::{Effort, Target};
 use gradloom_ir::Graph;
 
 /// A fused region to generate kernels for.
@@ -41,6 +41,8 @@ pub struct Kernel {
     pub bindings: Vec<Binding>,
     /// Workgroups along x and y.
     pub grid: [u32; 2],
+    /// What a dispatch of it does.
+    pub effort: Effort,
 }
 
 /// One storage buffer of a kernel.

@@ -33,4 +33,6 @@ mod work;
 
 pub use families::{Family, suits_delta, suits_flash, suits_flash_gradients};
 pub use kernel::{Binding, Job, Kernel, Lowered, Refusal, Slot};
+pub use shader::{Effort, WARP};
 pub use target::Target;
+pub use work::CORES;

@@ -31,6 +31,8 @@ pub struct Work<'a> {
     pub job: Job<'a>,
     /// The region in primitives, but for the composites that the family computes itself.
     pub graph: Graph,
+    /// Whether its kernels get their source. An estimate needs none, and is quicker without.
+    pub is_printed: bool,
     lowered: RefCell<Lowered>,
 }
 
@@ -67,7 +69,8 @@ impl<'a> Work<'a> {
             return Err(Refusal::Unsupported(format!("{ty} is larger than one binding")));
         }
         let graph = move_floats_as_words(graph);
-        Ok(Work { job, graph, lowered: RefCell::new(Lowered { choices: 1, ..Lowered::default() }) })
+        let lowered = RefCell::new(Lowered { choices: 1, ..Lowered::default() });
+        Ok(Work { job, graph, is_printed: true, lowered })
     }
 
     pub fn finish(self) -> Lowered {
@@ -209,15 +212,19 @@ impl<'a> Work<'a> {
             "one thread would loop {} times, and the device is trusted with {MOST_TRIPS}",
             shader.trips()
         );
-        let region: String =
-            self.job.region.to_string().lines().flat_map(|line| ["\n  ", line]).collect();
-        let wgsl = shader.print(&format!("{name}: {summary}.\n{region}"), threads, target)?;
-        validate(&wgsl, target).map_err(Refusal::Invalid)?;
+        let mut wgsl = String::new();
+        if self.is_printed {
+            let region: String =
+                self.job.region.to_string().lines().flat_map(|line| ["\n  ", line]).collect();
+            wgsl = shader.print(&format!("{name}: {summary}.\n{region}"), threads, target)?;
+            validate(&wgsl, target).map_err(Refusal::Invalid)?;
+        }
         self.lowered.borrow_mut().kernels.push(Kernel {
             name,
             wgsl,
             bindings,
             grid: grid.map(|count| count as u32),
+            effort: shader.effort(grid, threads),
         });
         Ok(())
     }

@@ -6,6 +6,7 @@ pub mod autodiff;
 pub mod cut;
 pub mod effects;
 pub mod expand;
+pub mod fuse;
 pub mod indexing;
 pub mod liveness;
 pub mod partition;

@@ -5,24 +5,31 @@
 //! parameters changes. What is kept takes memory for as long as the program lives, so large values
 //! are prepared only within a budget.
 
+use crate::partition::Placement;
 use gradloom_ir::{Graph, Op, Port};
 use std::collections::HashSet;
 
 /// A value of this many bytes may be prepared even if it is larger than what it is made from, as a
 /// table of rotations is. A larger one, such as dequantised weights, would be slower to read.
 const SMALL: usize = 1 << 20;
-/// The bytes that any program may keep: enough to reorder all the filters of a ResNet.
-const LEAST_BUDGET: usize = 128 << 20;
+/// The bytes that any program may keep: enough for all the weights of a BERT in f16.
+const LEAST_BUDGET: usize = 256 << 20;
 /// A large model may keep one byte for so many of its parameters.
 const PARAMETER_BYTES_FOR_ONE: usize = 4;
 
-/// For each node, whether it is computed in preparation. Leaves are not.
-pub fn prepared(graph: &Graph) -> Vec<bool> {
+/// The most bytes that the program may keep.
+pub(crate) fn budget(graph: &Graph) -> usize {
     let parameter_bytes: usize = graph.parameters().map(|(.., ty)| ty.bytes()).sum();
-    let budget = LEAST_BUDGET.max(parameter_bytes / PARAMETER_BYTES_FOR_ONE);
+    LEAST_BUDGET.max(parameter_bytes / PARAMETER_BYTES_FOR_ONE)
+}
+
+/// For each node, whether it is computed in preparation. Leaves are not, and nor are nodes that
+/// their readers compute.
+pub(crate) fn prepared(graph: &Graph, placements: &[Placement]) -> Vec<bool> {
+    let budget = budget(graph);
     let mut largest = budget;
     loop {
-        let prepared = prepared_up_to(graph, largest);
+        let prepared = prepared_up_to(graph, placements, largest);
         if kept_bytes(graph, &prepared) <= budget {
             return prepared;
         }
@@ -31,7 +38,7 @@ pub fn prepared(graph: &Graph) -> Vec<bool> {
 }
 
 /// The same, if no prepared value may have more than `largest` bytes.
-fn prepared_up_to(graph: &Graph, largest: usize) -> Vec<bool> {
+fn prepared_up_to(graph: &Graph, placements: &[Placement], largest: usize) -> Vec<bool> {
     let updated: HashSet<&str> = (graph.outputs.iter())
         .filter_map(
             |output| if let Port::Update(name) = &output.port { Some(&**name) } else { None },
@@ -53,6 +60,7 @@ fn prepared_up_to(graph: &Graph, largest: usize) -> Vec<bool> {
             Op::Constant(_) => Some(bytes),
             // Each run gives outputs of its own.
             _ if is_output[id.index()] => None,
+            _ if placements[id.index()] == Placement::Inlined => None,
             Op::Page { .. } | Op::Fill(..) | Op::Iota(_) => operands,
             op if op.is_view() => operands,
             _ => operands.filter(|&read| bytes <= largest && bytes <= read.max(SMALL)),

@@ -46,6 +46,7 @@ pub struct DeviceBuilder {
     cache: Option<PathBuf>,
     pub(super) binding_limit: Option<usize>,
     pub(super) layout: Option<usize>,
+    pub(super) choices: plan::Choices,
     simd: Option<String>,
     fault: Option<Fault>,
 }
@@ -131,6 +132,20 @@ impl DeviceBuilder {
         DeviceBuilder { layout: Some(number), ..self }
     }
 
+    /// For Gradloom's own benchmarks: plans without a group of choices, such as `layout`.
+    #[doc(hidden)]
+    pub fn without_choices(mut self, group: &str) -> Self {
+        self.choices.without.push(group.into());
+        self
+    }
+
+    /// For Gradloom's own tests: chooses kernels by prices with seeded noise.
+    #[doc(hidden)]
+    pub fn noisy_prices(mut self, seed: u64) -> Self {
+        self.choices.noise = Some(seed);
+        self
+    }
+
     /// For Gradloom's own tests: uses this one of [`Device::simd_levels`], in place of the best.
     #[doc(hidden)]
     pub fn simd(self, level: &str) -> Self {
@@ -150,6 +165,7 @@ impl DeviceBuilder {
 
     /// [`DeviceBuilder::open`] for a browser, where asking for the GPU is a wait.
     pub async fn open_async(self) -> Result<Device> {
+        self.choices.verify()?;
         let chain = Mutex::new(plan::entries(self.chain.as_deref(), &self.thresholds)?);
         let simd = if self.backend == Backend::Reference {
             Err(self.exclusion())

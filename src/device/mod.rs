@@ -134,6 +134,7 @@ impl Device {
                 inputs,
                 has_thresholds: !self.is_strict(),
                 is_strict: self.is_strict() && self.0.options.binding_limit.is_none(),
+                choices: self.0.options.choices.clone(),
             };
             Plan::new(&graph.ir, numerics, &setting)
         })

@@ -18,7 +18,7 @@
 //! weighs them over the whole graph, and [`Offer::settle`] applies its verdict.
 
 use super::chain::{Engine, Entry, Link, REFERENCE};
-use super::cost::Load;
+use super::cost;
 use super::kernel::Code;
 use super::place::Estimate;
 use super::{Declined, Setting};
@@ -85,9 +85,8 @@ impl Offer {
     /// `in_place` pairs each input that a shader would overwrite with the output that does it.
     pub fn new(region: &Region, in_place: &[(usize, usize)], setting: &Setting) -> Result<Offer> {
         let formula = region.graph.formula();
-        let load = Load::of(&region.graph);
         let accept = |link: &'static Link, code: Code, position: usize| {
-            let seconds = load.seconds(link.engine, &code, setting.threads);
+            let seconds = cost::seconds(&region.graph, link.engine, &code, setting.threads);
             Acceptance { link, code, seconds, position }
         };
 
@@ -175,7 +174,7 @@ impl Offer {
 }
 
 /// Why a link may not be asked to compile `region`, or `None` if it may.
-fn ineligibility(entry: &Entry, region: &Region, setting: &Setting) -> Option<String> {
+pub(super) fn ineligibility(entry: &Entry, region: &Region, setting: &Setting) -> Option<String> {
     let is_gpu = entry.link.processor() == Processor::Gpu;
     let absence = if is_gpu { setting.gpu.as_ref().err() } else { setting.simd.as_ref().err() };
     if let Some(reason) = absence.or(entry.failure.as_ref()) {

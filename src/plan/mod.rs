@@ -1,7 +1,8 @@
-//! From a graph to the kernels that compute it: rewrite, cut, partition, route, and assign memory.
+//! From a graph to the kernels that compute it: rewrite, cut, fuse, route, and assign memory.
 
 mod ask;
 mod chain;
+mod choices;
 mod cost;
 mod in_place;
 mod kernel;
@@ -10,9 +11,11 @@ mod offsets;
 mod overlap;
 mod place;
 mod preparation;
+mod pricing;
 mod route;
 
 pub(crate) use chain::{Entry, LINKS, Link, entries};
+pub(crate) use choices::Choices;
 pub use cost::Load;
 pub(crate) use kernel::Code;
 pub use kernel::{Declined, Kernel, Processor};
@@ -25,13 +28,16 @@ use crate::backend::cpu::Simd;
 use crate::{Error, Graph, Numerics, Result};
 use gradloom_codegen as codegen;
 use gradloom_ir::{self as ir, Node};
+use gradloom_passes::cut::cut;
 use gradloom_passes::effects::{Assertion, WithoutEffects, lower_effects};
 use gradloom_passes::expand::{expand, separate_outputs};
+use gradloom_passes::fuse::{Fused, fuse};
 use gradloom_passes::indexing::{by_rows, known_scatters, selections, sparse_updates};
+use gradloom_passes::partition::Constraints;
 use gradloom_passes::rewrite::{Rewritten, attention_gradients, rewrite};
 use gradloom_passes::windows::recompute_windows;
-use gradloom_passes::{cut::cut, partition::partition};
 use memory::Memory;
+use pricing::Pricing;
 use route::Routes;
 use std::sync::Arc;
 
@@ -63,6 +69,7 @@ pub(crate) struct Setting {
     pub has_thresholds: bool,
     /// Whether work that the GPU is offered and cannot do is an error.
     pub is_strict: bool,
+    pub choices: Choices,
 }
 
 /// The kernels of a graph, where each runs, and why. It prints as a report, whose wording may
@@ -109,6 +116,7 @@ impl Graph {
             inputs,
             has_thresholds: false,
             is_strict: false,
+            choices: Choices::default(),
         };
         Plan::new(&self.ir, numerics, &setting)
     }
@@ -161,11 +169,19 @@ impl Plan {
             graph = known_scatters(graph, numerics).map_err(Error::graph)?;
             graph = cut(&graph, numerics, target.binding_bytes, buffers).map_err(Error::graph)?;
         }
-        let mut graph = separate_outputs(selections(graph).map_err(Error::graph)?);
-        let mut regions = partition(&graph, numerics, buffers);
+        let graph = separate_outputs(selections(graph).map_err(Error::graph)?);
+        let may_prepare = setting.choices.allows(choices::PREPARATION);
+        let constraints = Constraints { numerics, buffers, may_prepare };
+        let pricing = Pricing::new(&graph, setting);
+        let Fused { mut graph, mut regions, fired } =
+            fuse(&graph, constraints, &setting.choices.rules(), &|regions| {
+                pricing.nanoseconds(regions)
+            });
         let prepared = preparation::split(&mut graph, &mut regions);
         let Routes { kernels, suits, estimate } = route::route(&graph, regions, setting)?;
-        let memory = Memory::plan(&graph, &kernels, target.is_some_and(|gpu| gpu.overlaps));
+        let may_overlap = setting.choices.allows(choices::OVERLAP);
+        let overlaps = may_overlap && target.is_some_and(|gpu| gpu.overlaps);
+        let memory = Memory::plan(&graph, &kernels, overlaps);
         let assertions = assertions.into();
         let mut plan = Plan {
             traced,
@@ -173,7 +189,7 @@ impl Plan {
             port_types,
             assertions,
             numerics,
-            fired: rewritten.fired,
+            fired: [rewritten.fired, fired].concat(),
             kernels,
             memory,
             preparation: None,

@@ -7,20 +7,29 @@ use serde_json::json;
 use std::fmt;
 
 impl Plan {
-    /// The plan as a JSON object. Each of its `kernels` has a `backend`, a `kernel` and a list
-    /// `declined`. So has each of its `prepared_kernels`.
+    /// The plan as a JSON object. Each of its `kernels` has a `backend`, a `kernel`, a list
+    /// `declined` and a list `alternatives`. So has each of its `prepared_kernels`.
     pub fn to_json(&self) -> String {
         let kernel = |kernel: &Kernel| {
             let declined = kernel
                 .declined()
                 .iter()
                 .map(|link| json!({"link": link.link(), "reason": link.reason()}));
+            let alternatives = kernel.region.verdicts.iter().map(|verdict| {
+                json!({
+                    "rule": verdict.rule,
+                    "chosen": verdict.is_made,
+                    "nanoseconds_with": verdict.with,
+                    "nanoseconds_without": verdict.without,
+                })
+            });
             json!({
                 "kernel": kernel.name(),
                 "backend": kernel.processor().to_string(),
                 "link": kernel.link(),
                 "dispatches": kernel.dispatches(),
                 "declined": Vec::from_iter(declined),
+                "alternatives": Vec::from_iter(alternatives),
             })
         };
         let rules = self.fired.iter().map(|(rule, count)| json!({"rule": rule, "count": count}));

@@ -2,12 +2,12 @@
 
 mod envelope;
 mod experts;
+mod fusion;
 #[cfg(all(feature = "hub", feature = "onnx"))]
 mod minilm;
 mod padded_sums;
 mod random;
 mod rules;
-mod siblings;
 mod simplifying;
 mod size;
 mod stacked_sums;

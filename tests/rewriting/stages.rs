@@ -7,7 +7,7 @@ use gradloom_ir::Graph;
 use gradloom_passes::cut::cut;
 use gradloom_passes::effects::lower_effects;
 use gradloom_passes::expand::expand;
-use gradloom_passes::partition::partition;
+use gradloom_passes::partition::{Constraints, Placement, partition};
 use gradloom_passes::rewrite::{rewrite, simplify};
 
 fn network(with_gradient: bool) -> Graph {
@@ -52,7 +52,9 @@ fn each_pass_gives_its_snapshot() {
     snapshot("4_rewritten", &rewritten);
     snapshot("5_expanded", expand(&rewritten, |_, _| false).unwrap());
     snapshot("6_cut", cut(&rewritten, numerics, 256, 8).unwrap());
-    let regions = partition(&rewritten, numerics, 8).into_iter().map(|region| {
+    let placements = vec![Placement::Greedy; rewritten.nodes.len()];
+    let constraints = Constraints { numerics, buffers: 8, may_prepare: true };
+    let regions = partition(&rewritten, &placements, constraints).into_iter().map(|region| {
         let list =
             |ids: &[gradloom_ir::Id]| Vec::from_iter(ids.iter().map(ToString::to_string)).join(" ");
         format!(

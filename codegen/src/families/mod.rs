@@ -71,12 +71,22 @@ pub enum Family {
 impl Family {
     /// The kernels for a region of this family's formula.
     pub fn lower(self, job: Job<'_>) -> Result<Lowered, Refusal> {
-        let work = Work::new(job, |op| match op {
+        self.generate(job, true)
+    }
+
+    /// The same without their source, for an estimate of their time.
+    pub fn sketch(self, job: Job<'_>) -> Result<Lowered, Refusal> {
+        self.generate(job, false)
+    }
+
+    fn generate(self, job: Job<'_>, is_printed: bool) -> Result<Lowered, Refusal> {
+        let mut work = Work::new(job, |op| match op {
             Composite::Int4(int4) => {
                 matches!(self, Family::Vector | Family::SplitVector) && vector::reads_words(int4)
             }
             op => op.attention().is_some() || matches!(op, Composite::Delta(_)),
         })?;
+        work.is_printed = is_printed;
         if work.graph.outputs.iter().any(|output| work.graph[output.value].ty.elements() > 0) {
             match self {
                 Family::Map => map::lower(&work),

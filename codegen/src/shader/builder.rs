@@ -44,7 +44,7 @@ impl Shader {
         let mut arena = self.arena.borrow_mut();
         let entry = arena.entry((expr, ty));
         let id = entry.index();
-        entry.or_insert(Facts { max: i64::MAX, hint: None });
+        entry.or_insert(Facts { max: i64::MAX, hint: None, is_likely: false });
         self.val(id)
     }
 

@@ -41,6 +41,22 @@ pub(super) fn trips(name: &str) -> usize {
     TRIPS.get(name).copied().unwrap_or(0)
 }
 
+/// About how many instructions one call of `name` takes: its operators and calls.
+pub(super) fn instructions(name: &str) -> usize {
+    /// Longer functions have branches for rare operands, such as a sine's huge angles.
+    const MOST: usize = 40;
+    static INSTRUCTIONS: LazyLock<IndexMap<&str, usize>> = LazyLock::new(|| {
+        let within = |item: Item| -> usize {
+            let body = item.text.lines().filter(|line| line.starts_with(' '));
+            let code = body.filter(|line| !line.trim_start().starts_with("//"));
+            code.map(|line| line.matches(['*', '+', '/', '&', '|', '^', '(']).count()).sum()
+        };
+        let all = |name| closure([name].into_iter()).into_iter().map(within).sum::<usize>();
+        ITEMS.keys().map(|&name| (name, all(name).min(MOST))).collect()
+    });
+    INSTRUCTIONS.get(name).copied().unwrap_or(1)
+}
+
 fn words(text: &'static str) -> impl Iterator<Item = &'static str> {
     let code = text.lines().filter(|line| !line.trim_start().starts_with("//"));
     code.flat_map(|line| line.split(|c: char| !c.is_alphanumeric() && c != '_'))

@@ -6,19 +6,23 @@
 
 mod builder;
 mod cancellation;
+mod effort;
 mod index;
 mod library;
 mod memory;
 mod pack;
 mod print;
+mod sample;
 mod strided;
 mod types;
 mod value;
 
 pub use builder::{Function, Shader, Var};
+pub use effort::Effort;
 pub use index::{Index, Place};
 pub use memory::Memory;
 pub use pack::{Lanes, pack, quad_of, splat, try_pack, vector, vectorised};
+pub use sample::WARP;
 pub use strided::Strided;
 pub use types::{BOOL, F32, I32, Kind, LONG, QUAD_BYTES, Role, Ty, U32, VEC4};
 pub use value::Val;
@@ -70,6 +74,8 @@ struct Facts {
     max: i64,
     /// The stem of its name, should it need one.
     hint: Option<&'static str>,
+    /// See [`Val::likely`].
+    is_likely: bool,
 }
 
 #[derive(Debug)]

@@ -99,6 +99,13 @@ impl<'s> Val<'s> {
         self
     }
 
+    /// Tells the cost model that this condition on data usually holds, or that this count is
+    /// usually at its greatest.
+    pub fn likely(self) -> Val<'s> {
+        self.shader.update_facts(self.id, |facts| facts.is_likely = true);
+        self
+    }
+
     /// A literal of this value's kind.
     pub fn like(self, value: i32) -> Val<'s> {
         match self.ty().kind() {

@@ -5,7 +5,7 @@
 //! 1. Both have the same [`Class`], and neither is a barrier.
 //! 2. One loop nest computes both. [`Draft::fused_formula`] lists the cases.
 //! 3. Each value that the group reads from the region is known to the thread that needs it, since a
-//!    kernel cannot wait for its other workgroups.
+//!    kernel cannot wait for its other workgroups, and is not [stored](super::Placement::Stored).
 
 use super::groups::{Class, Group};
 use crate::positions::RowShape;
@@ -33,6 +33,8 @@ pub(super) struct Draft {
     /// The results of its vector-matrix products, and of their epilogues. Each element of these is
     /// known only to the thread that computes it.
     products: IndexSet<Id>,
+    /// The values that are to be read from memory.
+    stored: Vec<Id>,
 }
 
 impl Draft {
@@ -51,6 +53,7 @@ impl Draft {
             formula: (!is_barrier).then_some(group.formula),
             first_root: group.root,
             products,
+            stored: Vec::from_iter(group.is_stored.then_some(group.root)),
         }
     }
 
@@ -70,7 +73,8 @@ impl Draft {
         uses: usize,
         is_producer: bool,
     ) -> Option<Draft> {
-        if self.class != group.class || graph[group.root].op == Op::Barrier {
+        let reads_stored = self.stored.iter().any(|id| group.reads.contains_key(id));
+        if self.class != group.class || graph[group.root].op == Op::Barrier || reads_stored {
             return None;
         }
         let formula = self.fused_formula(graph, group, is_producer)?;
@@ -80,6 +84,7 @@ impl Draft {
         // Each of two parts of attention may get a kernel of its own, so nothing may combine them.
         fused.formula = (group.formula != Formula::Attention).then_some(formula);
         fused.size += group.size;
+        fused.stored.extend(group.is_stored.then_some(group.root));
         if is_vector {
             fused.products.insert(group.root);
         }

@@ -2,13 +2,14 @@
 //!
 //! Nodes are visited from the outputs to the inputs. An elementwise node joins the group of its
 //! readers if they are all in one group, read it at the same positions, and read no element twice.
-//! So no work is duplicated. A gather of whole matrices joins the product that reads them, too. Any
+//! So no work is duplicated, unless the node is [inlined](Placement::Inlined): it then joins the
+//! group of each reader. A gather of whole matrices joins the product that reads them, too. Any
 //! other computed node becomes the root of a new group. A group is limited in its nodes and in the
 //! buffers that it binds.
 
-use super::MAX_NODES;
 use super::indexed;
 use super::views::{Frame, Views, uses_f64};
+use super::{Constraints, MAX_NODES, Placement};
 use crate::indexing::is_selection;
 use crate::prepare::prepared;
 use crate::rewrite::experts::reads_in_place;
@@ -30,6 +31,8 @@ pub(super) struct Group {
     pub root: Id,
     pub formula: Formula,
     pub class: Class,
+    /// Whether its root is [stored](Placement::Stored).
+    pub is_stored: bool,
     pub size: usize,
     /// The elementwise ops, without the views that it repeats.
     pub members: Vec<Id>,
@@ -40,16 +43,24 @@ pub(super) struct Group {
 }
 
 /// The groups of `graph`, in the order of their roots.
-pub(super) fn groups(graph: &Graph, numerics: Numerics, buffers: usize) -> Vec<Group> {
+pub(super) fn groups(
+    graph: &Graph,
+    placements: &[Placement],
+    constraints: Constraints,
+) -> Vec<Group> {
+    let Constraints { numerics, buffers, may_prepare } = constraints;
     let mut is_output = vec![false; graph.nodes.len()];
     graph.outputs.iter().for_each(|output| is_output[output.value.index()] = true);
     let mut views = Views::new(graph, numerics, &is_output);
     let mut readers: Vec<SmallVec<[(usize, Frame); 2]>> = vec![SmallVec::new(); graph.nodes.len()];
     let mut groups: Vec<Group> = Vec::new();
-    let prepared = prepared(graph);
+    let prepared =
+        if may_prepare { prepared(graph, placements) } else { vec![false; graph.nodes.len()] };
 
     for (id, node) in graph.iter().rev() {
-        let readers_here = std::mem::take(&mut readers[id.index()]);
+        let mut readers_here = std::mem::take(&mut readers[id.index()]);
+        readers_here.sort_unstable();
+        readers_here.dedup();
         let is_output = is_output[id.index()];
         if readers_here.is_empty() && !is_output {
             continue;
@@ -64,31 +75,43 @@ pub(super) fn groups(graph: &Graph, numerics: Numerics, buffers: usize) -> Vec<G
         let size = 1 + node.args.iter().map(|&arg| views.size(arg)).sum::<usize>();
         let bases: IndexSet<Id> = node.args.iter().filter_map(|&arg| views.base(arg)).collect();
 
+        let placement = placements[id.index()];
         let is_movable = !is_output && !node.op.is_stored() && node.op != Op::Barrier;
-        let host = readers_here.first().copied().filter(|&(reader, frame)| {
+        let can_host = |reads: &[(usize, Frame)]| {
+            let (reader, frame) = reads[0];
             let group = &groups[reader];
             let root = &graph[group.root];
-            is_movable
+            let is_read_once =
+                readers_here.len() == 1 && (!frame.repeats || reads_in_place(graph, root, id));
+            let is_wanted = match placement {
+                Placement::Greedy => is_read_once,
+                Placement::Inlined => true,
+                Placement::Stored => false,
+            };
+            is_wanted
                 && (formula == Formula::Map || is_selection(graph, root))
                 && !indexed::reads_own_target(graph, &views, root, &bases)
-                && (!frame.repeats || reads_in_place(graph, root, id))
-                && readers_here.iter().all(|&other| other == (reader, frame))
                 && group.class == class
-                && group.size + size <= MAX_NODES
+                && group.size + size * reads.len() <= MAX_NODES
                 // This node leaves the frontier, and the root needs a buffer.
                 && group.frontier.union(&bases).count() + indexed::more_scratch(root) <= buffers
-        });
-        if host.is_none() {
-            for &(reader, frame) in &readers_here {
+        };
+        let is_hosted = is_movable && readers_here.chunk_by(|a, b| a.0 == b.0).all(can_host);
+
+        let mut owners = readers_here;
+        if !is_hosted {
+            for (reader, frame) in owners.drain(..) {
                 *groups[reader].reads.entry(id).or_insert(true) &= frame.aligned;
             }
             if node.op.is_stored() {
                 continue;
             }
+            owners.push((groups.len(), Frame::OWN));
             groups.push(Group {
                 root: id,
                 formula,
                 class,
+                is_stored: placement == Placement::Stored,
                 size: 0,
                 members: Vec::new(),
                 reads: IndexMap::new(),
@@ -96,15 +119,16 @@ pub(super) fn groups(graph: &Graph, numerics: Numerics, buffers: usize) -> Vec<G
             });
         }
 
-        let (owner, frame) = host.unwrap_or((groups.len() - 1, Frame::OWN));
-        let group = &mut groups[owner];
-        group.size += size;
-        group.members.extend(host.map(|_| id));
-        group.frontier.swap_remove(&id);
-        group.frontier.extend(bases);
-        for operand in 0..node.args.len() {
-            if let Some((base, frame)) = views.read(node, operand, frame) {
-                readers[base.index()].push((owner, frame));
+        for (owner, frame) in owners {
+            let group = &mut groups[owner];
+            group.size += size;
+            group.members.extend(is_hosted.then_some(id));
+            group.frontier.swap_remove(&id);
+            group.frontier.extend(&bases);
+            for operand in 0..node.args.len() {
+                if let Some((base, frame)) = views.read(node, operand, frame) {
+                    readers[base.index()].push((owner, frame));
+                }
             }
         }
     }

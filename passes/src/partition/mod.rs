@@ -4,6 +4,9 @@
 //! elementwise op into its only reader (`groups`), and a forward sweep appends each such group to
 //! the region that makes its operands (`merge`), where the rules of fusion allow it (`draft`). Both
 //! sweeps are linear in the size of the graph.
+//!
+//! The sweeps are greedy: they fuse all that they can without repeating work. A [`Placement`]
+//! overrules them for one node, and [`fuse`](crate::fuse) chooses those by cost.
 
 mod draft;
 mod groups;
@@ -11,6 +14,7 @@ mod indexed;
 mod merge;
 mod views;
 
+use crate::fuse::Verdict;
 use draft::Draft;
 use gradloom_ir::{Composite, Formula, Graph, Id, Node, Numerics, Op, Output, Port};
 use groups::Class;
@@ -21,6 +25,29 @@ use std::collections::BTreeSet;
 /// region.
 const MAX_NODES: usize = 200;
 
+/// Where a node is computed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Placement {
+    /// Once, and in its neighbours' kernel if it can be.
+    #[default]
+    Greedy,
+    /// By each reader, wherever that needs an element. It suits elementwise ops only.
+    Inlined,
+    /// In a kernel that none of its readers joins.
+    Stored,
+}
+
+/// What a partition must keep to.
+#[derive(Clone, Copy, Debug)]
+pub struct Constraints {
+    /// The posture of the nodes that state none.
+    pub numerics: Numerics,
+    /// The most inputs and outputs of a region, together.
+    pub buffers: usize,
+    /// Whether work may be [prepared](crate::prepare).
+    pub may_prepare: bool,
+}
+
 /// A part of a graph that runs as one piece.
 #[derive(Clone, Debug)]
 pub struct Region {
@@ -30,6 +57,8 @@ pub struct Region {
     pub inputs: Vec<Id>,
     /// The values that it stores.
     pub outputs: Vec<Id>,
+    /// The nodes that it computes, in order. In its own graph they follow the inputs.
+    pub members: Vec<Id>,
     /// Its posture.
     pub numerics: Numerics,
     /// Whether it is a product of probabilities, which differ by many orders of magnitude within a
@@ -38,24 +67,27 @@ pub struct Region {
     /// Whether it is [prepared](crate::prepare). It then reads only leaves that the program does not
     /// update, and other prepared values.
     pub is_prepared: bool,
+    /// The moves that shaped it, and then those that lost.
+    pub verdicts: Vec<Verdict>,
 }
 
-/// The regions of `graph`, in an order in which they can run. None has more than `buffers` inputs
-/// and outputs.
-pub fn partition(graph: &Graph, numerics: Numerics, buffers: usize) -> Vec<Region> {
-    let groups = groups::groups(graph, numerics, buffers);
+/// The regions of `graph`, in an order in which they can run, given the placement of each node.
+pub fn partition(graph: &Graph, placements: &[Placement], constraints: Constraints) -> Vec<Region> {
+    let groups = groups::groups(graph, placements, constraints);
     let probabilities = probabilities(graph);
-    merge::merge(graph, &groups, buffers)
+    merge::merge(graph, &groups, constraints.buffers)
         .into_iter()
         .map(|draft| extract(graph, draft, &probabilities))
         .collect()
 }
 
-/// For each node that [`partition`] would pull into its only reader, the stored node that it helps
+/// For each node that a greedy [`partition`] would pull into its only reader, the stored node that it helps
 /// to compute.
 pub(crate) fn fused_into(graph: &Graph, numerics: Numerics, buffers: usize) -> Vec<Option<Id>> {
     let mut roots = vec![None; graph.nodes.len()];
-    for group in groups::groups(graph, numerics, buffers) {
+    let placements = vec![Placement::Greedy; graph.nodes.len()];
+    let constraints = Constraints { numerics, buffers, may_prepare: true };
+    for group in groups::groups(graph, &placements, constraints) {
         for member in group.members {
             roots[member.index()] = Some(group.root);
         }
@@ -92,7 +124,8 @@ fn extract(graph: &Graph, draft: Draft, probabilities: &[bool]) -> Region {
             pending.extend(&graph[id].args);
         }
     }
-    let order: IndexSet<Id> = inputs.iter().copied().chain(members).collect();
+    let members = Vec::from_iter(members);
+    let order: IndexSet<Id> = inputs.iter().chain(&members).copied().collect();
     let local = |id: &Id| Id::new(order.get_index_of(id).expect("a region holds its operands"));
     let node = |(position, &id): (usize, &Id)| match &graph[id] {
         node if position < inputs.len() => Node {
@@ -118,5 +151,14 @@ fn extract(graph: &Graph, draft: Draft, probabilities: &[bool]) -> Region {
         outputs: outputs.iter().enumerate().map(output).collect(),
     };
     let Class { numerics, is_prepared, .. } = draft.class;
-    Region { graph, inputs, outputs, numerics, has_outliers, is_prepared }
+    Region {
+        graph,
+        inputs,
+        outputs,
+        members,
+        numerics,
+        has_outliers,
+        is_prepared,
+        verdicts: Vec::new(),
+    }
 }

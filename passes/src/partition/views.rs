@@ -14,7 +14,7 @@ use indexmap::IndexSet;
 const MAX_REPEATED: usize = 24;
 
 /// How the position in a value follows from the position that a group is working on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Frame {
     /// Equal paths read equal positions.
     path: usize,

@@ -17,7 +17,7 @@ const KNOWN_ELEMENTS: usize = 1 << 22;
 
 /// A posture as part of a node's identity: the bits of its tolerance, or none for Exact.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct Posture(Option<u64>);
+pub(crate) struct Posture(Option<u64>);
 
 impl From<Numerics> for Posture {
     fn from(numerics: Numerics) -> Posture {

@@ -4,8 +4,7 @@
 //! [`simplify`] makes the changes that always pay, in one sweep. The `SWEEPS` mend forms whose
 //! cost is out of all proportion. The graph then goes into an e-graph
 //! (`language`), the [`RULES`] add other forms of its values (`saturate`), and the cheapest mix of
-//! forms comes out (`extract`). Last, dots that share an operand become one (`siblings`).
-//! Each step takes time linear in the size of the graph.
+//! forms comes out (`extract`). Each step takes time linear in the size of the graph.
 
 pub mod attention_gradients;
 mod cost;
@@ -16,11 +15,11 @@ mod padded_sums;
 mod pattern;
 mod rules;
 mod saturate;
-mod siblings;
 mod simplify;
 mod stacked_sums;
 mod views;
 
+pub(crate) use language::Posture;
 pub use rules::{Fidelity, RULES, Rule};
 pub use simplify::simplify;
 
@@ -64,10 +63,6 @@ pub fn rewrite(graph: &Graph, numerics: Numerics) -> Rewritten {
     let mut rewritten =
         extract::extract(&forms, &graph).unwrap_or(Rewritten { graph, fired: Vec::new() });
     rewritten.fired.extend(unstored.into_iter().flat_map(|unstored| unstored.fired));
-    if let Some((merged, count)) = siblings::merge(&rewritten.graph, numerics) {
-        rewritten.graph = merged;
-        rewritten.fired.push(("sibling-dots", count));
-    }
     rewritten.fired.extend(swept);
     if let Some((separated, count)) = experts::separate_gathers(&rewritten.graph) {
         rewritten.graph = separated;

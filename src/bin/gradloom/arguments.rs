@@ -212,6 +212,8 @@ pub struct Options {
     /// Log the time of each stage of starting, and of each layout that is tried
     #[arg(long, global = true)]
     pub verbose: bool,
+    #[arg(long, global = true, hide = true, value_delimiter = ',')]
+    without: Vec<String>,
     #[arg(long, global = true, hide = true)]
     simd: Option<String>,
     #[arg(long, global = true, hide = true)]
@@ -405,6 +407,8 @@ impl Options {
         if self.is_timing {
             builder = builder.tuning_interval(Duration::MAX);
         }
+        builder =
+            self.without.iter().fold(builder, |builder, group| builder.without_choices(group));
         builder = self.simd.as_deref().into_iter().fold(builder, DeviceBuilder::simd);
         self.fault.into_iter().fold(builder, DeviceBuilder::fault)
     }

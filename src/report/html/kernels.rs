@@ -1,10 +1,12 @@
-//! Each distinct kernel: where it comes from, who declined it, and its code.
+//! Each distinct kernel: where it comes from, who declined it, what it was chosen over, and its code.
 
 use super::class;
 use crate::report::explain::bytes;
 use crate::{Kernel, Plan};
+use gradloom_passes::fuse::Verdict;
 use indexmap::{IndexMap, IndexSet};
 use maud::{Markup, html};
+use std::time::Duration;
 
 /// The most source lines or steps that are listed for a kernel.
 const LISTED: usize = 24;
@@ -61,6 +63,7 @@ fn card(plan: &Plan, kernel: &Kernel, steps: &[usize]) -> Markup {
     let origins: IndexSet<String> = kernels().flat_map(Kernel::origins).collect();
     let refusals: IndexSet<_> =
         kernels().flat_map(Kernel::declined).map(|one| (one.link(), one.reason())).collect();
+    let verdicts = &kernel.region.verdicts;
     html! {
         dl {
             dt { "Runs on" }
@@ -77,12 +80,25 @@ fn card(plan: &Plan, kernel: &Kernel, steps: &[usize]) -> Markup {
                 dt { "Declined by" }
                 dd { @for (link, reason) in refusals { div { b { (link) } ": " (reason) } } }
             }
+            @if !verdicts.is_empty() {
+                dt { "Alternatives" }
+                dd {
+                    @for verdict in verdicts { div { b { (verdict.rule) } " " (outcome(verdict)) } }
+                    small { "Estimates, for all the kernels that a choice changes." }
+                }
+            }
             dt { "Fused ops" } dd { pre { (format!("{:#}", kernel.region.graph)) } }
             @for shader in kernel.shaders() {
                 dt { "WGSL: " (shader.name) } dd { pre { (shader.wgsl) } }
             }
         }
     }
+}
+
+fn outcome(verdict: &Verdict) -> String {
+    let [with, without] = [verdict.with, verdict.without].map(Duration::from_nanos);
+    let result = if verdict.is_made { "won" } else { "lost" };
+    format!("{result}: {with:.1?} with it, {without:.1?} without")
 }
 
 fn list(items: impl ExactSizeIterator<Item = String>) -> String {

@@ -3,8 +3,9 @@
 use super::dice::Dice;
 use super::{assert_complete, assert_within, each_seed, sample};
 use crate::rewriting::{array, public};
-use gradloom::{Backend, Device, Limits, Numerics, Processor, Tensor};
-use gradloom_ir::Graph;
+use gradloom::{Backend, Device, Limits, Numerics, Plan, Processor, Tensor};
+use gradloom_ir::{Array, Graph};
+use std::sync::Arc;
 
 /// Bytes in a binding. Many of the graphs' tensors are larger.
 const TINY: usize = 512;
@@ -17,27 +18,36 @@ fn gpu(limits: Limits) -> gradloom::DeviceBuilder {
 /// their bounds.
 pub(super) fn faithfully(dice: &Dice, device: &Device, numerics: Numerics) -> (Graph, usize) {
     let (graph, leaves) = sample(dice);
-    let tensor = |leaf: &gradloom_ir::Array| {
-        Tensor::from_bytes(leaf.ty().dtype, &leaf.ty().shape, leaf.view()).unwrap()
-    };
+    let on_gpu = assert_faithful(&graph, &leaves, device, numerics)
+        .kernels()
+        .iter()
+        .filter(|kernel| kernel.processor() == Processor::Gpu)
+        .count();
+    (graph, on_gpu)
+}
+
+/// The plan for a graph, once each region and the whole keep their bounds on `leaves`.
+pub(super) fn assert_faithful(
+    graph: &Graph,
+    leaves: &[Array],
+    device: &Device,
+    numerics: Numerics,
+) -> Arc<Plan> {
+    let tensor =
+        |leaf: &Array| Tensor::from_bytes(leaf.ty().dtype, &leaf.ty().shape, leaf.view()).unwrap();
     let tensors = Vec::from_iter(leaves.iter().map(tensor));
     let inputs = || graph.inputs().map(|(_, name, _)| &**name).zip(&tensors);
 
-    let program = public(&graph)
+    let program = public(graph)
         .compile(device, numerics)
         .unwrap_or_else(|error| panic!("{error} in\n{graph:#}"));
     let check = program.check(inputs()).unwrap();
     assert!(check.passed(), "{check}\n{graph:#}");
     let got =
         Vec::from_iter(program.run(inputs()).unwrap().iter().map(|(_, tensor)| array(tensor)));
-    assert_within(&graph, &leaves, &got, if numerics == Numerics::Exact { 0.0 } else { 1e-5 });
-    let on_gpu = program
-        .plan()
-        .kernels()
-        .iter()
-        .filter(|kernel| kernel.processor() == Processor::Gpu)
-        .count();
-    (graph, on_gpu)
+    let error = if let Numerics::Envelope(tolerance) = numerics { tolerance } else { 0.0 };
+    assert_within(graph, leaves, &got, error);
+    program.plan()
 }
 
 /// A software driver takes most of a second to compile one graph's shaders, which is what limits

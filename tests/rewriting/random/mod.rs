@@ -4,8 +4,10 @@ mod cpu;
 mod devices;
 pub(super) mod dice;
 mod export;
+mod fusion;
 mod generator;
 mod gradients;
+mod networks;
 mod steps;
 
 use super::{parse, run};

@@ -86,9 +86,8 @@ pub struct Operand {
     depth: Strided,
     /// Whether its memory runs along the depth, and not across the lines.
     pub is_k_major: bool,
-    /// Whether it is widened from a dtype whose digits all fit in an f16, as half-precision weights
-    /// are.
-    pub has_few_digits: bool,
+    /// The dtype that it is cast from, if it is a cast, as half-precision weights are.
+    pub widened_from: Option<DType>,
 }
 
 /// A position in an operand.
@@ -100,6 +99,11 @@ pub struct Element<'s> {
 }
 
 impl Operand {
+    /// Whether all its digits fit in an f16. No dtype of two bytes or less has more.
+    pub fn has_few_digits(&self) -> bool {
+        self.widened_from.is_some_and(|dtype| dtype.size() <= 2)
+    }
+
     pub fn lines(&self) -> usize {
         self.lines.length()
     }
@@ -152,7 +156,7 @@ impl Product {
                 lines,
                 depth,
                 is_k_major,
-                has_few_digits: has_few_digits(&work.graph, own.id),
+                widened_from: widened_from(&work.graph, own.id),
             }
         };
         let operands = [operand(Factor::A, &a), operand(Factor::B, &b)];
@@ -211,7 +215,7 @@ impl Product {
     }
 }
 
-fn has_few_digits(graph: &Graph, id: Id) -> bool {
+fn widened_from(graph: &Graph, id: Id) -> Option<DType> {
     let mut source = &graph[id];
     let adds_no_value = |op: &Op| match op {
         Op::Pad(_, value) => value.to_f64() == 0.0,
@@ -220,8 +224,7 @@ fn has_few_digits(graph: &Graph, id: Id) -> bool {
     while adds_no_value(&source.op) {
         source = &graph[source.args[0]];
     }
-    // No dtype of two bytes or less has more digits than f16.
-    matches!(source.op, Op::Map(Elementwise::Cast(_))) && graph[source.args[0]].ty.dtype.size() <= 2
+    matches!(source.op, Op::Map(Elementwise::Cast(_))).then(|| graph[source.args[0]].ty.dtype)
 }
 
 impl fmt::Display for Product {

@@ -114,6 +114,11 @@ impl<'s> Index<'s> {
         self.0.opaque().assume_below(self.bound())
     }
 
+    /// See [`Val::likely`].
+    pub fn likely(self) -> Index<'s> {
+        Index(self.0.likely())
+    }
+
     /// Whether `unit` is known to divide the position.
     pub fn is_multiple_of(self, unit: usize) -> bool {
         (self % unit).constant() == Some(0)

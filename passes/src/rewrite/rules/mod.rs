@@ -23,6 +23,8 @@ pub enum Fidelity {
     BitExact,
     /// Up to a few roundings.
     Envelope,
+    /// Up to rounding a product's factors to f16's precision.
+    Rounded,
 }
 
 impl Fidelity {
@@ -31,6 +33,7 @@ impl Fidelity {
         match self {
             BitExact => 0.0,
             Envelope => (2.0 * dtype.epsilon()).max(1e-6),
+            Fidelity::Rounded => 1.1e-3,
         }
     }
 }

@@ -45,7 +45,7 @@ mod subgroup_tile;
 mod tiling;
 
 use super::grid::{Division, TileGrid};
-use super::product::Product;
+use super::product::{Operand, Product};
 use crate::Refusal;
 use crate::evaluate::Evaluator;
 use crate::kernel::require;
@@ -77,9 +77,11 @@ pub fn lower(work: &Work<'_>, may_round: bool) -> Result<(), Refusal> {
         !work.job.target.is_software || product.elements() * product.depth <= MOST_EMULATED,
         "on emulated matrix units it takes up to {MOST_EMULATED} multiply-adds, and got {product}"
     );
+    let is_f16 = |operand: &Operand| operand.widened_from == Some(DType::F16);
     let (encoding, name) = match product.dtype {
         DType::F16 => (Encoding::Native, "matmul_f16"),
         DType::F32 if !may_round => (Encoding::Split, "matmul_split"),
+        _ if product.operands.iter().all(is_f16) => (Encoding::Native, "matmul_f16"),
         _ => (Encoding::Rounded, "matmul_rounded"),
     };
     let tiling = work.choose(selection::candidates(work, &product, encoding, units))?;
@@ -131,6 +133,6 @@ fn generate<'s>(
         }
         None => scales.guess(&loaders, accumulate),
     };
-    shader.when(is_finite, || sums.finish(values, grid, &tile, Some(&scales)));
+    shader.when(is_finite.likely(), || sums.finish(values, grid, &tile, Some(&scales)));
     shader.when(!is_finite, || fallback::in_f32(values, product, tiling, grid, &tile, thread));
 }

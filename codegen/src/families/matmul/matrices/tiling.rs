@@ -80,7 +80,7 @@ impl FragmentTiling {
 
     /// The f16s that stand for one element of an operand.
     pub fn halves(self, operand: &Operand) -> usize {
-        if self.encoding == Encoding::Split && !operand.has_few_digits { 2 } else { 1 }
+        if self.encoding == Encoding::Split && !operand.has_few_digits() { 2 } else { 1 }
     }
 
     pub fn shared_layout(self, operand: &Operand) -> SharedLayout {

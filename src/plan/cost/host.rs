@@ -1,8 +1,6 @@
-//! How long kernels and transfers take, in seconds. `gradloom sweep` prints these estimates beside
-//! measurements.
+//! How long the host takes over a region.
 
-use super::Code;
-use super::chain::Engine;
+use super::traffic;
 use gradloom_ir::{Binary, Composite, Elementwise, Graph, Op, Unary};
 
 /// What a kernel has to get through. It also serves as the rate of each, a second.
@@ -19,7 +17,6 @@ pub struct Load {
     pub bytes: f64,
 }
 
-const GPU: Load = Load { products: 40e12, operations: 10e12, functions: 2e12, bytes: 2500e9 };
 /// These three are of one core.
 const CPU: Load = Load { products: 80e9, operations: 4e9, functions: 2e9, bytes: 15e9 };
 const EXACT_CPU: Load = Load { functions: 0.025e9, ..CPU };
@@ -31,14 +28,6 @@ const COMPARISON: f64 = 4.0;
 const INDEX: f64 = 24.0;
 const RUNNING_SUM: f64 = 6.0;
 
-/// One dispatch that waits for the last.
-const DISPATCH: f64 = 4e-6;
-/// Submitting work and waiting for it.
-pub(super) const ROUND_TRIP: f64 = 30e-6;
-/// What each transfer takes to start, and its bytes a second.
-const UPLOAD: (f64, f64) = (8e-6, 8e9);
-const DOWNLOAD: (f64, f64) = (20e-6, 7e9);
-
 /// Starting a kernel on the host.
 const CALL: f64 = 1e-6;
 /// Sharing a kernel out among threads.
@@ -48,7 +37,10 @@ const SCALING: f64 = 0.8;
 
 impl Load {
     pub(crate) fn of(region: &Graph) -> Load {
-        let mut load = Load { bytes: traffic(region) as f64, ..Load::default() };
+        let mut load = Load {
+            bytes: (traffic(region) + 2 * temporary_bytes(region)) as f64,
+            ..Load::default()
+        };
         for node in &region.nodes {
             let flops = region.flops(node);
             let elements = node.ty.elements() as f64;
@@ -82,15 +74,18 @@ impl Load {
         load
     }
 
-    /// The time that `code` takes over it, which is `engine`'s.
-    pub(super) fn seconds(&self, engine: Engine, code: &Code, threads: usize) -> f64 {
-        let core = if engine == (Engine::Cpu { is_exact: true }) { EXACT_CPU } else { CPU };
-        match code {
-            Code::Shaders(lowered) => lowered.kernels.len() as f64 * DISPATCH + self.at(GPU),
-            Code::Routine(routine) if routine.is_serial() => CALL + self.at(core),
-            Code::Routine(_) => FORK + self.at(core) / (1.0 + SCALING * (threads - 1) as f64),
-            Code::Interpreter => CALL + self.at(REFERENCE),
+    /// Its time in SIMD code, on one thread or shared out among `threads`.
+    pub(in crate::plan) fn on_cpu(&self, is_exact: bool, threads: Option<usize>) -> f64 {
+        let alone = self.at(if is_exact { EXACT_CPU } else { CPU });
+        match threads {
+            None => CALL + alone,
+            Some(threads) => FORK + alone / (1.0 + SCALING * (threads - 1) as f64),
         }
+    }
+
+    /// Its time in the reference interpreter.
+    pub(in crate::plan) fn on_reference(&self) -> f64 {
+        CALL + self.at(REFERENCE)
     }
 
     fn at(&self, rate: Load) -> f64 {
@@ -112,34 +107,20 @@ impl std::iter::Sum for Load {
     }
 }
 
-pub(super) fn upload(bytes: usize) -> f64 {
-    UPLOAD.0 + bytes as f64 / UPLOAD.1
-}
-
-pub(super) fn download(bytes: usize) -> f64 {
-    DOWNLOAD.0 + bytes as f64 / DOWNLOAD.1
-}
-
-/// The bytes of a region's outputs, and of as much of each input as its slices and gathers can
-/// reach.
-pub(super) fn traffic(region: &Graph) -> usize {
-    let mut reached = vec![0; region.nodes.len()];
-    region
-        .outputs
-        .iter()
-        .for_each(|output| reached[output.value.index()] = region[output.value].ty.elements());
+/// The bytes of the elementwise results that the host writes down within a region, because a view
+/// or a product reads them in another order.
+fn temporary_bytes(region: &Graph) -> usize {
+    let mut is_reordered = vec![false; region.nodes.len()];
     for (id, node) in region.iter().rev() {
-        for (operand, arg) in node.args.iter().enumerate() {
-            let is_pointwise = node.op.is_view()
-                || matches!((&node.op, operand), (Op::Map(_), _) | (Op::Gather(_), 0));
-            let all = region[*arg].ty.elements();
-            let own = reached[id.index()];
-            reached[arg.index()] =
-                if is_pointwise { all.min(reached[arg.index()] + own) } else { all };
-        }
+        let (reorders, operands) = match node.op {
+            Op::Reshape(_) => (is_reordered[id.index()], 1),
+            Op::Dot(_) | Op::Composite(Composite::Dense(..)) => (true, 2),
+            ref op => (op.is_view(), 1),
+        };
+        node.args.iter().take(operands).for_each(|arg| is_reordered[arg.index()] |= reorders);
     }
-    let read = region.inputs().map(|(id, _, ty)| reached[id.index()] * ty.dtype.size());
-    read.chain(region.outputs.iter().map(|output| region[output.value].ty.bytes())).sum()
+    let computed = region.iter().filter(|(_, node)| !node.args.is_empty() && !node.op.is_view());
+    computed.filter(|(id, _)| is_reordered[id.index()]).map(|(_, node)| node.ty.bytes()).sum()
 }
 
 fn is_function(op: Elementwise) -> bool {

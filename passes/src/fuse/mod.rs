@@ -1,0 +1,138 @@
+//! Choosing a graph's kernels by cost: what is stored, in which order, and what shares a kernel.
+//!
+//! An e-graph holds the alternatives (`forms`). Each e-node is an op with a
+//! [`Placement`](crate::partition::Placement), so one form for each class fixes both a graph and, through
+//! [`partition`](crate::partition), its kernels (`fusion`).
+//!
+//! A kernel's time is no sum over its nodes, and a layout pays only if several values change
+//! together. So neither egg's extractor nor an integer program can choose among the forms.
+//! Extraction is a local search instead, which starts from the greedy partition:
+//!
+//! ```text
+//! repeat a few times:
+//!     the rules propose moves: other forms for a few classes          (`rules`, `moves`)
+//!     try one move of each kind, and price the kernels that it changes (`trials`)
+//!     make the moves that gain most and do not meet
+//!     stop if there are none, or if the whole has not become cheaper
+//! ```
+//!
+//! So the result is never worse than the greedy partition by the cost model. Limits count work, and
+//! times are integers, so every machine makes the same choices.
+
+mod forms;
+mod fusion;
+mod moves;
+mod rules;
+mod trials;
+
+pub use rules::{RULES, Rule};
+pub use trials::Verdict;
+
+use crate::partition::{Constraints, Region};
+use crate::prepare;
+use forms::{Change, Forms};
+use fusion::{Fusion, Prices};
+use gradloom_ir::Graph;
+use indexmap::IndexMap;
+use moves::Move;
+use std::cmp::Reverse;
+use trials::Trials;
+
+/// The most rounds. A kernel takes part in one move a round, and few gain from more than four.
+const ROUNDS: usize = 4;
+
+/// The nanoseconds that each of some regions adds to a run.
+pub type CostModel<'m> = &'m dyn Fn(&[&Region]) -> Vec<u64>;
+
+/// The result of [`fuse`].
+#[derive(Clone, Debug)]
+pub struct Fused {
+    /// The new graph. It has every leaf of the old one, and its inputs in the same order.
+    pub graph: Graph,
+    /// Its regions, in an order in which they can run.
+    pub regions: Vec<Region>,
+    /// Each rule that shaped the graph, with the number of its moves.
+    pub fired: Vec<(&'static str, usize)>,
+}
+
+/// The cheapest kernels for `graph` that the search finds with `rules`.
+pub fn fuse(graph: &Graph, constraints: Constraints, rules: &[&Rule], model: CostModel) -> Fused {
+    let mut forms = Forms::new(graph, constraints);
+    let mut prices = Prices::new(model);
+    let mut trials = Trials::default();
+    let mut fusion = Fusion::new(forms.greedy(), constraints, &mut prices);
+    let mut moves = rules::propose(rules, &fusion);
+    let mut made: Vec<(Change, Verdict)> = Vec::new();
+    let mut fired: IndexMap<&'static str, usize> = IndexMap::new();
+
+    for _ in 0..ROUNDS {
+        trials.run(&moves, &fusion, &mut forms, &mut prices);
+        let winners = winners(&moves, &trials, &fusion);
+        if winners.is_empty() {
+            break;
+        }
+        let changes = Vec::from_iter(winners.iter().map(|(own, _)| forms.add(own, &fusion)));
+        let next = Fusion::new(forms.extract(&fusion, &changes), constraints, &mut prices);
+        if next.nanoseconds() >= fusion.nanoseconds() {
+            break;
+        }
+        for (change, (_, verdict)) in changes.into_iter().zip(winners) {
+            forms.choose(&change);
+            made.push((change, verdict));
+            *fired.entry(verdict.rule).or_default() += 1;
+        }
+        fusion = next;
+        moves = rules::propose(rules, &fusion);
+    }
+
+    let verdicts = verdicts(&fusion, &made, &moves, &trials);
+    let Fusion { graph, mut regions, .. } = fusion;
+    regions.iter_mut().zip(verdicts).for_each(|(region, own)| region.verdicts = own);
+    Fused { graph, regions, fired: fired.into_iter().collect() }
+}
+
+/// The moves that pay, the best first, as long as no two change one region and what they prepare
+/// stays within the budget.
+fn winners<'m>(moves: &'m [Move], trials: &Trials, fusion: &Fusion) -> Vec<(&'m Move, Verdict)> {
+    let judged = moves.iter().filter_map(|own| Some((own, trials.verdict(own)?)));
+    let mut winners = Vec::from_iter(judged.filter(|(_, verdict)| verdict.pays()));
+    winners.sort_by_key(|(_, verdict)| Reverse(verdict.without - verdict.with));
+
+    let mut is_changed = vec![false; fusion.regions.len()];
+    let mut room = prepare::budget(&fusion.graph).saturating_sub(fusion.kept_bytes());
+    winners.retain(|(own, verdict)| {
+        let is_possible =
+            verdict.kept_bytes <= room && own.changed.iter().all(|&region| !is_changed[region]);
+        if is_possible {
+            room -= verdict.kept_bytes;
+            own.changed.iter().for_each(|&region| is_changed[region] = true);
+        }
+        is_possible
+    });
+    winners
+}
+
+/// [`Region::verdicts`] for each region, from the moves that were `made` and the `moves` that are
+/// still open.
+fn verdicts(
+    fusion: &Fusion,
+    made: &[(Change, Verdict)],
+    moves: &[Move],
+    trials: &Trials,
+) -> Vec<Vec<Verdict>> {
+    let mut verdicts = vec![Vec::new(); fusion.regions.len()];
+    let mut note = |region: usize, verdict: Verdict| {
+        if !verdicts[region].contains(&verdict) {
+            verdicts[region].push(verdict);
+        }
+    };
+    for (change, verdict) in made {
+        for region in fusion.homes_of_change(change) {
+            note(region, Verdict { is_made: true, ..*verdict });
+        }
+    }
+    for (own, verdict) in moves.iter().filter_map(|own| Some((own, trials.verdict(own)?))) {
+        fusion.homes(own.switched[0]).iter().for_each(|&region| note(region, verdict));
+    }
+    verdicts
+}

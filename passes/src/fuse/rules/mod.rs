@@ -1,0 +1,59 @@
+//! The rules that propose moves. Each looks at the kernels as they are, and need not know whether
+//! its moves pay.
+
+mod channels;
+mod packing;
+mod placement;
+mod product;
+mod reorder;
+mod rounding;
+mod siblings;
+
+use super::fusion::Fusion;
+use super::moves::{Move, Proposals};
+use crate::rewrite::Fidelity::{self, BitExact, Envelope, Rounded};
+
+/// One way to change a graph's kernels.
+#[derive(Debug)]
+pub struct Rule {
+    /// Its name in plans.
+    pub name: &'static str,
+    /// The group of choices that it belongs to.
+    pub group: &'static str,
+    /// How close its results stay.
+    pub fidelity: Fidelity,
+    propose: fn(&mut Proposals<'_>),
+}
+
+macro_rules! rules {
+    ($($name:literal $group:literal $fidelity:ident $propose:path;)*) => {
+        &[$(Rule { name: $name, group: $group, fidelity: $fidelity, propose: $propose }),*]
+    };
+}
+
+/// All rules.
+pub const RULES: &[Rule] = rules! {
+    "recompute"         "fusion"   BitExact placement::recompute;
+    "separate-epilogue" "fusion"   BitExact placement::separate_epilogue;
+    "pack-operand"      "layout"   BitExact packing::pack_operands;
+    "store-transposed"  "layout"   BitExact reorder::store_transposed;
+    "channels-last"     "layout"   Envelope channels::channels_last;
+    "sibling-dots"      "siblings" BitExact siblings::join;
+    "round-factors"     "precision" Rounded rounding::round_factors;
+};
+
+/// The moves of `rules` that the postures of the kernels that they change admit.
+pub(super) fn propose(rules: &[&Rule], fusion: &Fusion) -> Vec<Move> {
+    let of_rule = |rule: &&Rule| {
+        let mut proposals = Proposals { fusion, rule: rule.name, moves: Vec::new() };
+        (rule.propose)(&mut proposals);
+        proposals.moves.retain(|own| {
+            own.switched.iter().map(|&id| &fusion.graph[id]).all(|node| {
+                let posture = node.numerics.unwrap_or(fusion.constraints.numerics);
+                posture.admits(rule.fidelity.error(node.ty.dtype.accumulator()))
+            })
+        });
+        proposals.moves
+    };
+    rules.iter().flat_map(of_rule).collect()
+}

@@ -1,0 +1,61 @@
+//! The cost model: how long kernels and transfers take, in seconds. It chooses both a graph's
+//! kernels and their processor. `gradloom sweep` prints its estimates beside measurements.
+//!
+//! It uses only arithmetic that IEEE 754 defines to the bit, so every machine gets the same plan.
+
+pub(super) mod gpu;
+pub(super) mod host;
+
+pub use host::Load;
+
+use super::Code;
+use super::chain::Engine;
+use gradloom_ir::{Graph, Op};
+
+/// Submitting work and waiting for it.
+pub(super) const ROUND_TRIP: f64 = 30e-6;
+/// What each transfer takes to start, and its bytes a second.
+const UPLOAD: (f64, f64) = (8e-6, 8e9);
+const DOWNLOAD: (f64, f64) = (20e-6, 7e9);
+
+/// The time that `code`, which is `engine`'s, takes over `region`.
+pub(super) fn seconds(region: &Graph, engine: Engine, code: &Code, threads: usize) -> f64 {
+    match code {
+        Code::Shaders(lowered) => gpu::seconds(region, lowered),
+        Code::Routine(routine) => {
+            let threads = (!routine.is_serial()).then_some(threads);
+            Load::of(region).on_cpu(engine == Engine::Cpu { is_exact: true }, threads)
+        }
+        Code::Interpreter => Load::of(region).on_reference(),
+    }
+}
+
+pub(super) fn upload(bytes: usize) -> f64 {
+    UPLOAD.0 + bytes as f64 / UPLOAD.1
+}
+
+pub(super) fn download(bytes: usize) -> f64 {
+    DOWNLOAD.0 + bytes as f64 / DOWNLOAD.1
+}
+
+/// The bytes of a region's outputs, and of as much of each input as its slices and gathers can
+/// reach.
+pub(super) fn traffic(region: &Graph) -> usize {
+    let mut reached = vec![0; region.nodes.len()];
+    region
+        .outputs
+        .iter()
+        .for_each(|output| reached[output.value.index()] = region[output.value].ty.elements());
+    for (id, node) in region.iter().rev() {
+        for (operand, arg) in node.args.iter().enumerate() {
+            let is_pointwise = node.op.is_view()
+                || matches!((&node.op, operand), (Op::Map(_), _) | (Op::Gather(_), 0));
+            let all = region[*arg].ty.elements();
+            let own = reached[id.index()];
+            reached[arg.index()] =
+                if is_pointwise { all.min(reached[arg.index()] + own) } else { all };
+        }
+    }
+    let read = region.inputs().map(|(id, _, ty)| reached[id.index()] * ty.dtype.size());
+    read.chain(region.outputs.iter().map(|output| region[output.value].ty.bytes())).sum()
+}

@@ -1,0 +1,72 @@
+//! What a region would add to a run, for the choice of kernels.
+//!
+//! Most regions that are priced are never run, so nothing is compiled: a GPU link only sketches its
+//! shaders.
+
+use super::Setting;
+use super::ask::ineligibility;
+use super::chain::{Engine, GPU_ERROR};
+use super::cost::{self, Load, ROUND_TRIP};
+use gradloom_codegen::{Job, Target};
+use gradloom_ir::Graph;
+use gradloom_passes::partition::Region;
+use rayon::prelude::*;
+
+/// Prepared work counts as if its parameters changed once in so many runs.
+const RUNS_FOR_A_PREPARATION: f64 = 100.0;
+/// About what the host gets through while a GPU wakes and starts a few kernels.
+const FEW_FLOPS: f64 = 1e6;
+
+/// The cost model, for the processor on which a graph is likely to run.
+pub(super) struct Pricing<'s> {
+    setting: &'s Setting,
+    gpu: Option<&'s Target>,
+}
+
+impl<'s> Pricing<'s> {
+    pub fn new(graph: &Graph, setting: &'s Setting) -> Pricing<'s> {
+        let is_small = setting.has_thresholds && graph.total_flops() < FEW_FLOPS;
+        Pricing { setting, gpu: setting.gpu.as_ref().ok().filter(|_| !is_small) }
+    }
+
+    pub fn nanoseconds(&self, regions: &[&Region]) -> Vec<u64> {
+        let price = |region: &&Region| {
+            let seconds = self.on_gpu(region).unwrap_or_else(|| self.on_host(region));
+            let runs = if region.is_prepared { RUNS_FOR_A_PREPARATION } else { 1.0 };
+            (seconds * self.setting.choices.distortion(region) / runs * 1e9) as u64
+        };
+        regions.par_iter().map(price).collect()
+    }
+
+    /// Its time on the first GPU link that accepts it, if one does.
+    fn on_gpu(&self, region: &Region) -> Option<f64> {
+        let Region { graph, has_outliers, .. } = region;
+        let job = Job {
+            region: graph,
+            has_outliers: *has_outliers,
+            target: self.gpu?,
+            in_place: &[],
+            choice: 0,
+        };
+        let formula = graph.formula();
+        let serving = self.setting.chain.iter().filter(|entry| entry.link.serves(formula));
+        let mut eligible =
+            serving.filter(|entry| ineligibility(entry, region, self.setting).is_none());
+        let sketch = eligible.find_map(|entry| match entry.link.engine {
+            Engine::Gpu(family) => family.sketch(job).ok(),
+            _ => None,
+        })?;
+        Some(cost::gpu::seconds(graph, &sketch))
+    }
+
+    /// Its time on the host. Among kernels on the GPU, its values must cross both ways.
+    fn on_host(&self, region: &Region) -> f64 {
+        let load = Load::of(&region.graph);
+        let is_exact = !region.numerics.admits(crate::backend::cpu::ERROR);
+        let threads = [None, Some(self.setting.threads)];
+        let [alone, shared] = threads.map(|threads| load.on_cpu(is_exact, threads));
+        let is_stranded = self.gpu.is_some() && region.numerics.admits(GPU_ERROR);
+        let crossing = ROUND_TRIP + cost::download(cost::traffic(&region.graph));
+        alone.min(shared) + if is_stranded { crossing } else { 0.0 }
+    }
+}
