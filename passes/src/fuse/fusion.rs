@@ -36,11 +36,11 @@ pub(super) struct Fusion {
 }
 
 impl Fusion {
-    pub fn new(extraction: Extraction, constraints: Constraints, prices: &mut Prices) -> Fusion {
+    /// It has no prices until it has been through [`Prices::assign`].
+    pub fn new(extraction: Extraction, constraints: Constraints) -> Fusion {
         let Extraction { graph, placements, classes } = extraction;
         let regions = partition(&graph, &placements, constraints);
         let signatures = Vec::from_iter(regions.iter().map(signature));
-        let prices = prices.of(&regions, &signatures);
 
         let mut nodes = vec![None; classes.iter().max().map_or(0, |&last| usize::from(last) + 1)];
         for (at, &class) in classes.iter().enumerate() {
@@ -59,7 +59,7 @@ impl Fusion {
             classes,
             regions,
             signatures,
-            prices,
+            prices: Vec::new(),
             nodes,
             homes,
             readers,
@@ -167,12 +167,22 @@ impl<'m> Prices<'m> {
         Prices { model, known: HashMap::new() }
     }
 
-    fn of(&mut self, regions: &[Region], signatures: &[Signature]) -> Vec<u64> {
-        let all = signatures.iter().copied().zip(regions);
+    /// Gives each region of `fusions` its price.
+    pub fn assign(&mut self, fusions: &mut [Fusion]) {
+        let all = fusions.iter().flat_map(|own| own.signatures.iter().copied().zip(&own.regions));
         let new: IndexMap<Signature, &Region> =
             all.filter(|(signature, _)| !self.known.contains_key(signature)).collect();
         let prices = (self.model)(&Vec::from_iter(new.values().copied()));
         self.known.extend(new.into_keys().zip(prices));
-        signatures.iter().map(|signature| self.known[signature]).collect()
+        for fusion in fusions {
+            fusion.prices = fusion.signatures.iter().map(|own| self.known[own]).collect();
+        }
+    }
+
+    /// The kernels of `extraction`, with their prices.
+    pub fn of(&mut self, extraction: Extraction, constraints: Constraints) -> Fusion {
+        let mut fusion = Fusion::new(extraction, constraints);
+        self.assign(std::slice::from_mut(&mut fusion));
+        fusion
     }
 }

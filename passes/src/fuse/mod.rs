@@ -13,7 +13,7 @@
 //!     the rules propose moves: other forms for a few classes          (`rules`, `moves`)
 //!     try one move of each kind, and price the kernels that it changes (`trials`)
 //!     make the moves that gain most and do not meet
-//!     stop if there are none, or if the whole has not become cheaper
+//!     stop if there are none, or if the whole has hardly become cheaper
 //! ```
 //!
 //! So the result is never worse than the greedy partition by the cost model. Limits count work, and
@@ -40,6 +40,8 @@ use trials::Trials;
 
 /// The most rounds. A kernel takes part in one move a round, and few gain from more than four.
 const ROUNDS: usize = 4;
+/// A round that saves less than one part in so many of a run is the last, as later ones gain less.
+const LEAST_GAIN: u64 = 400;
 
 /// The nanoseconds that each of some regions adds to a run.
 pub type CostModel<'m> = &'m dyn Fn(&[&Region]) -> Vec<u64>;
@@ -60,7 +62,7 @@ pub fn fuse(graph: &Graph, constraints: Constraints, rules: &[&Rule], model: Cos
     let mut forms = Forms::new(graph, constraints);
     let mut prices = Prices::new(model);
     let mut trials = Trials::default();
-    let mut fusion = Fusion::new(forms.greedy(), constraints, &mut prices);
+    let mut fusion = prices.of(forms.greedy(), constraints);
     let mut moves = rules::propose(rules, &fusion);
     let mut made: Vec<(Change, Verdict)> = Vec::new();
     let mut fired: IndexMap<&'static str, usize> = IndexMap::new();
@@ -72,8 +74,9 @@ pub fn fuse(graph: &Graph, constraints: Constraints, rules: &[&Rule], model: Cos
             break;
         }
         let changes = Vec::from_iter(winners.iter().map(|(own, _)| forms.add(own, &fusion)));
-        let next = Fusion::new(forms.extract(&fusion, &changes), constraints, &mut prices);
-        if next.nanoseconds() >= fusion.nanoseconds() {
+        let next = prices.of(forms.extract(&fusion, &changes), constraints);
+        let gain = fusion.nanoseconds().saturating_sub(next.nanoseconds());
+        if gain == 0 {
             break;
         }
         for (change, (_, verdict)) in changes.into_iter().zip(winners) {
@@ -83,6 +86,9 @@ pub fn fuse(graph: &Graph, constraints: Constraints, rules: &[&Rule], model: Cos
         }
         fusion = next;
         moves = rules::propose(rules, &fusion);
+        if gain < fusion.nanoseconds() / LEAST_GAIN {
+            break;
+        }
     }
 
     let verdicts = verdicts(&fusion, &made, &moves, &trials);

@@ -9,10 +9,11 @@ use super::forms::{Change, Forms};
 use super::fusion::{Fusion, Prices};
 use super::moves::Move;
 use indexmap::{IndexMap, IndexSet};
+use rayon::prelude::*;
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
-/// The most batches in a round, which keeps planning linear in the graph. Each has a bit in a word.
+/// The most batches in a round, which keeps planning linear in the graph.
 const BATCHES: usize = 8;
 /// A move must save one part in so many of the kernels that it changes. Less is within the cost
 /// model's error.
@@ -54,11 +55,17 @@ impl Trials {
 
     /// Tries the kinds among `moves` that are new.
     pub fn run(&mut self, moves: &[Move], before: &Fusion, forms: &mut Forms, prices: &mut Prices) {
-        for batch in self.batches(moves, before) {
-            let changes = Vec::from_iter(batch.iter().map(|own| forms.add(own, before)));
-            let after = Fusion::new(forms.extract(before, &changes), before.constraints, prices);
-            for (own, change) in batch.iter().zip(&changes) {
-                self.verdicts.insert(own.kind, judge(own, change, before, &after));
+        let batches = self.batches(moves, before);
+        let add =
+            |batch: &Vec<&Move>| Vec::from_iter(batch.iter().map(|own| forms.add(own, before)));
+        let changes = Vec::from_iter(batches.iter().map(add));
+        let changed =
+            |own: &Vec<Change>| Fusion::new(forms.extract(before, own), before.constraints);
+        let mut results: Vec<Fusion> = changes.par_iter().map(changed).collect();
+        prices.assign(&mut results);
+        for ((batch, changes), after) in batches.iter().zip(&changes).zip(&results) {
+            for (own, change) in batch.iter().zip(changes) {
+                self.verdicts.insert(own.kind, judge(own, change, before, after));
             }
         }
     }
