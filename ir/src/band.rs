@@ -35,6 +35,18 @@ impl Contraction {
         Contraction { bands: self.bands.iter().map(shifted).collect(), ..self.clone() }
     }
 
+    /// Whether some term of an `element` of the result lies outside a band. If none does, a sum that
+    /// is NaN need not be taken again.
+    pub fn reaches_padding(&self, space: &Type, element: usize) -> bool {
+        let result = Type::new(space.dtype, &space.shape[..self.rank]);
+        self.bands.iter().any(|band| {
+            let [_, length, step] = result.around(band.window);
+            let first = element / step % length;
+            let last = first + space.shape[band.tap].saturating_sub(1) * band.dilation;
+            first < band.start || last >= band.end
+        })
+    }
+
     /// An `element` of the result, as the sum of `product` over its terms that are in all bands.
     ///
     /// Elements and terms are numbered in row-major order of their labels in `space`.

@@ -115,6 +115,18 @@ fn small_projections_are_joined_once() {
 }
 
 #[test]
+fn the_projections_of_many_layers_are_not_all_held_at_once() {
+    let plan = plan(Numerics::default(), |l| {
+        let shared = l.x([1024, 32]);
+        (0..32).fold(l.x([1024, 256]), |x, _| {
+            x.attention(shared.linear(l.parameter([256, 32])), x, Default::default())
+        })
+    });
+    // Each projection has 1 MiB.
+    assert!(plan.peak_bytes() < 24 * MIB, "{plan}");
+}
+
+#[test]
 fn joined_weights_stay_within_the_budget_for_preparation() {
     let plan = plan(Numerics::default(), |l| {
         (0..40).map(|_| attention(l, 128, 1024)).reduce(|sum, y| sum + y).unwrap()
@@ -153,6 +165,9 @@ fn factors_in_halves_keep_any_range_and_what_is_not_finite() {
         let element = |(at, value): (usize, Scalar)| match at {
             200 => f64::INFINITY,
             230 => f64::NAN,
+            // These meet the other factor's infinity.
+            8 => 1e-20,
+            201 => 1e-3,
             _ => value.to_f64() * scales[at / 32],
         };
         let elements = leaf.scalars().enumerate().map(element);

@@ -1,6 +1,8 @@
 //! The e-graph of alternatives, and the graph that a choice among them gives.
 //!
-//! A class is named by its first form. The input's nodes come first, in their order.
+//! A class is named by its first form. The input's nodes come first, in their order. Rules match on
+//! kernels, which a pattern over e-nodes cannot see. So egg keeps the classes and shares equal
+//! terms between moves, but matches nothing here.
 
 use super::fusion::Fusion;
 use super::moves::Move;
@@ -59,7 +61,7 @@ pub(super) struct Change {
     /// Each class that it switches, with the new form.
     pub switches: Vec<(Id, Id)>,
     /// The other classes of its replacement, which those forms read.
-    pub operands: Vec<Id>,
+    pub interior: Vec<Id>,
 }
 
 /// A graph with one form for each class that it needs.
@@ -97,7 +99,7 @@ impl Forms {
     pub fn add(&mut self, proposal: &Move, fusion: &Fusion) -> Change {
         let switched = Vec::from_iter(proposal.switched.iter().map(|&id| fusion.class(id)));
         let mut read = proposal.operands.iter().map(|&id| fusion.class(id));
-        let mut change = Change { switches: Vec::new(), operands: Vec::new() };
+        let mut change = Change { switches: Vec::new(), interior: Vec::new() };
         let mut classes: Vec<Id> = Vec::new();
         for (id, node) in proposal.replacement.iter() {
             if let Op::Input(..) = node.op {
@@ -109,7 +111,8 @@ impl Forms {
             let is_root = |output: &Output| output.value == id;
             classes.push(match proposal.replacement.outputs.iter().position(is_root) {
                 Some(position) => {
-                    // Set apart, it can merge no other class with this one.
+                    // Set apart, it can merge no other class with this one. Nothing reads it yet, so
+                    // egg keeps the class's name.
                     let form = self.add_apart(term, node);
                     self.egraph.union(switched[position], form);
                     change.switches.push((switched[position], form));
@@ -117,7 +120,7 @@ impl Forms {
                 }
                 None => {
                     let class = self.add_shared(term, node, &switched);
-                    change.operands.push(class);
+                    change.interior.push(class);
                     class
                 }
             });
@@ -196,6 +199,7 @@ impl Forms {
             let at = usize::from(class);
             let Term { args, placement, .. } = term(class);
             if let Some(&arg) = args.iter().find(|&&arg| placed[usize::from(arg)].is_none()) {
+                assert!(pending.len() <= 2 * self.nodes.len(), "a rule has made a cycle");
                 pending.push(arg);
                 continue;
             }

@@ -101,10 +101,11 @@ impl Fusion {
         self.homes(id).len() == 1 && !node.args.is_empty() && !node.op.is_view()
     }
 
-    /// The regions that hold a change which has been made.
+    /// The regions that compute the ops of a change which has been made.
     pub fn homes_of_change<'a>(&'a self, change: &'a Change) -> impl Iterator<Item = usize> + 'a {
         let switched = change.switches.iter().filter_map(|&(class, _)| self.node(class));
-        let added = change.operands.iter().filter_map(|&class| self.node(class));
+        let switched = switched.filter(|&id| !self.graph[id].op.is_view());
+        let added = change.interior.iter().filter_map(|&class| self.node(class));
         switched.chain(added.filter(|&id| self.is_work(id))).flat_map(|id| self.homes(id)).copied()
     }
 

@@ -17,7 +17,7 @@
 //! ```
 //!
 //! So the result is never worse than the greedy partition by the cost model. Limits count work, and
-//! times are integers, so every machine makes the same choices.
+//! times are integers, so one cost model gives the same choices on every machine.
 
 mod forms;
 mod fusion;

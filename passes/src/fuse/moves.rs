@@ -73,7 +73,7 @@ impl Edit<'_> {
     }
 
     /// Switches a node to itself with another placement.
-    pub fn replace(&self, id: Id, placement: Placement) {
+    pub fn switch_placement(&self, id: Id, placement: Placement) {
         let copy = self.like(id, self.fusion.graph[id].op.clone(), &self.args(id));
         self.switch(id, self.place(copy, placement));
     }

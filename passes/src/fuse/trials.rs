@@ -37,7 +37,8 @@ pub struct Verdict {
 }
 
 impl Verdict {
-    pub(super) fn pays(&self) -> bool {
+    /// Whether it saves enough to be worth making.
+    pub fn pays(&self) -> bool {
         self.with < self.without - self.without / MARGIN
     }
 }

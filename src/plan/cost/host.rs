@@ -60,7 +60,7 @@ impl Load {
                 &Op::ArgSort { axis, .. } => {
                     // A selection compares most elements once, and sorts only those that it keeps.
                     let result = &region[region.outputs[0].value].ty;
-                    let depth = (result.shape[axis].max(1) as f64).log2();
+                    let depth = f64::from(result.shape[axis].next_power_of_two().ilog2());
                     load.operations += COMPARISON * (elements + result.elements() as f64 * depth);
                 }
                 Op::Scatter(..) => {

@@ -1,7 +1,8 @@
 //! The cost model: how long kernels and transfers take, in seconds. It chooses both a graph's
 //! kernels and their processor. `gradloom sweep` prints its estimates beside measurements.
 //!
-//! It uses only arithmetic that IEEE 754 defines to the bit, so every machine gets the same plan.
+//! It uses only arithmetic that IEEE 754 defines to the bit, so its estimates for a described
+//! target are the same on every machine.
 
 pub(super) mod gpu;
 pub(super) mod host;

@@ -97,8 +97,13 @@ fn card(plan: &Plan, kernel: &Kernel, steps: &[usize]) -> Markup {
 
 fn outcome(verdict: &Verdict) -> String {
     let [with, without] = [verdict.with, verdict.without].map(Duration::from_nanos);
-    let result = if verdict.is_made { "won" } else { "lost" };
-    format!("{result}: {with:.1?} with it, {without:.1?} without")
+    let (result, reason) = match verdict {
+        _ if verdict.is_made => ("won", ""),
+        _ if verdict.pays() => ("lost", ", but the rounds or the budget for preparation ran out"),
+        _ if with < without => ("lost", ", which is within the model's error"),
+        _ => ("lost", ""),
+    };
+    format!("{result}: {with:.1?} with it, {without:.1?} without{reason}")
 }
 
 fn list(items: impl ExactSizeIterator<Item = String>) -> String {

@@ -38,7 +38,7 @@ pub fn recompute(proposals: &mut Proposals<'_>) {
             let work = work_behind(fusion, region, set);
             if !needs_one_rounding(fusion, &work, &is_ranked) {
                 proposals.add(set[0], |edit| {
-                    work.iter().for_each(|&id| edit.replace(id, Placement::Inlined));
+                    work.iter().for_each(|&id| edit.switch_placement(id, Placement::Inlined));
                     Some(())
                 });
             }
@@ -62,7 +62,7 @@ pub fn separate_epilogue(proposals: &mut Proposals<'_>) {
             && region.members.iter().any(|&id| id > anchor && is_elementwise(graph, id))
         {
             proposals.add(anchor, |edit| {
-                edit.replace(anchor, Placement::Stored);
+                edit.switch_placement(anchor, Placement::Stored);
                 Some(())
             });
         }

@@ -5,7 +5,7 @@
 //! prepared for fixed weights. The product then reads half the bytes, and converts nothing.
 //!
 //! ```text
-//! peak = the greatest magnitude in each line (a row of A or a column of B)
+//! peak = the greatest finite magnitude in each line (a row of A or a column of B)
 //! halves = f16(factor / peak * TOP)
 //! product = halves_a . halves_b / TOP^2 * peak_a * peak_b
 //! ```
@@ -14,14 +14,16 @@ use super::product::{Factor, Product};
 use crate::fuse::moves::{Edit, Proposals, behind_views};
 use crate::partition::Placement;
 use gradloom_ir::{
-    Axes, Binary, Composite, DType, Elementwise, Expr, Graph, Id, Op, Reduction, Shape, Type, Unary,
+    Axes, Binary, Compare, Composite, DType, Elementwise, Expr, Graph, Id, Op, Reduction, Shape,
+    Type, Unary,
 };
 
 /// What a line's peak is scaled to: the greatest power of two in f16, which leaves most room below.
 const TOP: f64 = 32768.0;
-/// The range that peaks are held to. Within it, the scale of a line of zeros or with an infinity is
-/// a normal f32, like any other.
-const PEAKS: [f64; 2] = [1e-33, f32::MAX as f64];
+/// The peak of a line of zeros or of smaller numbers. `TOP` over it is still finite.
+const LEAST_PEAK: f64 = 1e-33;
+/// The least f16 above zero. Nothing else is rounded to zero, which times an infinity would be NaN.
+const LEAST_HALF: f64 = 1.0 / (1 << 24) as f64;
 
 pub fn round_factors(proposals: &mut Proposals<'_>) {
     let fusion = proposals.fusion;
@@ -87,10 +89,12 @@ fn in_halves<'e>(
 ) -> (Expr<'e>, Expr<'e>) {
     let summed = Axes::from_iter((0..labels.len()).filter(|&axis| labels[axis] >= rank));
     let magnitudes = value.unary(Unary::Abs);
-    let peak = magnitudes.reduce(Reduction::Max, &summed);
-    let peak =
-        peak.binary(Binary::Max, peak.like(PEAKS[0])).binary(Binary::Min, peak.like(PEAKS[1]));
-    let halves = (value * (TOP / peak)).cast(DType::F16);
+    let is_finite = magnitudes.compare(Compare::Le, value.like(f32::MAX.into()));
+    let peak = magnitudes.only_where(is_finite).reduce(Reduction::Max, &summed);
+    let peak = peak.binary(Binary::Max, peak.like(LEAST_PEAK));
+    let scaled =
+        (value * (TOP / peak)).unary(Unary::Abs).binary(Binary::Max, value.like(LEAST_HALF));
+    let halves = (value.unary(Unary::Sign) * scaled).cast(DType::F16);
 
     let mut order = Axes::from_iter(0..labels.len());
     order.sort_by_key(|&axis| labels[axis]);

@@ -13,6 +13,10 @@ use crate::rewrite::Posture;
 use gradloom_ir::{Composite, Contraction, Expr, Id, Op, Span, Type};
 use indexmap::IndexMap;
 
+/// The most dots in one. It allows for attention's projections and an LSTM's gates. All results are
+/// held from the first dot's turn on, so joining those of every layer would multiply the memory.
+const MOST_SIBLINGS: usize = 4;
+
 /// What dots must have in common to be joined.
 #[derive(PartialEq, Eq, Hash)]
 struct Family<'f> {
@@ -37,8 +41,10 @@ pub fn join(proposals: &mut Proposals<'_>) {
             families.entry(family).or_default().push(product);
         }
     }
-    for (family, siblings) in families.iter().filter(|(_, siblings)| siblings.len() > 1) {
-        proposals.add(siblings[0].id, |edit| family.join(edit, siblings));
+    for (family, all) in &families {
+        for siblings in all.chunks(MOST_SIBLINGS).filter(|siblings| siblings.len() > 1) {
+            proposals.add(siblings[0].id, |edit| family.join(edit, siblings));
+        }
     }
 }
 

@@ -52,13 +52,13 @@ impl Product {
                 DType::F64 => cast_slice::<_, f64>(row(number))[along],
                 _ => cast_slice::<_, f32>(row(number))[along].into(),
             };
-            if !first.is_nan() {
+            let element = tile.starts[number] + along;
+            if !first.is_nan() || !contraction.reaches_padding(space, element) {
                 return first;
             }
             let (batch, line) = ((origin.line + number) / rows, (origin.line + number) % rows);
             let mut left = self.left.line(batch, line, simd, memory);
             let mut right = self.right.line(batch, origin.column + along, simd, memory);
-            let element = tile.starts[number] + along;
             contraction.sum_in_bands(space, element, |term| left(term) * right(term))
         };
         let all = (0..).map(|at| Scalar::float(dtype, sum(at / tile.length, at % tile.length)));
