@@ -73,7 +73,7 @@ fn every_way_to_change_a_parameter_shows_in_the_next_run() {
     let devices = [gpu(), cpu()].map(|builder| builder.open().unwrap());
     for (device, dtypes) in devices.iter().flat_map(|device| sides.map(|side| (device, side))) {
         let weights = nn::Weights::seeded(0);
-        let weight = weights.parameter("weight", &[SIDE; 2], nn::Init::Constant(1.0)).unwrap();
+        let weight = weights.parameter("weight", [SIDE; 2], nn::Init::Constant(1.0)).unwrap();
         weights.save(&saved).unwrap();
         let program = compile(&graph(&weight, 2, dtypes), device);
         let x = ones(2);

@@ -182,7 +182,7 @@ fn factors_in_halves_keep_any_range_and_what_is_not_finite() {
 fn training_step(layers: usize) -> Graph {
     let weights = nn::Weights::seeded(0);
     let layer =
-        |number: usize| nn::Linear::new(&weights.at(&number.to_string()), 1024, 1024).unwrap();
+        |number: usize| nn::Linear::new(&weights.at(number.to_string()), 1024, 1024).unwrap();
     let layers = Vec::from_iter((0..layers).map(layer));
     let optimiser = Optimiser::adamw(1e-3).build(&weights).unwrap();
     let step = trace(|t| {
