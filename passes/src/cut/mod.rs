@@ -10,6 +10,7 @@ mod unstored;
 pub use pages::Pages;
 
 use crate::expand::expand;
+use crate::sweep::behind_views;
 use gradloom_ir::{
     Builder, Composite, Error, Expr, Graph, Id, Int4, Node, Numerics, Op, Port, Span, Type,
 };
@@ -37,14 +38,7 @@ pub fn cut(
         return Ok(graph.clone());
     }
     // A composite reads through a large view as well as through a small one.
-    let is_stored_large = |graph: &Graph, mut id: Id| {
-        let mut large = is_large(&graph[id].ty) && !graph[id].op.is_view();
-        while graph[id].op.is_view() {
-            id = graph[id].args[0];
-            large |= is_large(&graph[id].ty) && !graph[id].op.is_view();
-        }
-        large
-    };
+    let is_stored_large = |graph: &Graph, id: Id| is_large(&graph[behind_views(graph, id)].ty);
     let is_cuttable = |graph: &Graph, node: &Node| {
         // Words are cut along the depth, as they would take eight times the memory once they were
         // unpacked.

@@ -1,6 +1,7 @@
 //! Making each update leave its parameter as it was, unless the status is clear.
 
 use super::Copies;
+use crate::sweep::behind_reshapes;
 use gradloom_ir::{Expr, Graph, Id, Op, Port};
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -28,9 +29,9 @@ impl<'g, 'b> Gates<'g, 'b> {
         let mut choices = HashMap::<Id, Vec<_>>::new();
         for output in &graph.outputs {
             let Port::Update(name) = &output.port else { continue };
-            let new = before_reshapes(graph, output.value);
+            let new = behind_reshapes(graph, output.value);
             let is_scatter_into_it = matches!(graph[new].op, Op::Scatter(..))
-                && parameters.get(name) == Some(&before_reshapes(graph, graph[new].args[0]));
+                && parameters.get(name) == Some(&behind_reshapes(graph, graph[new].args[0]));
             if is_scatter_into_it && !is_early[new.index()] {
                 scatters.insert(new);
             } else {
@@ -76,11 +77,4 @@ impl<'g, 'b> Gates<'g, 'b> {
         let Port::Update(name) = port else { return None };
         self.guarded.get(name).copied()
     }
-}
-
-fn before_reshapes(graph: &Graph, mut id: Id) -> Id {
-    while let Op::Reshape(_) = graph[id].op {
-        id = graph[id].args[0];
-    }
-    id
 }

@@ -2,6 +2,7 @@
 
 use super::fusion::{Fusion, hash_structure};
 use crate::partition::Placement;
+use crate::sweep::behind_views;
 use gradloom_ir::{Builder, Expr, Graph, Id, Op, Port};
 use indexmap::{IndexMap, IndexSet};
 use std::cell::RefCell;
@@ -14,7 +15,7 @@ pub(super) struct Move {
     pub replacement: Graph,
     pub operands: Vec<Id>,
     pub switched: Vec<Id>,
-    /// The placements in the replacement that are not greedy.
+    /// The placements that were stated for nodes of the replacement. The others are greedy.
     placements: IndexMap<Id, Placement>,
     /// The regions that compute or read what it switches.
     pub changed: Vec<usize>,
@@ -131,12 +132,4 @@ impl Proposals<'_> {
             kind: hasher.finish(),
         });
     }
-}
-
-/// The first node from `id` down that is no view.
-pub(super) fn behind_views(graph: &Graph, mut id: Id) -> Id {
-    while graph[id].op.is_view() {
-        id = graph[id].args[0];
-    }
-    id
 }

@@ -5,8 +5,9 @@
 //! once, and a copy of fixed weights is prepared. BLAS libraries call this packing.
 
 use super::product::Product;
-use crate::fuse::moves::{Proposals, behind_views};
-use gradloom_ir::{Axes, Graph, Id, Op};
+use crate::fuse::moves::Proposals;
+use crate::sweep::{behind_reshapes, behind_views};
+use gradloom_ir::{Axes, Op};
 
 /// A copy may have a quarter more elements than what it is made from. That allows for padding, and
 /// rules out broadcasts and overlapping windows.
@@ -32,7 +33,7 @@ pub fn pack_operands(proposals: &mut Proposals<'_>) {
                     Axes::from_slice(&[&labels.batch[..], outer, inner].concat())
                 });
             let is_stored_so = |order: &Axes| {
-                is_reshaped(graph, operand, source)
+                behind_reshapes(graph, operand) == source
                     && same_layout(product.labels(side), order, &graph[operand].ty.shape)
             };
             if orders.iter().any(is_stored_so) {
@@ -50,14 +51,6 @@ pub fn pack_operands(proposals: &mut Proposals<'_>) {
             }
         }
     }
-}
-
-/// Whether only reshapes lie between `view` and its `source`.
-fn is_reshaped(graph: &Graph, mut view: Id, source: Id) -> bool {
-    while let Op::Reshape(_) = graph[view].op {
-        view = graph[view].args[0];
-    }
-    view == source
 }
 
 /// Whether a tensor of `shape` with these `labels` lies in memory as it would in `order`.

@@ -1,8 +1,9 @@
 //! Storing a value, or computing it again in each reader.
 
 use crate::fuse::fusion::Fusion;
-use crate::fuse::moves::{Proposals, behind_views};
+use crate::fuse::moves::Proposals;
 use crate::partition::{Placement, Region};
+use crate::sweep::behind_views;
 use gradloom_ir::{Binary, Composite, Elementwise, Formula, Graph, Id, Op, Reduction, Unary};
 use indexmap::IndexSet;
 

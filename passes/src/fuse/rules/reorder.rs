@@ -9,7 +9,8 @@ use crate::fuse::fusion::Fusion;
 use crate::fuse::moves::{Edit, Proposals};
 use crate::partition::Region;
 use crate::positions::keeps_positions;
-use gradloom_ir::{Axes, Expr, Formula, Graph, Id, Op, Shape, inverse};
+use crate::sweep::behind_reshapes;
+use gradloom_ir::{Axes, Expr, Formula, Id, Op, Shape, inverse};
 use indexmap::IndexMap;
 
 /// A value that is read through a transpose is stored in that reader's order. The strided access
@@ -43,19 +44,12 @@ pub fn stored_as<'e>(edit: &'e Edit<'_>, value: Id, order: &[usize]) -> Option<E
 
 /// The kernel that computes `value` on each run, if a transpose can move up through it.
 fn maker(fusion: &Fusion, value: Id) -> Option<&Region> {
-    let value = through_reshapes(&fusion.graph, value);
+    let value = behind_reshapes(&fusion.graph, value);
     let &[home] = fusion.homes(value) else { return None };
     let region = &fusion.regions[home];
     let is_able = matches!(region.graph.formula(), Formula::Map | Formula::Matmul)
         && (keeps_positions(&fusion.graph[value].op) || Product::at(fusion, value).is_some());
     (is_able && !region.is_prepared).then_some(region)
-}
-
-fn through_reshapes(graph: &Graph, mut id: Id) -> Id {
-    while let Op::Reshape(_) = graph[id].op {
-        id = graph[id].args[0];
-    }
-    id
 }
 
 struct Reorder<'e, 'f> {
@@ -80,7 +74,7 @@ impl<'e> Reorder<'e, '_> {
     /// Whether a node is the region's own, or a reshape of one of its results.
     fn is_inside(&self, id: Id) -> bool {
         let is_member = |id: Id| self.region.members.binary_search(&id).is_ok();
-        is_member(id) || is_member(through_reshapes(&self.edit.fusion.graph, id))
+        is_member(id) || is_member(behind_reshapes(&self.edit.fusion.graph, id))
     }
 
     /// The same with the transpose above the node, if it can pass.

@@ -11,8 +11,9 @@
 //! ```
 
 use super::product::{Factor, Product};
-use crate::fuse::moves::{Edit, Proposals, behind_views};
+use crate::fuse::moves::{Edit, Proposals};
 use crate::partition::Placement;
+use crate::sweep::behind_views;
 use gradloom_ir::{
     Axes, Binary, Compare, Composite, DType, Elementwise, Expr, Graph, Id, Op, Reduction, Shape,
     Type, Unary,

@@ -8,8 +8,9 @@
 use super::product::Product;
 use crate::expand::concat;
 use crate::fuse::fusion::Fusion;
-use crate::fuse::moves::{Edit, Proposals, behind_views};
+use crate::fuse::moves::{Edit, Proposals};
 use crate::rewrite::Posture;
+use crate::sweep::behind_views;
 use gradloom_ir::{Composite, Contraction, Expr, Id, Op, Span, Type};
 use indexmap::IndexMap;
 
