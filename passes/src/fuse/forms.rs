@@ -98,18 +98,19 @@ impl Forms {
     /// Adds the forms of a move that was proposed for `fusion`.
     pub fn add(&mut self, proposal: &Move, fusion: &Fusion) -> Change {
         let switched = Vec::from_iter(proposal.switched.iter().map(|&id| fusion.class(id)));
-        let mut read = proposal.operands.iter().map(|&id| fusion.class(id));
+        let replacement = &proposal.replacement;
+        let mut read = replacement.operands.iter().map(|&id| fusion.class(id));
         let mut change = Change { switches: Vec::new(), interior: Vec::new() };
         let mut classes: Vec<Id> = Vec::new();
-        for (id, node) in proposal.replacement.iter() {
+        for (id, node) in replacement.graph.iter() {
             if let Op::Input(..) = node.op {
                 classes.extend(read.next());
                 continue;
             }
             let args = node.args.iter().map(|arg| classes[arg.index()]).collect();
-            let term = self.term(node, proposal.placement(id), args);
+            let term = self.term(node, replacement.placement(id), args);
             let is_root = |output: &Output| output.value == id;
-            classes.push(match proposal.replacement.outputs.iter().position(is_root) {
+            classes.push(match replacement.graph.outputs.iter().position(is_root) {
                 Some(position) => {
                     // Set apart, it can merge no other class with this one. Nothing reads it yet, so
                     // egg keeps the class's name.

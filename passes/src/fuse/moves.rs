@@ -11,12 +11,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 /// What a rule proposes for one [`Fusion`], in terms of its nodes and regions.
 pub(super) struct Move {
     pub rule: &'static str,
-    /// The new forms. Its inputs stand for `operands`, and its outputs replace `switched`.
-    pub replacement: Graph,
-    pub operands: Vec<Id>,
+    /// The nodes that get other forms.
     pub switched: Vec<Id>,
-    /// The placements that were stated for nodes of the replacement. The others are greedy.
-    placements: IndexMap<Id, Placement>,
+    pub replacement: Replacement,
     /// The regions that compute or read what it switches.
     pub changed: Vec<usize>,
     /// Those, and the regions that make its operands, which may have to hand work over.
@@ -25,30 +22,102 @@ pub(super) struct Move {
     pub kind: u64,
 }
 
-impl Move {
-    /// The placement of a node of the replacement.
+/// The new forms of a move.
+pub(super) struct Replacement {
+    /// Its inputs stand for `operands`, and its outputs for the nodes that the move switches.
+    pub graph: Graph,
+    pub operands: Vec<Id>,
+    /// The placements that were stated for nodes of `graph`. The others are greedy.
+    placements: IndexMap<Id, Placement>,
+}
+
+impl Replacement {
     pub fn placement(&self, id: Id) -> Placement {
         self.placements.get(&id).copied().unwrap_or_default()
     }
 }
 
+impl Move {
+    fn new(rule: &'static str, switched: Vec<Id>, replacement: Replacement, of: &Fusion) -> Move {
+        let changed = regions_around(&switched, of);
+        let footprint = &changed | &makers(&replacement.operands, of);
+        let kind = kind(&switched, &replacement, &footprint, of);
+        Move {
+            rule,
+            switched,
+            replacement,
+            changed: changed.into_iter().collect(),
+            footprint: footprint.into_iter().collect(),
+            kind,
+        }
+    }
+}
+
+/// The regions that compute or read any of `nodes`.
+fn regions_around(nodes: &[Id], fusion: &Fusion) -> IndexSet<usize> {
+    let around = |&id: &Id| fusion.homes(id).iter().chain(fusion.readers(id));
+    nodes.iter().flat_map(around).copied().collect()
+}
+
+/// The regions that compute what lies behind the views of `operands`.
+fn makers(operands: &[Id], fusion: &Fusion) -> IndexSet<usize> {
+    let sources = operands.iter().map(|&id| behind_views(&fusion.graph, id));
+    sources.filter_map(|id| fusion.homes(id).first()).copied().collect()
+}
+
+/// A hash of what a move builds, of the kernels around it, and of where in those it applies.
+fn kind(
+    switched: &[Id],
+    replacement: &Replacement,
+    footprint: &IndexSet<usize>,
+    fusion: &Fusion,
+) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    hash_structure(&replacement.graph, &mut hasher);
+    replacement.placements.as_slice().hash(&mut hasher);
+    for &region in footprint {
+        fusion.signatures[region].hash(&mut hasher);
+    }
+    for id in switched.iter().chain(&replacement.operands) {
+        let home = fusion.homes(*id).iter().find(|&region| footprint.contains(region));
+        let position = home.map(|&region| fusion.regions[region].members.binary_search(id));
+        position.hash(&mut hasher);
+    }
+    hasher.finish()
+}
+
 /// A move under construction.
+///
+/// Its values borrow it, as they would a [`Builder`], so it changes through shared references.
 pub(super) struct Edit<'f> {
     pub fusion: &'f Fusion,
     builder: Builder,
-    /// The nodes that it reads, each with the input that stands for it.
-    operands: RefCell<IndexMap<Id, Id>>,
-    /// The nodes that it switches, each with its replacement.
-    switched: RefCell<IndexMap<Id, Id>>,
-    placements: RefCell<IndexMap<Id, Placement>>,
+    links: RefCell<Links>,
 }
 
-impl Edit<'_> {
+/// How the nodes of a replacement relate to the graph.
+#[derive(Default)]
+struct Links {
+    /// The nodes that it reads, each with the input that stands for it.
+    operands: IndexMap<Id, Id>,
+    /// The nodes that it switches, each with its replacement.
+    switched: IndexMap<Id, Id>,
+    placements: IndexMap<Id, Placement>,
+}
+
+impl<'f> Edit<'f> {
+    fn new(fusion: &'f Fusion) -> Edit<'f> {
+        Edit { fusion, builder: Builder::default(), links: RefCell::default() }
+    }
+
     /// An existing value.
     pub fn value(&self, id: Id) -> Expr<'_> {
-        let input =
-            || self.builder.add(Op::Input("".into(), self.fusion.graph[id].ty.clone()), &[]);
-        self.builder.expr(*self.operands.borrow_mut().entry(id).or_insert_with(|| input().id))
+        let new_input = || {
+            let ty = self.fusion.graph[id].ty.clone();
+            self.builder.add(Op::Input("".into(), ty), &[]).id
+        };
+        let input = *self.links.borrow_mut().operands.entry(id).or_insert_with(new_input);
+        self.builder.expr(input)
     }
 
     /// The operands of an existing node.
@@ -63,20 +132,39 @@ impl Edit<'_> {
         self.place(new, self.fusion.placements[original.index()])
     }
 
+    /// States where a new value is computed.
     pub fn place<'e>(&self, value: Expr<'e>, placement: Placement) -> Expr<'e> {
-        self.placements.borrow_mut().insert(value.id, placement);
+        self.links.borrow_mut().placements.insert(value.id, placement);
         value
     }
 
     /// Makes `new`, which must be a new node that nothing else here reads, the form of `old`.
     pub fn switch(&self, old: Id, new: Expr<'_>) {
-        self.switched.borrow_mut().entry(old).or_insert(new.id);
+        self.links.borrow_mut().switched.entry(old).or_insert(new.id);
     }
 
     /// Switches a node to itself with another placement.
     pub fn switch_placement(&self, id: Id, placement: Placement) {
         let copy = self.like(id, self.fusion.graph[id].op.clone(), &self.args(id));
         self.switch(id, self.place(copy, placement));
+    }
+
+    /// The move, unless it switches nothing or passes a limit of the IR, such as the one on rank.
+    fn finish(self, rule: &'static str) -> Option<Move> {
+        let Edit { fusion, builder, links } = self;
+        let Links { operands, switched, placements } = links.into_inner();
+        if switched.is_empty() {
+            return None;
+        }
+        for &new in switched.values() {
+            builder.output(Port::Result("".into()), builder.expr(new));
+        }
+        let replacement = Replacement {
+            graph: builder.finish().ok()?,
+            operands: operands.into_keys().collect(),
+            placements,
+        };
+        Some(Move::new(rule, switched.into_keys().collect(), replacement, fusion))
     }
 }
 
@@ -88,48 +176,12 @@ pub(super) struct Proposals<'f> {
 }
 
 impl Proposals<'_> {
-    /// Adds the move that `build` makes, in the context of the node `site`. There is none if it
-    /// declines, switches nothing, or passes a limit of the IR such as the one on rank.
+    /// Adds the move that `build` makes in the context of the node `site`, unless it declines.
     pub fn add(&mut self, site: Id, build: impl FnOnce(&Edit<'_>) -> Option<()>) {
-        let fusion = self.fusion;
-        let (builder, operands, switched, placements) = Default::default();
-        let edit = Edit { fusion, builder, operands, switched, placements };
-        let is_built = edit.builder.within(fusion.graph[site].context(), || build(&edit)).is_some();
-        let switched = edit.switched.into_inner();
-        for &new in switched.values() {
-            edit.builder.output(Port::Result("".into()), edit.builder.expr(new));
+        let edit = Edit::new(self.fusion);
+        let context = self.fusion.graph[site].context();
+        if edit.builder.within(context, || build(&edit)).is_some() {
+            self.moves.extend(edit.finish(self.rule));
         }
-        let Ok(replacement) = edit.builder.finish() else { return };
-        if !is_built || switched.is_empty() {
-            return;
-        }
-        let operands = Vec::from_iter(edit.operands.into_inner().into_keys());
-        let switched = Vec::from_iter(switched.into_keys());
-        let placements = edit.placements.into_inner();
-
-        let around = |&id: &Id| fusion.homes(id).iter().chain(fusion.readers(id)).copied();
-        let mut footprint = IndexSet::<usize>::from_iter(switched.iter().flat_map(around));
-        let changed = Vec::from_iter(footprint.iter().copied());
-        let sources = operands.iter().map(|&id| behind_views(&fusion.graph, id));
-        footprint.extend(sources.filter_map(|id| fusion.homes(id).first().copied()));
-
-        let mut hasher = DefaultHasher::new();
-        hash_structure(&replacement, &mut hasher);
-        placements.iter().for_each(|placed| placed.hash(&mut hasher));
-        footprint.iter().for_each(|&region| fusion.signatures[region].hash(&mut hasher));
-        for id in switched.iter().chain(&operands) {
-            let home = fusion.homes(*id).iter().find(|region| footprint.contains(*region));
-            home.map(|&at| fusion.regions[at].members.binary_search(id)).hash(&mut hasher);
-        }
-        self.moves.push(Move {
-            rule: self.rule,
-            replacement,
-            operands,
-            switched,
-            placements,
-            changed,
-            footprint: footprint.into_iter().collect(),
-            kind: hasher.finish(),
-        });
     }
 }
