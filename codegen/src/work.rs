@@ -186,7 +186,7 @@ impl<'a> Work<'a> {
             "it needs {groups} workgroups, and a grid holds {GRID_LIMIT} by {GRID_LIMIT}"
         );
 
-        let shader = Shader::default();
+        let shader = if self.is_printed { Shader::default() } else { Shader::sketch() };
         let [x, y] = shader.workgroup(grid);
         body(
             &Evaluator::new(&shader, &self.graph, self.job),

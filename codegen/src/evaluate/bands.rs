@@ -55,7 +55,7 @@ impl<'s> Evaluator<'s> {
             });
         };
         shader.uncounted(|| {
-            shader.when(is_nan(all), || shader.repeat("turn", places.len(), take_again))
+            shader.rarely(is_nan(all), || shader.repeat("turn", places.len(), take_again))
         });
         current()
     }

@@ -17,9 +17,9 @@ pub use views::{join, split};
 use crate::shader::{Function, Index, Kind, Place, Shader, Val};
 use crate::{Job, Slot};
 use gradloom_ir::{Formula, Graph, Id, Node, Op, Scalar};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
 use std::rc::Rc;
 
 pub struct Evaluator<'s> {
@@ -28,10 +28,10 @@ pub struct Evaluator<'s> {
     graph: &'s Graph,
     job: Job<'s>,
     /// The nodes that the family has computed for the position at hand.
-    bound: HashMap<Id, Val<'s>>,
-    known: RefCell<HashMap<(Id, usize), Val<'s>>>,
+    bound: FxHashMap<Id, Val<'s>>,
+    known: RefCell<FxHashMap<(Id, usize), Val<'s>>>,
     /// The nodes that need a loop, as functions of the position.
-    functions: Rc<RefCell<HashMap<Id, Function<'s>>>>,
+    functions: Rc<RefCell<FxHashMap<Id, Function<'s>>>>,
     largest_read: Cell<Option<Read<'s>>>,
 }
 
@@ -48,7 +48,7 @@ impl<'s> Evaluator<'s> {
             shader,
             graph,
             job,
-            bound: HashMap::new(),
+            bound: FxHashMap::default(),
             known: RefCell::default(),
             functions: Rc::default(),
             largest_read: Cell::new(None),

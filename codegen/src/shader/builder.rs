@@ -3,20 +3,22 @@
 use super::memory::Declaration;
 use super::{BOOL, Expr, Facts, Id, Index, Operator, Statement, Ty, U32, Val};
 use indexmap::{IndexMap, IndexSet};
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
 
 /// One compute shader. Statements go to the innermost block that is being built.
 #[derive(Default)]
 pub struct Shader {
-    arena: RefCell<IndexMap<(Expr, Ty), Facts>>,
-    names: RefCell<HashMap<String, usize>>,
+    /// Whether it is built only to be [counted](Shader::effort), and never printed.
+    is_sketch: bool,
+    arena: RefCell<IndexMap<(Expr, Ty), Facts, FxBuildHasher>>,
+    names: RefCell<FxHashMap<String, usize>>,
     /// An upper bound on the loop trips of one thread, in the current block.
     trips: Cell<usize>,
     pub(super) block: RefCell<Vec<Statement>>,
     pub(super) memories: RefCell<Vec<Declaration>>,
     pub(super) functions: RefCell<Vec<Definition>>,
-    pub(super) packed: RefCell<HashMap<[Id; 4], Id>>,
+    pub(super) packed: RefCell<FxHashMap<[Id; 4], Id>>,
 }
 
 pub(super) struct Definition {
@@ -40,6 +42,12 @@ pub struct Var<'s> {
 }
 
 impl Shader {
+    /// A shader that will be counted and not printed, and so can lack its [rare](Shader::rarely)
+    /// paths.
+    pub fn sketch() -> Shader {
+        Shader { is_sketch: true, ..Shader::default() }
+    }
+
     pub(super) fn intern(&self, expr: Expr, ty: Ty) -> Val<'_> {
         let mut arena = self.arena.borrow_mut();
         let entry = arena.entry((expr, ty));
@@ -54,6 +62,11 @@ impl Shader {
 
     pub(super) fn expr(&self, id: Id) -> Expr {
         self.arena.borrow().keys()[id].0.clone()
+    }
+
+    /// What `look` makes of an expression, which spares a copy of it. It must add no other.
+    pub(super) fn inspect<T>(&self, id: Id, look: impl FnOnce(&Expr) -> T) -> T {
+        look(&self.arena.borrow().keys()[id].0)
     }
 
     pub(super) fn ty(&self, id: Id) -> Ty {
@@ -183,6 +196,15 @@ impl Shader {
                 self.push(Statement::If(condition.id, body));
             }
         }
+    }
+
+    /// [`Shader::when`] for a condition that only unusual data meets, such as an infinity.
+    pub fn rarely<'s>(&'s self, condition: Val<'s>, body: impl FnOnce()) {
+        self.when(condition, || {
+            if !self.is_sketch {
+                body();
+            }
+        });
     }
 
     /// Leaves the innermost loop if `condition` holds.

@@ -5,7 +5,7 @@
 //! something is wrong.
 
 use super::{Expr, Id, Operator, Val};
-use std::collections::HashMap;
+use rustc_hash::FxHashMap;
 
 /// How many operations deep a sum is taken apart. A driver's rules look at two or three.
 const DEPTH: usize = 4;
@@ -14,8 +14,8 @@ impl<'s> Val<'s> {
     /// Whether some value has the coefficient zero in `self + factor * other`, once both are
     /// multiplied out.
     pub fn cancels(self, factor: f32, other: Val<'s>) -> bool {
-        let mut own = HashMap::new();
-        let mut others = HashMap::new();
+        let mut own = FxHashMap::default();
+        let mut others = FxHashMap::default();
         self.add_terms(1.0, DEPTH, &mut own);
         other.add_terms(factor, DEPTH, &mut others);
         own.iter().any(|(id, &coefficient)| others.get(id) == Some(&-coefficient))
@@ -23,7 +23,7 @@ impl<'s> Val<'s> {
 
     /// Adds to `terms` this value and those that it is a sum of, each with its coefficient in
     /// `factor * self`.
-    fn add_terms(self, factor: f32, depth: usize, terms: &mut HashMap<Id, f32>) {
+    fn add_terms(self, factor: f32, depth: usize, terms: &mut FxHashMap<Id, f32>) {
         if self.bits().is_some() {
             return;
         }

@@ -8,8 +8,8 @@
 use super::memory::AddressSpace;
 use super::sample::{Sample, WARP, applied, summed};
 use super::{Expr, Id, Operator, Shader, Statement, Ty, library};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
-use std::collections::HashMap;
 
 /// The bytes that a cache fetches at once.
 const SECTOR: u64 = 32;
@@ -60,7 +60,7 @@ impl Shader {
             times: 1.0,
             most_loads: 0.0,
             names: names.into_iter().map(|(name, known)| (name.into(), known)).collect(),
-            values: HashMap::new(),
+            values: FxHashMap::default(),
         };
         counter.block(&self.block.borrow());
         counter.wait();
@@ -96,8 +96,8 @@ struct Counter<'s> {
     times: f64,
     /// The most times that a load runs, among those that nothing has waited for yet.
     most_loads: f64,
-    names: HashMap<String, Known>,
-    values: HashMap<Id, Known>,
+    names: FxHashMap<String, Known>,
+    values: FxHashMap<Id, Known>,
 }
 
 impl Counter<'_> {

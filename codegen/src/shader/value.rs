@@ -78,7 +78,10 @@ impl<'s> Val<'s> {
 
     /// The bits, if it is a literal.
     pub fn bits(self) -> Option<u32> {
-        if let Expr::Literal(bits) = self.shader.expr(self.id) { Some(bits) } else { None }
+        self.shader.inspect(self.id, |expr| match *expr {
+            Expr::Literal(bits) => Some(bits),
+            _ => None,
+        })
     }
 
     /// The same scalar, in a form that compilers cannot fold.

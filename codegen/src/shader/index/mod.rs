@@ -174,11 +174,11 @@ impl<'s> Index<'s> {
     }
 
     fn sum(self) -> Affine {
-        match self.shader().expr(self.0.id) {
-            Expr::Literal(value) => Affine::constant(value.into()),
-            Expr::Affine(sum) => sum,
+        self.shader().inspect(self.0.id, |expr| match expr {
+            &Expr::Literal(value) => Affine::constant(value.into()),
+            Expr::Affine(sum) => sum.clone(),
             _ => Affine { terms: [Term { atom: self.0.id, factor: 1 }][..].into(), constant: 0 },
-        }
+        })
     }
 
     fn plus(self, other: Affine) -> Index<'s> {
@@ -246,13 +246,13 @@ impl<'s> Index<'s> {
     /// The operands, if the position is the result of `operator` with a constant on the right.
     fn operands(self, operator: &'static str) -> Option<Operands<'s>> {
         let shader = self.shader();
-        match shader.expr(self.0.id) {
-            Expr::Apply(Operator::Infix(found), args) if found == operator => Some(Operands {
+        shader.inspect(self.0.id, |expr| match expr {
+            Expr::Apply(Operator::Infix(found), args) if *found == operator => Some(Operands {
                 dividend: Index(shader.val(args[0])),
                 divisor: shader.val(args[1]).bits()? as usize,
             }),
             _ => None,
-        }
+        })
     }
 }
 

@@ -15,6 +15,7 @@ use super::{Expr, Id, Kind, Operator, Shader, Ty, library};
 use crate::kernel::require;
 use crate::{Refusal, Target};
 use indexmap::{IndexMap, IndexSet};
+use rustc_hash::FxBuildHasher;
 use uses::Uses;
 
 const LANES: [&str; 4] = ["x", "y", "z", "w"];
@@ -94,7 +95,7 @@ struct Printer<'s> {
     target: &'s Target,
     uses: Uses,
     /// The names of the expressions that are in scope.
-    scope: IndexMap<Id, String>,
+    scope: IndexMap<Id, String, FxBuildHasher>,
     /// The library functions that have been called.
     called: IndexSet<&'static str>,
     /// The vector forms of library functions.
@@ -110,7 +111,7 @@ impl<'s> Printer<'s> {
             shader,
             target,
             uses,
-            scope: IndexMap::new(),
+            scope: IndexMap::default(),
             called: IndexSet::new(),
             wrappers: IndexMap::new(),
             text: String::new(),

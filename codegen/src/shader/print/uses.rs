@@ -1,12 +1,12 @@
 //! How often each expression is used, which decides whether it gets a name.
 
 use crate::shader::{Expr, Id, Shader, Statement};
-use std::collections::HashMap;
+use rustc_hash::FxHashMap;
 
 #[derive(Default)]
 pub struct Uses {
     /// Only the expressions that a statement reaches are here.
-    pub counts: HashMap<Id, usize>,
+    pub counts: FxHashMap<Id, usize>,
     /// The greatest value that any sum of positions can take.
     pub greatest_position: i64,
 }

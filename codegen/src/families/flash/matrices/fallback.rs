@@ -31,7 +31,7 @@ impl<'s> CheckedEpilogue<'s> {
             let checked = shader.var("checked", sums);
             let are_finite = [0, 1, 2, 3].map(|lane| is_finite(sums.lane(lane)));
             let all_finite = all(are_finite).hint("all_finite");
-            shader.when(met_infinity & !all_finite, || {
+            shader.rarely(met_infinity & !all_finite, || {
                 shader.comment("An infinity has reached this quad. Recompute it in plain f32.");
                 let all_quads = problem.result_width().div_ceil(4);
                 let at = ResultQuad {

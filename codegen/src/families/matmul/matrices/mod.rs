@@ -134,5 +134,5 @@ fn generate<'s>(
         None => scales.guess(&loaders, accumulate),
     };
     shader.when(is_finite.likely(), || sums.finish(values, grid, &tile, Some(&scales)));
-    shader.when(!is_finite, || fallback::in_f32(values, product, tiling, grid, &tile, thread));
+    shader.rarely(!is_finite, || fallback::in_f32(values, product, tiling, grid, &tile, thread));
 }
