@@ -19,6 +19,8 @@ pub struct Shader {
     pub(super) memories: RefCell<Vec<Declaration>>,
     pub(super) functions: RefCell<Vec<Definition>>,
     pub(super) packed: RefCell<FxHashMap<[Id; 4], Id>>,
+    /// The quotient and the remainder, by the position, its bound and the divisor.
+    pub(super) divisions: RefCell<FxHashMap<(Id, usize, usize), [Id; 2]>>,
 }
 
 pub(super) struct Definition {

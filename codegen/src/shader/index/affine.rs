@@ -39,8 +39,9 @@ impl Affine {
     }
 
     pub(super) fn scaled(&self, by: i64) -> Affine {
-        let terms = self.terms.iter().map(|&term| Term { factor: term.factor * by, ..term });
-        Affine { terms: terms.collect(), constant: self.constant * by }
+        let mut terms = SmallVec::from_slice(&self.terms);
+        terms.iter_mut().for_each(|term: &mut Term| term.factor *= by);
+        Affine { terms, constant: self.constant * by }
     }
 
     /// Puts the terms that `unit` divides into the high part, and the others into the low part.

@@ -55,7 +55,10 @@ impl<'s> Place<'s> {
 
 impl Shader {
     pub fn index(&self, value: usize) -> Index<'_> {
-        self.affine(Affine::constant(value as i64))
+        match u32::try_from(value) {
+            Ok(word) => self.word(word).at_most(word.into()),
+            Err(_) => self.affine(Affine::constant(value as i64)),
+        }
     }
 }
 
@@ -182,10 +185,17 @@ impl<'s> Index<'s> {
     }
 
     fn plus(self, other: Affine) -> Index<'s> {
+        if other == Affine::constant(0) {
+            return self;
+        }
         let mut sum = self.sum();
-        sum.terms.extend(other.terms);
+        sum.terms.extend_from_slice(&other.terms);
         sum.constant += other.constant;
         self.shader().affine(sum)
+    }
+
+    fn times(self, factor: usize) -> Index<'s> {
+        if factor == 1 { self } else { self.shader().affine(self.sum().scaled(factor as i64)) }
     }
 
     /// Factors the position by a large unit that divides `length`. A unit of one always works.
@@ -207,7 +217,23 @@ impl<'s> Index<'s> {
     }
 
     /// Divides the position, and leaves to the shader only what does not cancel.
+    ///
+    /// A kernel asks for the same division many times, and those are most of the time of building it.
     pub(super) fn divided(self, divisor: usize) -> Division<'s> {
+        let shader = self.shader();
+        let key = (self.0.id, self.bound(), divisor);
+        let known = shader.divisions.borrow().get(&key).copied();
+        if let Some(ids) = known {
+            let [quotient, remainder] = ids.map(|id| Index(shader.val(id)));
+            return Division { quotient, remainder };
+        }
+        let division = self.divided_anew(divisor);
+        let ids = [division.quotient.0.id, division.remainder.0.id];
+        shader.divisions.borrow_mut().insert(key, ids);
+        division
+    }
+
+    fn divided_anew(self, divisor: usize) -> Division<'s> {
         let shader = self.shader();
         if self.bound() <= divisor {
             return Division { quotient: shader.index(0), remainder: self };
@@ -290,8 +316,8 @@ macro_rules! operators {
 }
 
 operators! {
-    Add add |index, number| index.plus(index.shader().index(number).sum());
-    Mul mul |index, number| index.shader().affine(index.sum().scaled(number as i64));
+    Add add |index, number| index.plus(Affine::constant(number as i64));
+    Mul mul |index, number| index.times(number);
     Div div |index, number| index.divided(number).quotient;
     Rem rem |index, number| index.divided(number).remainder;
 }
