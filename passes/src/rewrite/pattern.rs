@@ -18,7 +18,8 @@ use super::language::{Forms, Posture, Term};
 use super::rules::{SHORTHANDS, agrees};
 use egg::Id;
 use gradloom_ir::{Binary, DType, Elementwise, Op};
-use std::iter::Peekable;
+use smallvec::SmallVec;
+use std::iter::{Peekable, once};
 
 pub(super) enum Pattern {
     Value(&'static str),
@@ -73,6 +74,17 @@ impl Pattern {
             ("scaled", _) => Pattern::Scaled([args.remove(0), args.remove(0)].into()),
             (_, Some((name, label))) => Pattern::Op { name, label: Some(label), args },
             (name, None) => Pattern::Op { name, label: None, args },
+        }
+    }
+
+    /// Whether a match could start at a form with the op of this name. It is far quicker than a
+    /// search.
+    pub fn may_start_at(&self, op: &str) -> bool {
+        match self {
+            Pattern::Op { name, .. } => *name == op,
+            Pattern::Scaled(_) => op == MUL.name() || op == DIV.name(),
+            Pattern::Either(patterns) => patterns.iter().any(|pattern| pattern.may_start_at(op)),
+            _ => true,
         }
     }
 
@@ -135,16 +147,9 @@ impl Search<'_> {
             {
                 let start = label
                     .map_or(Some(so_far.clone()), |label| self.bind(so_far.clone(), label, form));
+                let Some(start) = start else { return };
                 for operands in orders(term) {
-                    found.extend(args.iter().zip(operands).fold(
-                        Vec::from_iter(start.clone()),
-                        |partial, (arg, class)| {
-                            partial
-                                .iter()
-                                .flat_map(|bindings| self.class(arg, class, bindings))
-                                .collect()
-                        },
-                    ));
+                    self.operands(args, &operands, &start, found);
                 }
             }
             Pattern::Scaled(parts) if matches!(term.op, MUL | DIV) => {
@@ -158,6 +163,22 @@ impl Search<'_> {
                 }
             }
             _ => {}
+        }
+    }
+
+    /// Adds each way in which all of `classes` match their `patterns`.
+    fn operands(
+        &self,
+        patterns: &[Pattern],
+        classes: &[Id],
+        so_far: &Bindings,
+        found: &mut Vec<Bindings>,
+    ) {
+        let Some((first, rest)) = patterns.split_first() else {
+            return found.push(so_far.clone());
+        };
+        for bindings in self.class(first, classes[0], so_far) {
+            self.operands(rest, &classes[1..], &bindings, found);
         }
     }
 
@@ -176,11 +197,11 @@ const MUL: Op = Op::Map(Elementwise::Binary(Binary::Mul));
 const DIV: Op = Op::Map(Elementwise::Binary(Binary::Div));
 
 /// The operands as they are, and swapped if that changes no bit.
-fn orders(term: &Term) -> impl Iterator<Item = smallvec::SmallVec<[Id; 3]>> {
-    let commutes = matches!(term.op, ADD | MUL) && term.args[0] != term.args[1];
-    [term.args.clone()]
-        .into_iter()
-        .chain(commutes.then(|| term.args.iter().rev().copied().collect()))
+fn orders(term: &Term) -> impl Iterator<Item = SmallVec<[Id; 3]>> {
+    let args = &term.args[..];
+    let commutes = matches!(term.op, ADD | MUL) && args[0] != args[1];
+    let swapped = commutes.then(|| SmallVec::from_slice(&[args[1], args[0]]));
+    once(SmallVec::from_slice(args)).chain(swapped)
 }
 
 fn number(pattern: &Pattern, value: f64, dtype: DType, so_far: &Bindings) -> Option<Bindings> {

@@ -7,6 +7,7 @@ use super::pattern::{Bindings, Pattern};
 use super::rules::{Found, RULES};
 use egg::Id;
 use gradloom_ir::{Graph, Type};
+use smallvec::SmallVec;
 use std::collections::HashSet;
 use std::sync::LazyLock;
 
@@ -35,13 +36,18 @@ pub(super) fn saturate(forms: &mut Forms) {
             }
             let numerics = forms.term(class).posture.numerics();
             let dtype = forms.facts(class).ty.dtype;
-            for rule in
-                (0..RULES.len()).filter(|&rule| numerics.admits(RULES[rule].fidelity.error(dtype)))
-            {
-                for bindings in PATTERNS[rule].search(forms, class) {
+            let mut ops = op_names(forms, class);
+            for (rule, pattern) in PATTERNS.iter().enumerate() {
+                if !ops.iter().any(|op| pattern.may_start_at(op))
+                    || !numerics.admits(RULES[rule].fidelity.error(dtype))
+                {
+                    continue;
+                }
+                for bindings in pattern.search(forms, class) {
                     let key = (rule, bindings.path.clone(), bindings.values.clone());
                     if forms.facts(class).forms.len() < CLASS_FORMS && tried.insert(key) {
                         changed |= apply(forms, rule, class, &bindings).unwrap_or(false);
+                        ops = op_names(forms, class);
                     }
                 }
             }
@@ -51,6 +57,10 @@ pub(super) fn saturate(forms: &mut Forms) {
             break;
         }
     }
+}
+
+fn op_names(forms: &Forms, class: Id) -> SmallVec<[&'static str; 4]> {
+    forms.facts(class).forms.iter().map(|&form| forms.term(form).op.name()).collect()
 }
 
 /// Builds a rule's right-hand side, unless it declines, and says whether that was news to `class`.

@@ -6,8 +6,8 @@ use crate::sweep::without_dead_nodes;
 use gradloom_ir::{
     Array, Binary, Elementwise, Graph, Id, Node, Numerics, Op, Output, Scalar, interpreter,
 };
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
-use std::collections::HashMap;
 
 /// The most elements that folding reads from one operand, or writes.
 const FOLDED_ELEMENTS: usize = 4096;
@@ -24,7 +24,8 @@ pub(super) enum Simpler {
 /// computations on constants and dead nodes. Inputs and barriers stay.
 pub fn simplify(graph: &Graph, numerics: Numerics) -> Graph {
     let mut simple = Graph::default();
-    let mut seen = HashMap::new();
+    let mut seen = FxHashMap::default();
+    seen.reserve(graph.nodes.len());
     let mut renamed: Vec<Id> = Vec::with_capacity(graph.nodes.len());
     for node in &graph.nodes {
         let posture = node.numerics.unwrap_or(numerics);
