@@ -35,7 +35,8 @@ impl<'s> Pricing<'s> {
             let runs = if region.is_prepared { RUNS_FOR_A_PREPARATION } else { 1.0 };
             (seconds * self.setting.choices.distortion(region) / runs * 1e9) as u64
         };
-        regions.par_iter().map(price).collect()
+        // Some take a hundred times as long as others, so each is a task of its own.
+        regions.par_iter().with_max_len(1).map(price).collect()
     }
 
     /// Its time on the first GPU link that accepts it, if one does.

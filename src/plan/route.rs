@@ -11,7 +11,7 @@ use super::place::{Candidate, Estimate, Groups, Placement, Residence};
 use super::{Code, Kernel, Setting, rebase};
 use crate::{Processor, Result};
 use gradloom_ir::Graph;
-use gradloom_passes::partition::Region;
+use gradloom_passes::partition::{REGIONS_A_TASK, Region};
 use indexmap::IndexMap;
 use rayon::prelude::*;
 use std::borrow::Cow;
@@ -33,7 +33,7 @@ pub(super) fn route(graph: &Graph, regions: Vec<Region>, setting: &Setting) -> R
 
     let ask = |steps: &[usize], form: fn(&Graph) -> Cow<'_, Graph>| {
         let requests = steps.iter().map(|&step| (&regions[step], &overwrites[step][..]));
-        offers(requests, form, setting)
+        offers(requests.collect(), form, setting)
     };
     let steps = Vec::from_iter(0..regions.len());
     let mut offers = ask(&steps, |region| rebase(region).graph)?;
@@ -75,25 +75,31 @@ pub(super) fn route(graph: &Graph, regions: Vec<Region>, setting: &Setting) -> R
 }
 
 /// An offer for each region. Layers repeat, so those of one `form` share one.
-fn offers<'r>(
-    requests: impl Iterator<Item = (&'r Region, &'r [Overwrite])>,
+fn offers(
+    requests: Vec<(&Region, &[Overwrite])>,
     form: fn(&Graph) -> Cow<'_, Graph>,
     setting: &Setting,
 ) -> Result<Vec<Arc<Offer>>> {
+    let key = |&(region, overwrites): &(&Region, &[Overwrite])| {
+        let work = form(&region.graph).to_string();
+        (work, region.numerics.to_string(), region.has_outliers, in_place::pairs(overwrites))
+    };
+    let keys: Vec<_> = requests.par_iter().with_min_len(REGIONS_A_TASK).map(key).collect();
     let mut distinct = IndexMap::new();
-    let kinds = Vec::from_iter(requests.map(|(region, overwrites)| {
-        let graph = form(&region.graph);
-        let posture = region.numerics.to_string();
-        let key = (graph.to_string(), posture, region.has_outliers, in_place::pairs(overwrites));
+    let kinds = Vec::from_iter(keys.into_iter().zip(requests).map(|(key, (region, _))| {
         let entry = distinct.entry(key);
         let kind = entry.index();
-        entry.or_insert_with(|| Region { graph: graph.into_owned(), ..region.clone() });
+        entry.or_insert(region);
         kind
     }));
-    let offers: Vec<Result<Arc<Offer>>> = Vec::from_iter(distinct)
-        .into_par_iter()
-        .map(|((.., in_place), region)| Offer::new(&region, &in_place, setting).map(Arc::new))
-        .collect();
+
+    let offer = |((.., in_place), region): ((_, _, _, Vec<_>), &Region)| {
+        let region = Region { graph: form(&region.graph).into_owned(), ..region.clone() };
+        Offer::new(&region, &in_place, setting).map(Arc::new)
+    };
+    // Some take a hundred times as long as others, so each is a task of its own.
+    let offers: Vec<_> =
+        Vec::from_iter(distinct).into_par_iter().with_max_len(1).map(offer).collect();
     let offers: Vec<Arc<Offer>> = offers.into_iter().collect::<Result<_>>()?;
     Ok(kinds.into_iter().map(|kind| offers[kind].clone()).collect())
 }

@@ -113,7 +113,7 @@ impl Forms {
             classes.push(match replacement.graph.outputs.iter().position(is_root) {
                 Some(position) => {
                     // Set apart, it can merge no other class with this one. Nothing reads it yet, so
-                    // egg keeps the class's name.
+                    // egg keeps the class's name, and there is no congruence for a rebuild to find.
                     let form = self.add_apart(term, node);
                     self.egraph.union(switched[position], form);
                     change.switches.push((switched[position], form));
@@ -126,7 +126,6 @@ impl Forms {
                 }
             });
         }
-        self.egraph.rebuild();
         change
     }
 

@@ -2,12 +2,13 @@
 
 use super::CostModel;
 use super::forms::{Change, Extraction};
-use crate::partition::{Constraints, Placement, Region, partition};
+use crate::partition::{Constraints, Placement, REGIONS_A_TASK, Region, partition};
 use crate::rewrite::Posture;
 use gradloom_ir::{Graph, Id, Op};
 use indexmap::IndexMap;
+use rayon::prelude::*;
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
-use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 /// The elements of one vector load.
@@ -40,7 +41,7 @@ impl Fusion {
     pub fn new(extraction: Extraction, constraints: Constraints) -> Fusion {
         let Extraction { graph, placements, classes } = extraction;
         let regions = partition(&graph, &placements, constraints);
-        let signatures = Vec::from_iter(regions.iter().map(signature));
+        let signatures = regions.par_iter().with_min_len(REGIONS_A_TASK).map(signature).collect();
 
         let mut nodes = vec![None; classes.iter().max().map_or(0, |&last| usize::from(last) + 1)];
         for (at, &class) in classes.iter().enumerate() {
@@ -160,12 +161,12 @@ pub(super) fn hash_structure(graph: &Graph, hasher: &mut impl Hasher) {
 /// A cost model that is asked once about each distinct region.
 pub(super) struct Prices<'m> {
     model: CostModel<'m>,
-    known: HashMap<Signature, u64>,
+    known: FxHashMap<Signature, u64>,
 }
 
 impl<'m> Prices<'m> {
     pub fn new(model: CostModel<'m>) -> Prices<'m> {
-        Prices { model, known: HashMap::new() }
+        Prices { model, known: FxHashMap::default() }
     }
 
     /// Gives each region of `fusions` its price.

@@ -46,6 +46,9 @@ const LEAST_GAIN: u64 = 400;
 /// The nanoseconds that each of some regions adds to a run.
 pub type CostModel<'m> = &'m dyn Fn(&[&Region]) -> Vec<u64>;
 
+/// A move, with the verdict on its kind.
+type Judged<'m> = (&'m Move, Verdict);
+
 /// The result of [`fuse`].
 #[derive(Clone, Debug)]
 pub struct Fused {
@@ -63,13 +66,17 @@ pub fn fuse(graph: &Graph, constraints: Constraints, rules: &[&Rule], model: Cos
     let mut prices = Prices::new(model);
     let mut trials = Trials::default();
     let mut fusion = prices.of(forms.greedy(), constraints);
-    let mut moves = rules::propose(rules, &fusion);
     let mut made: Vec<(Change, Verdict)> = Vec::new();
+    // The moves that the last round has judged and not made, each by a class that it would switch.
+    let mut lost: Vec<(egg::Id, Verdict)> = Vec::new();
     let mut fired: IndexMap<&'static str, usize> = IndexMap::new();
 
     for _ in 0..ROUNDS {
+        let moves = rules::propose(rules, &fusion);
         trials.run(&moves, &fusion, &mut forms, &mut prices);
-        let winners = winners(&moves, &trials, &fusion);
+        let (winners, losers) = select(&moves, &trials, &fusion);
+        let by_class = |&(own, verdict): &Judged<'_>| (fusion.class(own.switched[0]), verdict);
+        lost = losers.iter().map(by_class).collect();
         if winners.is_empty() {
             break;
         }
@@ -77,6 +84,7 @@ pub fn fuse(graph: &Graph, constraints: Constraints, rules: &[&Rule], model: Cos
         let next = prices.of(forms.extract(&fusion, &changes), constraints);
         let gain = fusion.nanoseconds().saturating_sub(next.nanoseconds());
         if gain == 0 {
+            lost.extend(winners.iter().map(by_class));
             break;
         }
         for (change, (_, verdict)) in changes.into_iter().zip(winners) {
@@ -85,46 +93,51 @@ pub fn fuse(graph: &Graph, constraints: Constraints, rules: &[&Rule], model: Cos
             *fired.entry(verdict.rule).or_default() += 1;
         }
         fusion = next;
-        moves = rules::propose(rules, &fusion);
         if gain < fusion.nanoseconds() / LEAST_GAIN {
             break;
         }
     }
 
-    let verdicts = verdicts(&fusion, &made, &moves, &trials);
+    let verdicts = verdicts(&fusion, &made, &lost);
     let Fusion { graph, mut regions, .. } = fusion;
     regions.iter_mut().zip(verdicts).for_each(|(region, own)| region.verdicts = own);
     Fused { graph, regions, fired: fired.into_iter().collect() }
 }
 
-/// The moves that pay, the best first, as long as no two change one region and what they prepare
-/// stays within the budget.
-fn winners<'m>(moves: &'m [Move], trials: &Trials, fusion: &Fusion) -> Vec<(&'m Move, Verdict)> {
+/// The moves to make, the best first, and the others that have been judged.
+///
+/// A move is made if it pays, changes no region that a better one does, and keeps what is prepared
+/// within the budget.
+fn select<'m>(
+    moves: &'m [Move],
+    trials: &Trials,
+    fusion: &Fusion,
+) -> (Vec<Judged<'m>>, Vec<Judged<'m>>) {
     let judged = moves.iter().filter_map(|own| Some((own, trials.verdict(own)?)));
-    let mut winners = Vec::from_iter(judged.filter(|(_, verdict)| verdict.pays()));
-    winners.sort_by_key(|(_, verdict)| Reverse(verdict.without - verdict.with));
+    let (mut paying, mut losers): (Vec<_>, Vec<_>) =
+        judged.partition(|(_, verdict)| verdict.pays());
+    paying.sort_by_key(|(_, verdict)| Reverse(verdict.without - verdict.with));
 
+    let mut winners = Vec::new();
     let mut is_changed = vec![false; fusion.regions.len()];
     let mut room = prepare::budget(&fusion.graph).saturating_sub(fusion.kept_bytes());
-    winners.retain(|(own, verdict)| {
-        let is_possible =
-            verdict.kept_bytes <= room && own.changed.iter().all(|&region| !is_changed[region]);
-        if is_possible {
-            room -= verdict.kept_bytes;
-            own.changed.iter().for_each(|&region| is_changed[region] = true);
+    for (own, verdict) in paying {
+        if verdict.kept_bytes > room || own.changed.iter().any(|&region| is_changed[region]) {
+            losers.push((own, verdict));
+            continue;
         }
-        is_possible
-    });
-    winners
+        room -= verdict.kept_bytes;
+        own.changed.iter().for_each(|&region| is_changed[region] = true);
+        winners.push((own, verdict));
+    }
+    (winners, losers)
 }
 
-/// [`Region::verdicts`] for each region, from the moves that were `made` and the `moves` that are
-/// still open.
+/// [`Region::verdicts`] for each region.
 fn verdicts(
     fusion: &Fusion,
     made: &[(Change, Verdict)],
-    moves: &[Move],
-    trials: &Trials,
+    lost: &[(egg::Id, Verdict)],
 ) -> Vec<Vec<Verdict>> {
     let mut verdicts = vec![Vec::new(); fusion.regions.len()];
     let mut note = |region: usize, verdict: Verdict| {
@@ -137,8 +150,8 @@ fn verdicts(
             note(region, Verdict { is_made: true, ..*verdict });
         }
     }
-    for (own, verdict) in moves.iter().filter_map(|own| Some((own, trials.verdict(own)?))) {
-        fusion.homes(own.switched[0]).iter().for_each(|&region| note(region, verdict));
+    for &(class, verdict) in lost {
+        fusion.homes_of_class(class).iter().for_each(|&region| note(region, verdict));
     }
     verdicts
 }

@@ -10,8 +10,8 @@ use super::fusion::{Fusion, Prices};
 use super::moves::Move;
 use indexmap::{IndexMap, IndexSet};
 use rayon::prelude::*;
+use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
-use std::collections::HashMap;
 
 /// The most batches in a round, which keeps planning linear in the graph.
 const BATCHES: usize = 8;
@@ -46,7 +46,7 @@ impl Verdict {
 /// The verdict on each kind of move that has been tried.
 #[derive(Default)]
 pub(super) struct Trials {
-    verdicts: HashMap<u64, Verdict>,
+    verdicts: FxHashMap<u64, Verdict>,
 }
 
 impl Trials {
@@ -64,11 +64,14 @@ impl Trials {
             |own: &Vec<Change>| Fusion::new(forms.extract(before, own), before.constraints);
         let mut results: Vec<Fusion> = changes.par_iter().map(changed).collect();
         prices.assign(&mut results);
-        for ((batch, changes), after) in batches.iter().zip(&changes).zip(&results) {
-            for (own, change) in batch.iter().zip(changes) {
-                self.verdicts.insert(own.kind, judge(own, change, before, after));
-            }
-        }
+        // Each thread frees the result that it has judged, which takes as long again.
+        let judged =
+            (&batches, &changes, results).into_par_iter().map(|(batch, changes, after)| {
+                let verdict =
+                    |(own, change): (&&Move, _)| (own.kind, judge(own, change, before, &after));
+                Vec::from_iter(batch.iter().zip(changes).map(verdict))
+            });
+        self.verdicts.extend(judged.collect::<Vec<_>>().concat());
     }
 
     /// One move of each new kind, in the first batch that has room for it. The kinds with most at

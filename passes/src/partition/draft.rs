@@ -11,6 +11,7 @@ use super::groups::{Class, Group};
 use crate::positions::RowShape;
 use gradloom_ir::{Formula, Graph, Id, Op};
 use indexmap::{IndexMap, IndexSet};
+use rustc_hash::FxBuildHasher;
 
 /// The most nodes that are fused before a vector-matrix product, to prepare its vector. Every
 /// workgroup of the product repeats them, so they must stay cheap beside a dispatch of their own.
@@ -21,9 +22,9 @@ const MAX_PROLOGUE_NODES: usize = 32;
 pub(super) struct Draft {
     pub class: Class,
     /// The values that it reads from memory.
-    pub inputs: IndexSet<Id>,
+    pub inputs: IndexSet<Id, FxBuildHasher>,
     /// The values that it must store, each with the number of its uses outside the region.
-    pub outputs: IndexMap<Id, usize>,
+    pub outputs: IndexMap<Id, usize, FxBuildHasher>,
     /// How many nodes it has.
     pub size: usize,
     /// Its loop structure, or `None` if nothing may join it, as for a barrier.
@@ -32,7 +33,7 @@ pub(super) struct Draft {
     first_root: Id,
     /// The results of its vector-matrix products, and of their epilogues. Each element of these is
     /// known only to the thread that computes it.
-    products: IndexSet<Id>,
+    products: IndexSet<Id, FxBuildHasher>,
     /// The values that are to be read from memory.
     stored: Vec<Id>,
 }
@@ -41,14 +42,14 @@ impl Draft {
     /// A region of one group, whose root has `uses` readers.
     pub fn new(graph: &Graph, group: &Group, uses: usize) -> Draft {
         let is_barrier = graph[group.root].op == Op::Barrier;
-        let mut products = IndexSet::new();
+        let mut products = IndexSet::default();
         if matches!(group.formula, Formula::Vector { .. }) {
             products.insert(group.root);
         }
         Draft {
             class: group.class,
             inputs: group.reads.keys().copied().collect(),
-            outputs: IndexMap::from([(group.root, uses)]),
+            outputs: IndexMap::from_iter([(group.root, uses)]),
             size: group.size,
             formula: (!is_barrier).then_some(group.formula),
             first_root: group.root,

@@ -15,6 +15,7 @@ use crate::prepare::prepared;
 use crate::rewrite::experts::reads_in_place;
 use gradloom_ir::{Formula, Graph, Id, Numerics, Op};
 use indexmap::{IndexMap, IndexSet};
+use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
 
 /// What must be equal for two ops to share a kernel.
@@ -37,9 +38,9 @@ pub(super) struct Group {
     /// The elementwise ops, without the views that it repeats.
     pub members: Vec<Id>,
     /// The values that it reads, and whether it reads each at aligned positions only.
-    pub reads: IndexMap<Id, bool>,
+    pub reads: IndexMap<Id, bool, FxBuildHasher>,
     /// Those values, and the operands whose fate is still open.
-    frontier: IndexSet<Id>,
+    frontier: IndexSet<Id, FxBuildHasher>,
 }
 
 /// The groups of `graph`, in the order of their roots.
@@ -73,7 +74,8 @@ pub(super) fn groups(
             is_prepared: prepared[id.index()],
         };
         let size = 1 + node.args.iter().map(|&arg| views.size(arg)).sum::<usize>();
-        let bases: IndexSet<Id> = node.args.iter().filter_map(|&arg| views.base(arg)).collect();
+        let bases: IndexSet<Id, FxBuildHasher> =
+            node.args.iter().filter_map(|&arg| views.base(arg)).collect();
 
         let placement = placements[id.index()];
         let is_movable = !is_output && !node.op.is_stored() && node.op != Op::Barrier;
@@ -114,8 +116,8 @@ pub(super) fn groups(
                 is_stored: placement == Placement::Stored,
                 size: 0,
                 members: Vec::new(),
-                reads: IndexMap::new(),
-                frontier: IndexSet::new(),
+                reads: IndexMap::default(),
+                frontier: IndexSet::default(),
             });
         }
 

@@ -3,6 +3,7 @@
 use super::views::Views;
 use gradloom_ir::{Graph, Id, Node, Op};
 use indexmap::IndexSet;
+use rustc_hash::FxBuildHasher;
 
 /// Whether `root` is a scatter into a parameter that is among `bases`. With a node that reads those
 /// in its prologue, it could not work in place.
@@ -10,7 +11,7 @@ pub(super) fn reads_own_target(
     graph: &Graph,
     views: &Views<'_>,
     root: &Node,
-    bases: &IndexSet<Id>,
+    bases: &IndexSet<Id, FxBuildHasher>,
 ) -> bool {
     let is_parameter = |id: Id| matches!(graph[id].op, Op::Parameter(..) | Op::Page { .. });
     matches!(root.op, Op::Scatter(..))

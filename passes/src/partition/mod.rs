@@ -18,12 +18,16 @@ use crate::fuse::Verdict;
 use draft::Draft;
 use gradloom_ir::{Composite, Formula, Graph, Id, Node, Numerics, Op, Output, Port};
 use groups::Class;
-use indexmap::IndexSet;
+use rayon::prelude::*;
+use smallvec::SmallVec;
 use std::collections::BTreeSet;
 
 /// The most nodes in a region. It bounds the size of shaders and the depth of recursion over a
 /// region.
 const MAX_NODES: usize = 200;
+/// Threads share out light work on regions in tasks of at least this many. Fewer take less time
+/// than waking a thread.
+pub const REGIONS_A_TASK: usize = 64;
 
 /// Where a node is computed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -76,7 +80,8 @@ pub fn partition(graph: &Graph, placements: &[Placement], constraints: Constrain
     let groups = groups::groups(graph, placements, constraints);
     let probabilities = probabilities(graph);
     merge::merge(graph, &groups, constraints.buffers)
-        .into_iter()
+        .into_par_iter()
+        .with_min_len(REGIONS_A_TASK)
         .map(|draft| extract(graph, draft, &probabilities))
         .collect()
 }
@@ -114,45 +119,17 @@ fn probabilities(graph: &Graph) -> Vec<bool> {
 }
 
 fn extract(graph: &Graph, draft: Draft, probabilities: &[bool]) -> Region {
-    let inputs: Vec<Id> =
-        draft.inputs.iter().copied().collect::<BTreeSet<_>>().into_iter().collect();
-    let outputs: Vec<Id> = draft.outputs.keys().copied().collect();
-    let mut members = BTreeSet::new();
-    let mut pending = outputs.clone();
-    while let Some(id) = pending.pop() {
-        if !draft.inputs.contains(&id) && members.insert(id) {
-            pending.extend(&graph[id].args);
-        }
-    }
-    let members = Vec::from_iter(members);
-    let order: IndexSet<Id> = inputs.iter().chain(&members).copied().collect();
-    let local = |id: &Id| Id::new(order.get_index_of(id).expect("a region holds its operands"));
-    let node = |(position, &id): (usize, &Id)| match &graph[id] {
-        node if position < inputs.len() => Node {
-            op: Op::Input(position.to_string().into(), node.ty.clone()),
-            args: [][..].into(),
-            ..node.clone()
-        },
-        node => Node { args: node.args.iter().map(local).collect(), ..node.clone() },
-    };
-    let output = |(position, id): (usize, &Id)| Output {
-        port: Port::Result(position.to_string().into()),
-        value: local(id),
-    };
-    let is_product = |id: &&Id| Formula::of(graph, &graph[**id]).is_product();
-    let mut operands = order
-        .iter()
-        .skip(inputs.len())
-        .filter(is_product)
-        .flat_map(|&id| graph[id].args.iter().take(2));
-    let has_outliers = operands.any(|operand| probabilities[operand.index()]);
-    let graph = Graph {
-        nodes: order.iter().enumerate().map(node).collect(),
-        outputs: outputs.iter().enumerate().map(output).collect(),
-    };
+    let mut inputs = Vec::from_iter(draft.inputs);
+    inputs.sort_unstable();
+    let outputs = Vec::from_iter(draft.outputs.into_keys());
+    let members = members(graph, &inputs, &outputs);
+    let products = members.iter().map(|&id| &graph[id]);
+    let products = products.filter(|node| Formula::of(graph, node).is_product());
+    let mut factors = products.flat_map(|node| node.args.iter().take(2));
+    let has_outliers = factors.any(|factor| probabilities[factor.index()]);
     let Class { numerics, is_prepared, .. } = draft.class;
     Region {
-        graph,
+        graph: subgraph(graph, &inputs, &members, &outputs),
         inputs,
         outputs,
         members,
@@ -160,5 +137,48 @@ fn extract(graph: &Graph, draft: Draft, probabilities: &[bool]) -> Region {
         has_outliers,
         is_prepared,
         verdicts: Vec::new(),
+    }
+}
+
+/// The nodes that lead from the sorted `inputs` to `outputs`, in order.
+fn members(graph: &Graph, inputs: &[Id], outputs: &[Id]) -> Vec<Id> {
+    let mut members = BTreeSet::new();
+    let mut pending = outputs.to_vec();
+    while let Some(id) = pending.pop() {
+        if inputs.binary_search(&id).is_err() && members.insert(id) {
+            pending.extend(&graph[id].args);
+        }
+    }
+    members.into_iter().collect()
+}
+
+/// A region's own graph. Its `inputs` and its `members` are sorted.
+fn subgraph(graph: &Graph, inputs: &[Id], members: &[Id], outputs: &[Id]) -> Graph {
+    let local = |id: &Id| {
+        let as_member = |_| members.binary_search(id).map(|position| inputs.len() + position);
+        Id::new(inputs.binary_search(id).or_else(as_member).expect("a region holds its operands"))
+    };
+    let like = |node: &Node, op, args| Node {
+        op,
+        args,
+        ty: node.ty.clone(),
+        numerics: node.numerics,
+        origin: node.origin.clone(),
+    };
+    let input = |(position, &id): (usize, &Id)| {
+        let op = Op::Input(position.to_string().into(), graph[id].ty.clone());
+        like(&graph[id], op, SmallVec::new())
+    };
+    let member = |&id: &Id| {
+        let node = &graph[id];
+        like(node, node.op.clone(), node.args.iter().map(local).collect())
+    };
+    let output = |(position, id): (usize, &Id)| Output {
+        port: Port::Result(position.to_string().into()),
+        value: local(id),
+    };
+    Graph {
+        nodes: inputs.iter().enumerate().map(input).chain(members.iter().map(member)).collect(),
+        outputs: outputs.iter().enumerate().map(output).collect(),
     }
 }

@@ -9,6 +9,7 @@ use crate::indexing::is_selection;
 use crate::positions::spreads;
 use gradloom_ir::{Binary, DType, Elementwise, Graph, Id, Node, Numerics, Op, Shape};
 use indexmap::IndexSet;
+use rustc_hash::FxBuildHasher;
 
 /// The most nodes that are repeated for one operand.
 const MAX_REPEATED: usize = 24;
@@ -34,13 +35,13 @@ pub(super) struct Views<'g> {
     sizes: Vec<Option<usize>>,
     /// For each node, the value that its readers really read, unless it is made from nothing.
     bases: Vec<Option<Id>>,
-    paths: IndexSet<(usize, &'g Op, &'g Shape, usize)>,
+    paths: IndexSet<(usize, &'g Op, &'g Shape, usize), FxBuildHasher>,
 }
 
 impl<'g> Views<'g> {
     pub fn new(graph: &'g Graph, numerics: Numerics, is_output: &[bool]) -> Views<'g> {
         let mut views =
-            Views { graph, sizes: Vec::new(), bases: Vec::new(), paths: IndexSet::new() };
+            Views { graph, sizes: Vec::new(), bases: Vec::new(), paths: IndexSet::default() };
         for (id, node) in graph.iter() {
             let size = 1 + node.args.iter().map(|&arg| views.size(arg)).sum::<usize>();
             let base = node.args.iter().find_map(|arg| views.bases[arg.index()]);

@@ -12,6 +12,7 @@ mod siblings;
 use super::fusion::Fusion;
 use super::moves::{Move, Proposals};
 use crate::rewrite::Fidelity::{self, BitExact, Envelope, Rounded};
+use rayon::prelude::*;
 
 /// One way to change a graph's kernels.
 #[derive(Debug)]
@@ -55,5 +56,5 @@ pub(super) fn propose(rules: &[&Rule], fusion: &Fusion) -> Vec<Move> {
         });
         proposals.moves
     };
-    rules.iter().flat_map(of_rule).collect()
+    rules.par_iter().flat_map_iter(of_rule).collect()
 }
