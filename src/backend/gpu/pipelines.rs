@@ -61,9 +61,9 @@ impl Gpu {
         let began = Instant::now();
         let distinct: IndexMap<&str, &Kernel> =
             kernels.iter().map(|&kernel| (code(kernel), kernel)).collect();
-        // Some take fifty times as long as others. So each thread takes the longest that is left.
+        // Some take a hundred times as long as others. So each thread takes the slowest that is left.
         let mut queue = Vec::from_iter(distinct.into_values().enumerate());
-        queue.sort_by_key(|(_, kernel)| std::cmp::Reverse(code(kernel).len()));
+        queue.sort_by_key(|(_, kernel)| std::cmp::Reverse(slowness(kernel)));
         let start = |(number, kernel)| (number, (kernel, self.start(kernel)));
         let mut started: Vec<_> = queue.into_iter().par_bridge().map(start).collect();
         started.sort_unstable_by_key(|&(number, _)| number);
@@ -196,6 +196,12 @@ impl Gpu {
 fn code(kernel: &Kernel) -> &str {
     let header = kernel.wgsl.split_inclusive('\n').take_while(|line| line.starts_with("//"));
     &kernel.wgsl[header.map(str::len).sum()..]
+}
+
+/// Orders shaders by the time that they are likely to take to compile. Those for matrix units take
+/// ten times as long as others of their length.
+fn slowness(kernel: &Kernel) -> (bool, usize) {
+    (kernel.effort.matrix_products > 0.0, code(kernel).len())
 }
 
 /// Without this, a device would keep every shader of every dropped program.
