@@ -2,6 +2,7 @@
 
 use crate::{Effort, Target};
 use gradloom_ir::Graph;
+use naga::valid::{ValidationFlags, Validator};
 
 /// A fused region to generate kernels for.
 #[derive(Clone, Copy, Debug)]
@@ -30,7 +31,21 @@ pub struct Lowered {
     pub choices: usize,
 }
 
-/// A validated shader with all that a dispatch of it needs. Its entry point is `main`.
+impl Lowered {
+    /// Has naga validate each shader, as wgpu will when it compiles them.
+    pub fn validate(&self, target: &Target) -> Result<(), Refusal> {
+        for Kernel { wgsl, .. } in &self.kernels {
+            let module = naga::front::wgsl::parse_str(wgsl)
+                .map_err(|error| Refusal::Invalid(error.emit_to_string(wgsl)))?;
+            Validator::new(ValidationFlags::all(), target.capabilities())
+                .validate(&module)
+                .map_err(|error| Refusal::Invalid(error.emit_to_string(wgsl)))?;
+        }
+        Ok(())
+    }
+}
+
+/// A shader with all that a dispatch of it needs. Its entry point is `main`.
 #[derive(Clone, Debug)]
 pub struct Kernel {
     /// What it does, in a word or two.

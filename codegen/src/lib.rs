@@ -1,4 +1,4 @@
-//! Gradloom's shader generators: fused regions in, validated WGSL out.
+//! Gradloom's shader generators: fused regions in, WGSL out.
 //!
 //! A [`Family`] lays out threads and loops in the kernel IR (`shader`), and asks the evaluator
 //! (`evaluate`) for each operand and output. So every family takes any prologue and epilogue.

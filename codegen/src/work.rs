@@ -1,4 +1,4 @@
-//! A region on its way to kernels: what all families share, from the header to validation.
+//! A region on its way to kernels: what all families share, from the launch to the source.
 
 use crate::evaluate::{Evaluator, move_floats_as_words};
 use crate::kernel::require;
@@ -217,7 +217,6 @@ impl<'a> Work<'a> {
             let region: String =
                 self.job.region.to_string().lines().flat_map(|line| ["\n  ", line]).collect();
             wgsl = shader.print(&format!("{name}: {summary}.\n{region}"), threads, target)?;
-            validate(&wgsl, target).map_err(Refusal::Invalid)?;
         }
         self.lowered.borrow_mut().kernels.push(Kernel {
             name,
@@ -243,11 +242,4 @@ impl<'a> Work<'a> {
             body(values, values.shader.only_below("item", group * THREADS + thread, count));
         })
     }
-}
-
-fn validate(wgsl: &str, target: &Target) -> Result<(), String> {
-    let module = naga::front::wgsl::parse_str(wgsl).map_err(|error| error.emit_to_string(wgsl))?;
-    let mut validator =
-        naga::valid::Validator::new(naga::valid::ValidationFlags::all(), target.capabilities());
-    validator.validate(&module).map(drop).map_err(|error| error.emit_to_string(wgsl))
 }

@@ -21,7 +21,7 @@ use super::chain::{Engine, Entry, Link, REFERENCE};
 use super::cost;
 use super::kernel::Code;
 use super::place::Estimate;
-use super::{Declined, Setting};
+use super::{Declined, Purpose, Setting};
 use crate::backend::cpu::Routine;
 use crate::{Error, Processor, Result};
 use gradloom_codegen::{Job, Refusal};
@@ -212,7 +212,11 @@ fn compile(link: &Link, region: &Region, in_place: &[(usize, usize)], setting: &
                 in_place,
                 choice: 0,
             };
-            match family.lower(job) {
+            let mut lowered = family.lower(job);
+            if setting.purpose == Purpose::Inspection {
+                lowered = lowered.and_then(|own| own.validate(target).map(|()| own));
+            }
+            match lowered {
                 Ok(lowered) => Answer::Accepted(Code::Shaders(Arc::new(lowered))),
                 Err(Refusal::Unsupported(reason)) => Answer::Unsupported(reason),
                 Err(refusal @ Refusal::Invalid(_)) => Answer::Faulty(refusal.to_string()),

@@ -70,6 +70,17 @@ pub(crate) struct Setting {
     /// Whether work that the GPU is offered and cannot do is an error.
     pub is_strict: bool,
     pub choices: Choices,
+    pub purpose: Purpose,
+}
+
+/// What a plan is made for, which decides who validates its shaders. That takes about as long as
+/// generating them, so it is done once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// The planner does, as nothing will compile them.
+    Inspection,
+    /// The device does, as it compiles them.
+    Compilation,
 }
 
 /// The kernels of a graph, where each runs, and why. It prints as a report, whose wording may
@@ -117,6 +128,7 @@ impl Graph {
             has_thresholds: false,
             is_strict: false,
             choices: Choices::default(),
+            purpose: Purpose::Inspection,
         };
         Plan::new(&self.ir, numerics, &setting)
     }

@@ -4,7 +4,7 @@
 use super::compiled_plan::CompiledPlan;
 use super::loading::{Failure, load};
 use super::{Program, Workspace};
-use crate::plan::Residence;
+use crate::plan::{Purpose, Residence};
 use crate::sync::lock;
 use crate::{Device, Error, Graph, Kernel, Numerics, Plan, Result, Tensor};
 use std::sync::Arc;
@@ -154,7 +154,13 @@ async fn compile(
             Some(plan) => plan,
             None => {
                 let began = Instant::now();
-                let mut plan = device.plan_for(graph, numerics, inputs, shunned.as_deref())?;
+                let mut plan = device.plan_for(
+                    graph,
+                    numerics,
+                    inputs,
+                    shunned.as_deref(),
+                    Purpose::Compilation,
+                )?;
                 tracing::debug!(
                     "planned {} kernels in {:.0?}",
                     plan.kernels.len(),
