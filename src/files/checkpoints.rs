@@ -2,7 +2,7 @@
 
 use super::graphs::parameter_key;
 use super::{TensorFile, despite_earlier_runs, writer};
-use crate::nn::{Weights, is_training_state};
+use crate::nn::{Formerly, Weights, is_training_state};
 use crate::optim::Optimiser;
 use crate::{Error, Parameter, Result, Tensor};
 use std::collections::HashSet;
@@ -36,7 +36,7 @@ impl Weights {
     /// If any tensor is missing, misshapen or left over, the error names each, and nothing is set.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<()> {
         let file = TensorFile::open(path.as_ref())?;
-        let is_optional = |parameter: &Parameter| may_lack_head(&file, self, parameter);
+        let is_optional = |parameter: &Parameter| may_lack(&file, self, parameter);
         load(&file, &self.all(), self.prefix(), |name| !is_training_state(name), is_optional)
     }
 }
@@ -68,9 +68,13 @@ impl Optimiser {
         }
         let is_optional = |parameter: &Parameter| {
             self.skipped().is_some_and(|counts| counts.is(parameter))
-                || may_lack_head(&file, &self.weights, parameter)
+                || may_lack(&file, &self.weights, parameter)
         };
-        load(&file, &self.checkpointed(), "", |_| true, is_optional)
+        let is_due = |name: &str| {
+            state_owner(name).and_then(|owner| self.weights.formerly(owner))
+                != Some(Formerly::Trained)
+        };
+        load(&file, &self.checkpointed(), "", is_due, is_optional)
     }
 
     /// A step may change more than the part that it trains, such as a batch norm's statistics.
@@ -86,11 +90,16 @@ impl Optimiser {
     }
 }
 
-/// Whether `parameter` is of a model's head, which earlier releases left out of `file`.
-fn may_lack_head(file: &TensorFile, weights: &Weights, parameter: &Parameter) -> bool {
-    // An optimiser's state is called `optimiser/KIND/NAME`.
-    let owner = parameter.name().rsplit('/').next().unwrap_or_default();
-    file.note(FORMAT).is_some() && weights.is_offered(owner)
+/// Whether `parameter` is one that earlier releases left out of `file`, such as a model's head.
+fn may_lack(file: &TensorFile, weights: &Weights, parameter: &Parameter) -> bool {
+    let owner = state_owner(parameter.name()).unwrap_or(parameter.name());
+    let is_new = weights.is_offered(owner) || weights.formerly(owner) == Some(Formerly::Absent);
+    file.note(FORMAT).is_some() && is_new
+}
+
+/// The NAME in `optimiser/KIND/NAME`, which is what an optimiser's state for a parameter is called.
+fn state_owner(name: &str) -> Option<&str> {
+    Some(name.strip_prefix("optimiser/")?.split_once('/')?.1)
 }
 
 /// The u32 `counts` are left out if all are zero.

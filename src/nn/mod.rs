@@ -51,4 +51,4 @@ pub use training::dropout;
 pub(crate) use transformer::by_head;
 pub use transformer::{MultiHeadAttention, TransformerBlock};
 pub use weights::Weights;
-pub(crate) use weights::{Stored, Watcher, is_training_state};
+pub(crate) use weights::{Formerly, Stored, Watcher, is_training_state};

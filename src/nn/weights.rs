@@ -45,6 +45,16 @@ struct Entry {
     has_optimiser: bool,
     /// Whether one more layer may ask for it by name, and share it.
     is_offered: bool,
+    formerly: Option<Formerly>,
+}
+
+/// How the files of earlier releases differ for a parameter.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Formerly {
+    /// They may lack it.
+    Absent,
+    /// They may hold an optimiser's state for it.
+    Trained,
 }
 
 impl Weights {
@@ -180,6 +190,23 @@ impl Weights {
         self.entries().get(name).is_some_and(|entry| entry.is_offered)
     }
 
+    /// Has later optimisers train `parameter`, which is one of these.
+    #[cfg(feature = "onnx")]
+    pub(crate) fn make_trainable(&self, parameter: &Parameter) {
+        self.entries()[parameter.name()].is_trainable = true;
+    }
+
+    /// Notes how earlier releases stored `parameter`, which is one of these.
+    #[cfg(feature = "onnx")]
+    pub(crate) fn note_formerly(&self, parameter: &Parameter, formerly: Formerly) {
+        self.entries()[parameter.name()].formerly = Some(formerly);
+    }
+
+    /// What was noted for the parameter of this whole name.
+    pub(crate) fn formerly(&self, name: &str) -> Option<Formerly> {
+        self.entries().get(name)?.formerly
+    }
+
     /// Notes that an optimiser trains `parameters`, and has `watcher` told of any that are frozen.
     pub(crate) fn entrust(&self, parameters: &[Parameter], watcher: Arc<dyn Watcher>) {
         for parameter in parameters {
@@ -232,6 +259,7 @@ impl Weights {
                 is_trainable,
                 has_optimiser: false,
                 is_offered: false,
+                formerly: None,
             },
         );
         Ok(parameter)

@@ -3,6 +3,8 @@
 mod changes;
 mod checkpoints;
 mod mistakes;
+#[cfg(feature = "onnx")]
+mod onnx;
 mod pytorch;
 mod resuming;
 mod steps;

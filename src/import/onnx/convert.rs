@@ -26,7 +26,7 @@ pub fn graph<'a>(model: &'a Onnx, inputs: &IndexMap<&'a str, Tensor>) -> Result<
         let leaf = |(&name, tensor): (&&'a str, &Tensor)| {
             let value = match model.initializers.get(name).filter(|_| !inputs.contains_key(name)) {
                 None if !fixed.contains(name) => t.input(name, tensor.dtype(), tensor.shape()),
-                Some(weight) if !fixed.contains(name) && model.trainable.contains(name) => {
+                Some(weight) if !fixed.contains(name) && model.parameters.contains(name) => {
                     t.parameter(weight)
                 }
                 _ => t.constant(tensor),

@@ -6,18 +6,20 @@ mod external;
 mod node;
 mod ops;
 mod proto;
+mod provenance;
 mod statistics;
 mod tensors;
 mod wiring;
 
 use crate::files::UnchangedFile;
-use crate::nn::Weights;
+use crate::nn::{Formerly, Weights};
 use crate::trace::require;
 use crate::{DType, Error, Graph, Named, Parameter, Result, Tensor, Tracer, Value};
 use external::ExternalData;
 use indexmap::{IndexMap, IndexSet};
 use node::Outcome;
 use prost::Message;
+use provenance::Provenance;
 use rayon::prelude::*;
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -44,7 +46,9 @@ pub struct Onnx {
     inputs: IndexMap<String, Declaration>,
     initializers: IndexMap<String, Parameter>,
     /// The initializers that are parameters. The others are constants.
-    trainable: IndexSet<String>,
+    parameters: IndexSet<String>,
+    /// The parameters that are untrained only because the file shows that they were not learnt.
+    buffers: IndexSet<String>,
     weights: Weights,
     nodes: Vec<proto::Node>,
     outputs: Vec<String>,
@@ -116,24 +120,48 @@ impl Onnx {
             Ok((input.name, declaration))
         };
         // Most of the time goes into touching new memory, which threads can share.
-        let initializers: Vec<_> = graph.initializer.into_par_iter().map(initializer).collect();
+        let stored = std::mem::take(&mut graph.initializer);
+        let initializers: Vec<_> = stored.into_par_iter().map(initializer).collect();
         let initializers: IndexMap<_, _> = initializers.into_iter().collect::<Outcome<_>>()?;
-        let names = Vec::from_iter(
-            initializers.values().filter(|&one| is_weight(one)).map(|one| one.name.clone()),
-        );
+        let provenance = Provenance::of(&graph);
+        let are_learnt = Vec::from_iter(initializers.values().map(|one| provenance.is_learnt(one)));
         let mut onnx = Onnx {
             path: path.into(),
             files: files.into_iter().collect(),
             opset: opset.unwrap_or(0),
             inputs: graph.input.into_iter().map(input).collect::<Outcome<_>>()?,
-            trainable: IndexSet::new(),
+            parameters: IndexSet::new(),
+            buffers: IndexSet::new(),
             weights: Weights::seeded(0),
             initializers,
             nodes: graph.node,
             outputs: graph.output.into_iter().map(|output| output.name).collect(),
         };
-        onnx.make_trainable(names.iter().map(|name| &**name)).map_err(|error| error.to_string())?;
+        onnx.choose_parameters(&are_learnt).map_err(|error| error.to_string())?;
         Ok(onnx)
+    }
+
+    /// `are_learnt` has what the file shows of each initializer.
+    fn choose_parameters(&mut self, are_learnt: &[Option<bool>]) -> Result<()> {
+        let settings = settings(&self.nodes);
+        for ((name, initializer), &is_learnt) in self.initializers.iter().zip(are_learnt) {
+            let can_train = initializer.dtype().is_float() && !settings.contains(name);
+            let is_learnt_number =
+                can_train && is_learnt == Some(true) && initializer.shape().is_empty();
+            if !is_weight(initializer) && !is_learnt_number {
+                continue;
+            }
+            let is_buffer = can_train && is_learnt == Some(false);
+            self.parameters.insert(name.clone());
+            self.weights.insert(initializer.clone(), can_train && !is_buffer)?;
+            if is_buffer {
+                self.buffers.insert(name.clone());
+                self.weights.note_formerly(initializer, Formerly::Trained);
+            } else if is_learnt_number {
+                self.weights.note_formerly(initializer, Formerly::Absent);
+            }
+        }
+        Ok(())
     }
 
     /// The name, dtype and axes of each input that has no default. The axes are `None` if even
@@ -150,24 +178,21 @@ impl Onnx {
         &self.files
     }
 
-    /// Makes these initializers parameters of later graphs.
+    /// Makes these initializers parameters of later graphs, which later optimisers train.
     ///
-    /// Weights with an axis are parameters already. A single number, such as a learnt temperature,
-    /// is otherwise a constant, since that lets rewriting recognise the formula that it is part of.
+    /// Weights with an axis are trained already, unless the file shows that they were buffers or
+    /// constants. A single number is a constant, unless the file shows that it was learnt, since
+    /// that lets rewriting recognise the formula that it is part of.
     pub fn make_trainable<'a>(&mut self, names: impl IntoIterator<Item = &'a str>) -> Result<()> {
-        let learnt = |node: &proto::Node| match &*node.op_type {
-            "BatchNormalization" => 3,
-            "Resize" | "QuantizeLinear" | "DequantizeLinear" => 1,
-            _ => node.input.len(),
-        };
-        let settings: IndexSet<&String> =
-            self.nodes.iter().flat_map(|node| node.input.iter().skip(learnt(node))).collect();
+        let settings = settings(&self.nodes);
         let missing = |name: &str| Error::Input(format!("the model has no weight called {name:?}"));
         let found = names
             .into_iter()
             .map(|name| self.initializers.get_key_value(name).ok_or_else(|| missing(name)));
         for (name, parameter) in found.collect::<Result<Vec<_>>>()? {
-            if self.trainable.insert(name.clone()) {
+            if self.buffers.swap_remove(name) {
+                self.weights.make_trainable(parameter);
+            } else if self.parameters.insert(name.clone()) {
                 self.weights.insert(
                     parameter.clone(),
                     parameter.dtype().is_float() && !settings.contains(name),
@@ -224,7 +249,7 @@ impl Onnx {
     /// Its parameters, to train, freeze or save. A head's can be added to them.
     ///
     /// Integers, batch norms' statistics, and the scales of resizing and of quantising are not
-    /// trainable.
+    /// trainable. Nor is what the file shows to be a buffer or a folded constant.
     pub fn weights(&self) -> &Weights {
         &self.weights
     }
@@ -263,6 +288,16 @@ impl Onnx {
 fn is_weight(initializer: &Parameter) -> bool {
     let dtype = initializer.dtype();
     !initializer.shape().is_empty() && (dtype.is_float() || matches!(dtype, DType::I8 | DType::U8))
+}
+
+/// The values that set an operator up, and that no gradient is to change.
+fn settings(nodes: &[proto::Node]) -> IndexSet<&String> {
+    let learnt = |node: &proto::Node| match &*node.op_type {
+        "BatchNormalization" => 3,
+        "Resize" | "QuantizeLinear" | "DequantizeLinear" => 1,
+        _ => node.input.len(),
+    };
+    nodes.iter().flat_map(|node| node.input.iter().skip(learnt(node))).collect()
 }
 
 impl Declaration {
