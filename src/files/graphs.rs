@@ -5,7 +5,7 @@ use super::pair::{Pair, STAMP};
 use super::{LARGEST_TEXT, Staged, UnchangedFile, read_text, writer};
 use crate::hash::fnv;
 use crate::{Error, Graph, Parameter, Result, Tensor};
-use gradloom_ir::{Id, Op, Port, text};
+use gradloom_ir::{Composite, Id, Op, Port, text};
 use indexmap::IndexMap;
 use std::cell::OnceCell;
 use std::io::Read;
@@ -86,8 +86,8 @@ impl Graph {
                 .map_err(|error| error.to_string())
         };
         let ir = text::parse(body, constant).map_err(|cause| Error::file(path, cause))?;
-        if let Some(op) = internal_op(&ir) {
-            return Err(Error::file(path, format!("`{}` is internal to the compiler", op.name())));
+        if let Some(what) = internal_op(&ir) {
+            return Err(Error::file(path, format!("{what} is internal to the compiler")));
         }
 
         let updated = ir.outputs.iter().filter_map(|output| match &output.port {
@@ -113,9 +113,12 @@ impl Graph {
 }
 
 /// An op that has a meaning only within one of the compiler's passes.
-fn internal_op(graph: &gradloom_ir::Graph) -> Option<&Op> {
+fn internal_op(graph: &gradloom_ir::Graph) -> Option<String> {
     graph.nodes.iter().find_map(|node| match &node.op {
-        Op::Page { .. } | Op::Pullback(_) => Some(&node.op),
+        Op::Page { .. } | Op::Pullback(_) => Some(format!("`{}`", node.op.name())),
+        Op::Dot(axes) | Op::Composite(Composite::Dense(axes, _)) if !axes.bands.is_empty() => {
+            Some(format!("`{}` with bands", node.op.name()))
+        }
         Op::Custom(_, rule) => internal_op(rule),
         _ => None,
     })

@@ -110,6 +110,10 @@ fn graphs() {
     for (lines, words) in [
         (paged.into(), ["model: `page`", "internal to the compiler"]),
         (
+            "%2 = dot %0 %0 axes=ac,bc->ab|a+1c=0..1 : f32[1, 1]".into(),
+            ["model: `dot` with bands", "internal to the compiler"],
+        ),
+        (
             "%1 = neg %2 : f32[1, 2]\n%2 = neg %1 : f32[1, 2]".into(),
             ["model: line 3", "%2 is not defined above"],
         ),

@@ -95,6 +95,15 @@ fn an_input_gradient_is_a_convolution_at_every_size_stride_dilation_and_padding(
 }
 
 #[test]
+fn its_bands_read_back_from_the_text_form() {
+    let axes = [axis(24, 5, 2), Axis { dilation: 2, ..axis(24, 3, 1) }];
+    let banded = rewrite(&gradient(F32, 2, 1, &axes, 0), Numerics::default()).graph;
+    assert!(banded.to_string().contains("+2"), "{banded}");
+    let ops = |graph: &Graph| Vec::from_iter(graph.nodes.iter().map(|node| node.op.clone()));
+    assert_eq!(ops(&super::parse(&banded.to_string())), ops(&banded));
+}
+
+#[test]
 fn so_is_one_in_groups_or_in_three_dimensions() {
     let axes = [axis(7, 5, 2), axis(6, 3, 1), axis(9, 4, 3)];
     for groups in [1, 2, 4] {

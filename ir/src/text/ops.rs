@@ -3,8 +3,8 @@
 use super::fields::{Fields, list};
 use crate::infer::require;
 use crate::{
-    Array, Attention, AttentionPart, Axes, Composite, Contraction, DType, Delta, Edge, Elementwise,
-    Int4, Mode, Op, Reduction, Scalar, Span, Window,
+    Array, Attention, AttentionPart, Axes, Band, Composite, Contraction, DType, Delta, Edge,
+    Elementwise, Int4, Mode, Op, Reduction, Scalar, Span, Window,
 };
 
 /// `stored` gives the value of a constant that lists none.
@@ -132,12 +132,37 @@ fn window(f: &mut Fields<'_>) -> Result<Window, String> {
     })
 }
 
+/// Such as `ac,cb->ab`, and then any bands.
 fn contraction(text: &str) -> Option<Contraction> {
-    let (operands, result) = text.split_once("->")?;
+    let mut parts = text.split('|');
+    let (operands, result) = parts.next()?.split_once("->")?;
     let (lhs, rhs) = operands.split_once(',')?;
     let label = |letter: char| ('a'..='z').chain('A'..='Z').position(|other| other == letter);
     let labels = |word: &str| word.chars().map(label).collect::<Option<Axes>>();
-    Some(Contraction::new(&labels(lhs)?, &labels(rhs)?, &labels(result)?))
+    let mut contraction = Contraction::new(&labels(lhs)?, &labels(rhs)?, &labels(result)?);
+
+    let letters = || lhs.chars().chain(rhs.chars());
+    let renamed = |letter: char| {
+        let axis = letters().position(|own| own == letter)?;
+        contraction.lhs.iter().chain(&contraction.rhs).nth(axis).copied()
+    };
+    contraction.bands = parts.map(|part| band(part, renamed)).collect::<Option<_>>()?;
+    Some(contraction)
+}
+
+/// Such as `a+2c=1..9`.
+fn band(text: &str, label: impl Fn(char) -> Option<usize>) -> Option<Band> {
+    let (position, range) = text.split_once('=')?;
+    let (window, step) = position.split_once('+')?;
+    let (dilation, tap) = step.split_at(step.find(char::is_alphabetic)?);
+    let (start, end) = range.split_once("..")?;
+    Some(Band {
+        window: label(window.parse().ok()?)?,
+        tap: label(tap.parse().ok()?)?,
+        dilation: dilation.parse().ok()?,
+        start: start.parse().ok()?,
+        end: end.parse().ok()?,
+    })
 }
 
 fn scalar(dtype: DType, text: &str) -> Option<Scalar> {
