@@ -4,6 +4,7 @@ use crate::backend::cpu::{self, Recurrence};
 use crate::{Error, Numerics, Processor, Result};
 use gradloom_codegen::{Family, Target, suits_delta, suits_flash};
 use gradloom_ir::{Composite, Formula, Graph, Node, Op};
+use gradloom_passes::rewrite::ROUNDED_ERROR;
 
 /// One way to compute a region.
 #[derive(Debug)]
@@ -43,14 +44,14 @@ macro_rules! links {
 pub(crate) const LINKS: &[Link] = links! {
     "gpu stencil"            Matmul      => Gpu(Family::Stencil),              GPU_ERROR;
     "gpu sliced tiles"       Matmul      => Gpu(Family::SlicedTiles),          8e-6;
-    "gpu f16 matrices"       Matmul      => Gpu(Family::RoundedMatrices),      1.1e-3;
+    "gpu f16 matrices"       Matmul      => Gpu(Family::RoundedMatrices),      ROUNDED_ERROR;
     "gpu matrices"           Matmul      => Gpu(Family::Matrices),             8e-6;
     "gpu tiles"              Matmul      => Gpu(Family::Tiles),                8e-6;
     "gpu matvec"             Matmul      => Gpu(Family::Matvec),               GPU_ERROR;
     "gpu vector"           Vector { .. } => Gpu(Family::Vector),               GPU_ERROR;
     "gpu split vector"     Vector { .. } => Gpu(Family::SplitVector),          GPU_ERROR;
     "gpu flash decode"       Attention   => Gpu(Family::FlashDecode),          FLASH_ERROR;
-    "gpu flash f16 matrices" Attention   => Gpu(Family::RoundedFlashMatrices), 1.1e-3;
+    "gpu flash f16 matrices" Attention   => Gpu(Family::RoundedFlashMatrices), ROUNDED_ERROR;
     "gpu flash matrices"     Attention   => Gpu(Family::FlashMatrices),        FLASH_ERROR;
     "gpu flash"              Attention   => Gpu(Family::Flash),                FLASH_ERROR;
     "gpu delta rule"         Recurrence  => Gpu(Family::Delta),                GPU_ERROR;

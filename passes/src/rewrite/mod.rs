@@ -20,7 +20,7 @@ mod stacked_sums;
 mod views;
 
 pub(crate) use language::Posture;
-pub use rules::{Fidelity, RULES, Rule};
+pub use rules::{Fidelity, ROUNDED_ERROR, RULES, Rule};
 pub use simplify::simplify;
 
 use crate::sweep::replaced;

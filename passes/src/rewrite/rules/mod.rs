@@ -16,6 +16,10 @@ pub(super) use found::Found;
 use Fidelity::{BitExact, Envelope};
 use gradloom_ir::{Binary, Composite, DType, Expr};
 
+/// The error of a product whose factors are rounded to f16's precision: half a unit in the last
+/// place of each, which makes 2^-10, and room for the sum.
+pub const ROUNDED_ERROR: f64 = 1.1e-3;
+
 /// How closely a rule's two sides agree.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fidelity {
@@ -33,7 +37,7 @@ impl Fidelity {
         match self {
             BitExact => 0.0,
             Envelope => (2.0 * dtype.epsilon()).max(1e-6),
-            Fidelity::Rounded => 1.1e-3,
+            Fidelity::Rounded => ROUNDED_ERROR,
         }
     }
 }
