@@ -72,23 +72,13 @@ impl Array {
 
     /// The element at a row-major position.
     pub fn get(&self, at: usize) -> Scalar {
-        let dtype = self.ty.dtype;
-        match dtype {
-            DType::F32 => Scalar::float(dtype, self.view::<f32>()[at].into()),
-            DType::F16 => Scalar::float(dtype, self.view::<f16>()[at].into()),
-            DType::BF16 => Scalar::float(dtype, self.view::<bf16>()[at].into()),
-            DType::F64 => Scalar::float(dtype, self.view::<f64>()[at]),
-            DType::I32 => Scalar::integer(dtype, self.view::<i32>()[at].into()),
-            DType::I64 => Scalar::integer(dtype, self.view::<i64>()[at]),
-            DType::U32 => Scalar::integer(dtype, self.view::<u32>()[at].into()),
-            DType::I8 => Scalar::integer(dtype, self.view::<i8>()[at].into()),
-            DType::U8 | DType::Bool => Scalar::integer(dtype, self.view::<u8>()[at].into()),
-        }
+        element(self.ty.dtype, self.view(), at)
     }
 
     /// The elements in row-major order.
     pub fn scalars(&self) -> impl Iterator<Item = Scalar> + '_ {
-        (0..self.ty.elements()).map(|at| self.get(at))
+        let bytes = self.view();
+        (0..self.ty.elements()).map(move |at| element(self.ty.dtype, bytes, at))
     }
 
     /// The same elements under a shape of the same size.
@@ -107,6 +97,22 @@ impl Array {
 
     fn words(&self) -> &[u64] {
         &self.padded[start(&self.padded)..][..self.padded.len() - (LINE - 1)]
+    }
+}
+
+#[inline]
+fn element(dtype: DType, bytes: &[u8], at: usize) -> Scalar {
+    use bytemuck::cast_slice;
+    match dtype {
+        DType::F32 => Scalar::float(dtype, cast_slice::<_, f32>(bytes)[at].into()),
+        DType::F16 => Scalar::float(dtype, cast_slice::<_, f16>(bytes)[at].into()),
+        DType::BF16 => Scalar::float(dtype, cast_slice::<_, bf16>(bytes)[at].into()),
+        DType::F64 => Scalar::float(dtype, cast_slice::<_, f64>(bytes)[at]),
+        DType::I32 => Scalar::integer(dtype, cast_slice::<_, i32>(bytes)[at].into()),
+        DType::I64 => Scalar::integer(dtype, cast_slice::<_, i64>(bytes)[at]),
+        DType::U32 => Scalar::integer(dtype, cast_slice::<_, u32>(bytes)[at].into()),
+        DType::I8 => Scalar::integer(dtype, cast_slice::<_, i8>(bytes)[at].into()),
+        DType::U8 | DType::Bool => Scalar::integer(dtype, bytes[at].into()),
     }
 }
 

@@ -16,6 +16,7 @@ pub struct Scalar {
 impl Scalar {
     /// `value` cast to `dtype`. A float rounds once, to nearest even. An integer truncates and
     /// saturates, and NaN gives zero. A bool is whether the value differs from zero.
+    #[inline]
     pub fn float(dtype: DType, value: f64) -> Scalar {
         let rounded = match dtype {
             DType::Bool => return Scalar::integer(dtype, (value != 0.0).into()),

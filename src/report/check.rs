@@ -37,6 +37,15 @@ pub struct Finding {
     remark: String,
 }
 
+/// What a check compares.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Extent {
+    /// Each kernel with its bound, which decides whether it passes.
+    Kernels,
+    /// The outputs too, for which the interpreter runs the whole graph.
+    Outputs,
+}
+
 impl Program {
     /// Runs the program, and compares each kernel with the interpreter on that kernel's own inputs.
     ///
@@ -51,6 +60,14 @@ impl Program {
     /// [`Program::check`] without blocking on the GPU. The interpreter is still this thread's work.
     pub async fn check_async<'a>(
         &self,
+        inputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
+    ) -> Result<Check> {
+        self.check_as_far_as(Extent::Outputs, inputs).await
+    }
+
+    pub(crate) async fn check_as_far_as<'a>(
+        &self,
+        extent: Extent,
         inputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
     ) -> Result<Check> {
         let inputs = self.ordered(inputs)?;
@@ -74,6 +91,9 @@ impl Program {
         let parameters = parameters.values;
         let finished = stepper.finish()?;
         finished.standing.outcome().await?;
+        if extent == Extent::Kernels {
+            return Ok(check);
+        }
         Tensor::download_all(&Vec::from_iter(inputs.iter().copied().chain(&parameters))).await?;
         let graph = &self.graph.ir;
         let mut inputs = inputs.into_iter();

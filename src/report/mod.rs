@@ -11,6 +11,8 @@ mod occupancy;
 mod perfetto;
 mod profile;
 
+#[cfg(feature = "suite")]
+pub(crate) use check::Extent;
 pub use check::{Check, Finding};
 pub use difference::Difference;
 pub use profile::Profile;

@@ -3,6 +3,7 @@
 use super::range::Range;
 use crate::interpreter::{self, Number};
 use crate::{Array, DType, Error, Op, Scalar, Type};
+use std::borrow::Cow;
 
 /// The ends are f64. So is the value of a float, while an integer keeps its dtype and all its bits.
 #[derive(Clone)]
@@ -11,6 +12,28 @@ pub(super) struct Enclosure {
     pub value: Array,
     low: Array,
     high: Array,
+}
+
+/// An enclosure, ready to be read element by element.
+pub(super) struct Ranges<'e> {
+    values: Cow<'e, [f64]>,
+    lows: &'e [f64],
+    highs: &'e [f64],
+    least_normal: f64,
+}
+
+impl Ranges<'_> {
+    /// One element's range. It takes in zero if it reaches the subnormals, which any reader may
+    /// flush.
+    #[inline]
+    pub fn get(&self, at: usize) -> Range {
+        let (value, low, high) = (self.values[at], self.lows[at], self.highs[at]);
+        if low < self.least_normal && high > -self.least_normal {
+            Range { value, low: low.min(0.0), high: high.max(0.0) }
+        } else {
+            Range { value, low, high }
+        }
+    }
 }
 
 impl Enclosure {
@@ -29,7 +52,7 @@ impl Enclosure {
     /// value.
     pub fn new(dtype: DType, value: &Array, range: impl Fn(usize, f64) -> Range) -> Enclosure {
         let ranges: Vec<Range> =
-            value.scalars().enumerate().map(|(at, value)| range(at, value.to_f64())).collect();
+            f64::read(value).iter().enumerate().map(|(at, &value)| range(at, value)).collect();
         let part = |part: fn(&Range) -> f64| {
             f64::write(value.ty().with_dtype(DType::F64), ranges.iter().map(part))
         };
@@ -41,22 +64,18 @@ impl Enclosure {
         self.value.ty().with_dtype(self.dtype)
     }
 
-    /// One element's range. It takes in zero if it reaches the subnormals, which any reader may
-    /// flush.
-    pub fn get(&self, at: usize) -> Range {
-        let low = self.low.view::<f64>()[at];
-        let high = self.high.view::<f64>()[at];
-        let value = self.value.get(at).to_f64();
-        let least = self.dtype.least_normal();
-        if low < least && high > -least {
-            Range { value, low: low.min(0.0), high: high.max(0.0) }
-        } else {
-            Range { value, low, high }
+    pub fn view(&self) -> Ranges<'_> {
+        Ranges {
+            values: f64::read(&self.value),
+            lows: self.low.view(),
+            highs: self.high.view(),
+            least_normal: self.dtype.least_normal(),
         }
     }
 
     pub fn ranges(&self) -> impl Iterator<Item = Range> {
-        (0..self.value.ty().elements()).map(|at| self.get(at))
+        let ranges = self.view();
+        (0..ranges.values.len()).map(move |at| ranges.get(at))
     }
 
     pub fn is_exact(&self) -> bool {
@@ -64,7 +83,8 @@ impl Enclosure {
     }
 
     pub fn map(&self, change: impl Fn(usize, Range) -> Range) -> Enclosure {
-        Enclosure::new(self.dtype, &self.value, |at, _| change(at, self.get(at)))
+        let ranges = self.view();
+        Enclosure::new(self.dtype, &self.value, |at, _| change(at, ranges.get(at)))
     }
 
     /// One f64 for each element.
@@ -94,12 +114,15 @@ impl Enclosure {
 
     /// The result of an op that only moves elements, and so moves their ranges.
     pub fn moved(op: &Op, args: &[Enclosure]) -> Result<Enclosure, Error> {
-        let moved = Enclosure {
-            dtype: args[0].dtype,
-            value: Enclosure::reference(op, args)?,
-            low: Enclosure::apply(op, args, |arg| arg.low.clone())?,
-            high: Enclosure::apply(op, args, |arg| arg.high.clone())?,
+        let low = Enclosure::apply(op, args, |arg| arg.low.clone())?;
+        // Most views are of a kernel's inputs, whose two ends are one array.
+        let high = match args.iter().all(|arg| std::ptr::eq(arg.low.view::<u8>(), arg.high.view()))
+        {
+            true => low.clone(),
+            false => Enclosure::apply(op, args, |arg| arg.high.clone())?,
         };
+        let value = Enclosure::reference(op, args)?;
+        let moved = Enclosure { dtype: args[0].dtype, value, low, high };
         Ok(if has_unsure_indices(op, args) {
             moved.map(|_, range| range.unbounded())
         } else {

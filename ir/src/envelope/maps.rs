@@ -21,8 +21,9 @@ pub(super) fn map(
         op
     };
     let reference = Enclosure::reference(&Op::Map(wide), args)?;
+    let ranges = Vec::from_iter(args.iter().map(Enclosure::view));
     Ok(Enclosure::new(dtype, &reference, |at, value| {
-        let arg = |position: usize| args[position].get(at);
+        let arg = |position: usize| ranges[position].get(at);
         let point = Range::point(value);
         let x = arg(0);
         match op {

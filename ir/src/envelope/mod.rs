@@ -69,8 +69,7 @@ pub fn compare(
 
 fn deviation(expected: &Enclosure, got: &Array, wants_bits: bool) -> Deviation {
     let mut found = Deviation::default();
-    for (at, got) in got.scalars().enumerate() {
-        let range = expected.get(at);
+    for (at, (got, range)) in got.scalars().zip(expected.ranges()).enumerate() {
         if range.is_unbounded() {
             found.unbounded += 1;
             continue;

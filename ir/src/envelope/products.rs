@@ -4,6 +4,7 @@
 use super::enclosure::Enclosure;
 use super::range::Range;
 use crate::{Binary, Elementwise, Id, Node, Op, Unary};
+use std::cell::LazyCell;
 use std::collections::HashMap;
 
 /// For each element of each product so far, the least and the greatest finite magnitude of any
@@ -22,9 +23,10 @@ impl Products {
     ) -> Enclosure {
         let known = Vec::from_iter(node.args.iter().map(|arg| self.0.get(arg)));
         let continues = known.iter().any(Option::is_some);
+        let ranges = LazyCell::new(|| Vec::from_iter(args.iter().map(Enclosure::view)));
         let partial = |operand: usize, at: usize| {
             let alone = |x: Range| [x.low.abs().min(x.high.abs()).min(1.0), x.magnitude().max(1.0)];
-            known[operand].map_or_else(|| alone(args[operand].get(at)), |partials| partials[at])
+            known[operand].map_or_else(|| alone(ranges[operand].get(at)), |partials| partials[at])
         };
         let positions = 0..node.ty.elements();
         let is_product =
@@ -35,7 +37,7 @@ impl Products {
                 .collect(),
             // A later factor can move into what is selected, negated or reshaped.
             Op::Map(Elementwise::Select) if continues => positions
-                .map(|at| partial(if args[0].get(at).value == 0.0 { 2 } else { 1 }, at))
+                .map(|at| partial(if ranges[0].get(at).value == 0.0 { 2 } else { 1 }, at))
                 .collect(),
             Op::Map(Elementwise::Unary(Unary::Neg)) | Op::Reshape(_) if continues => {
                 positions.map(|at| partial(0, at)).collect()

@@ -99,10 +99,11 @@ pub(super) fn dot(
     };
     let scales =
         interpreter::apply(&op, &[norms(lhs, &contraction.lhs)?, norms(rhs, &contraction.rhs)?])?;
+    let scales = scales.view::<f64>();
     let accumulator = rounding.dtype.accumulator();
     let flushed = contraction.sizes(&lhs.ty(), &rhs.ty())[3] as f64 * accumulator.least_normal();
     Ok(Enclosure::new(rounding.dtype, &reference, |at, value| {
-        let scale = scales.view::<f64>()[at];
+        let scale = scales[at];
         let is_unsure = unsure_signs[at] > 0.0 || scale > accumulator.greatest_finite();
         rounding.widen(
             Range::around(value, carried[at] + flushed.min(scale)).unbounded_if(is_unsure),

@@ -131,6 +131,13 @@ macro_rules! float {
 
             #[inline(always)]
             fn fused(self, factor: Self, addend: Self) -> Self {
+                // WebAssembly emulates the instruction slowly. In f64 a product of f32s is exact, so
+                // there is only one rounding anyway.
+                let is_single = |x: Self| x as f32 as Self == x;
+                let is_emulated = cfg!(target_family = "wasm") && $dtype == DType::F64;
+                if is_emulated && is_single(self) && is_single(factor) {
+                    return self * factor + addend;
+                }
                 self.mul_add(factor, addend)
             }
         }

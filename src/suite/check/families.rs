@@ -219,6 +219,12 @@ pub const FAMILIES: &[Family] = families! { l;
     "convolution: transposed" => {
         [l.f32([2, 7, 9, 5]).conv_transpose(l.f32([7, 5, 3, 3]), Conv::new().stride([2]))]
     };
+    "convolution: infinite taps" => {
+        // Zero times infinity, in the padding that the kernel multiplies, must not show as NaN.
+        let is_first = l.t.arange(5 * 6 * 3).reshape([5, 6, 3]).equal(0);
+        let filters = is_first.select(f32::INFINITY, l.f32([5, 6, 3]));
+        [l.f32([2, 5, 21]).conv_transpose(filters, Conv::new())]
+    };
     "stencil: rows of quads" => {
         l.convolve(l.f32([2, 5, 12, 16]), l.f32([5, 1, 5, 5]), Conv::new().padding([2]).groups(5))
     };

@@ -6,8 +6,10 @@ mod indexing;
 mod layers;
 mod operands;
 
+use super::inputs::Inputs;
 use super::{Outcome, named};
-use crate::{Device, Numerics, Program};
+use crate::report::Extent;
+use crate::{Device, Graph, Numerics, Program};
 use families::{FAMILIES, Family};
 use indexmap::IndexSet;
 use layers::{LAYERS, Layer};
@@ -70,11 +72,14 @@ impl Trial {
 /// again on the links that larger ones get.
 async fn on_every_link(family: &Family, device: &Device, numerics: Numerics) -> Outcome<Passed> {
     const SLICED: &str = "gpu sliced tiles";
-    let first = on_every_operand(family, device, numerics).await?;
+    let graph = family.graph()?;
+    let cases = Operands::ALL.into_iter().map(|kind| Ok((kind, kind.inputs(&graph)?)));
+    let cases: Vec<(Operands, Inputs)> = cases.collect::<Outcome<_>>()?;
+    let first = on_every_operand(&graph, &cases, device, numerics).await?;
     if !first.links.contains(SLICED) {
         return Ok(first);
     }
-    let second = on_every_operand(family, &device.without(SLICED)?, numerics).await?;
+    let second = on_every_operand(&graph, &cases, &device.without(SLICED)?, numerics).await?;
     let links = [&first, &second].into_iter().flat_map(|passed| passed.links.split(", "));
     Ok(Passed {
         links: Vec::from_iter(IndexSet::<&str>::from_iter(links)).join(", "),
@@ -83,24 +88,25 @@ async fn on_every_link(family: &Family, device: &Device, numerics: Numerics) -> 
     })
 }
 
-async fn on_every_operand(family: &Family, device: &Device, numerics: Numerics) -> Outcome<Passed> {
-    let graph = family.graph()?;
+async fn on_every_operand(
+    graph: &Graph,
+    cases: &[(Operands, Inputs)],
+    device: &Device,
+    numerics: Numerics,
+) -> Outcome<Passed> {
     let program = graph.compile_async(device, numerics).await?;
     let mut error = 0f64;
     let mut share_of_bound = 0f64;
-    for operands in Operands::ALL {
-        let check = program.check_async(named(&operands.inputs(&graph)?)).await?;
+    for (operands, inputs) in cases {
+        let extent =
+            if let Operands::Normal = operands { Extent::Outputs } else { Extent::Kernels };
+        let check = program.check_as_far_as(extent, named(inputs)).await?;
         if !check.passed() {
             return Err(format!("on {operands:?} operands\n{check}").into());
         }
         share_of_bound = share_of_bound.max(check.share_of_bound());
-        if matches!(operands, Operands::Normal) {
-            error = check
-                .outputs()
-                .iter()
-                .map(|output| output.absolute / output.magnitude)
-                .fold(0.0, f64::max);
-        }
+        let errors = check.outputs().iter().map(|output| output.absolute / output.magnitude);
+        error = errors.fold(error, f64::max);
     }
     Ok(Passed::new(&program, error, share_of_bound))
 }
