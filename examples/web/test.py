@@ -19,7 +19,9 @@ from playwright.sync_api import Page, Playwright, Route, expect, sync_playwright
 
 TINY_MODEL = Path(__file__).parents[2] / "tests/models/fixtures/qwen3_5_int4"
 WEBGPU = ["--enable-unsafe-webgpu", "--use-webgpu-adapter=swiftshader"]
-PATIENCE_MS = 900_000
+# The cores may be shared with a build, so only a hang is to fail.
+WEBGPU += ["--disable-gpu-watchdog"]
+PATIENCE_MS = 1_500_000
 
 
 class QuietHandler(http.server.SimpleHTTPRequestHandler):
