@@ -25,7 +25,7 @@ pub enum Formula {
         /// The length of each.
         columns: usize,
     },
-    /// One reduction along any axes.
+    /// A reduction along any axes, or several of one shape that do not need each other.
     Reduce,
     /// A dot.
     Matmul,

@@ -34,7 +34,7 @@ use gradloom_passes::expand::{expand, separate_outputs};
 use gradloom_passes::fuse::{Fused, fuse};
 use gradloom_passes::indexing::{by_rows, known_scatters, selections, sparse_updates};
 use gradloom_passes::partition::Constraints;
-use gradloom_passes::rewrite::{Rewritten, attention_gradients, rewrite};
+use gradloom_passes::rewrite::{Rewritten, attention_gradients, rewrite_priced};
 use gradloom_passes::windows::recompute_windows;
 use memory::Memory;
 use pricing::Pricing;
@@ -135,18 +135,18 @@ impl Graph {
 }
 
 /// The graph after the rules, and after the sweep that pays only on some targets.
-fn rewrite_for(
-    graph: &ir::Graph,
-    numerics: Numerics,
-    target: Option<&codegen::Target>,
-) -> Rewritten {
+fn rewrite_for(graph: &ir::Graph, numerics: Numerics, setting: &Setting) -> Rewritten {
+    let target = setting.gpu.as_ref().ok();
+    let pricing = Pricing::new(graph, setting);
+    let rewrite =
+        |graph| rewrite_priced(graph, numerics, &|part, posture| pricing.of_greedy(part, posture));
     let fused = target.and_then(|target| {
         attention_gradients::fuse(graph, numerics, |operands, posture| {
             posture.admits(chain::FLASH_ERROR) && codegen::suits_flash_gradients(operands, target)
         })
     });
-    let Some((fused, count)) = fused else { return rewrite(graph, numerics) };
-    let mut rewritten = rewrite(&fused, numerics);
+    let Some((fused, count)) = fused else { return rewrite(graph) };
+    let mut rewritten = rewrite(&fused);
     rewritten.fired.push((attention_gradients::NAME, count));
     rewritten
 }
@@ -171,7 +171,7 @@ impl Plan {
         let port_types =
             graph.outputs.iter().map(|output| graph[output.value].ty.clone()).collect();
         let target = setting.gpu.as_ref().ok();
-        let rewritten = rewrite_for(&graph, numerics, target);
+        let rewritten = rewrite_for(&graph, numerics, setting);
         let buffers = target.map_or(HOST_BUFFERS, codegen::Target::region_buffers);
         let keep =
             |graph: &ir::Graph, node: &Node| chain::takes_whole(graph, node, target, numerics);

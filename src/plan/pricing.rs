@@ -3,13 +3,13 @@
 //! Most regions that are priced are never run, so nothing is compiled: a GPU link only sketches its
 //! shaders.
 
-use super::Setting;
 use super::ask::ineligibility;
 use super::chain::{Engine, GPU_ERROR};
 use super::cost::{self, Load, ROUND_TRIP};
+use super::{HOST_BUFFERS, Setting};
 use gradloom_codegen::{Job, Target};
-use gradloom_ir::Graph;
-use gradloom_passes::partition::Region;
+use gradloom_ir::{Graph, Numerics};
+use gradloom_passes::partition::{Constraints, Placement, Region, partition};
 use rayon::prelude::*;
 
 /// Prepared work counts as if its parameters changed once in so many runs.
@@ -37,6 +37,14 @@ impl<'s> Pricing<'s> {
         };
         // Some take a hundred times as long as others, so each is a task of its own.
         regions.par_iter().with_max_len(1).map(price).collect()
+    }
+
+    /// The nanoseconds of a graph of primitives, in its greedy partition.
+    pub fn of_greedy(&self, graph: &Graph, numerics: Numerics) -> u64 {
+        let buffers = self.gpu.map_or(HOST_BUFFERS, Target::region_buffers);
+        let constraints = Constraints { numerics, buffers, may_prepare: false };
+        let regions = partition(graph, &vec![Placement::Greedy; graph.nodes.len()], constraints);
+        self.nanoseconds(&Vec::from_iter(&regions)).into_iter().sum()
     }
 
     /// Its time on the first GPU link that accepts it, if one does.

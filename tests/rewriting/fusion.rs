@@ -136,6 +136,37 @@ fn joined_weights_stay_within_the_budget_for_preparation() {
 }
 
 #[test]
+fn a_norms_gradients_share_their_passes_over_memory() {
+    let plan = plan(Numerics::default(), |l| {
+        let [x, scale, bias] = [l.x([16384, 768]), l.x([768]), l.x([768])];
+        let weights = l.x([768, 768]);
+        let y = (x.linear(weights).layer_norm(1e-5) * scale + bias).linear(weights);
+        let [weights, scale, bias] = grad((y * l.x(y.shape())).sum(..), [weights, scale, bias]);
+        weights * scale + bias
+    });
+    assert_eq!(moves(&plan, "ride-along"), 2, "{plan}");
+    let named = |part: &str| plan.kernels().iter().filter(|own| own.name().contains(part)).count();
+    // The forward kernel makes the statistics.
+    assert_eq!(named("layer_norm"), 1, "{plan}");
+    assert_eq!(plan.kernels().iter().filter(|own| own.link() == "gpu reduce").count(), 1, "{plan}");
+}
+
+#[test]
+fn the_form_of_a_strided_convolutions_gradient_depends_on_its_shapes() {
+    let is_convolution = |[channels, side, size]: [usize; 3]| {
+        let plan = plan(Numerics::default(), |l| {
+            let x = l.x([32, channels, side, side]);
+            let options = Conv::new().stride([2]).padding([size / 2]).groups(channels);
+            let y = x.conv(l.x([channels, 1, size, size]), options);
+            grad((y * l.x(y.shape())).sum(..), x)
+        });
+        moves(&plan, "transposed-convolution") == 1
+    };
+    assert!(!is_convolution([4, 8, 3]));
+    assert!(is_convolution([64, 112, 8]));
+}
+
+#[test]
 fn only_a_relaxed_posture_stores_factors_in_halves() {
     let [relaxed, envelope] = [Numerics::RELAXED, Numerics::default()].map(|numerics| {
         plan(numerics, |l| {

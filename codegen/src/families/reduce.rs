@@ -1,4 +1,4 @@
-//! One reduction along any axes. The terms of one result are called a line.
+//! A reduction along any axes. The terms of one result are called a line.
 //!
 //! ```text
 //! partial = this thread's terms of the line, combined in turn
@@ -9,6 +9,8 @@
 //! A team of threads has one line, or four where lines are interleaved in memory. Long lines are
 //! cut into parts, each with its own workgroups, and the same algorithm then reduces the parts'
 //! results. The order is fixed, with no atomics, so every run gives the same bits.
+//!
+//! Several reductions of one shape share the loop, and so their loads.
 //!
 //! The scheme is that of Harris, "Optimizing Parallel Reduction in CUDA" (2007).
 
@@ -33,11 +35,13 @@ const CACHE_LINE_QUADS: usize = 8;
 
 /// The load hook: a term, from the number of its line and its position along that.
 pub type Source<'a> = &'a dyn for<'s> Fn(&Evaluator<'s>, Index<'s>, Index<'s>) -> Val<'s>;
-/// The store hook: takes results, and their places.
+/// The same for one of several reductions, by its number.
+type Sources<'a> = &'a dyn for<'s> Fn(&Evaluator<'s>, usize, Index<'s>, Index<'s>) -> Val<'s>;
+/// The store hook: takes places, and the results there of one reduction after another.
 pub type Sink<'a> = &'a dyn for<'s> Fn(&Evaluator<'s>, &[Place<'s>], &[Val<'s>]);
 
 pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
-    let (anchor, node) = work.anchor()?;
+    let (_, node) = work.anchor()?;
     let Op::Reduce(reduction, axes) = &node.op else {
         return Err(Refusal::Unsupported("the region has no reduction".into()));
     };
@@ -53,10 +57,19 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
         length: reduced.length(),
         is_interleaved: work.runs_along(x, &kept, &reduced),
     };
-    lines.reduce(
+    let alike = work.graph.iter().filter(|(_, other)| other.op == node.op);
+    let anchors = Vec::from_iter(alike.map(|(id, _)| id));
+    lines.reduce_several(
         work,
-        &|values, line, term| values.widened(x, kept.offset(line) + reduced.offset(term)),
-        &|values, places, sums| values.finish(anchor, places, sums),
+        anchors.len(),
+        &|values, which, line, term| {
+            let x = work.graph[anchors[which]].args[0];
+            values.widened(x, kept.offset(line) + reduced.offset(term))
+        },
+        &|values, places, sums| {
+            let sums = anchors.iter().copied().zip(sums.chunks(places.len()));
+            values.finish_some(places, &Vec::from_iter(sums), |_| true);
+        },
     )
 }
 
@@ -71,7 +84,7 @@ pub fn add_parts(work: &Work<'_>, dot: Id, slot: Slot, parts: usize) -> Result<(
         length: parts,
         is_interleaved: true,
     };
-    elements.combine(work, slot, parts, &|values, places, sums| values.finish(dot, places, sums))
+    elements.combine(work, 1, slot, parts, &|values, places, sums| values.finish(dot, places, sums))
 }
 
 /// Lines of terms, each to be combined into one value.
@@ -101,6 +114,13 @@ struct LineMapping {
     /// The workgroups that cover the lines once.
     line_blocks: usize,
     parts: usize,
+}
+
+/// The terms of one team: one part of each of a few lines.
+struct Share<'a, 's> {
+    team: &'a Team<'s>,
+    lines: &'a [Place<'s>],
+    part: Index<'s>,
 }
 
 impl LineMapping {
@@ -142,10 +162,22 @@ impl Lines {
         source: Source<'_>,
         sink: Sink<'_>,
     ) -> Result<(), Refusal> {
+        self.reduce_several(work, 1, &|values, _, line, term| source(values, line, term), sink)
+    }
+
+    /// The same for `count` reductions at once.
+    fn reduce_several(
+        self,
+        work: &Work<'_>,
+        count: usize,
+        sources: Sources<'_>,
+        sink: Sink<'_>,
+    ) -> Result<(), Refusal> {
         let Lines { name, dtype, lines, length, .. } = self;
         let mapping = LineMapping::new(&self);
         let LineMapping { team_size, line_blocks, parts, .. } = mapping;
-        let partials = (parts > 1).then(|| work.scratch(dtype, parts * lines)).transpose()?;
+        let partials =
+            (parts > 1).then(|| work.scratch(dtype, count * parts * lines)).transpose()?;
 
         let cut = if parts > 1 { format!(" in {parts} parts") } else { String::new() };
         let summary = format!("{lines} lines of {length} terms{cut}, {team_size} threads each");
@@ -157,32 +189,35 @@ impl Lines {
             let team_number = (group % line_blocks * teams + team.number()).hint("team");
             let own_lines = lanes(team_number, mapping.team_lines, lines);
             let part = group / line_blocks;
-            let totals = self.totals(values, &mapping, &team, &own_lines, part, source);
+            let share = Share { team: &team, lines: &own_lines, part };
+            let totals = self.totals(values, &mapping, share, count, sources);
 
             values.shader.comment("The team's first thread stores the result.");
             values.shader.when(team.member().is_zero(), || {
                 if let Some(slot) = partials {
-                    let in_part =
-                        own_lines.iter().map(|&line| Place { at: part * lines + line.at, ..line });
-                    values.store(slot, dtype, &Vec::from_iter(in_part), &totals);
+                    for (which, totals) in totals.chunks(own_lines.len()).enumerate() {
+                        let start = (part + which * parts) * lines;
+                        let in_part =
+                            own_lines.iter().map(|&line| Place { at: start + line.at, ..line });
+                        values.store(slot, dtype, &Vec::from_iter(in_part), totals);
+                    }
                 } else {
                     let totals = totals.iter().map(|&total| hide_short_sum(total, length));
                     sink(values, &own_lines, &Vec::from_iter(totals));
                 }
             });
         })?;
-        partials.map_or(Ok(()), |slot| self.combine(work, slot, parts, sink))
+        partials.map_or(Ok(()), |slot| self.combine(work, count, slot, parts, sink))
     }
 
-    /// The team's result for one part of each of its lines.
+    /// The team's results for its share, of one reduction after another.
     fn totals<'s>(
         self,
         values: &Evaluator<'s>,
         mapping: &LineMapping,
-        team: &Team<'s>,
-        own_lines: &[Place<'s>],
-        part: Index<'s>,
-        source: Source<'_>,
+        Share { team, lines: own_lines, part }: Share<'_, 's>,
+        count: usize,
+        sources: Sources<'_>,
     ) -> Vec<Val<'s>> {
         let shader = values.shader;
         let &LineMapping { team_lines, run, team_size, turns, .. } = mapping;
@@ -191,36 +226,45 @@ impl Lines {
 
         shader.comment("Combine this thread's terms.");
         // The lanes are either lines or the terms of a run.
-        let partial = shader.vars("partial", &vec![identity; team_lines * run]);
+        let new_partial = |_| shader.vars("partial", &vec![identity; team_lines * run]);
+        let partials = Vec::from_iter((0..count).map(new_partial));
         shader.repeat_or_unroll("turn", turns, turns <= UNROLLED, |turn| {
             let run_number = (part * turns + turn) * team_size + team.member();
             let terms = lanes(run_number.hint("term"), run, self.length);
-            partial.update(|lane, old| {
-                let line = own_lines[lane % team_lines];
-                let term = terms[lane % run];
-                op(old, term.inside.select(source(values, line.at, term.at), identity))
-            });
+            for (which, partial) in partials.iter().enumerate() {
+                partial.update(|lane, old| {
+                    let line = own_lines[lane % team_lines];
+                    let term = terms[lane % run];
+                    op(old, term.inside.select(sources(values, which, line.at, term.at), identity))
+                });
+            }
         });
         shader.comment("Combine the team's results.");
-        if mapping.is_interleaved {
-            team.combine_lanes("total", &partial.get(), op)
-        } else {
-            vec![team.combine("total", tree(&partial.get(), &op), op)]
+        let mut totals = Vec::new();
+        for partial in partials {
+            if mapping.is_interleaved {
+                totals.extend(team.combine_lanes("total", &partial.get(), op));
+            } else {
+                totals.push(team.combine("total", tree(&partial.get(), &op), op));
+            }
         }
+        totals
     }
 
-    /// Adds the kernels that combine `parts` partial results for each line, which lie part after
-    /// part in `slot`.
-    pub fn combine(
+    /// Adds the kernels that combine `parts` partial results for each line of `count` reductions.
+    /// They lie in `slot` reduction after reduction, and within one part after part.
+    fn combine(
         self,
         work: &Work<'_>,
+        count: usize,
         slot: Slot,
         parts: usize,
         sink: Sink<'_>,
     ) -> Result<(), Refusal> {
         let rest = Lines { name: "combine", length: parts, is_interleaved: self.lines > 1, ..self };
-        let source: Source<'_> =
-            &|values, line, part| values.load(slot, self.dtype, part * self.lines + line);
-        rest.reduce(work, source, sink)
+        let sources: Sources<'_> = &|values, which, line, part| {
+            values.load(slot, self.dtype, (part + which * parts) * self.lines + line)
+        };
+        rest.reduce_several(work, count, sources, sink)
     }
 }

@@ -5,11 +5,12 @@
 //! 1. Both have the same [`Class`], and neither is a barrier.
 //! 2. One loop nest computes both. [`Draft::fused_formula`] lists the cases.
 //! 3. Each value that the group reads from the region is known to the thread that needs it, since a
-//!    kernel cannot wait for its other workgroups, and is not [stored](super::Placement::Stored).
+//!    kernel cannot wait for its other workgroups, and is not [stored](Placement::Stored).
 
+use super::Placement;
 use super::groups::{Class, Group};
 use crate::positions::RowShape;
-use gradloom_ir::{Formula, Graph, Id, Op};
+use gradloom_ir::{Formula, Graph, Id, Node, Op};
 use indexmap::{IndexMap, IndexSet};
 use rustc_hash::FxBuildHasher;
 
@@ -54,7 +55,7 @@ impl Draft {
             formula: (!is_barrier).then_some(group.formula),
             first_root: group.root,
             products,
-            stored: Vec::from_iter(group.is_stored.then_some(group.root)),
+            stored: Vec::from_iter(stored_root(group)),
         }
     }
 
@@ -85,7 +86,7 @@ impl Draft {
         // Each of two parts of attention may get a kernel of its own, so nothing may combine them.
         fused.formula = (group.formula != Formula::Attention).then_some(formula);
         fused.size += group.size;
-        fused.stored.extend(group.is_stored.then_some(group.root));
+        fused.stored.extend(stored_root(group));
         if is_vector {
             fused.products.insert(group.root);
         }
@@ -143,6 +144,14 @@ impl Draft {
             // Reductions along the same rows become passes of one kernel.
             (Rows { .. }, Rows { .. }) => (ours == theirs).then_some(ours),
 
+            // Reductions of one shape, neither of which needs the other, share a loop.
+            (Reduce, Reduce) if group.placement == Placement::Riding => {
+                let terms = |root: &Node| &graph[root.args[0]].ty;
+                let is_alike = our_root.op == their_root.op && terms(our_root) == terms(their_root);
+                let is_independent = !group.reads.keys().any(|id| self.outputs.contains_key(id));
+                (is_alike && is_independent).then_some(ours)
+            }
+
             // Work on a single row, such as a norm, becomes the prologue of the product that takes
             // the row as its vector.
             (Rows { rows: 1, columns }, Vector { depth }) => {
@@ -184,4 +193,9 @@ impl Draft {
     fn products_read_by(&self, group: &Group) -> Vec<Id> {
         group.reads.keys().copied().filter(|id| self.products.contains(id)).collect()
     }
+}
+
+/// The root of `group`, if its readers must take it from memory.
+fn stored_root(group: &Group) -> Option<Id> {
+    (group.placement == Placement::Stored).then_some(group.root)
 }

@@ -32,8 +32,8 @@ pub(super) struct Group {
     pub root: Id,
     pub formula: Formula,
     pub class: Class,
-    /// Whether its root is [stored](Placement::Stored).
-    pub is_stored: bool,
+    /// That of its root.
+    pub placement: Placement,
     pub size: usize,
     /// The elementwise ops, without the views that it repeats.
     pub members: Vec<Id>,
@@ -88,7 +88,7 @@ pub(super) fn groups(
             let is_wanted = match placement {
                 Placement::Greedy => is_read_once,
                 Placement::Inlined => true,
-                Placement::Stored => false,
+                Placement::Stored | Placement::Riding => false,
             };
             is_wanted
                 && (formula == Formula::Map || is_selection(graph, root))
@@ -113,7 +113,7 @@ pub(super) fn groups(
                 root: id,
                 formula,
                 class,
-                is_stored: placement == Placement::Stored,
+                placement,
                 size: 0,
                 members: Vec::new(),
                 reads: IndexMap::default(),

@@ -9,6 +9,7 @@
 //!     earliest = the last region that produces one of its operands,
 //!                or, if it updates a parameter, that reads the old value
 //!     join the first of these that one kernel can compute together with it:
+//!         if it rides, the last like reduction of an operand (horizontal fusion)
 //!         the earliest region                               (producer-consumer fusion)
 //!         the last attention on the same operands           (horizontal fusion)
 //!         the last update of a parameter of the same size   (horizontal fusion)
@@ -16,12 +17,12 @@
 //!     or else open a new region
 //! ```
 //!
-//! At most four regions are tried for each group, so the sweep is linear. [`Draft::fused`] has the
+//! At most five regions are tried for each group, so the sweep is linear. [`Draft::fused`] has the
 //! rules for what one kernel can compute.
 
-use super::MAX_NODES;
 use super::draft::Draft;
 use super::groups::Group;
+use super::{MAX_NODES, Placement};
 use crate::cut::overwritten;
 use gradloom_ir::{Formula, Graph, Id};
 use std::collections::HashMap;
@@ -36,6 +37,8 @@ pub(super) fn merge(graph: &Graph, groups: &[Group], max_buffers: usize) -> Vec<
         regions: Vec::new(),
         producers: vec![None; graph.nodes.len()],
         last_readers: vec![None; graph.nodes.len()],
+        last_row_passes: vec![None; graph.nodes.len()],
+        last_reductions: vec![None; graph.nodes.len()],
         last_updates: HashMap::new(),
         last_attentions: HashMap::new(),
     };
@@ -71,6 +74,9 @@ struct Sweep<'g> {
     producers: Vec<Option<usize>>,
     /// For each node, the last region so far that reads it.
     last_readers: Vec<Option<usize>>,
+    /// The same among the regions that reduce it along rows, and along other axes.
+    last_row_passes: Vec<Option<usize>>,
+    last_reductions: Vec<Option<usize>>,
     /// For each number of elements, the region that last took the update of such a parameter.
     last_updates: HashMap<usize, usize>,
     /// For each list of operands, the region that last took a part of attention on them.
@@ -88,6 +94,11 @@ impl Sweep<'_> {
         for operand in group.reads.keys() {
             let last_reader = &mut self.last_readers[operand.index()];
             *last_reader = Some(region).max(*last_reader);
+            match group.formula {
+                Formula::Rows { .. } => self.last_row_passes[operand.index()] = Some(region),
+                Formula::Reduce => self.last_reductions[operand.index()] = Some(region),
+                _ => {}
+            }
         }
         if group.formula == Formula::Attention {
             self.last_attentions.insert(&self.graph[group.root].args, region);
@@ -115,7 +126,9 @@ impl Sweep<'_> {
         let newest = self.regions.len().checked_sub(1);
 
         let uses = self.use_counts[group.root.index()];
-        for region in [earliest, same_attention, similar_update, newest].into_iter().flatten() {
+        let host = self.host(group).filter(|&region| Some(region) >= earliest);
+        for region in [host, earliest, same_attention, similar_update, newest].into_iter().flatten()
+        {
             let is_producer = last_producer == Some(region);
             if let Some(fused) = self.regions[region].fused(self.graph, group, uses, is_producer)
                 && fused.size <= MAX_NODES
@@ -126,6 +139,16 @@ impl Sweep<'_> {
             }
         }
         None
+    }
+
+    /// The region that `group` would ride with, if that is its placement.
+    fn host(&self, group: &Group) -> Option<usize> {
+        let passes = match (group.placement, group.formula) {
+            (Placement::Riding, Formula::Reduce) => &self.last_reductions,
+            (Placement::Riding, _) => &self.last_row_passes,
+            _ => return None,
+        };
+        group.reads.keys().filter_map(|id| passes[id.index()]).max()
     }
 
     /// Opens a region that holds only `group`, after all others.

@@ -39,6 +39,9 @@ pub enum Placement {
     Inlined,
     /// In a kernel that none of its readers joins.
     Stored,
+    /// In the last kernel of its kind that reads one of its operands, if it can be. It suits
+    /// reductions only.
+    Riding,
 }
 
 /// What a partition must keep to.

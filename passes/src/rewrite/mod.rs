@@ -47,9 +47,17 @@ pub struct Rewritten {
     pub fired: Vec<(&'static str, usize)>,
 }
 
-/// Rewrites a valid graph, whose nodes have the posture `numerics` unless they state their own.
+/// What a graph of primitives costs under a posture, in any one unit.
+pub type Price<'p> = &'p dyn Fn(&Graph, Numerics) -> u64;
+
+/// [`rewrite_priced`] for no particular device. A flop is its only cost.
 pub fn rewrite(graph: &Graph, numerics: Numerics) -> Rewritten {
-    let unstored = unstore_folds(graph, numerics);
+    rewrite_priced(graph, numerics, &|graph, _| graph.total_flops() as u64)
+}
+
+/// Rewrites a valid graph, whose nodes have the posture `numerics` unless they state their own.
+pub fn rewrite_priced(graph: &Graph, numerics: Numerics, price: Price<'_>) -> Rewritten {
+    let unstored = unstore_folds(graph, numerics, price);
     let mut graph = simplify(unstored.as_ref().map_or(graph, |unstored| &unstored.graph), numerics);
     let mut swept = Vec::new();
     for (name, sweep) in SWEEPS {

@@ -32,10 +32,6 @@ use std::ops::Range;
 /// The image and the filter swap roles only if that saves this factor of work, since the filter is
 /// then the one that is read with padding.
 const WORTH_SWAPPING: f64 = 2.0;
-/// A filter is worth a copy if it has so many weights that it does not stay in the nearest cache,
-const MANY_WEIGHTS: usize = 1 << 15;
-/// and each is used so often that the copy's dispatch is small beside the product.
-const MANY_USES: usize = 1 << 11;
 
 /// Neighbouring phases of one fold that have equally many taps.
 #[derive(Clone)]
@@ -150,24 +146,7 @@ fn convolution<'b>(mut dot: Dot<'b>, groups: &[Group<'_>]) -> Expr<'b> {
         filter.value = filter.value.apply(Op::Unfold(by_phase)).apply(Op::Reverse(axis));
         filter.labels.insert(axis, summed);
     }
-    if groups.iter().any(|group| group.taps > 1) {
-        repack_filter(&mut dot, groups[0].fold.tap_label());
-    }
     dot.build_within(bands)
-}
-
-/// Stores the filter with the terms of each sum side by side, if the product is large.
-///
-/// As a view, its channels are swapped and its taps reversed, so no load of it is a vector. That
-/// slows a 3x3 convolution by a third on an H200.
-fn repack_filter(dot: &mut Dot<'_>, tap_label: usize) {
-    let products = dot.elements().saturating_mul(dot.depth());
-    let weights = dot.factor_mut(tap_label).value.ty().elements();
-    if weights >= MANY_WEIGHTS && products / weights >= MANY_USES {
-        let filter = dot.factor_mut(tap_label);
-        filter.sort_axes();
-        filter.value = filter.value.apply(Op::Barrier);
-    }
 }
 
 /// Merges the axes of `m` and `r`, from `axis` on.

@@ -8,7 +8,7 @@
 //! ```
 
 use super::frames::{Frame, reframe};
-use gradloom_ir::{Band, Builder, Contraction, DType, Expr, Op, Shape, Span, Window};
+use gradloom_ir::{Band, Builder, Contraction, DType, Expr, Graph, Op, Shape, Span, Window};
 use std::ops::Range;
 
 /// A dot, or the sum of two as in a tangent, with its folds.
@@ -79,9 +79,22 @@ impl<'b> FoldedDot<'b> {
         self.dots[0].factors[0].value.dtype()
     }
 
-    /// How many windows hold one position, on average.
-    pub fn overlap(&self) -> f64 {
-        self.folds.iter().map(|fold| fold.window.size as f64 / fold.window.stride as f64).product()
+    /// A graph of what `build` makes of it, with its operands as inputs.
+    pub fn alone(&self, build: impl for<'c> Fn(&FoldedDot<'c>) -> Expr<'c>) -> Option<Graph> {
+        let factors = self.dots.iter().flat_map(|dot| &dot.factors);
+        let types = Vec::from_iter(factors.map(|factor| factor.value.ty()));
+        let graph = Graph::function(&types, |_, inputs| {
+            let mut dots = Vec::new();
+            for (dot, values) in self.dots.iter().zip(inputs.chunks(2)) {
+                let factor = |side: usize| Factor {
+                    value: values[side],
+                    labels: dot.factors[side].labels.clone(),
+                };
+                dots.push(Dot { factors: [factor(0), factor(1)], rank: dot.rank });
+            }
+            vec![build(&FoldedDot { dots, folds: self.folds.clone() })]
+        });
+        graph.ok()
     }
 
     /// The elements of all windows together.
@@ -228,7 +241,7 @@ impl Factor<'_> {
     }
 
     /// Puts the axes in the order of their labels: those of the result, and then the summed ones.
-    pub fn sort_axes(&mut self) {
+    fn sort_axes(&mut self) {
         let mut order = Vec::from_iter(0..self.labels.len());
         order.sort_by_key(|&axis| self.labels[axis]);
         self.value = self.value.transpose(&order);

@@ -315,6 +315,12 @@ pub const FAMILIES: &[Family] = families! { l;
         });
         pools.map(gradients).concat()
     };
+    "gradients: norm" => {
+        let [x, scale, bias] = [l.f32([4100, 20]), l.f32([20]), l.f32([20])];
+        let y = x.layer_norm(1e-5) * scale + bias;
+        let [by_x, by_scale, by_bias] = grad((y * l.like(y)).sum(..), [x, scale, bias]);
+        [y, by_x, by_scale, by_bias]
+    };
     "gradients: layer" => {
         let x = l.f32([37, 48]);
         let weight = l.f32([41, 48]);

@@ -43,10 +43,11 @@ impl<'t> Network<'_, 't> {
     }
 
     fn layer(&self, x: Value<'t>) -> Value<'t> {
-        let y = match self.dice.below(6) {
+        let y = match self.dice.below(7) {
             0..3 => self.convolution(x),
             3 => self.with_channels_last(x),
             4 => self.projections(x),
+            5 => self.norm(x),
             _ => self.differences(x),
         };
         let y = if y.shape() == x.shape() && self.dice.one_in(2) { y + x } else { y };
@@ -79,6 +80,10 @@ impl<'t> Network<'_, 't> {
             if self.dice.one_in(2) { y + self.leaves.constant([x.dim(3)]) } else { y }
         };
         (project() * project().sin() + project()) * 0.1
+    }
+
+    fn norm(&self, x: Value<'t>) -> Value<'t> {
+        x.layer_norm(0.1) * self.weights(&[x.dim(3)]) + self.weights(&[x.dim(3)])
     }
 
     fn differences(&self, x: Value<'t>) -> Value<'t> {

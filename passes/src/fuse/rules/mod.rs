@@ -6,6 +6,7 @@ mod packing;
 mod placement;
 mod product;
 mod reorder;
+mod riding;
 mod rounding;
 mod siblings;
 
@@ -40,6 +41,7 @@ pub const RULES: &[Rule] = rules! {
     "store-transposed"  "layout"   BitExact reorder::store_transposed;
     "channels-last"     "layout"   Envelope channels::channels_last;
     "sibling-dots"      "siblings" BitExact siblings::join;
+    "ride-along"        "siblings" BitExact riding::ride_along;
     "round-factors"     "precision" Rounded rounding::round_factors;
 };
 
