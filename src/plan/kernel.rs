@@ -110,6 +110,13 @@ impl Kernel {
         }
     }
 
+    /// What the cost model expects of it, in seconds, and the bytes that the model counts.
+    #[cfg(feature = "suite")]
+    pub(crate) fn estimate_on_gpu(&self) -> Option<(f64, usize)> {
+        let (region, lowered) = (&self.region.graph, self.lowered()?);
+        Some((cost::gpu::seconds(region, lowered), cost::gpu::bytes(region, lowered)))
+    }
+
     /// Flops, with a byte of traffic counted as the flops that take a GPU as long.
     pub(crate) fn weight(&self) -> u64 {
         self.flops() as u64 + 16 * self.traffic() as u64

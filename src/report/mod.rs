@@ -6,6 +6,8 @@ mod difference;
 mod dot;
 mod explain;
 mod html;
+#[cfg(feature = "suite")]
+pub(crate) mod measurements;
 mod non_finite;
 mod occupancy;
 mod perfetto;

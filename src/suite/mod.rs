@@ -7,6 +7,7 @@ mod inputs;
 
 pub use crate::backend::waiting::block;
 pub use crate::report::ceilings::ceilings;
+pub use crate::report::measurements::measurements;
 pub use bench::{ROWS, Row, Steady, Timing, time_runs};
 pub use check::{Passed, Trial};
 pub use inputs::{Inputs, named, seeded};

@@ -5,8 +5,8 @@ use crate::inputs::{Inputs, named};
 use crate::model::Model;
 use crate::{Outcome, note, say};
 use gradloom::files::write_tensors;
-use gradloom::suite::{ROWS, Timing, block, time_runs};
-use gradloom::{Plan, Processor};
+use gradloom::suite::{ROWS, Timing, block, measurements, time_runs};
+use gradloom::{Plan, Processor, Profile};
 use serde::Serialize;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
@@ -53,6 +53,8 @@ struct ModelTiming {
     host_kernels: usize,
     dispatches: usize,
     planned_bytes: usize,
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "measurements")]
+    profile: Option<Profile>,
 }
 
 fn model(path: &Path, request: &Bench, options: &Options) -> Outcome {
@@ -81,9 +83,8 @@ fn model(path: &Path, request: &Bench, options: &Options) -> Outcome {
     drop(outputs);
 
     let steady = block(time_runs(&program, &inputs))?;
-    if request.profile {
-        note(program.profile(named(&inputs))?);
-    }
+    let profile = request.profile.then(|| program.profile(named(&inputs))).transpose()?;
+    profile.iter().for_each(note);
     let plan = program.plan();
     let timing = ModelTiming {
         name: path.display().to_string(),
@@ -94,6 +95,7 @@ fn model(path: &Path, request: &Bench, options: &Options) -> Outcome {
         host_kernels: host_kernels(&plan),
         dispatches: steady.dispatches,
         planned_bytes: plan.peak_bytes(),
+        profile,
     };
     if request.json {
         return say(serde_json::to_string_pretty(&[timing])?);

@@ -34,10 +34,14 @@ const BARRIER_LATENCY: f64 = 450.0;
 const LOAD_LATENCY: f64 = 80.0;
 
 pub(in crate::plan) fn seconds(region: &Graph, lowered: &Lowered) -> f64 {
-    let scratch: usize = lowered.scratch.iter().sum();
-    let streaming = (traffic(region) + 2 * scratch) as f64 / BANDWIDTH;
+    let streaming = bytes(region, lowered) as f64 / BANDWIDTH;
     let cycles: f64 = lowered.kernels.iter().map(|kernel| cycles(&kernel.effort)).sum();
     lowered.kernels.len() as f64 * DISPATCH + overlapped(&[streaming, cycles / CLOCK])
+}
+
+/// The bytes to and from memory. Scratch is written once and read once.
+pub(in crate::plan) fn bytes(region: &Graph, lowered: &Lowered) -> usize {
+    traffic(region) + 2 * lowered.scratch.iter().sum::<usize>()
 }
 
 /// The cycles of one dispatch, on the core that gets most workgroups.

@@ -42,7 +42,7 @@ pub struct Timing {
     /// The upload of the inputs, the run, and the readback of the outputs, each on its own.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stages_ms: Option<[f64; 3]>,
-    #[serde(skip)]
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "super::measurements")]
     pub profile: Option<Profile>,
 }
 
