@@ -2,7 +2,7 @@
 """Measures the first result of a row or a model, with empty caches and with warm ones, and the peak memory of an idle
 NVIDIA GPU.
 
-Other options come after the subject and go to `gradloom bench`, as in `startup.py model.onnx --input inputs.safetensors --train`.
+Other options come after the subject and go to `gradloom bench`, as in `startup.py model.onnx --train`.
 """
 
 import argparse

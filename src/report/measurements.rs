@@ -33,8 +33,6 @@ fn dispatch(shader: &codegen::Kernel) -> Value {
         "summary": shader.wgsl.lines().next().map(|line| line.trim_matches(['/', ' '])),
         "groups": effort.groups,
         "threads": effort.threads,
-        "workgroup_bytes": effort.workgroup_bytes,
-        "registers": effort.registers,
         "instructions": effort.instructions,
         "cache_lines": effort.cache_lines,
         "stored_sectors": effort.stored_sectors,

@@ -28,10 +28,6 @@ pub struct Effort {
     pub groups: usize,
     /// The threads of each.
     pub threads: usize,
-    /// The workgroup memory of each.
-    pub workgroup_bytes: usize,
-    /// The words that each thread keeps in variables.
-    pub registers: usize,
     /// Scalar arithmetic, that on positions included.
     pub instructions: f64,
     /// The cache lines that its loads and stores touch, each counted on every touch.
@@ -60,12 +56,7 @@ impl Shader {
         ];
         let mut counter = Counter {
             shader: self,
-            effort: Effort {
-                groups: grid[0] * grid[1],
-                threads,
-                workgroup_bytes: self.workgroup_bytes(),
-                ..Effort::default()
-            },
+            effort: Effort { groups: grid[0] * grid[1], threads, ..Effort::default() },
             times: 1.0,
             most_loads: 0.0,
             names: names.into_iter().map(|(name, known)| (name.into(), known)).collect(),
@@ -118,11 +109,8 @@ impl Counter<'_> {
                     let known = self.value(*value);
                     self.names.insert(name.clone(), known);
                 }
-                &Statement::Var(_, value) => {
-                    self.value(value);
-                    self.effort.registers += words(self.shader.ty(value));
-                }
                 Statement::Keep(value)
+                | Statement::Var(_, value)
                 | Statement::Assign(_, value)
                 | Statement::Return(Some(value)) => drop(self.value(*value)),
                 Statement::Effect(call) => {
@@ -284,12 +272,6 @@ impl Counter<'_> {
     fn is_shared(&self, memory: usize) -> bool {
         matches!(self.shader.memories.borrow()[memory].space, AddressSpace::Workgroup { .. })
     }
-}
-
-/// The 32-bit registers of one thread that a value takes.
-fn words(ty: Ty) -> usize {
-    let scalars = if let Ty::Matrix(_, side, _) = ty { side * side / WARP } else { ty.width() };
-    (scalars * ty.kind().bytes()).div_ceil(4)
 }
 
 fn most_times(values: &[Known]) -> f64 {

@@ -4,8 +4,8 @@
 //! Architecture with Memory-level and Thread-level Parallelism Awareness" (2009): the bandwidth of
 //! memory, a core's rate of instructions, that of its cache, and the latency of one warp.
 //!
-//! The constants are a least-squares fit to the times of 2,400 distinct kernels on an H100. Half of
-//! the estimates are within 10% of those, and nine in ten within 32%.
+//! The constants are fitted to an H200's profiles by `benches/fit_costs.py`, which has the same
+//! formula. `docs/rewriting.md` gives the fit's error.
 
 use super::traffic;
 use gradloom_codegen::{CORES, Effort, Lowered, WARP};
@@ -13,25 +13,25 @@ use gradloom_ir::Graph;
 
 /// Cycles a second, and bytes a second to and from memory, some of which hit the shared cache.
 const CLOCK: f64 = 1.7e9;
-const BANDWIDTH: f64 = 3400e9;
+const BANDWIDTH: f64 = 4700e9;
 /// One dispatch that waits for the last.
-const DISPATCH: f64 = 4e-6;
+const DISPATCH: f64 = 3.7e-6;
 /// The warps that a core holds at once, to hide each other's latency.
-const RESIDENT_WARPS: f64 = 48.0;
+const RESIDENT_WARPS: f64 = 42.0;
 
 /// The cycles for which a warp keeps a core's schedulers busy: with an instruction, and with a
 /// multiplication of matrices.
-const ISSUE: f64 = 0.3;
-const MATRIX_ISSUE: f64 = 2.0;
+const ISSUE: f64 = 0.23;
+const MATRIX_ISSUE: f64 = 5.5;
 /// The same for its cache: with a line of a buffer, and with one of workgroup memory.
-const CACHE_LINE: f64 = 0.9;
-const SHARED_LINE: f64 = 1.8;
+const CACHE_LINE: f64 = 0.84;
+const SHARED_LINE: f64 = 0.38;
 /// The cycles that a warp itself takes: for an instruction, for a sector that it stores, for a
 /// barrier, and to wait for loads that it could start early.
 const INSTRUCTION_LATENCY: f64 = 2.0;
-const STORE_LATENCY: f64 = 50.0;
-const BARRIER_LATENCY: f64 = 450.0;
-const LOAD_LATENCY: f64 = 80.0;
+const STORE_LATENCY: f64 = 52.0;
+const BARRIER_LATENCY: f64 = 280.0;
+const LOAD_LATENCY: f64 = 84.0;
 
 pub(in crate::plan) fn seconds(region: &Graph, lowered: &Lowered) -> f64 {
     let streaming = bytes(region, lowered) as f64 / BANDWIDTH;
