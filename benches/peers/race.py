@@ -19,6 +19,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import zoo
@@ -40,6 +41,16 @@ LARGEST_ERROR = 1e-3
 # The same for products of halves.
 LARGEST_RELAXED_ERROR = 2e-2
 HEADINGS = f"{'':20}{'':8}{'peer':>10}{'gradloom':>10}{'ratio':>8}{'first s':>9}{'kernels':>9}{'host':>6}{'MiB':>7}"
+
+
+@dataclass(frozen=True)
+class Result:
+    """A program's times in one mode."""
+
+    # Gradloom's over the peer's.
+    ratio: float
+    # Gradloom's without each group of choices, over that with all.
+    slowdowns: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -131,13 +142,14 @@ def time_peer(calls: dict[str, Call], device: str) -> dict[str, float]:
     return times
 
 
-def time_gradloom(files: Files, mode: str, expected: Tensor, arguments: argparse.Namespace) -> dict[str, float]:
+def time_gradloom(files: Files, mode: str, expected: Tensor, arguments: argparse.Namespace) -> dict[str, Any]:
     """The figures of `bench --json`, and `error`."""
     command = [arguments.gradloom, "bench", files.model, "--input", files.inputs, "--output", files.outputs, "--json"]
     command += ["--numerics", arguments.numerics]
     command += ["--tune", arguments.tune] if arguments.tune else []
     command += ["--train"] if mode == "step" else []
     command += ["--profile"] if arguments.profile else []
+    command += ["--ablate"] if arguments.ablate else []
     command += ["--backend", "cpu", "--threads", str(CPU_THREADS)] if arguments.device == "cpu" else []
     done = subprocess.run(command, capture_output=True, text=True, timeout=arguments.timeout, check=False)
     if done.returncode != 0:
@@ -146,12 +158,12 @@ def time_gradloom(files: Files, mode: str, expected: Tensor, arguments: argparse
         print(done.stderr, file=sys.stderr)
     (result,) = load_file(files.outputs).values()
     wanted = expected.square().mean() if mode == "step" else expected
-    figures: dict[str, float] = json.loads(done.stdout)[0]
+    figures: dict[str, Any] = json.loads(done.stdout)[0]
     return figures | {"error": float((result.double() - wanted).norm() / wanted.norm())}
 
 
-def race(name: str, arguments: argparse.Namespace) -> dict[str, float]:
-    """Prints a row for each mode, and gives the ratios of those whose results are right."""
+def race(name: str, arguments: argparse.Namespace) -> dict[str, Result]:
+    """Prints a row for each mode, and gives those whose results are right."""
     torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
@@ -167,7 +179,7 @@ def race(name: str, arguments: argparse.Namespace) -> dict[str, float]:
         calls["forward"] = onnx_runtime_call(files)
 
     theirs = []
-    ours: dict[str, list[dict[str, float]]] = {mode: [] for mode in calls}
+    ours: dict[str, list[dict[str, Any]]] = {mode: [] for mode in calls}
     for _ in range(TURNS[arguments.device]):
         theirs.append(time_peer(calls, arguments.device))
         for mode in list(ours):
@@ -177,7 +189,7 @@ def race(name: str, arguments: argparse.Namespace) -> dict[str, float]:
                 print(f"{name:20}{mode:8}{theirs[-1][mode]:10.3f}  failed: {error}", flush=True)
                 del ours[mode]
 
-    ratios = {}
+    results = {}
     for mode, turns in ours.items():
         peer = statistics.median(times[mode] for times in theirs)
         own = statistics.median(figures["median_ms"] for figures in turns)
@@ -190,8 +202,18 @@ def race(name: str, arguments: argparse.Namespace) -> dict[str, float]:
             flush=True,
         )
         if is_right:
-            ratios[mode] = own / peer
-    return ratios
+            slowdowns = {ablation["without"]: ablation["slowdown"] for ablation in first.get("ablations", [])}
+            results[mode] = Result(own / peer, slowdowns)
+    return results
+
+
+def print_slowdowns(mode: str, results: dict[str, Result]) -> None:
+    rows = {name: result.slowdowns for name, result in results.items()}
+    groups = list(next(iter(rows.values())))
+    means = {group: statistics.geometric_mean(row[group] for row in rows.values()) for group in groups}
+    print(f"\n{f'{mode}, without':20}" + "".join(f"{group:>13}" for group in groups))
+    for name, row in (rows | {"geometric mean": means}).items():
+        print(f"{name:20}" + "".join(f"{row[group]:13.3f}" for group in groups))
 
 
 def fresh_processes(count: int) -> ProcessPoolExecutor:
@@ -223,6 +245,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--cache", type=Path, default=Path("target/zoo"), help="for exports (default: target/zoo)")
     parser.add_argument("--timeout", type=float, default=120, help="the seconds that Gradloom gets for a row")
     parser.add_argument("--profile", action="store_true", help="also print Gradloom's profiles, to stderr")
+    parser.add_argument("--ablate", action="store_true", help="also time Gradloom without each group of choices")
     arguments = parser.parse_args()
     arguments.names = arguments.names or list(zoo.ON_CPU if arguments.device == "cpu" else zoo.ON_GPU)
     arguments.modes = arguments.modes.split(",")
@@ -242,20 +265,24 @@ def main() -> int:
     machine = torch.cuda.get_device_name() if arguments.device == "cuda" else f"{CPU_THREADS} threads"
     print(f"PyTorch {torch.__version__} on {machine}, Gradloom under {arguments.numerics}; times in ms")
     print(f"{HEADINGS}{'error':>9}", flush=True)
-    ratios: dict[str, list[float]] = {mode: [] for mode in arguments.modes}
+    results: dict[str, dict[str, Result]] = {mode: {} for mode in arguments.modes}
     for name in exported:
         with fresh_processes(1) as pool:
             job = pool.submit(race, name, arguments)
         if error := job.exception():
             print(f"{name:20}failed: {error}", flush=True)
             continue
-        for mode, ratio in job.result().items():
-            ratios[mode].append(ratio)
-    for mode, own in ratios.items():
-        if own:
-            mean = statistics.geometric_mean(own)
-            print(f"{'geometric mean':20}{mode:8}{mean:28.2f}  of {len(own)}, and at worst {max(own):.2f}")
-    return 0 if all(len(own) == len(arguments.names) for own in ratios.values()) else 1
+        for mode, result in job.result().items():
+            results[mode][name] = result
+    timed = {mode: own for mode, own in results.items() if own}
+    for mode, own in timed.items():
+        ratios = [result.ratio for result in own.values()]
+        mean = statistics.geometric_mean(ratios)
+        print(f"{'geometric mean':20}{mode:8}{mean:28.2f}  of {len(own)}, and at worst {max(ratios):.2f}")
+    if arguments.ablate:
+        for mode, own in timed.items():
+            print_slowdowns(mode, own)
+    return 0 if all(len(own) == len(arguments.names) for own in results.values()) else 1
 
 
 if __name__ == "__main__":

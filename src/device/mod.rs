@@ -179,16 +179,31 @@ impl Device {
     /// The same hardware, with a chain that lacks a link.
     #[cfg(feature = "suite")]
     pub(crate) fn without(&self, link: &str) -> Result<Device> {
-        let Shared { gpu, simd, chain, options, .. } = &*self.0;
-        let chain = Mutex::new(
-            lock(chain).iter().filter(|entry| entry.link.name != link).cloned().collect(),
-        );
-        let gpu = gpu.clone();
-        let simd = simd.clone();
-        let threads = Threads::new(options.threads)?;
-        let prepared = PreparedValues::default();
-        let options = options.clone();
-        Ok(Device(Arc::new(Shared { gpu, simd, threads, chain, prepared, options })))
+        let device = self.with_options(self.0.options.clone())?;
+        lock(&device.0.chain).retain(|entry| entry.link.name != link);
+        Ok(device)
+    }
+
+    /// For Gradloom's own benchmarks: the same hardware, without some groups of choices.
+    #[cfg(feature = "suite")]
+    #[doc(hidden)]
+    pub fn without_choices(&self, groups: &[&str]) -> Result<Device> {
+        let options = self.0.options.clone();
+        self.with_options(groups.iter().fold(options, |own, group| own.without_choices(group)))
+    }
+
+    /// A device that shares this one's GPU, and so the tensors that are there.
+    #[cfg(feature = "suite")]
+    fn with_options(&self, options: DeviceBuilder) -> Result<Device> {
+        let Shared { gpu, simd, chain, .. } = &*self.0;
+        Ok(Device(Arc::new(Shared {
+            gpu: gpu.clone(),
+            simd: simd.clone(),
+            threads: Threads::new(options.threads)?,
+            chain: Mutex::new(lock(chain).clone()),
+            prepared: PreparedValues::default(),
+            options,
+        })))
     }
 
     /// Whether a failure of the GPU is an error, and no reason to go down the chain.

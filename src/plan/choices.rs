@@ -10,6 +10,12 @@ use indexmap::IndexSet;
 pub(super) const PREPARATION: &str = "preparation";
 pub(super) const OVERLAP: &str = "overlap";
 
+/// The name of each group.
+pub fn choice_groups() -> Vec<&'static str> {
+    let names = RULES.iter().map(|rule| rule.group).chain([PREPARATION, OVERLAP]);
+    IndexSet::<&str>::from_iter(names).into_iter().collect()
+}
+
 /// By default every choice is made, by the cost model.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Choices {
@@ -21,10 +27,8 @@ pub(crate) struct Choices {
 
 impl Choices {
     pub fn verify(&self) -> Result<()> {
-        let groups = IndexSet::<&str>::from_iter(
-            RULES.iter().map(|rule| rule.group).chain([PREPARATION, OVERLAP]),
-        );
-        match self.without.iter().find(|group| !groups.contains(group.as_str())) {
+        let groups = choice_groups();
+        match self.without.iter().find(|group| !groups.contains(&group.as_str())) {
             Some(group) => {
                 Err(Error::Input(format!("there is no group {group:?}, only {groups:?}")))
             }

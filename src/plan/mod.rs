@@ -16,6 +16,8 @@ mod route;
 
 pub(crate) use chain::{Entry, LINKS, Link, entries};
 pub(crate) use choices::Choices;
+#[cfg(feature = "suite")]
+pub use choices::choice_groups;
 pub use cost::Load;
 pub(crate) use kernel::Code;
 pub use kernel::{Declined, Kernel, Processor};

@@ -6,6 +6,7 @@ mod check;
 mod inputs;
 
 pub use crate::backend::waiting::block;
+pub use crate::plan::choice_groups;
 pub use crate::report::ceilings::ceilings;
 pub use crate::report::measurements::measurements;
 pub use bench::{ROWS, Row, Steady, Timing, time_runs};

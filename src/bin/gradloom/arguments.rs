@@ -118,6 +118,9 @@ pub struct Bench {
     /// Also print each profile, to stderr
     #[arg(long)]
     pub profile: bool,
+    /// Also time the model without each group of the planner's choices
+    #[arg(long)]
+    pub ablate: bool,
 }
 
 #[derive(Args)]
@@ -319,12 +322,12 @@ impl Bench {
     fn conflict(&self) -> Option<&'static str> {
         let has_model = self.subjects.iter().any(|subject| matches!(subject, Subject::Model(_)));
         let Sample { input, dims } = &self.sample;
-        let needs_model =
-            self.train || self.output.is_some() || input.is_some() || !dims.is_empty();
+        let has_sample = input.is_some() || !dims.is_empty();
+        let needs_model = self.train || self.ablate || self.output.is_some() || has_sample;
         if has_model {
             (self.subjects.len() > 1).then_some("a MODEL is timed alone, with no other and no row")
         } else {
-            needs_model.then_some("--train, --input, --dim and --output go with a MODEL")
+            needs_model.then_some("--train, --ablate, --input, --dim and --output go with a MODEL")
         }
     }
 }

@@ -1,5 +1,6 @@
 //! `bench`: timing a model, or rows of the suite.
 
+use crate::ablation::{Ablation, ablate};
 use crate::arguments::{Bench, Options};
 use crate::inputs::{Inputs, named};
 use crate::model::Model;
@@ -55,6 +56,8 @@ struct ModelTiming {
     planned_bytes: usize,
     #[serde(skip_serializing_if = "Option::is_none", serialize_with = "measurements")]
     profile: Option<Profile>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    ablations: Vec<Ablation>,
 }
 
 fn model(path: &Path, request: &Bench, options: &Options) -> Outcome {
@@ -85,6 +88,10 @@ fn model(path: &Path, request: &Bench, options: &Options) -> Outcome {
     let steady = block(time_runs(&program, &inputs))?;
     let profile = request.profile.then(|| program.profile(named(&inputs))).transpose()?;
     profile.iter().for_each(note);
+    let ablations = match request.ablate {
+        true => ablate(&graph, &inputs, &device, options.numerics)?,
+        false => Vec::new(),
+    };
     let plan = program.plan();
     let timing = ModelTiming {
         name: path.display().to_string(),
@@ -96,6 +103,7 @@ fn model(path: &Path, request: &Bench, options: &Options) -> Outcome {
         dispatches: steady.dispatches,
         planned_bytes: plan.peak_bytes(),
         profile,
+        ablations,
     };
     if request.json {
         return say(serde_json::to_string_pretty(&[timing])?);
@@ -104,7 +112,15 @@ fn model(path: &Path, request: &Bench, options: &Options) -> Outcome {
     say(format!("median        {:.3} ms, of {} {work}", timing.median_ms, timing.runs))?;
     say(format!("first result  {:.2} s", first_ms / 1e3))?;
     say(format!("kernels       {}, with {} on the host", timing.kernels, timing.host_kernels))?;
-    say(format!("peak memory   {:.1} MiB", timing.planned_bytes as f64 / f64::from(1 << 20)))
+    say(format!("peak memory   {:.1} MiB", mebibytes(timing.planned_bytes)))?;
+    timing.ablations.iter().try_for_each(|&Ablation { without, slowdown, planned_bytes }| {
+        let memory = mebibytes(planned_bytes);
+        say(format!("without {without:13}{slowdown:.2} times as long, in {memory:.1} MiB"))
+    })
+}
+
+fn mebibytes(bytes: usize) -> f64 {
+    bytes as f64 / f64::from(1 << 20)
 }
 
 pub fn host_kernels(plan: &Plan) -> usize {

@@ -3,6 +3,7 @@
 // The printing macros panic if their stream is closed. `console` has what to use instead.
 #![deny(clippy::print_stdout, clippy::print_stderr)]
 
+mod ablation;
 mod arguments;
 mod bench;
 mod check;
