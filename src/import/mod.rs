@@ -4,4 +4,4 @@
 mod onnx;
 
 #[cfg(feature = "onnx")]
-pub use onnx::{Dim, Onnx};
+pub use onnx::{Dim, Onnx, OnnxFunction};

@@ -4,6 +4,8 @@
 mod bad_files;
 mod changing_files;
 mod checkpoints;
+#[cfg(feature = "onnx")]
+mod computed_shapes;
 mod generating;
 #[cfg(feature = "hub")]
 mod hub;

@@ -66,7 +66,7 @@ fn model(path: &Path, request: &Bench, options: &Options) -> Outcome {
     let (device, (graph, inputs)) = options.device_during(|| {
         let mut model = Model::open_sparing(path, sample.input.as_deref(), output.as_deref())?;
         tracing::debug!("opened the model in {:.2?}", began.elapsed());
-        let traced = model.pass_or_step(sample, request.train)?;
+        let traced = model.pass_or_step(sample, request.train, options)?;
         tracing::debug!("traced it after {:.2?}", began.elapsed());
         Ok(traced)
     })?;

@@ -9,7 +9,7 @@ use std::path::Path;
 use std::thread;
 
 pub fn model(path: &Path, sample: &Sample, options: &Options) -> Outcome {
-    let (graph, inputs) = sampled(path, sample)?;
+    let (graph, inputs) = sampled(path, sample, options)?;
     // Seeded inputs know nothing of what the model asserts.
     let graph = if sample.input.is_some() { graph } else { graph.without_assertions() };
     let check = graph.compile(&options.device()?, options.numerics)?.check(named(&inputs))?;

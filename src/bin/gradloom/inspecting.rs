@@ -17,7 +17,7 @@ pub fn explain(
     options: &Options,
 ) -> Outcome {
     let mut opened = Model::open(model)?.0;
-    let (graph, _) = opened.pass_or_step(sample, trains)?;
+    let (graph, _) = opened.pass_or_step(sample, trains, options)?;
     let plan = match options.target() {
         Some(target) => graph.plan(target, options.numerics)?,
         None => options.device()?.plan(&graph, options.numerics)?,
@@ -44,8 +44,7 @@ pub fn emit(
     weights: Option<&Path>,
     options: &Options,
 ) -> Outcome {
-    let (graph, _) =
-        Model::open_sparing(model, sample.input.as_deref(), weights)?.sampled(sample)?;
+    let graph = Model::open_sparing(model, sample.input.as_deref(), weights)?.exported(sample)?;
     let plan = || graph.plan(options.target().unwrap_or(Target::WebGpu), options.numerics);
     let code = match format {
         Code::Wgsl => plan()?.to_wgsl(),
@@ -65,7 +64,7 @@ pub fn profile(
     format: Times,
     options: &Options,
 ) -> Outcome {
-    let (graph, inputs) = Model::open(model)?.0.pass_or_step(sample, trains)?;
+    let (graph, inputs) = Model::open(model)?.0.pass_or_step(sample, trains, options)?;
     let profile = graph.compile(&options.device()?, options.numerics)?.profile(named(&inputs))?;
     say(match format {
         Times::Text => profile.to_string(),

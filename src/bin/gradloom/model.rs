@@ -1,9 +1,9 @@
 //! What MODEL can be.
 
-use crate::Outcome;
-use crate::arguments::Sample;
+use crate::arguments::{Options, Sample};
 use crate::inputs::{self, Inputs, Lengths, named};
 use crate::sparing::{is_companion, real_path};
+use crate::{Outcome, note};
 use gradloom::files::read_tensors;
 use gradloom::models::{self, Checkpoint, Tokenizer};
 use gradloom::nn::Weights;
@@ -106,50 +106,85 @@ impl Model {
         Ok(())
     }
 
-    /// The model's graph for tensors like these. Those that it takes in as constants leave
-    /// `inputs`.
-    pub fn graph(&self, inputs: &mut Inputs) -> Outcome<Graph> {
+    /// The model's graph for all tensors shaped like these, or how its shapes depend on their
+    /// values.
+    pub fn graph(&self, inputs: &Inputs) -> Outcome<Result<Graph, String>> {
         Ok(match self {
-            Model::Checkpoint(model, _) => model.graph(named(inputs))?,
+            Model::Checkpoint(model, _) => Ok(model.graph(named(inputs))?),
             #[cfg(feature = "onnx")]
-            Model::Onnx(onnx) => {
-                let graph = onnx.graph(named(inputs))?;
-                inputs.retain(|name, _| graph.inputs().any(|(own, ..)| own == name));
-                graph
-            }
-            Model::Saved(graph) => graph.clone(),
+            Model::Onnx(onnx) => onnx.graph_for_any_values(named(inputs))?,
+            Model::Saved(graph) => Ok(graph.clone()),
         })
     }
 
+    /// A graph that is right for just these tensors. The model runs to find its shapes.
+    #[cfg_attr(not(feature = "onnx"), allow(unused))]
+    pub fn graph_of_one_run(&self, inputs: &Inputs, options: &Options) -> Outcome<Graph> {
+        #[cfg(feature = "onnx")]
+        if let Model::Onnx(onnx) = self {
+            let function = onnx.function(&options.device()?, options.numerics);
+            return Ok(function.graph_of_one_run(named(inputs))?);
+        }
+        Ok(self.graph(inputs)??)
+    }
+
+    /// The graph of a model that is written out as code. No device is opened.
+    pub fn exported(&self, sample: &Sample) -> Outcome<Graph> {
+        let inputs = self.sample_inputs(sample)?;
+        match (self.graph(&inputs)?, self) {
+            (Err(cause), _) if sample.input.is_none() => Err(needs_input(&cause).into()),
+            #[cfg(feature = "onnx")]
+            (Err(cause), Model::Onnx(onnx)) => {
+                let graph = onnx.graph(named(&inputs))?;
+                note(format!("{cause}, so the graph holds them as constants"));
+                Ok(graph)
+            }
+            (graph, _) => Ok(graph?),
+        }
+    }
+
     /// The graph of a model that is only inspected, and inputs for it.
-    pub fn sampled(&self, sample: &Sample) -> Outcome<(Graph, Inputs)> {
+    pub fn sampled(&self, sample: &Sample, options: &Options) -> Outcome<(Graph, Inputs)> {
+        let inputs = self.sample_inputs(sample)?;
+        let graph = match self.graph(&inputs)? {
+            Ok(graph) => graph,
+            Err(cause) if sample.input.is_none() => return Err(needs_input(&cause).into()),
+            Err(cause) => {
+                note(format!(
+                    "{cause}, so this is one graph for these inputs alone, which leaves out a \
+                     run's waits and its searches on the host"
+                ));
+                self.graph_of_one_run(&inputs, options)?
+            }
+        };
+        Ok((graph, inputs))
+    }
+
+    /// [`Model::sampled`], or if it `trains`, a step of SGD on those inputs.
+    pub fn pass_or_step(
+        &mut self,
+        sample: &Sample,
+        trains: bool,
+        options: &Options,
+    ) -> Outcome<(Graph, Inputs)> {
+        if !trains {
+            return self.sampled(sample, options);
+        }
+        self.make_trainable(&[])?;
+        let (pass, inputs) = self.sampled(sample, options)?;
+        let step = training_step(&pass, &self.weights()?)
+            .map_err(|cause| format!("--train cannot make a step of this model: {cause}"))?;
+        Ok((step, inputs))
+    }
+
+    fn sample_inputs(&self, sample: &Sample) -> Outcome<Inputs> {
         let mut lengths = Lengths::new(&sample.dims);
-        let mut inputs = match &sample.input {
+        let inputs = match &sample.input {
             Some(file) => read_tensors(file)?,
             None => self.seeded_inputs(&mut lengths)?,
         };
         lengths.finish()?;
-        let given = Vec::from_iter(inputs.keys().cloned());
-        let graph = self.graph(&mut inputs);
-        match given.iter().find(|&name| sample.input.is_none() && !inputs.contains_key(name)) {
-            Some(name) => {
-                Err(format!("the values of input {name:?} determine a shape, so --input is needed")
-                    .into())
-            }
-            None => Ok((graph?, inputs)),
-        }
-    }
-
-    /// [`Model::sampled`], or if it `trains`, a step of SGD on those inputs.
-    pub fn pass_or_step(&mut self, sample: &Sample, trains: bool) -> Outcome<(Graph, Inputs)> {
-        if !trains {
-            return self.sampled(sample);
-        }
-        self.make_trainable(&[])?;
-        let (pass, inputs) = self.sampled(sample)?;
-        let step = training_step(&pass, &self.weights()?)
-            .map_err(|cause| format!("--train cannot make a step of this model: {cause}"))?;
-        Ok((step, inputs))
+        Ok(inputs)
     }
 
     fn weights(&self) -> Outcome<Weights> {
@@ -197,6 +232,11 @@ impl Model {
     }
 }
 
+/// Seeded inputs would give shapes that mean nothing.
+fn needs_input(cause: &str) -> String {
+    format!("{cause}, so --input is needed")
+}
+
 /// A step of SGD on the mean square of the first float output of `pass`, which it gives as `loss`.
 fn training_step(pass: &Graph, weights: &Weights) -> Outcome<Graph> {
     /// So small that the weights stay sound over any number of timed steps.
@@ -219,8 +259,8 @@ fn training_step(pass: &Graph, weights: &Weights) -> Outcome<Graph> {
 }
 
 /// The graph of the model at `path`, which is only inspected, and inputs for it.
-pub fn sampled(path: &Path, sample: &Sample) -> Outcome<(Graph, Inputs)> {
-    Model::open(path)?.0.sampled(sample)
+pub fn sampled(path: &Path, sample: &Sample, options: &Options) -> Outcome<(Graph, Inputs)> {
+    Model::open(path)?.0.sampled(sample, options)
 }
 
 /// The checkpoint at `path`, and its tokenizer.

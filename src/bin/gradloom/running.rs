@@ -5,21 +5,35 @@ use crate::arguments::{Job, Options};
 use crate::inputs::{Inputs, named};
 use crate::model::Model;
 use gradloom::files::{read_tensors, write_tensors};
-use gradloom::{Device, Error, Graph, Value, trace};
+use gradloom::{Device, Error, Graph, Outputs, Value, trace};
 use indexmap::{IndexMap, IndexSet};
 
 pub fn run(job: &Job, options: &Options) -> Outcome {
-    let mut inputs = read_tensors(&job.input)?;
-    let (device, graph) = options.device_during(|| open(job)?.graph(&mut inputs))?;
-    execute(&graph, &inputs, job, &device, options)
+    let inputs = read_tensors(&job.input)?;
+    let (device, (graph, model)) = options.device_during(|| {
+        let model = open(job)?;
+        Ok((model.graph(&inputs)?, model))
+    })?;
+    match (graph, model) {
+        #[cfg(feature = "onnx")]
+        (Err(_), Model::Onnx(onnx)) => {
+            let function = onnx.function(&device, options.numerics);
+            write_outputs(job, || function.run(named(&inputs)), || Ok(()))
+        }
+        (graph, model) => {
+            drop(model);
+            execute(&graph?, &inputs, job, &device, options)
+        }
+    }
 }
 
 pub fn grad(job: &Job, wrt: &[String], options: &Options) -> Outcome {
-    let mut inputs = read_tensors(&job.input)?;
+    let inputs = read_tensors(&job.input)?;
     let (device, graph) = options.device_during(|| {
         let mut model = open(job)?;
         model.make_trainable(wrt)?;
-        gradients(&model.graph(&mut inputs)?, wrt)
+        let pass = model.graph(&inputs)?.or_else(|_| model.graph_of_one_run(&inputs, options))?;
+        gradients(&pass, wrt)
     })?;
     execute(&graph, &inputs, job, &device, options)
 }
@@ -38,15 +52,23 @@ fn execute(
     let program = graph.compile(device, options.numerics)?;
     let first_values =
         graph.parameters().map(|parameter| parameter.get()).collect::<Result<Vec<_>, _>>()?;
-    let run = || program.run(named(inputs)).and_then(|outputs| outputs.download().cloned());
-    let outputs = match run() {
+    let restore =
+        || graph.parameters().zip(first_values).try_for_each(|(own, value)| own.set(value));
+    write_outputs(job, || program.run(named(inputs)), restore)
+}
+
+/// Writes what `run` gives. `restore` undoes its updates, should it have to run again.
+fn write_outputs(
+    job: &Job,
+    run: impl Fn() -> gradloom::Result<Outputs>,
+    restore: impl FnOnce() -> gradloom::Result<()>,
+) -> Outcome {
+    let download = || run().and_then(|outputs| outputs.download().cloned());
+    let outputs = match download() {
         // The GPU took the results with it, but the host has all that they were made from.
         Err(Error::Lost(_)) => {
-            graph
-                .parameters()
-                .zip(first_values)
-                .try_for_each(|(parameter, value)| parameter.set(value))?;
-            run()?
+            restore()?;
+            download()?
         }
         outputs => outputs?,
     };

@@ -1,114 +1,113 @@
-//! Tracing a model's nodes in order.
+//! A whole model as one graph.
 
 use super::constants::Constants;
-use super::node::{Node, Outcome};
-use super::statistics::{Stage, Statistics};
-use super::{Onnx, ops, proto};
-use crate::trace::require;
-use crate::{Error, Graph, Result, Tensor, Tracer, Value};
-use gradloom_ir::{Context, Origin};
+use super::need::Findings;
+use super::network::Network;
+use super::scope::Scope;
+use crate::{Error, Graph, Result, Tensor, Tracer};
 use indexmap::{IndexMap, IndexSet};
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::sync::Arc;
 
+/// Where a trace gets the elements that a shape depends on.
+#[derive(Clone, Copy)]
+pub enum Source<'a> {
+    /// From the inputs and the weights. The graph holds those that are needed as constants.
+    InputsAndWeights,
+    /// The same from the weights alone, so the graph is right for any inputs of these shapes.
+    Weights,
+    /// From a run on these inputs. The graph is wrong for any others.
+    Run(&'a Findings),
+}
+
+/// Why a sound model has no one graph.
+pub struct DependsOnData {
+    pub cause: String,
+    /// The same, with the node and with what to do.
+    pub error: Error,
+}
+
 /// The model's graph for `inputs`, which fit its declarations.
-pub fn graph<'a>(model: &'a Onnx, inputs: &IndexMap<&'a str, Tensor>) -> Result<Graph> {
+pub fn graph<'a>(
+    network: &'a Network,
+    inputs: &IndexMap<&'a str, Tensor>,
+    source: Source<'_>,
+) -> Result<Result<Graph, DependsOnData>> {
     let mut leaves = inputs.clone();
-    for (name, initializer) in &model.initializers {
+    for (name, initializer) in &network.initializers {
         leaves.entry(name).or_insert(initializer.get()?);
     }
+    let mut holdable = leaves.clone();
+    holdable.retain(|name, _| match source {
+        Source::InputsAndWeights => true,
+        Source::Weights => !inputs.contains_key(name),
+        Source::Run(_) => false,
+    });
+    let no_findings = Findings::default();
+    let findings = if let Source::Run(findings) = source { findings } else { &no_findings };
+
     // A leaf that a shape turns out to depend on must be a constant everywhere, so the trace starts
     // again.
-    let mut fixed = IndexSet::<Arc<str>>::new();
+    let mut held = IndexSet::<Arc<str>>::new();
     loop {
         let t = Tracer::new();
-        let leaf = |(&name, tensor): (&&'a str, &Tensor)| {
-            let value = match model.initializers.get(name).filter(|_| !inputs.contains_key(name)) {
-                None if !fixed.contains(name) => t.input(name, tensor.dtype(), tensor.shape()),
-                Some(weight) if !fixed.contains(name) && model.parameters.contains(name) => {
-                    t.parameter(weight)
-                }
-                _ => t.constant(tensor),
+        let constants = RefCell::new(Constants::new(&holdable));
+        let mut scope = Scope::new(&t, network, &constants);
+        for (&name, tensor) in &leaves {
+            let value = if held.contains(name) {
+                t.constant(tensor)
+            } else if inputs.contains_key(name) {
+                t.input(name, tensor.dtype(), tensor.shape())
+            } else {
+                network.initializer(&t, name)?
             };
-            (name, value)
-        };
-        let constants = RefCell::new(Constants::new(&leaves));
-        let values = leaves.iter().map(leaf).collect();
-        let mut scope =
-            Scope { t: &t, model, constants: &constants, values, statistics: RefCell::default() };
-        model.nodes.iter().enumerate().for_each(|(position, node)| scope.import(position, node));
-        for name in &model.outputs {
-            let send = || scope.get(name).map(|value| t.output(name, value));
-            scope.at(format!("output {name:?}"), || t.attempt("output", &[], send));
+            if let Some(array) = findings.values.get(name) {
+                constants.borrow_mut().assume(value, array);
+            }
+            scope.values.insert(name, value);
         }
+        for (&position, arrays) in &findings.searches {
+            scope.found.insert(position, arrays.iter().map(|one| t.array(one.clone())).collect());
+        }
+        let stopped_by = trace_all(network, &mut scope, &constants, findings);
         let needed = constants.borrow().needed.clone();
         if needed.is_empty() {
-            return t.finish().map_err(|cause| Error::file(&model.path, cause));
+            let graph = t.finish().map_err(|cause| Error::file(&network.path, cause));
+            return match (graph, stopped_by) {
+                (Err(error), Some(cause)) => Ok(Err(DependsOnData { cause, error })),
+                (graph, _) => graph.map(Ok),
+            };
         }
-        fixed.extend(needed);
+        held.extend(needed);
     }
 }
 
-/// The values that have names so far.
-struct Scope<'a, 't> {
-    t: &'t Tracer,
-    model: &'a Onnx,
-    constants: &'a RefCell<Constants<'a>>,
-    values: HashMap<&'a str, Value<'t>>,
-    statistics: RefCell<Statistics<'a, 't>>,
-}
-
-impl<'a, 't> Scope<'a, 't> {
-    fn import(&mut self, position: usize, proto: &'a proto::Node) {
-        let operands: Vec<Value<'t>> =
-            proto.input.iter().filter_map(|name| self.values.get(&**name).copied()).collect();
-        let results = self.at(proto.label(position), || {
-            self.t.attempt(&proto.op_type, &operands, || self.results(proto))
-        });
-        let named = proto.output.iter().map(String::as_str).zip(results.unwrap_or_default());
-        self.values.extend(named.filter(|(name, _)| !name.is_empty()));
-    }
-
-    fn results(&self, proto: &'a proto::Node) -> Outcome<Vec<Value<'t>>> {
-        let input = |name: &String| (!name.is_empty()).then(|| self.get(name)).transpose();
-        let inputs = proto.input.iter().map(input).collect::<Outcome<_>>()?;
-        let t = self.t;
-        let model = self.model;
-        let constants = self.constants;
-        let node = Node { t, opset: model.opset, proto, inputs, constants, model: &model.path };
-        let results = self.apply(&node)?;
-        let unmet = (results.len()..proto.output.len()).find(|&output| node.wants(output));
-        require!(unmet.is_none(), "it has {} outputs, not {}", results.len(), proto.output.len());
-        Ok(results
-            .into_iter()
-            .map(|value| node.folded(value).map_or(value, |array| t.array(array)))
-            .collect())
-    }
-
-    /// The node's operator, in f32 if it is part of a norm in a half type.
-    fn apply(&self, node: &Node<'a, 't>) -> Outcome<Vec<Value<'t>>> {
-        // This also refuses a node that is wrong as it stands.
-        let results = ops::apply(node)?;
-        let mut statistics = self.statistics.borrow_mut();
-        let (Some(stage), [name]) = (statistics.stage(node), &node.proto.output[..]) else {
-            return Ok(results);
+/// Traces every step and the outputs. If a step needs data, it fails the trace and gives the cause.
+fn trace_all(
+    network: &Network,
+    scope: &mut Scope<'_, '_>,
+    constants: &RefCell<Constants<'_>>,
+    findings: &Findings,
+) -> Option<String> {
+    const ADVICE: &str =
+        "so the model is not one graph; run it with `Onnx::function` or `gradloom run`";
+    let mut position = 0;
+    while let Some(step) = network.steps.get(position) {
+        position = match scope.import(position) {
+            Ok(next) => next,
+            Err(stop) => {
+                scope.refuse(position, format!("{}, {ADVICE}", stop.cause));
+                return Some(stop.cause);
+            }
         };
-        let inputs = statistics.widened_inputs(node);
-        let wide = match inputs[0] {
-            Some(same) if node.proto.op_type == "Cast" => same,
-            _ => ops::apply(&Node { inputs, ..*node })?[0],
-        };
-        statistics.insert(name, stage, wide);
-        // A square that is not summed stays as the model has it.
-        Ok(if stage == Stage::Squares { results } else { vec![wide.cast(results[0].dtype())] })
+        for name in &step.node.output {
+            if let Some((array, value)) = findings.values.get(name).zip(scope.values.get(&**name)) {
+                constants.borrow_mut().assume(*value, array);
+                // The run computed it, so a plan or a profile of this graph must show that work.
+                let _ = value.watch(name);
+            }
+        }
     }
-
-    fn get(&self, name: &str) -> Outcome<Value<'t>> {
-        self.values.get(name).copied().ok_or_else(|| format!("nothing gives {name:?}"))
-    }
-
-    fn at<T>(&self, label: String, body: impl FnOnce() -> T) -> T {
-        self.t.builder.within(Context { numerics: None, origin: Origin::Label(label.into()) }, body)
-    }
+    scope.send_outputs();
+    None
 }

@@ -3,32 +3,44 @@
 mod constants;
 mod convert;
 mod external;
+mod function;
+mod need;
+mod network;
 mod node;
 mod ops;
 mod proto;
 mod provenance;
+mod scope;
+mod segment;
 mod statistics;
+mod steps;
 mod tensors;
 mod wiring;
 
 use crate::files::UnchangedFile;
 use crate::nn::{Formerly, Weights};
 use crate::trace::require;
-use crate::{DType, Error, Graph, Named, Parameter, Result, Tensor, Tracer, Value};
+use crate::{DType, Device, Error, Graph, Named, Numerics, Parameter, Result, Tensor};
+use crate::{Tracer, Value};
+use convert::Source;
 use external::ExternalData;
 use indexmap::{IndexMap, IndexSet};
+use network::{Declaration, Network};
 use node::Outcome;
 use prost::Message;
 use provenance::Provenance;
 use rayon::prelude::*;
 use std::fmt;
 use std::path::{Path, PathBuf};
+use steps::Step;
+
+pub use function::OnnxFunction;
 
 /// Protobuf's own limit. A larger model keeps its weights in external data.
 const LARGEST: u64 = 2 << 30;
 
 /// An ONNX model, which gives a [`Graph`] for each shape of its inputs. All of them share its
-/// weights.
+/// weights. If its shapes depend on its data, it runs as a [function](Onnx::function).
 ///
 /// ```no_run
 /// use gradloom::{Device, Numerics, Tensor, import::Onnx};
@@ -40,18 +52,11 @@ const LARGEST: u64 = 2 << 30;
 /// # Ok::<(), gradloom::Error>(())
 /// ```
 pub struct Onnx {
-    path: PathBuf,
+    network: Network,
     files: Vec<PathBuf>,
-    opset: i64,
-    inputs: IndexMap<String, Declaration>,
-    initializers: IndexMap<String, Parameter>,
-    /// The initializers that are parameters. The others are constants.
-    parameters: IndexSet<String>,
     /// The parameters that are untrained only because the file shows that they were not learnt.
     buffers: IndexSet<String>,
     weights: Weights,
-    nodes: Vec<proto::Node>,
-    outputs: Vec<String>,
 }
 
 /// The length that a model declares for one axis of an input.
@@ -64,12 +69,6 @@ pub enum Dim {
     Named(String),
     /// Any length.
     Any,
-}
-
-/// An input's dtype, and its axes unless even their number is open.
-struct Declaration {
-    dtype: DType,
-    dims: Option<Vec<Dim>>,
 }
 
 impl Onnx {
@@ -95,11 +94,11 @@ impl Onnx {
         let opset = standard.map(|set| set.version);
         ops::check(&graph, opset)?;
         wiring::check(&graph)?;
+        let mut steps = steps::flatten(&mut graph)?;
         require!(graph.sparse_initializer.is_empty(), "sparse initializers are not supported");
-        let attributes = graph
-            .node
+        let attributes = steps
             .iter()
-            .flat_map(|node| &node.attribute)
+            .flat_map(|step| &step.node.attribute)
             .filter_map(|attribute| attribute.t.as_deref());
         let entries =
             graph.initializer.iter().chain(attributes).flat_map(|tensor| &tensor.external_data);
@@ -108,7 +107,7 @@ impl Onnx {
             .map(|entry| path.with_file_name(&entry.value));
         let files: IndexSet<PathBuf> = external.chain([path.into()]).collect();
         let data = ExternalData::of(path);
-        tensors::inline_attributes(&mut graph.node, &data)?;
+        tensors::inline_attributes(&mut steps, &data)?;
         let initializer = |tensor: proto::Tensor| {
             let array = tensors::read_with(&tensor, &data)
                 .map_err(|cause| format!("tensor {:?}: {cause}", tensor.name))?;
@@ -123,19 +122,22 @@ impl Onnx {
         let stored = std::mem::take(&mut graph.initializer);
         let initializers: Vec<_> = stored.into_par_iter().map(initializer).collect();
         let initializers: IndexMap<_, _> = initializers.into_iter().collect::<Outcome<_>>()?;
-        let provenance = Provenance::of(&graph);
+        let provenance = Provenance::of(&graph, &steps);
         let are_learnt = Vec::from_iter(initializers.values().map(|one| provenance.is_learnt(one)));
-        let mut onnx = Onnx {
+        let network = Network {
             path: path.into(),
-            files: files.into_iter().collect(),
             opset: opset.unwrap_or(0),
             inputs: graph.input.into_iter().map(input).collect::<Outcome<_>>()?,
+            initializers,
             parameters: IndexSet::new(),
+            steps,
+            outputs: graph.output.into_iter().map(|output| output.name).collect(),
+        };
+        let mut onnx = Onnx {
+            network,
+            files: files.into_iter().collect(),
             buffers: IndexSet::new(),
             weights: Weights::seeded(0),
-            initializers,
-            nodes: graph.node,
-            outputs: graph.output.into_iter().map(|output| output.name).collect(),
         };
         onnx.choose_parameters(&are_learnt).map_err(|error| error.to_string())?;
         Ok(onnx)
@@ -143,8 +145,8 @@ impl Onnx {
 
     /// `are_learnt` has what the file shows of each initializer.
     fn choose_parameters(&mut self, are_learnt: &[Option<bool>]) -> Result<()> {
-        let settings = settings(&self.nodes);
-        for ((name, initializer), &is_learnt) in self.initializers.iter().zip(are_learnt) {
+        let settings = settings(&self.network.steps);
+        for ((name, initializer), &is_learnt) in self.network.initializers.iter().zip(are_learnt) {
             let can_train = initializer.dtype().is_float() && !settings.contains(name);
             let is_learnt_number =
                 can_train && is_learnt == Some(true) && initializer.shape().is_empty();
@@ -152,7 +154,7 @@ impl Onnx {
                 continue;
             }
             let is_buffer = can_train && is_learnt == Some(false);
-            self.parameters.insert(name.clone());
+            self.network.parameters.insert(name.clone());
             self.weights.insert(initializer.clone(), can_train && !is_buffer)?;
             if is_buffer {
                 self.buffers.insert(name.clone());
@@ -167,9 +169,8 @@ impl Onnx {
     /// The name, dtype and axes of each input that has no default. The axes are `None` if even
     /// their number is open.
     pub fn inputs(&self) -> impl Iterator<Item = (&str, DType, Option<&[Dim]>)> {
-        let required =
-            self.inputs.iter().filter(|(name, _)| !self.initializers.contains_key(*name));
-        required.map(|(name, input)| (&**name, input.dtype, input.dims.as_deref()))
+        let required = self.network.required_inputs();
+        required.map(|(name, input)| (name, input.dtype, input.dims.as_deref()))
     }
 
     /// For Gradloom's own commands: the model's file, and those of its external data.
@@ -184,15 +185,15 @@ impl Onnx {
     /// constants. A single number is a constant, unless the file shows that it was learnt, since
     /// that lets rewriting recognise the formula that it is part of.
     pub fn make_trainable<'a>(&mut self, names: impl IntoIterator<Item = &'a str>) -> Result<()> {
-        let settings = settings(&self.nodes);
+        let settings = settings(&self.network.steps);
         let missing = |name: &str| Error::Input(format!("the model has no weight called {name:?}"));
         let found = names
             .into_iter()
-            .map(|name| self.initializers.get_key_value(name).ok_or_else(|| missing(name)));
+            .map(|name| self.network.initializers.get_key_value(name).ok_or_else(|| missing(name)));
         for (name, parameter) in found.collect::<Result<Vec<_>>>()? {
             if self.buffers.swap_remove(name) {
                 self.weights.make_trainable(parameter);
-            } else if self.parameters.insert(name.clone()) {
+            } else if self.network.parameters.insert(name.clone()) {
                 self.weights.insert(
                     parameter.clone(),
                     parameter.dtype().is_float() && !settings.contains(name),
@@ -206,16 +207,45 @@ impl Onnx {
     ///
     /// An input whose elements determine a shape, such as the target of a `Reshape`, is static: the
     /// graph holds the value that is given here, and it is not among [`Graph::inputs`].
+    ///
+    /// It is an error if `If`, `NonZero`, `Compress`, `Unique` or `NonMaxSuppression` decides by the
+    /// values of an input or a weight. [`Onnx::function`] runs such a model.
     pub fn graph<'a>(
         &self,
         inputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
     ) -> Result<Graph> {
-        let inputs = self.checked(inputs).map_err(Error::Input)?;
-        convert::graph(self, &inputs)
+        let inputs = self.network.checked(inputs).map_err(Error::Input)?;
+        convert::graph(&self.network, &inputs, Source::InputsAndWeights)?.map_err(|why| why.error)
+    }
+
+    /// For Gradloom's own commands: the graph for all inputs shaped like these, whatever their
+    /// values, or else why there is none.
+    #[doc(hidden)]
+    pub fn graph_for_any_values<'a>(
+        &self,
+        inputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
+    ) -> Result<Result<Graph, String>> {
+        let inputs = self.network.checked(inputs).map_err(Error::Input)?;
+        Ok(convert::graph(&self.network, &inputs, Source::Weights)?.map_err(|why| why.cause))
+    }
+
+    /// The model on `device`, for inputs of any shapes and values. Its shapes and its branches may
+    /// depend on computed data, and no input is static.
+    ///
+    /// ```no_run
+    /// use gradloom::{Device, Numerics, Tensor, import::Onnx};
+    ///
+    /// let detect = Onnx::open("detector.onnx")?.function(&Device::auto()?, Numerics::default());
+    /// let outputs = detect.run([("image", &Tensor::normal([1, 3, 640, 640], 1.0, 0)?)])?;
+    /// println!("{} objects", outputs.get("boxes")?.shape()[0]);
+    /// # Ok::<(), gradloom::Error>(())
+    /// ```
+    pub fn function(&self, device: &Device, numerics: Numerics) -> OnnxFunction {
+        OnnxFunction::new(&self.network, device, numerics)
     }
 
     /// Copies the model into the trace of `inputs`, and gives its outputs. No input may determine a
-    /// shape.
+    /// shape or a branch.
     #[track_caller]
     pub fn call<'t, 'n>(
         &self,
@@ -253,35 +283,6 @@ impl Onnx {
     pub fn weights(&self) -> &Weights {
         &self.weights
     }
-
-    /// `given` in the model's order.
-    fn checked<'a>(
-        &self,
-        inputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
-    ) -> Outcome<IndexMap<&str, Tensor>> {
-        let mut given = IndexMap::new();
-        let names: Vec<&str> = self.inputs().map(|(name, ..)| name).collect();
-        for (name, tensor) in inputs {
-            require!(given.insert(name, tensor).is_none(), "input {name:?} is given twice");
-            let input = self
-                .inputs
-                .get(name)
-                .ok_or_else(|| format!("there is no input {name:?}, only {names:?}"))?;
-            require!(input.admits(tensor), "input {name:?} must be {input}, not {}", tensor.ty());
-        }
-        for name in names {
-            require!(
-                given.contains_key(name),
-                "input {name:?} is missing; it is {}",
-                self.inputs[name]
-            );
-        }
-        Ok(self
-            .inputs
-            .keys()
-            .filter_map(|name| Some((&**name, Tensor::clone(given.get(&**name)?))))
-            .collect())
-    }
 }
 
 /// Whether an initializer is a weight, and not the constant of a formula, a shape or a position.
@@ -291,46 +292,14 @@ fn is_weight(initializer: &Parameter) -> bool {
 }
 
 /// The values that set an operator up, and that no gradient is to change.
-fn settings(nodes: &[proto::Node]) -> IndexSet<&String> {
+fn settings(steps: &[Step]) -> IndexSet<&String> {
     let learnt = |node: &proto::Node| match &*node.op_type {
         "BatchNormalization" => 3,
         "Resize" | "QuantizeLinear" | "DequantizeLinear" => 1,
         _ => node.input.len(),
     };
-    nodes.iter().flat_map(|node| node.input.iter().skip(learnt(node))).collect()
-}
-
-impl Declaration {
-    fn new(ty: Option<proto::Type>) -> Outcome<Declaration> {
-        let ty = ty.and_then(|ty| ty.tensor_type).ok_or("it is not a dense tensor")?;
-        // Some exporters write -1 for an open length.
-        let dim = |dim: proto::Dimension| match dim.dim_value.map(usize::try_from) {
-            Some(Ok(length)) => Dim::Fixed(length),
-            _ if dim.dim_param.is_empty() => Dim::Any,
-            _ => Dim::Named(dim.dim_param),
-        };
-        let dims = ty.shape.map(|shape| shape.dim.into_iter().map(dim).collect());
-        Ok(Declaration { dtype: tensors::dtype(ty.elem_type.into())?, dims })
-    }
-
-    fn admits(&self, tensor: &Tensor) -> bool {
-        let fits =
-            |(dim, length): (&Dim, &usize)| !matches!(dim, Dim::Fixed(fixed) if fixed != length);
-        let all_fit = |dims: &Vec<Dim>| {
-            dims.len() == tensor.shape().len() && dims.iter().zip(tensor.shape()).all(fits)
-        };
-        tensor.dtype() == self.dtype && self.dims.as_ref().is_none_or(all_fit)
-    }
-}
-
-impl fmt::Display for Declaration {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let dims = self
-            .dims
-            .as_ref()
-            .map(|dims| dims.iter().map(Dim::to_string).collect::<Vec<_>>().join(", "));
-        write!(f, "{}[{}]", self.dtype, dims.as_deref().unwrap_or(".."))
-    }
+    let nodes = steps.iter().map(|step| &step.node);
+    nodes.flat_map(|node| node.input.iter().skip(learnt(node))).collect()
 }
 
 impl fmt::Display for Dim {
@@ -346,8 +315,8 @@ impl fmt::Display for Dim {
 impl fmt::Debug for Onnx {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Onnx")
-            .field("path", &self.path)
-            .field("opset", &self.opset)
+            .field("path", &self.network.path)
+            .field("opset", &self.network.opset)
             .finish_non_exhaustive()
     }
 }

@@ -1,6 +1,7 @@
 //! One node's operands and attributes, as an operator sees them.
 
-use super::constants::Constants;
+use super::constants::{Constants, Obstacle, Purpose};
+use super::need::{Need, Stop};
 use super::{proto, tensors};
 use crate::trace::require;
 use crate::{DType, Tracer, Value};
@@ -21,6 +22,8 @@ pub struct Node<'a, 't> {
     pub opset: i64,
     pub proto: &'a proto::Node,
     pub inputs: Vec<Option<Value<'t>>>,
+    /// The results of its [search](Node::search), if a run has made that.
+    pub found: Option<Vec<Value<'t>>>,
     pub constants: &'a RefCell<Constants<'a>>,
     pub model: &'a Path,
 }
@@ -160,16 +163,71 @@ impl<'a, 't> Node<'a, 't> {
         self.constants.borrow_mut().folded(value)
     }
 
-    /// The elements of an input that determines a shape. Whatever it depends on becomes static.
+    /// The elements of an input that determines a shape. Whatever it depends on becomes static, or
+    /// else the trace stops until a run has read it.
     pub fn fixed(&self, position: usize) -> Outcome<Option<Vec<Scalar>>> {
         let elements = |value: Value<'t>| {
             require!(
                 value.ty().elements() <= LONGEST_LIST,
                 "input {position} has more than the limit of {LONGEST_LIST} numbers"
             );
-            Ok(self.constants.borrow_mut().evaluate(value)?.scalars().collect())
+            Ok(self.elements(position, Purpose::Setting)?.scalars().collect())
         };
         self.optional(position).map(elements).transpose()
+    }
+
+    /// Whether the condition of an `If` holds.
+    pub fn condition(&self) -> Outcome<bool> {
+        let ty = self.input(0)?.ty();
+        require!(
+            ty.dtype == DType::Bool && ty.elements() == 1,
+            "the condition must be a single bool"
+        );
+        Ok(self.elements(0, Purpose::Branch)?.get(0).to_i64() != 0)
+    }
+
+    /// What `search` finds in the inputs at `positions`. Unless they are constants, the trace stops
+    /// until a run has made the search.
+    pub fn search(
+        &self,
+        positions: &[usize],
+        search: impl Fn(&[Array]) -> Outcome<Vec<Array>> + Send + Sync + 'static,
+    ) -> Outcome<Vec<Value<'t>>> {
+        if let Some(found) = &self.found {
+            return Ok(found.clone());
+        }
+        let mut operands = Vec::new();
+        for &position in positions {
+            let known =
+                self.constants.borrow_mut().evaluate(self.input(position)?, Purpose::Search);
+            match known {
+                Ok(array) => operands.push(array),
+                Err(obstacle) => {
+                    let names = positions.iter().map(|&own| self.proto.input[own].clone());
+                    return Err(
+                        self.stop(obstacle, Need::Search(names.collect(), Box::new(search)))
+                    );
+                }
+            }
+        }
+        Ok(search(&operands)?.into_iter().map(|array| self.t.array(array)).collect())
+    }
+
+    fn elements(&self, position: usize, purpose: Purpose) -> Outcome<Array> {
+        let known = self.constants.borrow_mut().evaluate(self.input(position)?, purpose);
+        let need = || Need::Elements(self.proto.input[position].clone());
+        known.map_err(|obstacle| self.stop(obstacle, need()))
+    }
+
+    /// The cause to leave the operator with. If a run can help, the trace is told of the `need`.
+    fn stop(&self, obstacle: Obstacle, need: Need) -> String {
+        match obstacle {
+            Obstacle::Failure(cause) => cause,
+            Obstacle::NeedsRun(cause) => {
+                self.constants.borrow_mut().stop = Some(Stop { need, cause: cause.clone() });
+                cause
+            }
+        }
     }
 
     /// The only element of a [fixed](Node::fixed) input.

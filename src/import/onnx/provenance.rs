@@ -4,6 +4,7 @@
 //! is which. Of other files there are only names and values to go by.
 
 use super::proto;
+use super::steps::Step;
 use crate::{Parameter, Tensor};
 use gradloom_ir::Scalar;
 use std::collections::{HashMap, HashSet};
@@ -25,10 +26,10 @@ pub struct Provenance<'g> {
 }
 
 impl<'g> Provenance<'g> {
-    pub fn of(graph: &'g proto::Graph) -> Provenance<'g> {
+    pub fn of(graph: &'g proto::Graph, steps: &'g [Step]) -> Provenance<'g> {
         let values = graph.value_info.iter().chain(&graph.input);
         let noted = values.filter(|value| !value.metadata_props.is_empty());
-        let sums = graph.node.iter().filter(|node| node.op_type == "Add");
+        let sums = steps.iter().map(|step| &step.node).filter(|node| node.op_type == "Add");
         Provenance {
             parameters: note(&graph.metadata_props, SIGNATURE).map(parameters),
             notes: noted.map(|value| (&*value.name, &value.metadata_props[..])).collect(),

@@ -12,7 +12,7 @@ use crate::Value;
 use std::collections::HashMap;
 
 /// How far a value has come through a norm.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Stage {
     /// The squares of a tensor's elements.
     Squares,
@@ -76,6 +76,11 @@ impl<'a, 't> Statistics<'a, 't> {
             None => input.map(|x| if matches!(x.dtype(), F16 | BF16) { x.cast(F32) } else { x }),
         };
         node.proto.input.iter().zip(&node.inputs).map(widened).collect()
+    }
+
+    /// The stage and the f32 form of the value called `name`, if it is part of such a norm.
+    pub fn get(&self, name: &str) -> Option<(Stage, Value<'t>)> {
+        self.wide.get(name).copied()
     }
 
     /// Notes the f32 result of such a node.

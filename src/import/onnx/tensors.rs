@@ -2,6 +2,7 @@
 
 use super::external::ExternalData;
 use super::proto;
+use super::steps::Step;
 use crate::{DType, Tensor};
 use gradloom_ir::{Array, Type};
 use std::borrow::Cow;
@@ -69,9 +70,8 @@ pub fn read_with(tensor: &proto::Tensor, data: &ExternalData<'_>) -> Result<Arra
 }
 
 /// Moves the external data of attributes into the nodes, which read them for each new graph.
-pub fn inline_attributes(nodes: &mut [proto::Node], data: &ExternalData<'_>) -> Result<(), String> {
-    for (position, node) in nodes.iter_mut().enumerate() {
-        let label = node.label(position);
+pub fn inline_attributes(steps: &mut [Step], data: &ExternalData<'_>) -> Result<(), String> {
+    for Step { node, label, .. } in steps {
         let tensors = node.attribute.iter_mut().filter_map(|attribute| attribute.t.as_deref_mut());
         for tensor in tensors.filter(|tensor| tensor.is_external) {
             let array = read_with(tensor, data).map_err(|cause| format!("{label}: {cause}"))?;

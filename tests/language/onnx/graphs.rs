@@ -1,6 +1,6 @@
 //! From a model and its inputs to a graph.
 
-use super::model::Attribute::{Float, Integer, Integers, Text};
+use super::model::Attribute::{self, Float, Integer, Integers, Text};
 use super::model::Model;
 use crate::language::support::{
     assert_snapshot, counting, floats, gives_about, graph_gives, tensor, vector,
@@ -199,7 +199,7 @@ fn each_refusal_names_its_cause() {
     let with = |name: &str, values: &[i64]| over_x(18).initializer(name, &vector(values));
     let models = [
         over_x(10)
-            .node("a = NonZero(x)", &[])
+            .node("a = LRN(x)", &[])
             .node("b = com.example.Relu(a)", &[])
             .node("c = Resize(b)", &[])
             .node("y = Det(c)", &[]),
@@ -253,9 +253,11 @@ fn each_refusal_names_its_cause() {
 fn every_operator_in_the_manual_is_supported() {
     let (_, list) = include_str!("../../../docs/onnx.md").split_once("\nAbs,").unwrap();
     let names = list.split_once('.').unwrap().0.split(',');
-    names
-        .map(str::trim)
-        .fold(Model::new(29), |model, name| model.node(&format!("{name} = {name}()"), &[]))
-        .open()
-        .unwrap();
+    // Opening checks an `If`'s branches, and no other attribute.
+    let branch = Model::new(29).output("x");
+    let branches = ["then_branch", "else_branch"].map(|name| (name, Attribute::Graph(&branch)));
+    let add = |model: Model, name: &str| {
+        model.node(&format!("{name} = {name}()"), if name == "If" { &branches } else { &[] })
+    };
+    names.map(str::trim).fold(Model::new(29).input("x", F32, ""), add).open().unwrap();
 }

@@ -1,5 +1,6 @@
 //! ONNX import, on models that the tests write.
 
+pub mod data;
 mod files;
 mod graphs;
 mod indices;

@@ -65,6 +65,7 @@ pub enum Attribute<'a> {
     Integer(i64),
     Text(&'a str),
     Integers(&'a [i64]),
+    Graph(&'a Model),
 }
 
 /// A `ModelProto` under construction.
@@ -135,6 +136,7 @@ impl Model {
                 }
                 Attribute::Integer(integer) => named.integer(3, integer).integer(20, 2),
                 Attribute::Text(text) => named.bytes(4, text).integer(20, 3),
+                Attribute::Graph(model) => named.bytes(6, &model.graph).integer(20, 5),
                 Attribute::Integers(all) => {
                     all.iter().fold(named, |named, &one| named.integer(8, one)).integer(20, 7)
                 }

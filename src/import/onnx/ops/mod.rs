@@ -10,9 +10,11 @@ mod quantised;
 mod recurrent;
 mod reductions;
 mod resize;
+mod selections;
 mod shapes;
 mod signatures;
 mod slicing;
+mod suppression;
 mod table;
 mod windows;
 

@@ -22,6 +22,7 @@ const SIGNATURES: &[(&str, usize, &str)] = &[
     ("CastLike", 2, "round_mode saturate"),
     ("Celu Elu LeakyRelu Swish ThresholdedRelu", 1, "alpha"),
     ("Clip", 3, "max min"),
+    ("Compress", 2, "axis"),
     ("Concat", ANY, "axis"),
     ("Constant", 0,
      "sparse_value value value_float value_floats value_int value_ints value_string value_strings"),
@@ -46,6 +47,7 @@ const SIGNATURES: &[(&str, usize, &str)] = &[
      "activation_alpha activation_beta activations clip direction hidden_size layout \
       linear_before_reset"),
     ("HardSigmoid", 1, "alpha beta"),
+    ("If", 1, "else_branch then_branch"),
     ("InstanceNormalization", 3, "epsilon"),
     ("IsInf", 1, "detect_negative detect_positive"),
     ("LayerNormalization", 3, "axis epsilon stash_type"),
@@ -56,6 +58,7 @@ const SIGNATURES: &[(&str, usize, &str)] = &[
     ("MaxPool", 1, "auto_pad ceil_mode dilations kernel_shape pads storage_order strides"),
     ("Mod", 2, "fmod"),
     ("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss", 3, "ignore_index reduction"),
+    ("NonMaxSuppression", 5, "center_point_box"),
     ("OneHot", 3, "axis"),
     ("Pad", 4, "mode pads value"),
     ("QuantizeLinear", 3, "axis block_size output_dtype precision saturate"),
@@ -81,6 +84,7 @@ const SIGNATURES: &[(&str, usize, &str)] = &[
     ("TopK", 2, "axis largest sorted"),
     ("Transpose", 1, "perm"),
     ("Trilu", 2, "upper"),
+    ("Unique", 1, "axis sorted"),
 ];
 
 /// A hint on memory, which many operators had before opset 6.

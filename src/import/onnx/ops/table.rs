@@ -7,7 +7,7 @@ use super::{
     Operator, attention, creation, elementwise, indexing, losses, quantised, reductions, resize,
     shapes,
 };
-use super::{axes_from, real, slicing, windows};
+use super::{axes_from, real, selections, slicing, suppression, windows};
 use crate::{Keep, Value};
 
 /// One output or several.
@@ -75,6 +75,7 @@ operators! {
     Ceil 1 (x) => x.ceil();
     Celu 12 (x) => elementwise::celu(x, n.or("alpha", 1.0)?);
     Clip 1 (x) => elementwise::clip(n, x)?;
+    Compress 9 (x, condition) => selections::compress(n, x, condition)?;
     Concat 4 () => n.t.concat(&n.all()?, n.required("axis")?);
     Constant 1 () => creation::constant(n)?;
     ConstantOfShape 9 () => creation::constant_of_shape(n)?;
@@ -116,6 +117,8 @@ operators! {
     HardSwish 14 (x) => x * elementwise::hard_sigmoid(x, 1.0 / 6.0, 0.5);
     Hardmax 1 (x) => reductions::rowwise(n, x, reductions::hardmax)?;
     Identity 1 (x) => x;
+    // Its branches are steps of their own, which give its outputs.
+    If 1 (_condition) => Vec::new();
     InstanceNormalization 1 (x, scale, bias) => norms::group(n, x, x.dim(1), scale, bias)?;
     IsInf 10 (x) => elementwise::is_infinite(n, x)?;
     IsNaN 9 (x) => x.is_nan();
@@ -139,6 +142,8 @@ operators! {
     Mul 7 (a, b) => a * b;
     Neg 1 (x) => -x;
     NegativeLogLikelihoodLoss 12 (x, labels) => losses::likelihood(n, x, labels)?;
+    NonMaxSuppression 10 (boxes, scores) => suppression::suppress(n, boxes, scores)?;
+    NonZero 9 (_x) => selections::non_zero(n)?;
     Not 1 (x) => !x;
     OneHot 9 (indices) => indexing::one_hot(n, indices)?;
     Or 7 (a, b) => a | b;
@@ -197,6 +202,7 @@ operators! {
     TopK 10 (x) => reductions::top_k(n, x)?;
     Transpose 1 (x) => shapes::transpose(n, x)?;
     Trilu 14 (x) => indexing::triangle(n, x)?;
+    Unique 11 (x) => selections::unique(n, x)?;
     Unsqueeze 1 (x) => shapes::unsqueeze(n, x)?;
     Where 9 (condition, a, b) => elementwise::select(n, condition, a, b);
     Xor 7 (a, b) => a ^ b;

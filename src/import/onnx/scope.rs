@@ -1,0 +1,124 @@
+//! Tracing a model's steps, one at a time.
+
+use super::constants::Constants;
+use super::need::Stop;
+use super::network::Network;
+use super::node::{Node, Outcome};
+use super::ops;
+use super::statistics::{Stage, Statistics};
+use crate::trace::require;
+use crate::{Tracer, Value};
+use gradloom_ir::{Context, Origin};
+use std::cell::RefCell;
+use std::collections::HashMap;
+
+/// The values that have names so far.
+pub struct Scope<'a, 't> {
+    t: &'t Tracer,
+    network: &'a Network,
+    constants: &'a RefCell<Constants<'a>>,
+    pub values: HashMap<&'a str, Value<'t>>,
+    pub statistics: RefCell<Statistics<'a, 't>>,
+    /// The results of the searches that a run has made, by the position of their step.
+    pub found: HashMap<usize, Vec<Value<'t>>>,
+}
+
+impl<'a, 't> Scope<'a, 't> {
+    pub fn new(
+        t: &'t Tracer,
+        network: &'a Network,
+        constants: &'a RefCell<Constants<'a>>,
+    ) -> Scope<'a, 't> {
+        let (values, statistics, found) = Default::default();
+        Scope { t, network, constants, values, statistics, found }
+    }
+
+    /// Traces the step at `position`, and gives the position of the next. After a mistake, which
+    /// the trace keeps, that is the end.
+    pub fn import(&mut self, position: usize) -> Result<usize, Stop> {
+        let steps = &self.network.steps;
+        let traced = self.attempt(position, || {
+            let traced = self.trace(position);
+            match self.constants.borrow_mut().stop.take() {
+                Some(stop) => Ok(Err(stop)),
+                None => traced.map(Ok),
+            }
+        });
+        let Some((results, next)) = traced.transpose()? else { return Ok(steps.len()) };
+        let named = steps[position].node.output.iter().map(String::as_str).zip(results);
+        self.values.extend(named.filter(|(name, _)| !name.is_empty()));
+        Ok(next)
+    }
+
+    /// Fails the trace, with the step at `position` to blame.
+    pub fn refuse(&self, position: usize, cause: String) {
+        self.attempt(position, || Err::<(), _>(cause));
+    }
+
+    /// Makes the model's outputs those of the trace.
+    pub fn send_outputs(&self) {
+        for name in &self.network.outputs {
+            let send = || self.get(name).map(|value| self.t.output(name, value));
+            self.at(&format!("output {name:?}"), || self.t.attempt("output", &[], send));
+        }
+    }
+
+    /// A step's results, and the position of the next.
+    fn trace(&self, position: usize) -> Outcome<(Vec<Value<'t>>, usize)> {
+        let step = &self.network.steps[position];
+        let proto = &step.node;
+        let input = |name: &String| (!name.is_empty()).then(|| self.get(name)).transpose();
+        let node = Node {
+            t: self.t,
+            opset: self.network.opset,
+            proto,
+            inputs: proto.input.iter().map(input).collect::<Outcome<_>>()?,
+            found: self.found.get(&position).cloned(),
+            constants: self.constants,
+            model: &self.network.path,
+        };
+        let results = self.apply(&node)?;
+        let unmet = (results.len()..proto.output.len()).find(|&output| node.wants(output));
+        require!(unmet.is_none(), "it has {} outputs, not {}", results.len(), proto.output.len());
+        let fold = |value| node.folded(value).map_or(value, |array| self.t.array(array));
+        let next = match step.otherwise {
+            Some(otherwise) if !node.condition()? => otherwise,
+            _ => step.next,
+        };
+        Ok((results.into_iter().map(fold).collect(), next))
+    }
+
+    /// The node's operator, in f32 if it is part of a norm in a half type.
+    fn apply(&self, node: &Node<'a, 't>) -> Outcome<Vec<Value<'t>>> {
+        // This also refuses a node that is wrong as it stands.
+        let results = ops::apply(node)?;
+        let mut statistics = self.statistics.borrow_mut();
+        let (Some(stage), [name]) = (statistics.stage(node), &node.proto.output[..]) else {
+            return Ok(results);
+        };
+        let inputs = statistics.widened_inputs(node);
+        let wide = match inputs[0] {
+            Some(same) if node.proto.op_type == "Cast" => same,
+            _ => ops::apply(&Node { inputs, found: None, ..*node })?[0],
+        };
+        statistics.insert(name, stage, wide);
+        // A square that is not summed stays as the model has it.
+        Ok(if stage == Stage::Squares { results } else { vec![wide.cast(results[0].dtype())] })
+    }
+
+    fn get(&self, name: &str) -> Outcome<Value<'t>> {
+        self.values.get(name).copied().ok_or_else(|| format!("nothing gives {name:?}"))
+    }
+
+    /// Runs `build` as the step at `position`, whose operator, operands and label a mistake gets.
+    fn attempt<T>(&self, position: usize, build: impl FnOnce() -> Outcome<T>) -> Option<T> {
+        let step = &self.network.steps[position];
+        let operands: Vec<Value<'t>> =
+            step.node.input.iter().filter_map(|name| self.values.get(&**name).copied()).collect();
+        self.at(&step.label, || self.t.attempt(&step.node.op_type, &operands, build))
+    }
+
+    fn at<T>(&self, label: &str, body: impl FnOnce() -> T) -> T {
+        self.t.builder.within(Context { numerics: None, origin: Origin::Label(label.into()) }, body)
+    }
+}
