@@ -6,6 +6,7 @@ mod mistakes;
 #[cfg(feature = "onnx")]
 mod onnx;
 mod pytorch;
+mod recurrent;
 mod resuming;
 mod steps;
 

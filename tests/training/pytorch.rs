@@ -15,11 +15,15 @@ const BACKENDS: [Backend; 3] = [Backend::Reference, Backend::Cpu, Backend::Gpu];
 const STEPS: usize = 20;
 
 /// The tensors of one of the script's cases.
-struct Case(BTreeMap<String, Tensor>);
+pub struct Case(pub BTreeMap<String, Tensor>);
 
 impl Case {
     fn open(case: &str) -> Result<Case> {
-        let (all, prefix) = (read_tensors(fixture("results"))?, format!("{case}/"));
+        Case::open_in("results", case)
+    }
+
+    pub fn open_in(file: &str, case: &str) -> Result<Case> {
+        let (all, prefix) = (read_tensors(fixture(file))?, format!("{case}/"));
         Ok(Case(
             all.into_iter()
                 .filter_map(|(name, tensor)| Some((name.strip_prefix(&prefix)?.into(), tensor)))
@@ -58,7 +62,7 @@ impl Case {
     }
 
     /// Asserts that each element is PyTorch's to 2e-5 of the largest.
-    fn assert_has(&self, name: &str, got: &Tensor, device: &Device) -> Result<()> {
+    pub fn assert_has(&self, name: &str, got: &Tensor, device: &Device) -> Result<()> {
         let wanted = &self.0[name];
         assert_eq!((got.dtype(), got.shape()), (wanted.dtype(), wanted.shape()), "{name}");
         let (got, wanted) =
