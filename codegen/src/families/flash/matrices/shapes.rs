@@ -15,10 +15,10 @@ use crate::work::{CORES, MatrixUnits};
 
 /// The fastest come first.
 const SHAPES: &[TileShape] = &[
-    TileShape { subgroups: 4, row_fragments: 1, block_fragments: 4 },
-    TileShape { subgroups: 8, row_fragments: 1, block_fragments: 2 },
-    TileShape { subgroups: 4, row_fragments: 1, block_fragments: 2 },
     TileShape { subgroups: 4, row_fragments: 2, block_fragments: 2 },
+    TileShape { subgroups: 4, row_fragments: 1, block_fragments: 4 },
+    TileShape { subgroups: 4, row_fragments: 1, block_fragments: 2 },
+    TileShape { subgroups: 8, row_fragments: 1, block_fragments: 2 },
     TileShape { subgroups: 8, row_fragments: 1, block_fragments: 4 },
     TileShape { subgroups: 8, row_fragments: 1, block_fragments: 1 },
     TileShape { subgroups: 2, row_fragments: 1, block_fragments: 1 },
@@ -33,14 +33,16 @@ const EMULATED_SHAPES: &[TileShape] = &[
 
 /// With more registers than this in fragments, sums and the prefetched block, a thread spills.
 /// NVIDIA allows it 255, and addresses and the work on scores need the rest.
-const MOST_REGISTERS: usize = 176;
+const MOST_REGISTERS: usize = 192;
 /// Two workgroups share about 100 KiB on an H100's core, with the registers that the driver spills
 /// there.
 const MOST_BYTES_WITHOUT_TURNS: usize = 42 << 10;
 /// A tile of more fragments' height than this is tall, and a block of more than that is long.
 const SHORT_TILE_FRAGMENTS: usize = 4;
 const SHORT_BLOCK_FRAGMENTS: usize = 2;
-/// A tall tile may add one row of padding in so many.
+/// Tall tiles must be so many for each core that the last, partly filled wave is short,
+const TALL_TILES_A_CORE: usize = 4;
+/// and may add one row of padding in so many.
 const ROWS_PER_PADDING_ROW: usize = 16;
 /// Rows of up to so many fragments take so few registers that a core holds three short tiles.
 const NARROW_FRAGMENTS: usize = 2;
@@ -94,27 +96,32 @@ pub fn candidates(
     tilings
 }
 
-/// A tall tile converts each block for more rows. That gains a few percent, which idle cores and
-/// rows of padding soon outweigh.
+/// A tall tile converts each block for more rows. That gains up to a fifth in a plain forward pass,
+/// which idle cores, rows of padding and the hidden half of a causal block soon outweigh.
 fn is_too_tall(tiling: SubgroupTiling, problem: &Problem) -> bool {
     let short = SHORT_TILE_FRAGMENTS * tiling.units.side;
     let rows = problem.resident_rows();
     let more_padding =
         rows.next_multiple_of(tiling.tile_rows()).saturating_sub(rows.next_multiple_of(short));
-    tiling.tile_rows() > short
-        && (tiling.workgroups(problem) < CORES
-            || more_padding > rows / ROWS_PER_PADDING_ROW
-            || is_narrow(tiling, problem))
+    let pays = !problem.is_gradient()
+        && is_plain(problem)
+        && problem.attention.causal.is_none()
+        && tiling.workgroups(problem) >= TALL_TILES_A_CORE * CORES
+        && more_padding <= rows / ROWS_PER_PADDING_ROW;
+    tiling.tile_rows() > short && !pays
 }
 
-/// A long block has fewer barriers for each score. That pays in the forward pass if the rows are
-/// narrow, or if they are split and no bias or mask needs registers beside the block's scores.
+/// A long block has fewer barriers for each score. That pays in the forward pass, unless wide, split
+/// rows and a bias or a mask need the registers.
 fn is_too_long(tiling: SubgroupTiling, problem: &Problem) -> bool {
     let short = SHORT_BLOCK_FRAGMENTS * tiling.units.side;
-    let is_plain = problem.bias.is_none() && problem.mask.is_none();
-    let pays =
-        !problem.is_gradient() && (is_narrow(tiling, problem) || (tiling.halves == 2 && is_plain));
-    tiling.block_rows() > short && (!pays || problem.streamed_rows() <= short)
+    let has_room = is_narrow(tiling, problem) || tiling.halves == 1 || is_plain(problem);
+    let pays = !problem.is_gradient() && has_room && problem.streamed_rows() > short;
+    tiling.block_rows() > short && !pays
+}
+
+fn is_plain(problem: &Problem) -> bool {
+    problem.bias.is_none() && problem.mask.is_none()
 }
 
 fn is_narrow(tiling: SubgroupTiling, problem: &Problem) -> bool {
