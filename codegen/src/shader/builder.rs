@@ -263,15 +263,37 @@ impl Shader {
         match count.constant() {
             Some(0) => {}
             Some(1) => body(self.index(0)),
-            _ => {
-                let counter = self.fresh(stem);
-                let most = count.bound() - 1;
-                let (body, trips) =
-                    self.nested(|| body(self.named(&counter, U32).assume_below(most)));
-                self.add_trips(most.saturating_mul(trips + 1));
-                self.push(Statement::Loop { counter, count: count.0.id, body });
-            }
+            _ => self.add_loop(stem, count, body),
         }
+    }
+
+    /// A loop of matrix products, of whose body a driver makes only `copies`, or one if the count
+    /// is no multiple of that.
+    ///
+    /// NVIDIA's unrolls the innermost such loop eight times, and takes a fifth of a second to compile
+    /// each copy. So the innermost loop here has only as many trips as there are to be copies.
+    pub fn repeat_in_copies<'s>(
+        &'s self,
+        stem: &'static str,
+        count: Index<'s>,
+        copies: usize,
+        body: impl FnOnce(Index<'s>),
+    ) {
+        if count.constant().is_some_and(|count| count <= copies) {
+            return self.repeat_until(stem, count, body);
+        }
+        let copies = if count.is_multiple_of(copies) { copies } else { 1 };
+        self.add_loop(stem, count / copies, |outer| {
+            self.add_loop("copy", self.index(copies), |copy| body(outer * copies + copy));
+        });
+    }
+
+    fn add_loop<'s>(&'s self, stem: &'static str, count: Index<'s>, body: impl FnOnce(Index<'s>)) {
+        let counter = self.fresh(stem);
+        let most = count.bound() - 1;
+        let (body, trips) = self.nested(|| body(self.named(&counter, U32).assume_below(most)));
+        self.add_trips(most.saturating_mul(trips + 1));
+        self.push(Statement::Loop { counter, count: count.0.id, body });
     }
 
     /// Defines a function. Its body may use its parameters and memories, but no other value of its

@@ -16,17 +16,25 @@ use crate::shader::{Index, Val, Var};
 /// Has `take_step` add each of `steps` to `sums`, which start at `zero`, in runs of `run_steps`.
 ///
 /// The loops are nested because in one loop with a test, a driver would issue the additions to
-/// the totals in every step.
+/// the totals in every step. A driver unrolls a run to so many `copies` of a step, or as it likes.
 pub fn sum_in_runs<'s>(
     sums: &[Var<'s>],
     zero: Val<'s>,
     steps: usize,
     run_steps: usize,
+    copies: Option<usize>,
     take_step: impl FnOnce(Index<'s>),
 ) {
     let shader = zero.shader;
+    let take_steps = |first: Index<'s>, count: Index<'s>| {
+        let body = |step| take_step(first + step);
+        match copies {
+            Some(copies) => shader.repeat_in_copies("step", count, copies, body),
+            None => shader.repeat_until("step", count, body),
+        }
+    };
     if steps <= run_steps {
-        return shader.repeat("step", steps, take_step);
+        return take_steps(shader.index(0), shader.index(steps));
     }
     let totals = Vec::from_iter(sums.iter().map(|_| shader.var("total", zero)));
     shader.repeat("run", steps.div_ceil(run_steps), |run| {
@@ -37,7 +45,7 @@ pub fn sum_in_runs<'s>(
             let remaining = (run * run_steps).subtracted_from(steps).val();
             remaining.builtin("min", &[shader.word(run_steps as u32)]).assume_below(run_steps + 1)
         };
-        shader.repeat_until("step", count, |step| take_step(run * run_steps + step));
+        take_steps(run * run_steps, count);
         shader.comment("Set this run's sums aside, which bounds their rounding error.");
         for (total, sum) in totals.iter().zip(sums) {
             total.update(|total| total + sum.get());

@@ -157,7 +157,8 @@ fn generate<'s>(
         )
     });
     let steps = grid.steps;
-    sum_in_runs(&sums, shader.zero_quad(), steps, LONGEST_RUN / shape.step_depth, |step| {
+    let run_steps = LONGEST_RUN / shape.step_depth;
+    sum_in_runs(&sums, shader.zero_quad(), steps, run_steps, None, |step| {
         shader.comment("Store this step in workgroup memory.");
         for (loader, quads) in loaders.iter().zip(&prefetched) {
             loader.panel.put(loader.operand.is_k_major, quads.iter().map(Var::get));

@@ -121,7 +121,7 @@ impl<'a, 's> MainLoop<'a, 's> {
         shader.comment("The main loop, over the blocks of streamed rows that the tile can see.");
         // Were the count constant, a driver could tell that a next block follows; see `stream`.
         let count = if all_blocks > 1 { blocks.count.afresh() } else { blocks.count };
-        shader.repeat_until("block", count.likely(), |trip| {
+        shader.repeat_in_copies("block", count.likely(), 1, |trip| {
             let inside = match all_blocks {
                 1 => shader.truth(false),
                 _ => (trip + 1).val().compare("<", count.val()),

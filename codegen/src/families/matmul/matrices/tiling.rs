@@ -6,6 +6,10 @@ use crate::families::matmul::product::{Extent, Operand};
 use crate::work::MatrixUnits;
 use std::fmt;
 
+/// A main loop of so many steps, each of so many fragments, is long.
+const LONG_LOOP_STEPS: usize = 32;
+const LONG_LOOP_FRAGMENTS: usize = 4;
+
 /// How the operands become f16s.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Encoding {
@@ -68,6 +72,18 @@ impl FragmentTiling {
     /// The terms in one step of the main loop.
     pub fn step_depth(self) -> usize {
         self.shape.step_fragments * self.units.side
+    }
+
+    /// How many copies of a step a driver is to make in a main loop of `steps`, if it is held back.
+    ///
+    /// Each copy takes time to compile. With only one, split operands are loaded too late, which
+    /// costs up to a third. Others gain from more only in a long loop, and then about 4%.
+    pub fn step_copies(self, steps: usize) -> Option<usize> {
+        let is_long = steps >= LONG_LOOP_STEPS && self.shape.step_fragments >= LONG_LOOP_FRAGMENTS;
+        match self.encoding {
+            Encoding::Split => Some(2),
+            Encoding::Native | Encoding::Rounded => (!is_long).then_some(1),
+        }
     }
 
     pub fn threads(self) -> usize {
