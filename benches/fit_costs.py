@@ -20,6 +20,7 @@ from scipy.optimize import least_squares
 MODEL = Path(__file__).parents[1] / "src/plan/cost/gpu.rs"
 CORES = 132
 WARP = 32
+MOST_THREADS_THAT_SHARE = 512
 # It only sets the unit of the other constants.
 FIXED = "CLOCK"
 # What a kernel takes longer when it is submitted alone, as in a profile, than among others.
@@ -74,8 +75,10 @@ class Kernels:
             + effort["waits"] * rate["LOAD_LATENCY"]
         )
         turns = np.maximum(warps / rate["RESIDENT_WARPS"], 1)
-        cycles = np.bincount(self.owners, np.linalg.norm([warps * issuing, warps * loading, turns * latency], axis=0))
-        working = np.hypot(self.bytes / rate["BANDWIDTH"], cycles / rate["CLOCK"])
+        computing = np.linalg.norm([warps * issuing, warps * loading, turns * latency], axis=0) / rate["CLOCK"]
+        is_alone = effort["threads"] > MOST_THREADS_THAT_SHARE
+        sharing, alone = (np.bincount(self.owners, computing * which) for which in (~is_alone, is_alone))
+        working = np.hypot(self.bytes / rate["BANDWIDTH"], sharing) + alone
         seconds: Floats = np.bincount(self.owners) * rate["DISPATCH"] + working
         return seconds
 

@@ -1,9 +1,9 @@
 //! What the cost model chooses for a described GPU. `random/fusion.rs` checks the results of choices.
 
 use super::{Leaves, graph, leaves, run};
-use gradloom::DType::F32;
+use gradloom::DType::{F32, I32};
 use gradloom::optim::Optimiser;
-use gradloom::{Conv, Graph, Keep, Numerics, Plan, Target, Value, grad, nn, trace};
+use gradloom::{Attention, Conv, Graph, Keep, Numerics, Plan, Target, Value, grad, nn, trace};
 use gradloom_ir::{Array, Scalar, envelope};
 use gradloom_passes::fuse::{RULES, fuse};
 use gradloom_passes::partition::{Constraints, Region};
@@ -92,8 +92,9 @@ fn a_deep_convolution_reads_its_channels_last_unless_exact() {
             convolve(convolve(l.x([16, 256, 32, 32])).relu())
         })
     });
-    assert_eq!(moves(&envelope, "channels-last"), 2, "{envelope}");
-    assert_eq!(envelope.prepared_kernels().len(), 2, "{envelope}");
+    // The first kernel stores the second's image in that order, and the filters are prepared.
+    assert!(envelope.kernels()[0].name().ends_with("[16, 32, 32, 256]"), "{envelope}");
+    assert_eq!(envelope.prepared_kernels().len() as u64, moves(&envelope, "channels-last"));
     assert_eq!(moves(&exact, "channels-last"), 0, "{exact}");
 }
 
@@ -149,6 +150,29 @@ fn a_norms_gradients_share_their_passes_over_memory() {
     // The forward kernel makes the statistics.
     assert_eq!(named("layer_norm"), 1, "{plan}");
     assert_eq!(plan.kernels().iter().filter(|own| own.link() == "gpu reduce").count(), 1, "{plan}");
+}
+
+#[test]
+fn the_gradient_of_a_loss_over_a_vocabulary_is_elementwise() {
+    let graph = trace(|t| {
+        let logits = t.input("logits", F32, [4096, 50257]);
+        let loss = logits.cross_entropy(t.input("labels", I32, [4096])).mean(..);
+        // This gradient needs the whole loss, so it cannot join the loss's kernel.
+        t.output("gradient", grad(loss.exp(), logits));
+    });
+    let plan = graph.unwrap().plan(Target::Matrix16, Numerics::default()).unwrap();
+    let gradient = plan.kernels().iter().find(|own| own.name().ends_with("[4096, 50257]"));
+    assert_eq!(gradient.unwrap().link(), "gpu map", "{plan}");
+}
+
+#[test]
+fn a_padding_mask_is_not_stored_for_each_query() {
+    let plan = plan(Numerics::default(), |l| {
+        let [query, key, value] = [(); 3].map(|()| l.x([8, 12, 512, 64]));
+        let is_real = l.x([8, 1, 1, 512]).broadcast([8, 1, 512, 512]).greater(0.0);
+        query.attention(key, value, Attention::new().bias(is_real.select(0.0, -1e9)))
+    });
+    assert!(plan.kernels()[0].name().ends_with("[8, 1, 1, 512]"), "{plan}");
 }
 
 #[test]

@@ -18,6 +18,8 @@ const BATCHES: usize = 8;
 /// A move must save one part in so many of the kernels that it changes. Less is within the cost
 /// model's error.
 const MARGIN: u64 = 25;
+/// The rule that needs no margin, as its moves leave the same kernels with less to do.
+const SURE_RULE: &str = "before-broadcast";
 /// A kind is worth a trial if its moves together change one part in so many of a run.
 const LEAST_STAKE: u64 = 1000;
 
@@ -39,7 +41,8 @@ pub struct Verdict {
 impl Verdict {
     /// Whether it saves enough to be worth making.
     pub fn pays(&self) -> bool {
-        self.with < self.without - self.without / MARGIN
+        let margin = if self.rule == SURE_RULE { 0 } else { self.without / MARGIN };
+        self.with < self.without - margin
     }
 }
 

@@ -12,12 +12,14 @@ mod draft;
 mod groups;
 mod indexed;
 mod merge;
+mod outliers;
 mod views;
 
 use crate::fuse::Verdict;
 use draft::Draft;
-use gradloom_ir::{Composite, Formula, Graph, Id, Node, Numerics, Op, Output, Port};
+use gradloom_ir::{Graph, Id, Node, Numerics, Op, Output, Port};
 use groups::Class;
+use outliers::Outliers;
 use rayon::prelude::*;
 use smallvec::SmallVec;
 use std::collections::BTreeSet;
@@ -68,8 +70,7 @@ pub struct Region {
     pub members: Vec<Id>,
     /// Its posture.
     pub numerics: Numerics,
-    /// Whether it is a product of probabilities, which differ by many orders of magnitude within a
-    /// line.
+    /// Whether it is a product whose terms are likely to differ by many orders of magnitude.
     pub has_outliers: bool,
     /// Whether it is [prepared](crate::prepare). It then reads only leaves that the program does not
     /// update, and other prepared values.
@@ -81,11 +82,11 @@ pub struct Region {
 /// The regions of `graph`, in an order in which they can run, given the placement of each node.
 pub fn partition(graph: &Graph, placements: &[Placement], constraints: Constraints) -> Vec<Region> {
     let groups = groups::groups(graph, placements, constraints);
-    let probabilities = probabilities(graph);
+    let outliers = Outliers::of(graph);
     merge::merge(graph, &groups, constraints.buffers)
         .into_par_iter()
         .with_min_len(REGIONS_A_TASK)
-        .map(|draft| extract(graph, draft, &probabilities))
+        .map(|draft| extract(graph, draft, &outliers))
         .collect()
 }
 
@@ -103,33 +104,12 @@ pub(crate) fn fused_into(graph: &Graph, numerics: Numerics, buffers: usize) -> V
     roots
 }
 
-/// For each node, whether it is a softmax, or follows from one element by element, as a
-/// cross-entropy's gradient does.
-fn probabilities(graph: &Graph) -> Vec<bool> {
-    let mut found: Vec<bool> = Vec::with_capacity(graph.nodes.len());
-    for node in &graph.nodes {
-        let follows = (node.op.is_view() || matches!(node.op, Op::Map(_)))
-            && node.args.iter().any(|arg| found[arg.index()]);
-        found.push(
-            follows
-                || matches!(
-                    node.op,
-                    Op::Composite(Composite::Softmax(_) | Composite::LogSoftmax(_))
-                ),
-        );
-    }
-    found
-}
-
-fn extract(graph: &Graph, draft: Draft, probabilities: &[bool]) -> Region {
+fn extract(graph: &Graph, draft: Draft, outliers: &Outliers<'_>) -> Region {
     let mut inputs = Vec::from_iter(draft.inputs);
     inputs.sort_unstable();
     let outputs = Vec::from_iter(draft.outputs.into_keys());
     let members = members(graph, &inputs, &outputs);
-    let products = members.iter().map(|&id| &graph[id]);
-    let products = products.filter(|node| Formula::of(graph, node).is_product());
-    let mut factors = products.flat_map(|node| node.args.iter().take(2));
-    let has_outliers = factors.any(|factor| probabilities[factor.index()]);
+    let has_outliers = members.iter().any(|&id| outliers.reach(id));
     let Class { numerics, is_prepared, .. } = draft.class;
     Region {
         graph: subgraph(graph, &inputs, &members, &outputs),

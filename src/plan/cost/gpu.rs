@@ -18,6 +18,8 @@ const BANDWIDTH: f64 = 4700e9;
 const DISPATCH: f64 = 3.7e-6;
 /// The warps that a core holds at once, to hide each other's latency.
 const RESIDENT_WARPS: f64 = 42.0;
+/// A workgroup of more threads has a core's registers to itself.
+const MOST_THREADS_THAT_SHARE: usize = 512;
 
 /// The cycles for which a warp keeps a core's schedulers busy: with an instruction, and with a
 /// multiplication of matrices.
@@ -35,8 +37,14 @@ const LOAD_LATENCY: f64 = 84.0;
 
 pub(in crate::plan) fn seconds(region: &Graph, lowered: &Lowered) -> f64 {
     let streaming = bytes(region, lowered) as f64 / BANDWIDTH;
-    let cycles: f64 = lowered.kernels.iter().map(|kernel| cycles(&kernel.effort)).sum();
-    lowered.kernels.len() as f64 * DISPATCH + overlapped(&[streaming, cycles / CLOCK])
+    let (mut sharing, mut alone) = (0.0, 0.0);
+    for effort in lowered.kernels.iter().map(|kernel| &kernel.effort) {
+        let total =
+            if effort.threads > MOST_THREADS_THAT_SHARE { &mut alone } else { &mut sharing };
+        *total += cycles(effort) / CLOCK;
+    }
+    // While a workgroup that is alone computes, no other one waits for memory.
+    lowered.kernels.len() as f64 * DISPATCH + overlapped(&[streaming, sharing]) + alone
 }
 
 /// The bytes to and from memory. Scratch is written once and read once.

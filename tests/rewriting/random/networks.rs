@@ -5,6 +5,7 @@ use super::dice::Dice;
 use crate::rewriting::{Leaves, parse};
 use gradloom::{Conv, Keep, Value, grad, trace};
 use gradloom_ir::Graph;
+use gradloom_passes::effects::lower_effects;
 use std::cell::{Cell, RefCell};
 
 struct Network<'a, 't> {
@@ -23,13 +24,23 @@ pub fn network(dice: &Dice) -> Graph {
         let y = (0..2 + dice.below(2)).fold(image, |x, _| network.layer(x));
         t.output("y", y);
         if dice.one_in(2) {
-            let loss = (y * y).sum(..);
+            let loss = if dice.one_in(3) { classification_loss(y) } else { (y * y).sum(..) };
+            t.output("loss", loss);
             for (number, &leaf) in network.trained.borrow().iter().chain([&image]).enumerate() {
                 t.output(&format!("gradient{number}"), grad(loss, leaf));
             }
         }
     });
-    parse(&graph.unwrap().to_string())
+    // The bounds on errors know no assertions.
+    let mut graph = lower_effects(&parse(&graph.unwrap().to_string())).unwrap().graph;
+    graph.outputs.retain(|output| !output.port.is_status());
+    graph
+}
+
+fn classification_loss(logits: Value<'_>) -> Value<'_> {
+    let (rows, classes) = (logits.shape()[..3].iter().product(), logits.dim(3));
+    let labels = logits.tracer().arange(rows) % classes as i64;
+    logits.reshape([rows, classes]).cross_entropy(labels).sum(..)
 }
 
 impl<'t> Network<'_, 't> {
@@ -43,11 +54,12 @@ impl<'t> Network<'_, 't> {
     }
 
     fn layer(&self, x: Value<'t>) -> Value<'t> {
-        let y = match self.dice.below(7) {
+        let y = match self.dice.below(8) {
             0..3 => self.convolution(x),
             3 => self.with_channels_last(x),
             4 => self.projections(x),
             5 => self.norm(x),
+            6 => self.equal_rows(x),
             _ => self.differences(x),
         };
         let y = if y.shape() == x.shape() && self.dice.one_in(2) { y + x } else { y };
@@ -84,6 +96,11 @@ impl<'t> Network<'_, 't> {
 
     fn norm(&self, x: Value<'t>) -> Value<'t> {
         x.layer_norm(0.1) * self.weights(&[x.dim(3)]) + self.weights(&[x.dim(3)])
+    }
+
+    fn equal_rows(&self, x: Value<'t>) -> Value<'t> {
+        let rows = self.weights(&[1, x.dim(3)]).broadcast([x.dim(3), x.dim(3)]);
+        x.linear((rows * 0.5).sin())
     }
 
     fn differences(&self, x: Value<'t>) -> Value<'t> {

@@ -2,6 +2,7 @@
 //! its moves pay.
 
 mod channels;
+mod narrowing;
 mod packing;
 mod placement;
 mod product;
@@ -9,6 +10,7 @@ mod reorder;
 mod riding;
 mod rounding;
 mod siblings;
+mod statistics;
 
 use super::fusion::Fusion;
 use super::moves::{Move, Proposals};
@@ -37,6 +39,8 @@ macro_rules! rules {
 pub const RULES: &[Rule] = rules! {
     "recompute"         "fusion"   BitExact placement::recompute;
     "separate-epilogue" "fusion"   BitExact placement::separate_epilogue;
+    "share-statistics"  "fusion"   BitExact statistics::share_statistics;
+    "before-broadcast"  "layout"   BitExact narrowing::before_broadcast;
     "pack-operand"      "layout"   BitExact packing::pack_operands;
     "store-transposed"  "layout"   BitExact reorder::store_transposed;
     "channels-last"     "layout"   Envelope channels::channels_last;
