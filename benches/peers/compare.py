@@ -3,8 +3,8 @@
 
 The modes are PyTorch's three and, on the CPU, ONNX Runtime on PyTorch's export. Needs torch, transformers and
 torchvision for the models, and onnxruntime and onnxscript for that mode. All report the median wall time of one
-call after warm-up, with the inputs resident and the device drained. All have the same threads. TF32 is off, except
-in a row whose name ends in `_relaxed`.
+call after warm-up, with the inputs resident and the device drained. All have the same threads. TF32 is off. A row
+whose name ends in `_relaxed` has bf16 autocast.
 """
 
 import argparse
@@ -96,7 +96,6 @@ def median_ms(call: Call, drain: Call) -> float:
 
 def time_peers(name: str, modes: list[str], device: str) -> dict[str, float]:
     torch.manual_seed(0)
-    torch.backends.cuda.matmul.allow_tf32 = name.endswith("_relaxed")
     with torch.device(device):
         workload = ROWS[name]()
     drain: Call = torch.cuda.synchronize if device == "cuda" else lambda: None
@@ -148,6 +147,7 @@ def main() -> int:
     arguments = parse_arguments()
     names = arguments.names or list(ROWS)
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
 

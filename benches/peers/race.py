@@ -2,9 +2,9 @@
 """Races `gradloom bench MODEL` against its peers on the programs of zoo.py, which reach it as ONNX files.
 
 Each program is timed as a forward pass, and as a step of SGD on the mean square of its output. On a GPU the peer is
-the better of PyTorch's eager mode and a CUDA graph, in f32 with TF32 off. On the CPU it is ONNX Runtime for the
-forward pass and PyTorch for the step. `error` is the distance of Gradloom's output, or of its first loss, from
-PyTorch's, as a share of that one's norm.
+the better of PyTorch's eager mode and a CUDA graph, in f32 with TF32 off, or under `relaxed` with bf16 autocast. On
+the CPU it is ONNX Runtime for the forward pass and PyTorch for the step. `error` is the distance of Gradloom's output,
+or of its first loss, from PyTorch's in f32, as a share of that one's norm.
 
 Needs torch, torchvision, transformers, onnxscript and, for the CPU, onnxruntime.
 """
@@ -24,6 +24,7 @@ from typing import Any
 import torch
 import zoo
 from compare import Call, graphed, median_ms
+from rows import autocast
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
@@ -98,22 +99,26 @@ def export(name: str, files: Files) -> None:
     files.outputs.rename(files.inputs)
 
 
-def pytorch_calls(module: nn.Module, inputs: tuple[Tensor, ...]) -> dict[str, Call]:
+def pytorch_calls(module: nn.Module, inputs: tuple[Tensor, ...], is_relaxed: bool) -> dict[str, Call]:
     optimiser = torch.optim.SGD(module.parameters(), LEARNING_RATE, fused=True)
     # cuDNN has no gradient for a recurrent layer outside training mode.
     recurrent = recurrent_layers(module)
+
+    def output() -> Tensor:
+        with autocast(inputs[0].device.type, is_relaxed):
+            return module(*inputs)
 
     def forward() -> None:
         for layer in recurrent:
             layer.eval()
         with torch.no_grad():
-            module(*inputs)
+            output()
 
     def step() -> None:
         for layer in recurrent:
             layer.train()
         optimiser.zero_grad()
-        module(*inputs).square().mean().backward()
+        output().square().mean().backward()
         optimiser.step()
 
     return {"forward": forward, "step": step}
@@ -174,7 +179,8 @@ def race(name: str, arguments: argparse.Namespace) -> dict[str, Result]:
     inputs = tuple(tensor.to(arguments.device) for tensor in inputs)
     with torch.no_grad():
         expected = module(*inputs).cpu().double()
-    calls = {mode: call for mode, call in pytorch_calls(module, inputs).items() if mode in arguments.modes}
+    is_relaxed = arguments.numerics == "relaxed"
+    calls = {mode: call for mode, call in pytorch_calls(module, inputs, is_relaxed).items() if mode in arguments.modes}
     if arguments.device == "cpu" and "forward" in calls:
         calls["forward"] = onnx_runtime_call(files)
 
@@ -194,7 +200,7 @@ def race(name: str, arguments: argparse.Namespace) -> dict[str, Result]:
         peer = statistics.median(times[mode] for times in theirs)
         own = statistics.median(figures["median_ms"] for figures in turns)
         first = turns[0]
-        is_right = first["error"] <= (LARGEST_RELAXED_ERROR if arguments.numerics == "relaxed" else LARGEST_ERROR)
+        is_right = first["error"] <= (LARGEST_RELAXED_ERROR if is_relaxed else LARGEST_ERROR)
         print(
             f"{name:20}{mode:8}{peer:10.3f}{own:10.3f}{own / peer:8.2f}{first['first_ms'] / 1e3:9.1f}"
             f"{first['kernels']:9}{first['host_kernels']:6}{first['planned_bytes'] / 2**20:7.0f}"

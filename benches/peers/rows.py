@@ -154,15 +154,22 @@ class Training:
         return loss.detach()
 
 
-def gpt2_train(*shape: int) -> Workload:
+def autocast(device: str, enabled: bool) -> torch.autocast:
+    """Products in bf16, which is PyTorch's match for `relaxed`. A CUDA graph forbids the cache of cast weights."""
+    return torch.autocast(device, torch.bfloat16, enabled, cache_enabled=False)
+
+
+def gpt2_train(*shape: int, is_relaxed: bool = False) -> Workload:
     """A step of GPT-2 124M with no dropout."""
     from transformers import GPT2Config, GPT2LMHeadModel
 
     model = GPT2LMHeadModel(GPT2Config(resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, use_cache=False)).train()
-    step = Training(
-        lambda ids, labels: functional.cross_entropy(model(ids).logits.flatten(0, 1), labels.flatten()),
-        torch.optim.AdamW(model.parameters(), 1e-4, fused=True, capturable=True),
-    )
+
+    def loss(ids: Tensor, labels: Tensor) -> Tensor:
+        with autocast(ids.device.type, is_relaxed):
+            return functional.cross_entropy(model(ids).logits.flatten(0, 1), labels.flatten())
+
+    step = Training(loss, torch.optim.AdamW(model.parameters(), 1e-4, fused=True, capturable=True))
     return step, [torch.randint(50257, shape), torch.randint(50257, shape)]
 
 
@@ -216,5 +223,5 @@ ROWS: dict[str, Callable[[], Workload]] = {
     "smollm2_decode": smollm2_decode,
     "resnet18_32": partial(resnet18, 32),
     "gpt2_train_8x512": partial(gpt2_train, 8, 512),
-    "gpt2_train_8x512_relaxed": partial(gpt2_train, 8, 512),
+    "gpt2_train_8x512_relaxed": partial(gpt2_train, 8, 512, is_relaxed=True),
 }
