@@ -4,6 +4,7 @@
 Needs onnx, onnxscript, safetensors and torch.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 
 import onnx
@@ -41,9 +42,16 @@ class Model(nn.Module):
         return y[0] * self.gain * self.temperature
 
 
-def case(name: str, is_dynamo: bool) -> dict[str, Tensor]:
+def new_norms(is_dynamo: bool) -> nn.Module:
+    """Its scales and its variance are equal, and so are its biases and its mean, so an export merges them."""
+    # Nothing in the dynamo exporter's file tells two merged parameters apart.
+    second = nn.Tanh() if is_dynamo else nn.LayerNorm(TOKENS - 1)
+    return nn.Sequential(nn.BatchNorm1d(TOKENS - 1), nn.Linear(WIDTH, TOKENS - 1), second)
+
+
+def case(name: str, build: Callable[[bool], nn.Module], is_dynamo: bool) -> dict[str, Tensor]:
     torch.manual_seed(0)
-    model, x = Model(is_dynamo).eval(), torch.randn(1, TOKENS - 1, WIDTH)
+    model, x = build(is_dynamo).eval(), torch.randn(1, TOKENS - 1, WIDTH)
     path = FOLDER / f"{name}.onnx"
     torch.onnx.export(model, (x,), path, input_names=["x"], output_names=["y"], dynamo=is_dynamo, external_data=False)
     exported = onnx.load(path)
@@ -58,5 +66,6 @@ def case(name: str, is_dynamo: bool) -> dict[str, Tensor]:
 
 
 if __name__ == "__main__":
-    results = case("dynamo", True) | case("torchscript", False)
+    results = case("dynamo", Model, True) | case("torchscript", Model, False)
+    results |= case("dynamo_norms", new_norms, True) | case("torchscript_norms", new_norms, False)
     save_file(results, FOLDER / "onnx.safetensors", {"torch": str(torch.__version__)})

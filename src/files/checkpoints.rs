@@ -37,7 +37,7 @@ impl Weights {
     pub fn load(&self, path: impl AsRef<Path>) -> Result<()> {
         let file = TensorFile::open(path.as_ref())?;
         let is_optional = |parameter: &Parameter| may_lack(&file, self, parameter);
-        load(&file, &self.all(), self.prefix(), |name| !is_training_state(name), is_optional)
+        load(&file, &self.all(), self, |name| !is_training_state(name), is_optional)
     }
 }
 
@@ -74,7 +74,7 @@ impl Optimiser {
             state_owner(name).and_then(|owner| self.weights.formerly(owner))
                 != Some(Formerly::Trained)
         };
-        load(&file, &self.checkpointed(), "", is_due, is_optional)
+        load(&file, &self.checkpointed(), &self.weights.root(), is_due, is_optional)
     }
 
     /// A step may change more than the part that it trains, such as a batch norm's statistics.
@@ -93,7 +93,11 @@ impl Optimiser {
 /// Whether `parameter` is one that earlier releases left out of `file`, such as a model's head.
 fn may_lack(file: &TensorFile, weights: &Weights, parameter: &Parameter) -> bool {
     let owner = state_owner(parameter.name()).unwrap_or(parameter.name());
-    let is_new = weights.is_offered(owner) || weights.formerly(owner) == Some(Formerly::Absent);
+    let is_new = match weights.formerly(owner) {
+        Some(Formerly::Absent) => true,
+        Some(Formerly::Untrained | Formerly::PartOf(_)) => is_training_state(parameter.name()),
+        Some(Formerly::Trained) | None => weights.is_offered(owner),
+    };
     file.note(FORMAT).is_some() && is_new
 }
 
@@ -126,16 +130,17 @@ fn save(
     staged.commit()
 }
 
-/// Each tensor in the file that `is_due` must be one of `parameters`.
+/// Each tensor in the file that `is_due` must be one of `parameters`, which are named as in `weights`.
 ///
 /// If it lacks one that `is_optional`, a weight stays and an optimiser's state starts anew.
 fn load(
     file: &TensorFile,
     parameters: &[Parameter],
-    prefix: &str,
+    weights: &Weights,
     is_due: impl Fn(&str) -> bool,
     is_optional: impl Fn(&Parameter) -> bool,
 ) -> Result<()> {
+    let prefix = weights.prefix();
     let path = &file.path;
     if let Some(other) = file.note(FORMAT).filter(|&version| version != VERSION) {
         return Err(Error::file(
@@ -154,12 +159,17 @@ fn load(
     let mut faults = Vec::new();
     let mut known = HashSet::new();
     for parameter in parameters {
-        let name = &*format!("{lead}{}", &parameter.name()[prefix.len()..]);
+        let in_file = |whole: &str| Some(format!("{lead}{}", whole.strip_prefix(prefix)?));
+        let name = &*in_file(parameter.name()).expect("it is among the weights");
         let ty = &parameter.ty;
         // PyTorch's `save_model` stores a tied tensor under one of its names, and notes that one
         // under the others.
-        let name = file
-            .note(name)
+        let tied = match weights.formerly(parameter.name()) {
+            Some(Formerly::PartOf(merged)) => in_file(&merged),
+            _ => file.note(name).map(String::from),
+        };
+        let name = tied
+            .as_deref()
             .filter(|tied| !file.contains(name) && file.contains(tied))
             .unwrap_or(name);
         known.insert(name.to_string());

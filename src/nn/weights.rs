@@ -49,12 +49,16 @@ struct Entry {
 }
 
 /// How the files of earlier releases differ for a parameter.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 pub(crate) enum Formerly {
     /// They may lack it.
     Absent,
     /// They may hold an optimiser's state for it.
     Trained,
+    /// They may lack an optimiser's state for it.
+    Untrained,
+    /// They may lack it and its state, as it was one with the parameter of this name.
+    PartOf(String),
 }
 
 impl Weights {
@@ -204,7 +208,7 @@ impl Weights {
 
     /// What was noted for the parameter of this whole name.
     pub(crate) fn formerly(&self, name: &str) -> Option<Formerly> {
-        self.entries().get(name)?.formerly
+        self.entries().get(name)?.formerly.clone()
     }
 
     /// Notes that an optimiser trains `parameters`, and has `watcher` told of any that are frozen.

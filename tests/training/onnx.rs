@@ -46,7 +46,7 @@ fn distance_after_a_step(onnx: &Onnx, exporter: &str) -> Result<f32> {
 
 #[test]
 fn a_step_on_either_exporters_file_is_pytorchs() -> Result<()> {
-    for exporter in ["dynamo", "torchscript"] {
+    for exporter in ["dynamo", "torchscript", "dynamo_norms", "torchscript_norms"] {
         let distance = distance_after_a_step(&export(exporter)?, exporter)?;
         assert!(distance < TOLERANCE, "{exporter} is off by {distance}");
     }
@@ -107,5 +107,35 @@ fn a_checkpoint_in_which_all_with_an_axis_was_trained_opens() -> Result<()> {
     onnx.weights().freeze_where(|one| one.name() == "gain")?;
     let frozen = Optimiser::adamw(0.1).accumulate(2).build(onnx.weights())?;
     assert_refused(frozen.load_checkpoint(&path), "/gain\" is in the file, but not in the model");
+    Ok(())
+}
+
+#[test]
+fn a_checkpoint_of_merged_initializers_sets_each_of_their_parts() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("checkpoint.safetensors");
+    let scale = Tensor::full(F32, [3], 3.0)?;
+    for (exporter, parts) in [
+        ("torchscript_norms", &["0.running_var", "2.weight"][..]),
+        ("dynamo_norms", &["0.weight#statistic1"]),
+    ] {
+        let is_stored = |one: &&Parameter| {
+            let name = one.name();
+            name.starts_with(['1', 'o', 'v']) || ["0.weight", "0.bias"].contains(&name)
+        };
+        let earlier = Weights::seeded(0);
+        earlier.adopt(export(exporter)?.weights().all().iter().filter(is_stored))?;
+        earlier.get("0.weight")?.set(scale.clone())?;
+        if exporter == "dynamo_norms" {
+            earlier.freeze_where(|one| one.name().starts_with('0'))?;
+        }
+        Optimiser::adamw(0.1).build(&earlier)?.save_checkpoint(&path)?;
+
+        let onnx = export(exporter)?;
+        Optimiser::adamw(0.1).build(onnx.weights())?.load_checkpoint(&path)?;
+        for name in parts {
+            assert_eq!(onnx.weights().get(name)?.get()?.to_vec::<f32>()?, [3.0; 3], "{name}");
+        }
+    }
     Ok(())
 }

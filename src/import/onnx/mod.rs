@@ -15,6 +15,7 @@ mod segment;
 mod statistics;
 mod steps;
 mod tensors;
+mod untie;
 mod wiring;
 
 use crate::files::UnchangedFile;
@@ -33,6 +34,7 @@ use rayon::prelude::*;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use steps::Step;
+use untie::{FIRST_STATISTIC, Untied, untie};
 
 pub use function::OnnxFunction;
 
@@ -94,6 +96,7 @@ impl Onnx {
         let opset = standard.map(|set| set.version);
         ops::check(&graph, opset)?;
         wiring::check(&graph)?;
+        let untied = untie(&mut graph, &model.producer_name);
         let mut steps = steps::flatten(&mut graph)?;
         require!(graph.sparse_initializer.is_empty(), "sparse initializers are not supported");
         let attributes = steps
@@ -140,7 +143,20 @@ impl Onnx {
             weights: Weights::seeded(0),
         };
         onnx.choose_parameters(&are_learnt).map_err(|error| error.to_string())?;
+        untied.iter().for_each(|own| onnx.note_untied(own));
         Ok(onnx)
+    }
+
+    /// The files of earlier releases hold only the merged initializer, and may not have trained it.
+    fn note_untied(&self, Untied { name, stored_as }: &Untied) {
+        let Network { initializers, parameters, .. } = &self.network;
+        if parameters.contains(name) && parameters.contains(stored_as) {
+            let formerly = Formerly::PartOf(stored_as.clone());
+            self.weights.note_formerly(&initializers[name], formerly);
+            if self.weights.formerly(stored_as).is_none() {
+                self.weights.note_formerly(&initializers[stored_as], Formerly::Untrained);
+            }
+        }
     }
 
     /// `are_learnt` has what the file shows of each initializer.
@@ -294,7 +310,7 @@ fn is_weight(initializer: &Parameter) -> bool {
 /// The values that set an operator up, and that no gradient is to change.
 fn settings(steps: &[Step]) -> IndexSet<&String> {
     let learnt = |node: &proto::Node| match &*node.op_type {
-        "BatchNormalization" => 3,
+        "BatchNormalization" => FIRST_STATISTIC,
         "Resize" | "QuantizeLinear" | "DequantizeLinear" => 1,
         _ => node.input.len(),
     };
