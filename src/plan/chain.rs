@@ -40,7 +40,7 @@ macro_rules! links {
     }};
 }
 
-/// A formula's chain is the links that serve it, in this order. `cost.rs` has their thresholds.
+/// A formula's chain is the links that serve it, in this order. `place` finds their thresholds.
 pub(crate) const LINKS: &[Link] = links! {
     "gpu stencil"            Matmul      => Gpu(Family::Stencil),              GPU_ERROR;
     "gpu sliced tiles"       Matmul      => Gpu(Family::SlicedTiles),          8e-6;

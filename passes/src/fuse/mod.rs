@@ -147,10 +147,11 @@ fn verdicts(
     };
     for (change, verdict) in made {
         for region in fusion.homes_of_change(change) {
-            note(region, Verdict { is_made: true, ..*verdict });
+            note(region, verdict.made());
         }
     }
-    for &(class, verdict) in lost {
+    // A move that changes no kernel is no alternative.
+    for &(class, verdict) in lost.iter().filter(|(_, own)| own.with + own.without > 0) {
         fusion.homes_of_class(class).iter().for_each(|&region| note(region, verdict));
     }
     verdicts

@@ -1,6 +1,7 @@
 //! A move: other forms for a few values, which are chosen together or not at all.
 
 use super::fusion::{Fusion, hash_structure};
+use super::rules::Margin;
 use crate::partition::Placement;
 use crate::sweep::behind_views;
 use gradloom_ir::{Builder, Expr, Graph, Id, Op, Port};
@@ -11,6 +12,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 /// What a rule proposes for one [`Fusion`], in terms of its nodes and regions.
 pub(super) struct Move {
     pub rule: &'static str,
+    pub margin: Margin,
     /// The nodes that get other forms.
     pub switched: Vec<Id>,
     pub replacement: Replacement,
@@ -38,12 +40,14 @@ impl Replacement {
 }
 
 impl Move {
-    fn new(rule: &'static str, switched: Vec<Id>, replacement: Replacement, of: &Fusion) -> Move {
+    fn new(switched: Vec<Id>, replacement: Replacement, among: &Proposals<'_>) -> Move {
+        let &Proposals { fusion: of, rule, margin, .. } = among;
         let changed = regions_around(&switched, of);
         let footprint = &changed | &makers(&replacement.operands, of);
         let kind = kind(&switched, &replacement, &footprint, of);
         Move {
             rule,
+            margin,
             switched,
             replacement,
             changed: changed.into_iter().collect(),
@@ -150,8 +154,8 @@ impl<'f> Edit<'f> {
     }
 
     /// The move, unless it switches nothing or passes a limit of the IR, such as the one on rank.
-    fn finish(self, rule: &'static str) -> Option<Move> {
-        let Edit { fusion, builder, links } = self;
+    fn finish(self, among: &Proposals<'_>) -> Option<Move> {
+        let Edit { builder, links, .. } = self;
         let Links { operands, switched, placements } = links.into_inner();
         if switched.is_empty() {
             return None;
@@ -164,7 +168,7 @@ impl<'f> Edit<'f> {
             operands: operands.into_keys().collect(),
             placements,
         };
-        Some(Move::new(rule, switched.into_keys().collect(), replacement, fusion))
+        Some(Move::new(switched.into_keys().collect(), replacement, among))
     }
 }
 
@@ -172,6 +176,7 @@ impl<'f> Edit<'f> {
 pub(super) struct Proposals<'f> {
     pub fusion: &'f Fusion,
     pub rule: &'static str,
+    pub margin: Margin,
     pub moves: Vec<Move>,
 }
 
@@ -181,7 +186,8 @@ impl Proposals<'_> {
         let edit = Edit::new(self.fusion);
         let context = self.fusion.graph[site].context();
         if edit.builder.within(context, || build(&edit)).is_some() {
-            self.moves.extend(edit.finish(self.rule));
+            let finished = edit.finish(self);
+            self.moves.extend(finished);
         }
     }
 }

@@ -8,6 +8,7 @@
 use super::forms::{Change, Forms};
 use super::fusion::{Fusion, Prices};
 use super::moves::Move;
+use super::rules::Margin;
 use indexmap::{IndexMap, IndexSet};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
@@ -15,11 +16,9 @@ use std::cmp::Reverse;
 
 /// The most batches in a round, which keeps planning linear in the graph.
 const BATCHES: usize = 8;
-/// A move must save one part in so many of the kernels that it changes. Less is within the cost
+/// A clear saving is one part in so many of the kernels that a move changes. Less is within the cost
 /// model's error.
 const MARGIN: u64 = 25;
-/// The rule that needs no margin, as its moves leave the same kernels with less to do.
-const SURE_RULE: &str = "before-broadcast";
 /// A kind is worth a trial if its moves together change one part in so many of a run.
 const LEAST_STAKE: u64 = 1000;
 
@@ -36,12 +35,21 @@ pub struct Verdict {
     pub kept_bytes: usize,
     /// Whether it is part of the plan.
     pub is_made: bool,
+    margin: Margin,
 }
 
 impl Verdict {
+    /// The same, for a move that is part of the plan.
+    pub(super) fn made(self) -> Verdict {
+        Verdict { is_made: true, ..self }
+    }
+
     /// Whether it saves enough to be worth making.
     pub fn pays(&self) -> bool {
-        let margin = if self.rule == SURE_RULE { 0 } else { self.without / MARGIN };
+        let margin = match self.margin {
+            Margin::Clear => self.without / MARGIN,
+            Margin::Any => 0,
+        };
         self.with < self.without - margin
     }
 }
@@ -124,6 +132,7 @@ fn judge(proposal: &Move, change: &Change, before: &Fusion, after: &Fusion) -> V
         without: old.iter().map(|&region| before.prices[region]).sum(),
         kept_bytes: kept_after.saturating_sub(kept_before),
         is_made: false,
+        margin: proposal.margin,
     }
 }
 

@@ -15,7 +15,7 @@ const LEAST_TURNS: usize = 7;
 /// A program's time without a group of choices.
 #[derive(Serialize)]
 pub struct Ablation {
-    /// The group, or `all`.
+    /// The group, `all`, or `nothing`, which shows the noise.
     pub without: &'static str,
     /// A multiple of the time with every choice.
     pub slowdown: f64,
@@ -50,7 +50,7 @@ impl Variant {
     }
 }
 
-/// Times `graph` without each group in turn, and then without all.
+/// Times `graph` without each group in turn, then without all, and then with all again.
 pub fn ablate(
     graph: &Graph,
     inputs: &Inputs,
@@ -64,7 +64,7 @@ pub fn ablate(
     };
     let groups = choice_groups();
     let mut sets = Vec::from_iter(groups.iter().map(|&group| (group, vec![group])));
-    sets.push(("all", groups));
+    sets.extend([("all", groups), ("nothing", Vec::new())]);
     let mut whole = variant(&[])?;
     let variants = sets.par_iter().map(|(_, without)| variant(without));
     let mut variants: Vec<Variant> = variants.collect::<Outcome<_>>()?;
