@@ -18,7 +18,7 @@ TOKENS, WIDTH = 4, 8
 RATE = 0.1
 
 
-class Model(nn.Module):
+class Model(nn.Module):  # type: ignore[misc, unused-ignore]
     """Has parameters, buffers and constants that an export gives like shapes and like names."""
 
     def __init__(self, is_dynamo: bool) -> None:

@@ -80,7 +80,7 @@ fn that_holds_at_strides_in_groups_in_every_dtype_and_for_a_long_filter() {
     let padded = || Conv::new().padding([1]);
     for graph in [
         transposed(F32, &[2, 3, 13, 12], &[3, 2, 5, 4], padded().stride([2])),
-        transposed(F32, &[1, 4, 20], &[4, 1, 3], padded().dilation([2]).groups(4)),
+        transposed(F32, &[1, 4, 20], &[4, 1, 3], Conv::new().padding([2]).dilation([2]).groups(4)),
         transposed(F16, &[1, 4, 12, 12], &[4, 3, 3, 3], padded()),
         transposed(F32, &[1, 2, 30], &[2, 2, 700], Conv::new()),
     ] {
