@@ -1,7 +1,8 @@
 //! Traced programs, before they are compiled.
 
 use crate::{DType, Error, Parameter, Result};
-use gradloom_ir::{self as ir, Op, Port};
+use gradloom_ir::{self as ir, Port};
+use gradloom_passes::control::without_bounds;
 use gradloom_passes::effects::{WithoutEffects, lower_effects};
 use indexmap::IndexMap;
 use std::fmt;
@@ -42,16 +43,7 @@ impl Graph {
     /// known to be sound.
     #[doc(hidden)]
     pub fn without_assertions(mut self) -> Graph {
-        let builder = ir::Builder::default();
-        let values = builder.replay(&self.ir, |node, args| match &node.op {
-            Op::Assert(_) => args[0],
-            op => builder.add(op.clone(), args),
-        });
-        for output in &self.ir.outputs {
-            builder.output(output.port.clone(), values[output.value.index()]);
-        }
-        let whole = builder.finish().expect("it is a copy of a valid graph");
-        self.ir = whole.prune(|id| matches!(whole[id].op, Op::Input(..) | Op::Parameter(..)));
+        self.ir = self.ir.without_assertions();
         self
     }
 
@@ -64,6 +56,8 @@ impl Graph {
     /// for any watches and assertions come last.
     pub fn to_stablehlo(&self) -> Result<String> {
         let WithoutEffects { graph, assertions } = lower_effects(&self.ir).map_err(Error::graph)?;
+        let graph =
+            if graph.has_control() { without_bounds(&graph).map_err(Error::graph)? } else { graph };
         let messages = Vec::from_iter(assertions.iter().map(|assertion| &*assertion.message));
         gradloom_codegen::stablehlo::module(&graph, &messages).map_err(Error::graph)
     }

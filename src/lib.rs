@@ -43,7 +43,8 @@ pub use program::{Outputs, Program};
 pub use report::{Check, Difference, Finding, Profile};
 pub use tensor::{Element, Tensor};
 pub use trace::{
-    Attention, Axes, Combine, Conv, Group, Interpolation, Keep, Named, Operand, Pool, Tracer, Value,
+    Attention, Axes, Combine, Conv, Group, Interpolation, Keep, Named, Operand, Pool, Steps,
+    Tracer, Value,
 };
 pub use trace::{grad, hvp, jacobian, jacobian_forward, jvp, trace, vjp};
 /// The version of wgpu whose devices and buffers Gradloom can share.
@@ -65,6 +66,8 @@ mod manual {
     struct Ops;
     #[doc = include_str!("../docs/transforms.md")]
     struct Transforms;
+    #[doc = include_str!("../docs/loops.md")]
+    struct Loops;
     #[doc = include_str!("../docs/assertions.md")]
     struct Assertions;
     #[doc = include_str!("../docs/training.md")]

@@ -101,8 +101,19 @@ impl Builder {
     /// Takes a node's effect away and leaves its value, as when a transform has replaced it.
     pub fn cancel_effect(&self, id: Id) {
         let node = &mut self.graph.borrow_mut().nodes[id.index()];
+        if let Op::Control(control) = &mut node.op {
+            *control = control.without_assertions();
+            return;
+        }
         node.op = Op::Reshape(node.ty.shape.clone());
         node.args.truncate(1);
+    }
+
+    /// Gives a node another op on `args`. The caller sees to it that the node's type stays.
+    pub fn overwrite(&self, id: Id, op: Op, args: &[Id]) {
+        let node = &mut self.graph.borrow_mut().nodes[id.index()];
+        node.op = op;
+        node.args = args.into();
     }
 
     /// Records a mistake, unless there was an earlier one, and gives a stand-in for the result.

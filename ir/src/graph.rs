@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 /// The most nodes that a trace, a file or a decomposition may make. GPT-2's training step has under
 /// 4,000.
-const MAX_NODES: usize = 1 << 20;
+pub(crate) const MAX_NODES: usize = 1 << 20;
 
 /// A node's position in its graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -144,6 +144,13 @@ pub struct Output {
     pub value: Id,
 }
 
+impl Output {
+    /// The output at `position` of a graph whose outputs go by position.
+    pub fn at(position: usize, value: Id) -> Output {
+        Output { port: Port::Result(position.to_string().into()), value }
+    }
+}
+
 /// A tensor program. Graphs compare by their text.
 #[derive(Clone, Debug, Default)]
 pub struct Graph {
@@ -224,7 +231,8 @@ impl Graph {
         Graph { nodes, outputs: self.outputs.iter().map(rename).collect() }
     }
 
-    pub(crate) fn check_size(&self) -> Result<(), String> {
+    /// Checks the limit on nodes.
+    pub fn check_size(&self) -> Result<(), String> {
         require!(
             self.nodes.len() <= MAX_NODES,
             "the graph has more than the limit of {MAX_NODES} nodes"
@@ -256,6 +264,7 @@ impl Graph {
                     ));
                 }
             }
+            self.check_results(node).map_err(fail)?;
             match &node.op {
                 Op::Input(name, _) | Op::Parameter(name, _)
                     if !leaves.insert((node.op.name(), name)) =>
@@ -266,13 +275,41 @@ impl Graph {
                     )));
                 }
                 Op::Custom(_, rule) | Op::Pullback(rule) => rule.verify()?,
+                Op::Control(control) => {
+                    control.bodies().iter().try_for_each(|body| body.verify())?
+                }
                 _ => {}
             }
         }
-        match self.outputs.iter().find(|output| output.value.index() >= self.nodes.len()) {
-            Some(output) => Err(Error::new(format!("the output {} is not a node", output.value))),
-            None => Ok(()),
+        for Output { value, .. } in &self.outputs {
+            let cause = match self.nodes.get(value.index()).map(|node| &node.op) {
+                None => "is not a node",
+                Some(Op::Control(_)) => "has several results; name one with `result`",
+                Some(_) => continue,
+            };
+            return Err(Error::new(format!("the output {value} {cause}")));
         }
+        Ok(())
+    }
+
+    /// Checks that `node` reads a loop or a branch just if it takes one of its results.
+    fn check_results(&self, node: &Node) -> Result<(), String> {
+        for &arg in &node.args {
+            match (&node.op, &self[arg].op) {
+                (Op::Result(index, ty), Op::Control(control)) => {
+                    require!(
+                        control.result(*index).as_ref() == Some(ty),
+                        "{arg} has no result {index} of {ty}"
+                    )
+                }
+                (Op::Result(..), _) => return Err(format!("{arg} is no loop or branch")),
+                (_, Op::Control(_)) => {
+                    return Err(format!("{arg} has several results; name one with `result`"));
+                }
+                _ => {}
+            }
+        }
+        Ok(())
     }
 }
 

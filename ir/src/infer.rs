@@ -124,6 +124,12 @@ impl Op {
             }
             (&Op::ArgSort { axis, .. }, [x]) => positions(x, axis)?,
             (Op::Composite(op), _) => op.infer(operands)?,
+            (Op::Control(control), _) => {
+                control.check(operands)?;
+                Type::of_control()
+            }
+            // Only the graph knows which op the operand has, so `Graph::verify` checks the type.
+            (Op::Result(_, ty), [_]) => ty.clone(),
             (Op::Assert(_), [x, holds]) => {
                 let expected = x.with_dtype(DType::Bool);
                 require!(**holds == expected, "the condition must be {expected}");

@@ -1,12 +1,14 @@
 //! The ops. Their doc comments, with the interpreter, are the IR's specification.
 
 use crate::{
-    Array, Axes, Composite, Contraction, Elementwise, Graph, Int4, Reduction, Scalar, Shape, Type,
+    Array, Axes, Composite, Contraction, Control, Elementwise, Graph, Int4, Reduction, Scalar,
+    Shape, Type,
 };
 use smallvec::SmallVec;
 use std::sync::Arc;
 
-/// An operation with its attributes. Each gives one tensor; its operands are listed in parentheses.
+/// An operation with its attributes. Each but [`Op::Control`] gives one tensor. Its operands are
+/// listed in parentheses.
 ///
 /// Nothing broadcasts or converts implicitly.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -68,6 +70,11 @@ pub enum Op {
 
     /// See [`Composite`].
     Composite(Composite),
+
+    /// See [`Control`]. Its node has the type [`Type::of_control`], and only `Result` reads it.
+    Control(Control),
+    /// `(control)`: the result at this position, which has this type.
+    Result(usize, Type),
 
     /// `(x, holds)`: `x`. A run fails with this message unless every bool of `holds`, which has
     /// `x`'s shape, is true. The error shows the element of `x` at the first one that is not.
@@ -195,6 +202,8 @@ impl Op {
             Op::Scatter(..) => "scatter",
             Op::ArgSort { .. } => "argsort",
             Op::Composite(op) => op.name(),
+            Op::Control(op) => op.name(),
+            Op::Result(..) => "result",
             Op::Assert(_) => "assert",
             Op::Watch(_) => "watch",
             Op::StopGradient => "stop_gradient",
@@ -212,7 +221,10 @@ impl Op {
 
     /// Whether the op counts even if nothing reads its value.
     pub fn has_effect(&self) -> bool {
-        matches!(self, Op::Assert(_) | Op::Watch(_))
+        match self {
+            Op::Control(control) => control.has_effect(),
+            op => matches!(op, Op::Assert(_) | Op::Watch(_)),
+        }
     }
 
     /// Whether the op only changes where its one operand is read.
@@ -262,6 +274,8 @@ impl Op {
                 if attention.causal.is_some() { pairs } else { 2.0 * pairs }
             }
             Op::Composite(_) => 2.0 * largest,
+            Op::Control(control) => control.flops(),
+            Op::Result(..) => 0.0,
             Op::Gather(_) => result.elements() as f64,
             Op::Fill(..) | Op::Iota(_) | Op::StopGradient | Op::Barrier | Op::Custom(..) => 0.0,
             op if op.is_view() || op.is_stored() || op.has_effect() => 0.0,

@@ -29,6 +29,11 @@ impl Type {
         Type { dtype, shape: shape.into() }
     }
 
+    /// The type of a loop's or a branch's own node, which has no elements. Its results have theirs.
+    pub fn of_control() -> Type {
+        Type::new(DType::Bool, &[0])
+    }
+
     /// The number of axes.
     pub fn rank(&self) -> usize {
         self.shape.len()
@@ -83,6 +88,16 @@ impl Type {
         let mut ty = self.clone();
         ty.shape[axis] = length;
         ty
+    }
+
+    /// The type of so many of these along a new first axis.
+    pub fn stacked(&self, count: usize) -> Type {
+        Type { dtype: self.dtype, shape: [count].iter().chain(&self.shape).copied().collect() }
+    }
+
+    /// The type of one slice along the first axis.
+    pub fn row(&self) -> Type {
+        Type { dtype: self.dtype, shape: self.shape.iter().skip(1).copied().collect() }
     }
 
     /// Checks the limits on rank and size, on which the other methods rely.

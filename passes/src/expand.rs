@@ -68,14 +68,24 @@ fn tree<'b>(
 }
 
 /// The graph with a node of its own behind each output, so that each gets a buffer of its own.
-pub fn separate_outputs(mut graph: Graph) -> Graph {
+pub fn separate_outputs(graph: Graph) -> Graph {
+    with_copies(graph, |_| Op::Barrier)
+}
+
+/// The same with copies that may join other kernels. A loop's body often gives one value twice, and
+/// a kernel for the copy would run in every step.
+pub fn separate_outputs_fusibly(graph: Graph) -> Graph {
+    with_copies(graph, |node| Op::Reshape(node.ty.shape.clone()))
+}
+
+fn with_copies(mut graph: Graph, copy: fn(&Node) -> Op) -> Graph {
     let mut seen = HashSet::new();
     for position in 0..graph.outputs.len() {
         let value = graph.outputs[position].value;
         if graph[value].op.is_stored() || !seen.insert(value) {
             graph.outputs[position].value = Id::new(graph.nodes.len());
             graph.nodes.push(Node {
-                op: Op::Barrier,
+                op: copy(&graph[value]),
                 args: [value][..].into(),
                 ..graph[value].clone()
             });

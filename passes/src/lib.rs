@@ -3,6 +3,7 @@
 //! This crate is internal: depend on `gradloom`, which re-exports what it promises to keep.
 
 pub mod autodiff;
+pub mod control;
 pub mod cut;
 pub mod effects;
 pub mod expand;

@@ -29,9 +29,9 @@ pub(crate) fn replaced(
     Ok(without_dead_nodes(&builder.finish()?))
 }
 
-/// The graph without the nodes that nothing needs, but with all its inputs.
+/// The graph without the nodes that nothing needs, but with all its inputs other than placeholders.
 pub(crate) fn without_dead_nodes(graph: &Graph) -> Graph {
-    graph.prune(|id| matches!(graph[id].op, Op::Input(..)))
+    graph.prune(|id| matches!(&graph[id].op, Op::Input(name, _) if !name.is_empty()))
 }
 
 /// For each node, how many operands and outputs name it.

@@ -3,6 +3,7 @@
 pub(crate) mod arrays;
 pub(crate) mod cpu;
 pub(crate) mod gpu;
+pub(crate) mod places;
 pub(crate) mod spares;
 pub(crate) mod threads;
 pub(crate) mod waiting;

@@ -12,7 +12,9 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 const FORMAT: &str = "gradloom";
-const VERSION: &str = "1";
+/// The second adds loops and branches. A graph without them is saved in the first, which earlier
+/// releases read too.
+const VERSIONS: [&str; 2] = ["1", "2"];
 /// The last line. Without it, a file that has lost some outputs would load as another graph.
 const END: &str = "end";
 /// A first line as `save` writes it is well within this many bytes.
@@ -36,8 +38,9 @@ impl Graph {
         }
         let body = format!("{:#}", self.ir);
         let stamp = format!("{:016x}", fnv(body.bytes()));
+        let version = VERSIONS[usize::from(has_control(&self.ir))];
         let header = format!(
-            "{FORMAT} {VERSION}{}",
+            "{FORMAT} {version}{}",
             if weights.is_empty() { String::new() } else { format!(" {STAMP}={stamp}") }
         );
         let text = Staged::new(path, format!("{header}\n{body}{END}\n").as_bytes())?;
@@ -112,9 +115,17 @@ impl Graph {
     }
 }
 
+/// Whether a graph or one of its rules holds a loop or a branch.
+fn has_control(graph: &gradloom_ir::Graph) -> bool {
+    graph.nodes.iter().any(|node| match &node.op {
+        Op::Custom(_, rule) => has_control(rule),
+        op => matches!(op, Op::Control(_)),
+    })
+}
+
 /// An op that has a meaning only within one of the compiler's passes.
 fn internal_op(graph: &gradloom_ir::Graph) -> Option<String> {
-    graph.nodes.iter().find_map(|node| match &node.op {
+    graph.nested_nodes().into_iter().find_map(|node| match &node.op {
         Op::Page { .. } | Op::Pullback(_) => Some(format!("`{}`", node.op.name())),
         Op::Dot(axes) | Op::Composite(Composite::Dense(axes, _)) if !axes.bands.is_empty() => {
             Some(format!("`{}` with bands", node.op.name()))
@@ -128,13 +139,14 @@ fn internal_op(graph: &gradloom_ir::Graph) -> Option<String> {
 fn stamp(header: &str) -> Result<Option<&str>, String> {
     let mut words = header.split_whitespace();
     match (words.next(), words.next()) {
-        (Some(FORMAT), Some(VERSION)) => {
+        (Some(FORMAT), Some(version)) if VERSIONS.contains(&version) => {
             Ok(words.find_map(|word| word.strip_prefix(STAMP)?.strip_prefix('=')))
         }
-        (Some(FORMAT), Some(other)) => {
-            Err(format!("it has format version {other}, and this release reads {VERSION}"))
-        }
-        _ => Err(format!("a saved graph begins with `{FORMAT} {VERSION}`")),
+        (Some(FORMAT), Some(other)) => Err(format!(
+            "it has format version {other}, and this release reads {}",
+            VERSIONS.join(" and ")
+        )),
+        _ => Err(format!("a saved graph begins with `{FORMAT} 1` or `{FORMAT} 2`")),
     }
 }
 

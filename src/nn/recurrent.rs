@@ -2,7 +2,7 @@
 
 use super::{Init, Linear, Weights, dropout};
 use crate::trace::require;
-use crate::{DType, Error, Result, Value};
+use crate::{DType, Error, Result, Steps, Value};
 
 /// The options of an [`Lstm`] or a [`Gru`].
 #[derive(Clone, Copy, Debug)]
@@ -287,29 +287,29 @@ impl<const PARTS: usize> Stack<PARTS> {
         start: [Value<'t>; PARTS],
     ) -> (Value<'t>, [Value<'t>; PARTS]) {
         let t = x.tracer();
-        let directed =
-            |sequence: Value<'t>| if pass.is_reversed { sequence.flip(0) } else { sequence };
+        let steps = Steps::new(x.dim(0));
+        let steps = if pass.is_reversed { steps.reversed() } else { steps };
         let step = |state: [Value<'t>; PARTS], input: Value<'t>| {
             (self.cell.step)(input, pass.from_hidden.forward(state[0]), state)
         };
         // The inputs' share of the gates is one product for all the steps.
-        let inputs = directed(pass.from_input.forward(x));
+        let inputs = pass.from_input.forward(x);
         let (last, outputs) = match is_live {
-            None => t.scan(start, inputs, |state, input| {
+            None => t.for_loop(steps, start, inputs, |state, input| {
                 let next = step(state, input);
                 (next, next[0])
             }),
             // Backwards, the padding comes first. The state waits through it, so each sequence
             // starts at its own end.
             Some(is_live) => {
-                t.scan(start, (inputs, directed(is_live)), |state, (input, is_live)| {
+                t.for_loop(steps, start, (inputs, is_live), |state, (input, is_live)| {
                     let next = step(state, input);
                     let kept = std::array::from_fn(|part| is_live.select(next[part], state[part]));
                     (kept, is_live.select(next[0], 0))
                 })
             }
         };
-        (directed(outputs), last)
+        (outputs, last)
     }
 }
 

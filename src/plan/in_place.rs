@@ -3,8 +3,9 @@
 //! A parameter's new value overwrites its old one, and one large result of a region may overwrite
 //! an input of the same dtype and size. Either needs that no later region reads the old value, and
 //! that within the region each old element is read only by the thread that overwrites it. Only
-//! kernels on the GPU do this.
+//! kernels on the GPU do this, and none in a loop or a branch.
 
+use super::Schedule;
 use gradloom_ir::{Composite, Delta, Formula, Graph, Id, Op, Type};
 use gradloom_passes::cut::overwritten;
 use gradloom_passes::partition::Region;
@@ -25,17 +26,25 @@ pub(crate) struct Overwrite {
 }
 
 /// The overwrites of each region.
-pub(super) fn find(graph: &Graph, regions: &[Region], binding_bytes: usize) -> Vec<Vec<Overwrite>> {
+pub(super) fn find(
+    graph: &Graph,
+    regions: &[Region],
+    schedule: &Schedule,
+    binding_bytes: usize,
+) -> Vec<Vec<Overwrite>> {
     let worth_reusing = WORTH_REUSING.min(binding_bytes / 2);
     let overwritten = overwritten(graph);
     let reads = regions
         .iter()
         .enumerate()
-        .flat_map(|(at, region)| region.inputs.iter().map(move |&id| (id, at)));
+        .flat_map(|(at, region)| schedule.reads(at, region).map(move |id| (id, at)));
     let last_reader: HashMap<Id, usize> = reads.collect();
     let returned: HashSet<Id> = graph.outputs.iter().map(|output| output.value).collect();
     let is_passing = |id: Id| !graph[id].op.is_stored() && !returned.contains(&id);
     let of_region = |(at, region): (usize, &Region)| {
+        if schedule.nest_of(at).is_some() {
+            return Vec::new();
+        }
         let overwrite = |(output, new): (usize, &Id)| {
             let old = *overwritten
                 .get(new)

@@ -1,6 +1,6 @@
 //! Which buffer holds each value, on the GPU and on the host, and which values cross between them.
 
-use super::{Code, Kernel, overlap};
+use super::{Code, Kernel, Schedule, overlap};
 use crate::backend::cpu::Scratch;
 use crate::backend::spares::Need;
 use gradloom_codegen::Slot;
@@ -25,6 +25,8 @@ pub(crate) enum Home {
     Output(Id),
     /// One that values take in turn, by number.
     Shared(usize),
+    /// That of a loop's state, slice or row, for which another place may stand.
+    Moving(Id),
 }
 
 #[derive(Clone, Debug)]
@@ -34,7 +36,10 @@ pub(crate) struct Memory {
     /// The working memory that the CPU's routines take in turn.
     pub working_bytes: usize,
     /// For each kernel, the values from the GPU that it is the first to read on the host.
+    /// A nest's are all listed for its first.
     pub downloads: Vec<Vec<Id>>,
+    /// For each block, whether it reads a condition from the GPU.
+    pub awaits_condition: Vec<bool>,
     /// The pages of each output, in the graph's order. Those of one output are all on the GPU, or
     /// none is.
     pub ports: IndexMap<Port, Vec<Id>>,
@@ -61,19 +66,24 @@ type Until<'a> = &'a dyn Fn(usize, usize) -> usize;
 
 impl Memory {
     /// If it `overlaps` kernels, independent neighbours get different buffers where that is cheap.
-    pub(super) fn plan(graph: &Graph, kernels: &[Kernel], overlaps: bool) -> Memory {
-        let least = Memory::holding(graph, kernels, &|step, _| step);
+    pub(super) fn plan(
+        graph: &Graph,
+        kernels: &[Kernel],
+        schedule: &Schedule,
+        overlaps: bool,
+    ) -> Memory {
+        let least = Memory::holding(graph, kernels, schedule, &|step, _| step);
         if !overlaps {
             return least;
         }
         let horizons = overlap::horizons(kernels);
         let until = |step: usize, bytes| if bytes <= LARGEST_HELD { horizons[step] } else { step };
-        let roomy = Memory::holding(graph, kernels, &until);
+        let roomy = Memory::holding(graph, kernels, schedule, &until);
         let most = least.gpu.bytes().saturating_add(least.gpu.bytes() / OVERLAP_SHARE);
         Memory { overlaps, ..if roomy.gpu.bytes() <= most { roomy } else { least } }
     }
 
-    fn holding(graph: &Graph, kernels: &[Kernel], until: Until<'_>) -> Memory {
+    fn holding(graph: &Graph, kernels: &[Kernel], schedule: &Schedule, until: Until<'_>) -> Memory {
         let mut on_gpu = Spans::new();
         let mut on_host = Spans::new();
         let mut makers = HashMap::new();
@@ -82,21 +92,36 @@ impl Memory {
             let span = spans.entry(id).or_insert(from..=to);
             *span = *span.start()..=to.max(*span.end());
         };
+        let mut awaits_condition = vec![false; schedule.blocks.len()];
+        let mut blocks = schedule.blocks.iter().enumerate().peekable();
         for (at, kernel) in kernels.iter().enumerate() {
-            makers.extend(kernel.region.outputs.iter().map(|&id| (id, at)));
-            for &id in kernel.region.inputs.iter().chain(&kernel.region.outputs) {
+            makers.extend(schedule.writes(at, &kernel.region).map(|id| (id, at)));
+            let is_from_gpu =
+                |id: Id| makers.get(&id).is_some_and(|&made| kernels[made].is_on_gpu());
+            let used =
+                schedule.reads(at, &kernel.region).chain(schedule.writes(at, &kernel.region));
+            let mut uses = Vec::from_iter(used.map(|id| (id, kernel.is_on_gpu())));
+            // The host needs a condition, and takes it from the GPU only if it must.
+            while let Some((number, block)) = blocks.next_if(|(_, block)| block.steps.start == at) {
+                if let Some(id) = block.head.passes.condition() {
+                    awaits_condition[number] = kernel.is_on_gpu() && is_from_gpu(id);
+                    uses.push((id, awaits_condition[number]));
+                }
+            }
+            let arrival = schedule.nest_of(at).map_or(at, |nest| nest.steps.start);
+            for (id, is_on_gpu) in uses {
                 let made = makers.get(&id).copied();
-                if kernel.is_on_gpu() {
+                let last = made.map_or(at, |made| schedule.last_use(made, at));
+                if is_on_gpu {
                     // What the host makes for the GPU is uploaded at once.
-                    hold(&mut on_gpu, id, made.unwrap_or(at), until(at, graph[id].ty.bytes()));
-                    continue;
+                    hold(&mut on_gpu, id, made.unwrap_or(at), until(last, graph[id].ty.bytes()));
+                } else if is_from_gpu(id) && !on_host.contains_key(&id) {
+                    hold(&mut on_gpu, id, arrival, arrival);
+                    downloads[arrival].push(id);
+                    hold(&mut on_host, id, arrival, last);
+                } else {
+                    hold(&mut on_host, id, at, last);
                 }
-                if made.is_some_and(|made| kernels[made].is_on_gpu()) && !on_host.contains_key(&id)
-                {
-                    hold(&mut on_gpu, id, at, at);
-                    downloads[at].push(id);
-                }
-                hold(&mut on_host, id, at, at);
             }
         }
 
@@ -129,8 +154,10 @@ impl Memory {
             let end = on_gpu.swap_remove(heir).map_or(0, |span| *span.end());
             hold(&mut on_gpu, first, end, end);
         }
+        let moving: HashSet<Id> = schedule.moving().collect();
         let home = |id: Id, outputs: &HashSet<Id>| match graph[id].op.is_stored() {
             true => Some(Home::Leaf(id)),
+            false if moving.contains(&id) => Some(Home::Moving(id)),
             false => outputs.contains(&id).then_some(Home::Output(id)),
         };
         let [resident, returned] = [resident, returned].map(HashSet::from_iter);
@@ -148,7 +175,7 @@ impl Memory {
         let wakes_threads = routines.clone().any(|routine| !routine.is_serial());
         let needs = routines.map(|routine| routine.scratch_bytes(wakes_threads));
         let working_bytes = Scratch::held_bytes(needs.max().unwrap_or(0));
-        Memory { gpu, host, working_bytes, downloads, ports, overlaps: false }
+        Memory { gpu, host, working_bytes, downloads, awaits_condition, ports, overlaps: false }
     }
 }
 
@@ -207,7 +234,7 @@ impl Side {
             ref op => matches!(op, Op::Input(..)),
         };
         let is_scratch = |home: &Home| match *home {
-            Home::Shared(_) => true,
+            Home::Shared(_) | Home::Moving(_) => true,
             // A run uploads an input that is on the host into a buffer of its own.
             Home::Leaf(id) => is_input(id),
             Home::Output(_) => false,

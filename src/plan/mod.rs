@@ -6,6 +6,7 @@ mod choices;
 mod cost;
 mod in_place;
 mod kernel;
+mod link;
 mod memory;
 mod offsets;
 mod overlap;
@@ -13,6 +14,7 @@ mod place;
 mod preparation;
 mod pricing;
 mod route;
+mod schedule;
 
 pub(crate) use chain::{Entry, LINKS, Link, entries};
 pub(crate) use choices::Choices;
@@ -25,6 +27,7 @@ pub(crate) use memory::Home;
 pub(crate) use offsets::rebase;
 pub use place::Estimate;
 pub(crate) use place::Residence;
+pub(crate) use schedule::{Block, Instruction, Passes, Schedule, Window};
 
 use crate::backend::cpu::Simd;
 use crate::{Error, Graph, Numerics, Result};
@@ -32,7 +35,7 @@ use gradloom_codegen as codegen;
 use gradloom_ir::{self as ir, Node};
 use gradloom_passes::cut::cut;
 use gradloom_passes::effects::{Assertion, WithoutEffects, lower_effects};
-use gradloom_passes::expand::{expand, separate_outputs};
+use gradloom_passes::expand::{expand, separate_outputs, separate_outputs_fusibly};
 use gradloom_passes::fuse::{Fused, fuse};
 use gradloom_passes::indexing::{by_rows, known_scatters, selections, sparse_updates};
 use gradloom_passes::partition::Constraints;
@@ -91,7 +94,7 @@ pub(crate) enum Purpose {
 pub struct Plan {
     /// The graph as it was given, for reports.
     pub(crate) traced: ir::Graph,
-    /// The graph as it was partitioned.
+    /// The graph as it was partitioned. With loops or branches, it is [linked](link) from pieces.
     pub(crate) graph: ir::Graph,
     /// The type of each port, whole, in the graph's order.
     pub(crate) port_types: Vec<ir::Type>,
@@ -101,6 +104,7 @@ pub struct Plan {
     /// Each rule that shaped the graph, and how many nodes it shaped.
     pub(crate) fired: Vec<(&'static str, usize)>,
     pub(crate) kernels: Vec<Kernel>,
+    pub(crate) schedule: Schedule,
     pub(crate) memory: Memory,
     /// The plan of the kernels that run once. Its results are leaves of this one.
     pub(crate) preparation: Option<Arc<Plan>>,
@@ -153,14 +157,60 @@ fn rewrite_for(graph: &ir::Graph, numerics: Numerics, setting: &Setting) -> Rewr
     rewritten
 }
 
+/// What a graph without control flow is.
+#[derive(Clone, Copy)]
+enum Straight {
+    Whole,
+    /// A part of a graph that has some.
+    Piece {
+        may_prepare: bool,
+    },
+}
+
+/// The regions of a graph that has no effects and no control flow.
+fn fused(
+    graph: &ir::Graph,
+    numerics: Numerics,
+    setting: &Setting,
+    kind: Straight,
+) -> Result<Fused> {
+    let target = setting.gpu.as_ref().ok();
+    let rewritten = rewrite_for(graph, numerics, setting);
+    let buffers = target.map_or(HOST_BUFFERS, codegen::Target::region_buffers);
+    let keep = |graph: &ir::Graph, node: &Node| chain::takes_whole(graph, node, target, numerics);
+    let expanded = expand(&rewritten.graph, keep);
+    let mut graph = expanded.and_then(recompute_windows).map_err(Error::graph)?;
+    if let Some(target) = target {
+        graph = known_scatters(graph, numerics).map_err(Error::graph)?;
+        graph = cut(&graph, numerics, target.binding_bytes, buffers).map_err(Error::graph)?;
+    }
+    let graph = selections(graph).map_err(Error::graph)?;
+    let (graph, may_prepare) = match kind {
+        Straight::Whole => (separate_outputs(graph), true),
+        Straight::Piece { may_prepare } => (separate_outputs_fusibly(graph), may_prepare),
+    };
+    let may_prepare = may_prepare && setting.choices.allows(choices::PREPARATION);
+    let constraints = Constraints { numerics, buffers, may_prepare };
+    let pricing = Pricing::new(&graph, setting);
+    let mut fused = fuse(&graph, constraints, &setting.choices.rules(), &|regions| {
+        pricing.nanoseconds(regions)
+    });
+    fused.fired.splice(..0, rewritten.fired);
+    Ok(fused)
+}
+
 impl Plan {
     pub(crate) fn new(graph: &ir::Graph, numerics: Numerics, setting: &Setting) -> Result<Plan> {
         let is_invalid = |posture: &Numerics| match posture {
             Numerics::Envelope(tolerance) => !(0.0..f64::INFINITY).contains(tolerance),
             _ => false,
         };
-        if let Some(posture) =
-            graph.nodes.iter().filter_map(|node| node.numerics).chain([numerics]).find(is_invalid)
+        if let Some(posture) = graph
+            .nested_nodes()
+            .into_iter()
+            .filter_map(|node| node.numerics)
+            .chain([numerics])
+            .find(is_invalid)
         {
             return Err(Error::Input(format!(
                 "a tolerance must be finite and not negative, and {posture} is not"
@@ -172,30 +222,17 @@ impl Plan {
         let WithoutEffects { graph, assertions } = lower_effects(&graph).map_err(Error::graph)?;
         let port_types =
             graph.outputs.iter().map(|output| graph[output.value].ty.clone()).collect();
-        let target = setting.gpu.as_ref().ok();
-        let rewritten = rewrite_for(&graph, numerics, setting);
-        let buffers = target.map_or(HOST_BUFFERS, codegen::Target::region_buffers);
-        let keep =
-            |graph: &ir::Graph, node: &Node| chain::takes_whole(graph, node, target, numerics);
-        let expanded = expand(&rewritten.graph, keep);
-        let mut graph = expanded.and_then(recompute_windows).map_err(Error::graph)?;
-        if let Some(target) = target {
-            graph = known_scatters(graph, numerics).map_err(Error::graph)?;
-            graph = cut(&graph, numerics, target.binding_bytes, buffers).map_err(Error::graph)?;
-        }
-        let graph = separate_outputs(selections(graph).map_err(Error::graph)?);
-        let may_prepare = setting.choices.allows(choices::PREPARATION);
-        let constraints = Constraints { numerics, buffers, may_prepare };
-        let pricing = Pricing::new(&graph, setting);
-        let Fused { mut graph, mut regions, fired } =
-            fuse(&graph, constraints, &setting.choices.rules(), &|regions| {
-                pricing.nanoseconds(regions)
-            });
+        let (Fused { mut graph, mut regions, fired }, schedule) = match graph.has_control() {
+            true => link::link(&graph, numerics, setting).map(|(own, order)| (own, Some(order)))?,
+            false => (fused(&graph, numerics, setting, Straight::Whole)?, None),
+        };
         let prepared = preparation::split(&mut graph, &mut regions);
-        let Routes { kernels, suits, estimate } = route::route(&graph, regions, setting)?;
+        let schedule = schedule.unwrap_or_else(|| Schedule::straight(regions.len()));
+        let Routes { kernels, suits, estimate } =
+            route::route(&graph, regions, &schedule, setting)?;
         let may_overlap = setting.choices.allows(choices::OVERLAP);
-        let overlaps = may_overlap && target.is_some_and(|gpu| gpu.overlaps);
-        let memory = Memory::plan(&graph, &kernels, overlaps);
+        let overlaps = may_overlap && setting.gpu.as_ref().is_ok_and(|gpu| gpu.overlaps);
+        let memory = Memory::plan(&graph, &kernels, &schedule, overlaps);
         let assertions = assertions.into();
         let mut plan = Plan {
             traced,
@@ -203,8 +240,9 @@ impl Plan {
             port_types,
             assertions,
             numerics,
-            fired: [rewritten.fired, fired].concat(),
+            fired,
             kernels,
+            schedule,
             memory,
             preparation: None,
             suits,
@@ -221,10 +259,12 @@ impl Plan {
         shaders
             .into_iter()
             .for_each(|(step, lowered)| self.kernels[step].code = Code::Shaders(lowered));
-        self.memory = Memory::plan(&self.graph, &self.kernels, self.memory.overlaps);
+        self.memory =
+            Memory::plan(&self.graph, &self.kernels, &self.schedule, self.memory.overlaps);
     }
 
-    /// The kernels of each run, in the order in which they run.
+    /// The kernels of each run, in the order in which they run. Those of a loop are listed once,
+    /// and those of a branch whether or not it is taken.
     pub fn kernels(&self) -> &[Kernel] {
         &self.kernels
     }
@@ -247,8 +287,12 @@ impl Plan {
         self.kernels.iter().any(Kernel::is_on_gpu)
     }
 
-    /// The graph that the kernels are made from, in its text form.
+    /// The graph that the kernels are made from, in its text form. One with loops or branches is
+    /// shown before its pieces are rewritten.
     pub fn to_ir(&self) -> String {
+        if let Some(source) = &self.schedule.source {
+            return source.to_string();
+        }
         let nodes = self.preparation.as_deref().unwrap_or(self).graph.nodes.clone();
         ir::Graph { nodes, outputs: self.graph.outputs.clone() }.to_string()
     }

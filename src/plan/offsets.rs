@@ -9,7 +9,7 @@ use gradloom_ir::{Graph, Id, Op, Shape, strides};
 use std::borrow::Cow;
 
 /// What WebGPU lets a device ask of a binding's offset, in bytes.
-const ALIGNMENT: usize = 256;
+pub(super) const ALIGNMENT: usize = 256;
 
 /// A region as its shaders see it.
 pub(crate) struct Rebased<'g> {

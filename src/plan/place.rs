@@ -3,8 +3,10 @@
 //! A transfer costs more than a small kernel, so regions are not placed one by one. Those that the
 //! GPU could take form *groups*, the connected components of their data flow. A group goes to the
 //! GPU if its kernels and transfers are estimated to take less time than its kernels on the host.
+//! The kernels of a loop or a branch are all in one group.
 
 use super::cost::{ROUND_TRIP, download, upload};
+use super::{Passes, Schedule};
 use gradloom_ir::{Graph, Id, Op, Port};
 use gradloom_passes::cut::overwritten;
 use gradloom_passes::partition::Region;
@@ -67,24 +69,35 @@ struct Group {
 }
 
 impl<'g> Groups<'g> {
-    pub fn new(graph: &'g Graph, candidates: &[Candidate<'_>]) -> Groups<'g> {
-        let makers = makers(graph, candidates);
-        let (of_region, count) = connect(candidates, &makers);
+    pub fn new(graph: &'g Graph, candidates: &[Candidate<'_>], schedule: &Schedule) -> Groups<'g> {
+        let makers = makers(graph, candidates, schedule);
+        let (of_region, count) = connect(candidates, &makers, schedule);
         let mut groups = Vec::from_iter(std::iter::repeat_with(Group::default).take(count));
-        for (candidate, &own) in candidates.iter().zip(&of_region) {
+        for (step, (candidate, &own)) in candidates.iter().zip(&of_region).enumerate() {
             if let Some((own, on_gpu)) = own.zip(candidate.on_gpu) {
                 groups[own].kernels.on_gpu += on_gpu;
                 // A preparation is offered the GPU only if its results are read there.
                 groups[own].kernels.on_host +=
                     if candidate.region.is_prepared { f64::INFINITY } else { candidate.on_host };
             }
-            for &id in &candidate.region.inputs {
+            for id in schedule.reads(step, candidate.region) {
                 match (makers.get(&id).map(|&maker| of_region[maker]), own) {
                     (None, Some(own)) if is_input(graph, id) => groups[own].inputs.insert(id),
                     (Some(None), Some(own)) => groups[own].from_host.insert(id),
                     (Some(Some(maker)), None) => groups[maker].to_host.insert(id),
                     _ => continue,
                 };
+            }
+        }
+        // The host waits for each condition, but for most of a while loop's that idles.
+        for block in &schedule.blocks {
+            // Each side of a branch is expected half the time, so both count its one wait.
+            let waits = !matches!(
+                block.head.passes,
+                Passes::Counted { .. } | Passes::While { idles: true, .. }
+            );
+            if let Some(own) = of_region[block.steps.start].filter(|_| waits) {
+                groups[own].kernels.on_gpu += ROUND_TRIP * schedule.expected_passes(block);
             }
         }
         for output in graph.outputs.iter().filter(|output| matches!(output.port, Port::Result(_))) {
@@ -136,10 +149,10 @@ impl<'g> Groups<'g> {
 }
 
 /// The region that makes each value. A parameter's value was made by its update, in the run before.
-fn makers(graph: &Graph, candidates: &[Candidate<'_>]) -> HashMap<Id, usize> {
+fn makers(graph: &Graph, candidates: &[Candidate<'_>], schedule: &Schedule) -> HashMap<Id, usize> {
     let mut makers = HashMap::new();
     for (at, candidate) in candidates.iter().enumerate() {
-        makers.extend(candidate.region.outputs.iter().map(|&id| (id, at)));
+        makers.extend(schedule.writes(at, candidate.region).map(|id| (id, at)));
     }
     for (new, old) in overwritten(graph) {
         makers.insert(old, makers[&new]);
@@ -151,17 +164,15 @@ fn makers(graph: &Graph, candidates: &[Candidate<'_>]) -> HashMap<Id, usize> {
 fn connect(
     candidates: &[Candidate<'_>],
     makers: &HashMap<Id, usize>,
+    schedule: &Schedule,
 ) -> (Vec<Option<usize>>, usize) {
     let is_able = |&at: &usize| candidates[at].on_gpu.is_some();
     let mut neighbours = vec![Vec::new(); candidates.len()];
     for at in (0..candidates.len()).filter(is_able) {
-        for maker in candidates[at]
-            .region
-            .inputs
-            .iter()
-            .filter_map(|id| makers.get(id).copied())
-            .filter(is_able)
-        {
+        let makers =
+            schedule.reads(at, candidates[at].region).filter_map(|id| makers.get(&id).copied());
+        let companion = schedule.nest_of(at).map(|nest| nest.steps.start);
+        for maker in makers.chain(companion).filter(is_able) {
             neighbours[at].push(maker);
             neighbours[maker].push(at);
         }

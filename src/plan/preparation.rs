@@ -7,7 +7,7 @@
 
 use super::memory::{Home, Memory, Side};
 use super::route::{Routes, route};
-use super::{Kernel, Plan, Setting};
+use super::{Kernel, Plan, Schedule, Setting};
 use crate::Result;
 use gradloom_ir::{Graph, Id, Op, Output, Port};
 use gradloom_passes::partition::Region;
@@ -58,16 +58,18 @@ impl Prepared {
         if !graph.outputs.iter().any(is_read_on_gpu) {
             setting.gpu = setting.gpu.and(Err("only the host reads what is prepared".into()));
         }
-        let Routes { kernels, suits, estimate } = route(&graph, regions, &setting)?;
+        let schedule = Schedule::straight(regions.len());
+        let Routes { kernels, suits, estimate } = route(&graph, regions, &schedule, &setting)?;
         Ok(Plan {
             traced: Graph::default(),
             port_types: graph.outputs.iter().map(|output| graph[output.value].ty.clone()).collect(),
             assertions: Default::default(),
             numerics: main.numerics,
             fired: Vec::new(),
-            memory: Memory::plan(&graph, &kernels, false),
+            memory: Memory::plan(&graph, &kernels, &schedule, false),
             graph,
             kernels,
+            schedule,
             preparation: None,
             suits,
             estimate,
@@ -105,7 +107,7 @@ impl Plan {
         let beyond = |own: &Side, main: &Side| -> usize {
             let is_counted = |home: &Home| match *home {
                 Home::Leaf(id) | Home::Output(id) => main.values.contains_key(&id),
-                Home::Shared(_) => false,
+                Home::Shared(_) | Home::Moving(_) => false,
             };
             own.buffers.iter().filter(|(home, _)| !is_counted(home)).map(|(_, bytes)| bytes).sum()
         };

@@ -3,12 +3,13 @@
 //! 1. `in_place` finds the outputs that could overwrite an input.
 //! 2. `ask` compiles each distinct region, in parallel, for the links that could take it.
 //! 3. `place` decides by the cost model which regions are worth running on the GPU.
+//!    A loop or a branch goes there whole or not at all.
 //! 4. Each region becomes a [`Kernel`] of the link that this selects.
 
 use super::ask::{Offer, Selection};
 use super::in_place::{self, Overwrite};
 use super::place::{Candidate, Estimate, Groups, Placement, Residence};
-use super::{Code, Kernel, Setting, rebase};
+use super::{Code, Kernel, Schedule, Setting, rebase};
 use crate::{Processor, Result};
 use gradloom_ir::Graph;
 use gradloom_passes::partition::{REGIONS_A_TASK, Region};
@@ -24,23 +25,40 @@ pub(super) struct Routes {
     pub estimate: Estimate,
 }
 
-pub(super) fn route(graph: &Graph, regions: Vec<Region>, setting: &Setting) -> Result<Routes> {
+pub(super) fn route(
+    graph: &Graph,
+    regions: Vec<Region>,
+    schedule: &Schedule,
+    setting: &Setting,
+) -> Result<Routes> {
     let overwrites = in_place::find(
         graph,
         &regions,
+        schedule,
         setting.gpu.as_ref().map_or(usize::MAX, |gpu| gpu.binding_bytes),
     );
 
-    let ask = |steps: &[usize], form: fn(&Graph) -> Cow<'_, Graph>| {
+    let ask = |steps: &[usize], form: fn(&Graph) -> Cow<'_, Graph>, setting: &Setting| {
         let requests = steps.iter().map(|&step| (&regions[step], &overwrites[step][..]));
         offers(requests.collect(), form, setting)
     };
     let steps = Vec::from_iter(0..regions.len());
-    let mut offers = ask(&steps, |region| rebase(region).graph)?;
+    let mut offers = ask(&steps, |region| rebase(region).graph, setting)?;
 
-    let candidates =
-        Vec::from_iter(regions.iter().zip(&offers).map(|(region, offer)| candidate(region, offer)));
-    let groups = Groups::new(graph, &candidates);
+    let is_offered_gpu = |step: &usize| offers[*step].preferred.link.processor() == Processor::Gpu;
+    let nests = schedule.nests.iter().map(|nest| nest.steps.clone());
+    let split = nests.filter(|steps| !steps.clone().all(|step| is_offered_gpu(&step)));
+    let stranded = Vec::from_iter(split.flatten().filter(is_offered_gpu));
+    if !stranded.is_empty() {
+        let gpu = Err("another kernel of its loop or branch must run on the host".into());
+        let on_host =
+            ask(&stranded, |region| Cow::Borrowed(region), &Setting { gpu, ..setting.clone() })?;
+        stranded.iter().zip(on_host).for_each(|(&step, own)| offers[step] = own);
+    }
+
+    let candidate =
+        |&step: &usize| candidate(&regions[step], &offers[step], schedule.expected_runs(step));
+    let groups = Groups::new(graph, &Vec::from_iter(steps.iter().map(candidate)), schedule);
     let Placement { refusals, total } = groups.place(setting.inputs);
     let agrees = |&inputs: &Residence| {
         groups
@@ -56,9 +74,11 @@ pub(super) fn route(graph: &Graph, regions: Vec<Region>, setting: &Setting) -> R
     let has_routine = |&step: &usize| {
         matches!(offers[step].settle(refusals[step]).accepted.code, Code::Routine(_))
     };
-    let is_moved = |&step: &usize| rebase(&regions[step].graph).is_moved();
+    let is_moved = |step: &usize| {
+        stranded.binary_search(step).is_err() && rebase(&regions[*step].graph).is_moved()
+    };
     let moved = Vec::from_iter(steps.into_iter().filter(has_routine).filter(is_moved));
-    for (&step, own) in moved.iter().zip(ask(&moved, |region| Cow::Borrowed(region))?) {
+    for (&step, own) in moved.iter().zip(ask(&moved, |region| Cow::Borrowed(region), setting)?) {
         offers[step] = own;
     }
 
@@ -104,11 +124,12 @@ fn offers(
     Ok(kinds.into_iter().map(|kind| offers[kind].clone()).collect())
 }
 
-fn candidate<'r>(region: &'r Region, offer: &Offer) -> Candidate<'r> {
+/// A region that is expected to run so many times.
+fn candidate<'r>(region: &'r Region, offer: &Offer, runs: f64) -> Candidate<'r> {
     let is_gpu = offer.preferred.link.processor() == Processor::Gpu;
     Candidate {
         region,
-        on_gpu: is_gpu.then_some(offer.preferred.seconds),
-        on_host: offer.fallback.as_ref().map_or(f64::INFINITY, |fallback| fallback.seconds),
+        on_gpu: is_gpu.then_some(offer.preferred.seconds * runs),
+        on_host: offer.fallback.as_ref().map_or(f64::INFINITY, |fallback| fallback.seconds * runs),
     }
 }

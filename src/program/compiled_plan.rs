@@ -79,6 +79,7 @@ impl CompiledPlan {
     /// Whether the host may have to wait for the GPU in the middle of a run.
     pub(super) fn waits(&self) -> bool {
         self.plan.memory.downloads.iter().any(|ids| !ids.is_empty())
+            || self.plan.memory.awaits_condition.contains(&true)
             || self.preparation.as_ref().is_some_and(|preparation| preparation.waits())
     }
 
@@ -123,7 +124,7 @@ impl CompiledPlan {
         let prepared = block(self.prepared(&parameters))?;
         let values = parameters.values;
         let mut stepper = Stepper::new(self, inputs, &values, &prepared, destinations)?;
-        let steps = block(stepper.advance(self.plan.kernels.len()));
+        let steps = block(stepper.run());
         let is_spoilt = steps.is_ok() || stepper.has_overwritten();
         match steps.and_then(|()| stepper.finish()) {
             Err(cause) if is_spoilt => Err(self.roll_back(&mut locks, &values, cause)),
@@ -141,7 +142,7 @@ impl CompiledPlan {
         loop {
             let parameters = self.snapshot(inputs).await?;
             let mut stepper = self.rehearse(inputs, &parameters, destinations).await?;
-            stepper.advance(self.plan.kernels.len()).await?;
+            stepper.run().await?;
             let finished = stepper.finish()?;
             let states = self.leaves.parameters.values();
             let locks = Parameter::lock_all(states.clone().map(|state| &state.parameter));

@@ -1,6 +1,7 @@
 //! A run's values on the host, in buffers that the next run reuses.
 
 use crate::backend::arrays::zeros;
+use crate::backend::places::{Place, Places};
 use crate::backend::spares::Spares;
 use crate::plan::Home;
 use crate::{Plan, Result};
@@ -11,6 +12,7 @@ pub(super) struct Frame<'p> {
     plan: &'p Plan,
     /// By their position in the plan. One is missing only while it is being written.
     blocks: Vec<Option<Block>>,
+    pub places: Places,
     spares: Spares<Array>,
 }
 
@@ -20,13 +22,14 @@ pub(super) struct Block {
     pub start: usize,
 }
 
-/// Blocks that are out of their frame, each with its position there and its value's bytes.
-pub(super) struct Taken(SmallVec<[(usize, Block, usize); 4]>);
+/// Blocks that are out of their frame, each with its value's place there and bytes.
+pub(super) struct Taken(SmallVec<[(Place, Block, usize); 4]>);
 
 impl Taken {
     pub fn places(&mut self) -> SmallVec<[&mut [u8]; 4]> {
-        let places = self.0.iter_mut().map(|(_, Block { array, start }, bytes)| {
-            &mut array.bytes_mut().expect("a run has its buffers to itself")[*start..][..*bytes]
+        let places = self.0.iter_mut().map(|(place, Block { array, start }, bytes)| {
+            let all = array.bytes_mut().expect("a run has its buffers to itself");
+            &mut all[*start + place.offset..][..*bytes]
         });
         places.collect()
     }
@@ -44,7 +47,7 @@ impl<'p> Frame<'p> {
         let block = |((&home, &bytes), made): ((&Home, &usize), &mut Vec<Array>)| match home {
             Home::Leaf(id) => leaf(id),
             Home::Output(id) => Ok(Block { array: spare(made, &plan.graph[id].ty)?, start: 0 }),
-            Home::Shared(_) => {
+            Home::Shared(_) | Home::Moving(_) => {
                 Ok(Block { array: spare(made, &Type::new(DType::U8, &[bytes]))?, start: 0 })
             }
         };
@@ -53,21 +56,24 @@ impl<'p> Frame<'p> {
             .zip(&mut spares.made)
             .map(|pair| block(pair).map(Some))
             .collect::<Result<_>>()?;
-        Ok(Frame { plan, blocks, spares })
+        Ok(Frame { plan, blocks, places: Places::default(), spares })
     }
 
     pub fn bytes(&self, id: Id) -> &[u8] {
-        let Block { array, start } = self.block(id);
-        &array.view()[*start..][..self.plan.graph[id].ty.bytes()]
+        let place = self.place(id);
+        let Block { array, start } = self.block(place);
+        &array.view()[*start + place.offset..][..self.plan.graph[id].ty.bytes()]
     }
 
     /// A value that later steps do not change. It is a copy only if it is not an array of its own.
     pub fn array(&self, id: Id) -> Array {
-        let array = &self.block(id).array;
+        let array = &self.block(self.place(id)).array;
         let ty = &self.plan.graph[id].ty;
         let host = &self.plan.memory.host;
-        let is_shared =
-            matches!(host.buffers.get_index(host.values[&id]), Some((Home::Shared(_), _)));
+        let is_shared = matches!(
+            host.buffers.get_index(host.values[&id]),
+            Some((Home::Shared(_) | Home::Moving(_), _))
+        );
         if array.ty() == ty && !is_shared {
             return array.clone();
         }
@@ -85,14 +91,14 @@ impl<'p> Frame<'p> {
     /// Lends out the buffers of some values, to be overwritten.
     pub fn take(&mut self, ids: &[Id]) -> Taken {
         let take = |id: &Id| {
-            let position = self.plan.memory.host.values[id];
-            Some((position, self.blocks[position].take()?, self.plan.graph[*id].ty.bytes()))
+            let place = self.place(*id);
+            Some((place, self.blocks[place.buffer].take()?, self.plan.graph[*id].ty.bytes()))
         };
         Taken(ids.iter().filter_map(take).collect())
     }
 
     pub fn put_back(&mut self, taken: Taken) {
-        taken.0.into_iter().for_each(|(position, block, _)| self.blocks[position] = Some(block));
+        taken.0.into_iter().for_each(|(place, block, _)| self.blocks[place.buffer] = Some(block));
     }
 
     /// The buffers for a later run.
@@ -100,7 +106,9 @@ impl<'p> Frame<'p> {
         for ((home, block), made) in
             self.plan.memory.host.buffers.keys().zip(self.blocks).zip(&mut self.spares.made)
         {
-            if let (Home::Output(_) | Home::Shared(_), Some(block)) = (home, block) {
+            if let (Home::Output(_) | Home::Shared(_) | Home::Moving(_), Some(block)) =
+                (home, block)
+            {
                 made.insert(0, block.array);
                 made.truncate(2);
             }
@@ -108,10 +116,12 @@ impl<'p> Frame<'p> {
         self.spares
     }
 
-    fn block(&self, id: Id) -> &Block {
-        self.blocks[self.plan.memory.host.values[&id]]
-            .as_ref()
-            .expect("no kernel reads a buffer that it writes")
+    fn place(&self, id: Id) -> Place {
+        self.places.of(self.plan.memory.host.values[&id])
+    }
+
+    fn block(&self, place: Place) -> &Block {
+        self.blocks[place.buffer].as_ref().expect("no kernel reads a buffer that it writes")
     }
 }
 

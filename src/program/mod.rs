@@ -4,6 +4,7 @@
 //! runs that (`compiled_plan`) one kernel after another (`stepper`).
 
 mod compiled_plan;
+mod flow;
 mod frame;
 mod leaves;
 mod loading;

@@ -140,7 +140,7 @@ impl Preparation {
             }
         }
         let mut stepper = Stepper::new(&self.compiled, &[], parameters, &[], &destinations)?;
-        stepper.advance(plan.kernels.len()).await?;
+        stepper.run().await?;
         let values = stepper.finish()?.tensors;
 
         // Scratch is worth keeping only while the parameters change before every run.

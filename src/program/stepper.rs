@@ -1,6 +1,7 @@
 //! Taking a plan's steps, and moving values between the host and the GPU as they need.
 
 use super::compiled_plan::CompiledPlan;
+use super::flow::Progress;
 use super::frame::{Block, Frame};
 use super::leaves::Source;
 use super::status::{self, Standing};
@@ -8,11 +9,13 @@ use super::workspace::HostMemory;
 use crate::backend::arrays::zeros;
 use crate::backend::cpu::{Scratch, with_threads_standing_by};
 use crate::backend::gpu::{Buffer, Resident, Run};
+use crate::backend::places::Places;
 use crate::backend::spares::take_idle;
-use crate::plan::{Code, Home};
+use crate::plan::{self, Code, Home, Instruction};
 use crate::sync::lock;
 use crate::{Error, Result, Tensor};
 use gradloom_ir::{Array, Graph, Id, Port, Type, interpreter};
+use gradloom_passes::partition::Region;
 use smallvec::SmallVec;
 use std::collections::HashMap;
 use std::time::Duration;
@@ -30,12 +33,20 @@ pub(crate) struct Finished {
 
 /// The values of a run in progress, on the host and on the GPU.
 pub(crate) struct Stepper<'e> {
-    compiled: &'e CompiledPlan,
-    host: Frame<'e>,
+    pub(super) compiled: &'e CompiledPlan,
+    pub(super) host: Frame<'e>,
     scratch: Scratch,
-    gpu: Option<Run<'e>>,
-    /// How many steps have been begun.
-    next: usize,
+    pub(super) gpu: Option<Run<'e>>,
+    /// The position of the next instruction.
+    pub(super) next: usize,
+    /// The kernels before this position may have started.
+    begun: usize,
+    /// That of each block.
+    pub(super) progress: Vec<Progress>,
+    /// The condition that the next instruction has waited for.
+    pub(super) fetched: Option<bool>,
+    /// Whether a while loop may take steps past its end, to wait less often.
+    pub may_idle: bool,
 }
 
 impl<'e> Stepper<'e> {
@@ -64,9 +75,20 @@ impl<'e> Stepper<'e> {
             spares.rearrange(&compiled.host_needs, |array| array.ty().bytes());
         }
         let host = Frame::new(plan, spares, on_host)?;
-        let Some(executable) = &compiled.executable else {
-            return Ok(Stepper { compiled, host, scratch, gpu: None, next: 0 });
+        let progress = vec![Progress::default(); plan.schedule.blocks.len()];
+        let (gpu, next, begun, fetched) = Default::default();
+        let stepper = Stepper {
+            compiled,
+            host,
+            scratch,
+            gpu,
+            next,
+            begun,
+            progress,
+            fetched,
+            may_idle: true,
         };
+        let Some(executable) = &compiled.executable else { return Ok(stepper) };
 
         let destinations: HashMap<Id, &Buffer> = (destinations.iter())
             .filter_map(|(port, buffer)| match plan.memory.ports[port][..] {
@@ -79,7 +101,7 @@ impl<'e> Stepper<'e> {
             let id = match plan.memory.gpu.buffers.keys()[at] {
                 Home::Leaf(id) => id,
                 Home::Output(id) => return destinations.get(&id).copied().cloned(),
-                Home::Shared(_) => return None,
+                Home::Shared(_) | Home::Moving(_) => return None,
             };
             let buffer = tensor(id)
                 .memory(&executable.gpu)
@@ -94,68 +116,85 @@ impl<'e> Stepper<'e> {
                 &array.view()[start..][..plan.graph[id].ty.bytes()],
             )?;
         }
-        Ok(Stepper { compiled, host, scratch, gpu: Some(run), next: 0 })
+        Ok(Stepper { gpu: Some(run), ..stepper })
     }
 
-    /// Runs or queues the next `count` kernels.
-    pub async fn advance(&mut self, count: usize) -> Result<()> {
-        let end = self.next + count;
-        let downloads = &self.compiled.plan.memory.downloads;
-        while self.next < end {
-            self.download().await?;
-            let pause =
-                (self.next + 1..end).find(|&step| !downloads[step].is_empty()).unwrap_or(end);
-            self.on_threads(|stepper| (stepper.next..pause).try_for_each(|_| stepper.step()))?;
+    /// Runs or queues all that is left.
+    pub async fn run(&mut self) -> Result<()> {
+        while self.instruction().is_some() {
+            self.wait().await?;
+            self.on_threads(|stepper| {
+                stepper.execute()?;
+                while stepper.instruction().is_some() && !stepper.must_wait() {
+                    stepper.execute()?;
+                }
+                Ok(())
+            })?;
         }
         Ok(())
     }
 
-    /// Runs the next kernel, and gives its time. That of a kernel on the host includes its
-    /// transfers.
-    pub async fn time(&mut self) -> Result<Duration> {
-        let step = self.next;
+    /// Follows loops and branches as far as the next kernel, and gives its position in the plan.
+    /// Each call must be followed by [`Stepper::take`], [`Stepper::time`] or [`Stepper::inspect`].
+    pub async fn next_kernel(&mut self) -> Result<Option<usize>> {
+        while let Some(instruction) = self.instruction() {
+            if let Instruction::Kernel(step) = instruction {
+                return Ok(Some(step));
+            }
+            self.wait().await?;
+            self.execute()?;
+        }
+        Ok(None)
+    }
+
+    /// Runs or queues the next kernel.
+    pub async fn take(&mut self) -> Result<()> {
+        self.wait().await?;
+        self.on_threads(Stepper::execute)
+    }
+
+    /// Runs the next kernel, which is at `step`, and gives its time. That of a kernel on the host
+    /// includes its transfers, unless it is in a loop or a branch.
+    pub async fn time(&mut self, step: usize) -> Result<Duration> {
         if self.compiled.plan.kernels[step].is_on_gpu() {
             self.next += 1;
             return running(&mut self.gpu).time(step).await;
         }
         let start = Instant::now();
-        self.download().await?;
+        self.wait().await?;
         let waited = start.elapsed();
         self.on_threads(|stepper| {
             let start = Instant::now();
-            stepper.step().map(|()| waited + start.elapsed())
+            stepper.execute().map(|()| waited + start.elapsed())
         })
     }
 
-    /// Runs the next kernel, and gives its inputs and its outputs.
-    pub async fn inspect(&mut self) -> Result<[Vec<Array>; 2]> {
-        let kernel = &self.compiled.plan.kernels[self.next];
-        // A shader may overwrite its input, and the host has its own only once the step has
-        // downloaded them.
-        let before = if kernel.is_on_gpu() {
-            Some(self.arrays(&kernel.region.inputs, true).await?)
-        } else {
-            None
-        };
-        self.advance(1).await?;
-        let inputs = match before {
-            Some(inputs) => inputs,
-            None => self.arrays(&kernel.region.inputs, false).await?,
-        };
-        Ok([inputs, self.arrays(&kernel.region.outputs, kernel.is_on_gpu()).await?])
+    /// Runs the next kernel, which is at `step`, and gives its inputs and its outputs.
+    pub async fn inspect(&mut self, step: usize) -> Result<[Vec<Array>; 2]> {
+        let kernel = &self.compiled.plan.kernels[step];
+        let Region { graph, inputs, outputs, .. } = &kernel.region;
+        // A shader may overwrite its input, and the host has its own only once it has waited.
+        self.wait().await?;
+        let types = graph.inputs().map(|(.., ty)| ty).collect();
+        let before = self.arrays(inputs, types, kernel.is_on_gpu()).await?;
+        self.on_threads(Stepper::execute)?;
+        let types = graph.outputs.iter().map(|output| &graph[output.value].ty).collect();
+        Ok([before, self.arrays(outputs, types, kernel.is_on_gpu()).await?])
     }
 
-    async fn arrays(&mut self, ids: &[Id], are_on_gpu: bool) -> Result<Vec<Array>> {
-        let plan = &*self.compiled.plan;
+    /// Some values, in the `types` that a region has for them.
+    async fn arrays(
+        &mut self,
+        ids: &[Id],
+        types: Vec<&Type>,
+        are_on_gpu: bool,
+    ) -> Result<Vec<Array>> {
+        let values = &self.compiled.plan.memory.gpu.values;
         let mut arrays = Vec::new();
-        for &id in ids {
+        for (&id, ty) in ids.iter().zip(types) {
             arrays.push(match are_on_gpu {
-                true => {
-                    running(&mut self.gpu)
-                        .array(plan.memory.gpu.values[&id], &plan.graph[id].ty)
-                        .await?
-                }
-                false => self.host.array(id),
+                true => running(&mut self.gpu).array(values[&id], ty).await?,
+                false => self.host.array(id).reshape(&ty.shape),
             });
         }
         Ok(arrays)
@@ -164,7 +203,7 @@ impl<'e> Stepper<'e> {
     /// Whether a kernel that overwrites a parameter may have started.
     pub(super) fn has_overwritten(&self) -> bool {
         let plan = &self.compiled.plan;
-        plan.kernels[..self.next]
+        plan.kernels[..self.begun]
             .iter()
             .flat_map(|kernel| &kernel.overwrites)
             .any(|write| plan.graph[write.old].op.is_stored())
@@ -213,13 +252,50 @@ impl<'e> Stepper<'e> {
         }
     }
 
-    /// Brings the host what the next kernel is the first to read there.
-    async fn download(&mut self) -> Result<()> {
-        let memory = &self.compiled.plan.memory;
-        let ids = &memory.downloads[self.next];
-        if ids.is_empty() {
+    fn instruction(&self) -> Option<Instruction> {
+        self.compiled.plan.schedule.instructions.get(self.next).copied()
+    }
+
+    /// The buffer of each value on a block's side, and the places of those buffers.
+    pub(super) fn side(&mut self, block: &plan::Block) -> (&'e HashMap<Id, usize>, &mut Places) {
+        let plan = &self.compiled.plan;
+        match plan.kernels[block.steps.start].is_on_gpu() {
+            true => (&plan.memory.gpu.values, &mut running(&mut self.gpu).places),
+            false => (&plan.memory.host.values, &mut self.host.places),
+        }
+    }
+
+    /// The values from the GPU that the next instruction brings to the host.
+    fn downloads(&self) -> &'e [Id] {
+        let plan = &self.compiled.plan;
+        match self.instruction() {
+            Some(Instruction::Kernel(step)) if plan.schedule.nest_of(step).is_none() => {
+                &plan.memory.downloads[step]
+            }
+            Some(Instruction::Open(nest)) => {
+                &plan.memory.downloads[plan.schedule.nests[nest].steps.start]
+            }
+            _ => &[],
+        }
+    }
+
+    fn must_wait(&self) -> bool {
+        match self.instruction() {
+            Some(Instruction::Enter(block)) => self.awaits_condition(block),
+            _ => !self.downloads().is_empty(),
+        }
+    }
+
+    /// Brings the host what the next instruction needs from the GPU.
+    async fn wait(&mut self) -> Result<()> {
+        if !self.must_wait() {
             return Ok(());
         }
+        if let Some(Instruction::Enter(block)) = self.instruction() {
+            return self.fetch_condition(block).await;
+        }
+        let memory = &self.compiled.plan.memory;
+        let ids = self.downloads();
         let mut taken = self.host.take(ids);
         let places = ids.iter().map(|id| memory.gpu.values[id]).zip(taken.places()).collect();
         let outcome = running(&mut self.gpu).download(places).await;
@@ -227,12 +303,31 @@ impl<'e> Stepper<'e> {
         outcome
     }
 
-    fn step(&mut self) -> Result<()> {
-        let step = self.next;
-        let memory = &self.compiled.plan.memory;
-        let kernel = &self.compiled.plan.kernels[step];
-        let region = &kernel.region;
+    /// Carries out the next instruction, whose wait is over.
+    fn execute(&mut self) -> Result<()> {
+        let plan = &self.compiled.plan;
+        let instruction = plan.schedule.instructions[self.next];
         self.next += 1;
+        match instruction {
+            Instruction::Kernel(step) => return self.step(step),
+            Instruction::Open(_) => {}
+            Instruction::Close(nest) => {
+                let nest = &plan.schedule.nests[nest];
+                if !plan.kernels[nest.steps.start].is_on_gpu() {
+                    self.upload(&nest.results)?;
+                }
+            }
+            Instruction::Enter(block) => self.enter(block),
+            Instruction::Leave(block) => self.leave(block),
+        }
+        Ok(())
+    }
+
+    fn step(&mut self, step: usize) -> Result<()> {
+        let plan = &self.compiled.plan;
+        let kernel = &plan.kernels[step];
+        let region = &kernel.region;
+        self.begun = self.begun.max(step + 1);
         match &kernel.code {
             Code::Shaders(_) => return running(&mut self.gpu).dispatch(step),
             Code::Routine(routine) => self.host.write(&region.outputs, |host, outputs| {
@@ -242,7 +337,10 @@ impl<'e> Stepper<'e> {
             })?,
             Code::Interpreter => {
                 require_room(&region.graph)?;
-                let inputs = Vec::from_iter(region.inputs.iter().map(|&id| self.host.array(id)));
+                let inputs = region.inputs.iter().zip(region.graph.inputs());
+                let inputs = Vec::from_iter(
+                    inputs.map(|(&id, (.., ty))| self.host.array(id).reshape(&ty.shape)),
+                );
                 let arrays = interpreter::run(&region.graph, &inputs).map_err(Error::graph)?;
                 self.host.write(&region.outputs, |_, outputs| {
                     outputs
@@ -252,9 +350,13 @@ impl<'e> Stepper<'e> {
                 });
             }
         }
-        for (&id, &buffer) in
-            region.outputs.iter().filter_map(|id| memory.gpu.values.get_key_value(id))
-        {
+        if plan.schedule.nest_of(step).is_some() { Ok(()) } else { self.upload(&region.outputs) }
+    }
+
+    /// Gives the GPU those of the host's new values that it will read.
+    fn upload(&mut self, ids: &[Id]) -> Result<()> {
+        let values = &self.compiled.plan.memory.gpu.values;
+        for (&id, &buffer) in ids.iter().filter_map(|id| values.get_key_value(id)) {
             running(&mut self.gpu).upload(buffer, self.host.bytes(id))?;
         }
         Ok(())
@@ -276,6 +378,6 @@ fn require_room(region: &Graph) -> Result<()> {
     })
 }
 
-fn running<'a, 'e>(gpu: &'a mut Option<Run<'e>>) -> &'a mut Run<'e> {
+pub(super) fn running<'a, 'e>(gpu: &'a mut Option<Run<'e>>) -> &'a mut Run<'e> {
     gpu.as_mut().expect("a plan that uses the GPU has an executable")
 }

@@ -49,7 +49,8 @@ pub(crate) enum Extent {
 impl Program {
     /// Runs the program, and compares each kernel with the interpreter on that kernel's own inputs.
     ///
-    /// No parameter changes. It takes several times as long as the interpreter.
+    /// No parameter changes. It takes several times as long as the interpreter. A kernel in a loop
+    /// is compared in every step.
     pub fn check<'a>(
         &self,
         inputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
@@ -83,10 +84,10 @@ impl Program {
         if let Some((mut stepper, preparation)) =
             compiled.rehearse_preparation(&parameters)?.zip(plan.preparation.as_deref())
         {
-            check.witness(&mut stepper, preparation, first_dependants(plan)).await?;
+            check.witness(&mut stepper, preparation, &first_dependants(plan)).await?;
         }
         let mut stepper = compiled.rehearse(&inputs, &parameters, &[]).await?;
-        check.witness(&mut stepper, plan, 0..).await?;
+        check.witness(&mut stepper, plan, &Vec::from_iter(0..plan.kernels.len())).await?;
 
         let parameters = parameters.values;
         let finished = stepper.finish()?;
@@ -249,18 +250,24 @@ impl Witness<'_> {
 }
 
 impl Check {
-    /// Takes each step of `plan`, and notes what it finds under the next of `steps`.
+    /// Takes each step of `plan`, and notes what it finds of each kernel under its entry in
+    /// `steps`.
     async fn witness(
         &mut self,
         stepper: &mut Stepper<'_>,
         plan: &Plan,
-        steps: impl IntoIterator<Item = usize>,
+        steps: &[usize],
     ) -> Result<()> {
-        for (kernel, step) in plan.kernels.iter().zip(steps) {
-            let [inputs, outputs] = stepper.inspect().await?;
-            let witness = Witness { step, kernel, inputs, outputs };
+        // A step past a loop's end may make NaNs that never leave it.
+        stepper.may_idle = false;
+        let mut worst: Vec<Option<(f64, Finding)>> = vec![None; plan.kernels.len()];
+        while let Some(at) = stepper.next_kernel().await? {
+            let kernel = &plan.kernels[at];
+            let [inputs, outputs] = stepper.inspect(at).await?;
+            let witness = Witness { step: steps[at], kernel, inputs, outputs };
             if kernel.processor() != Processor::Reference {
-                self.kernels.extend(witness.worst_element()?);
+                let both = worst[at].take().into_iter().chain(witness.worst_element()?);
+                worst[at] = both.max_by(|a, b| a.0.total_cmp(&b.0));
             }
             if self.first_nan.is_none() {
                 self.first_nan = witness
@@ -271,6 +278,7 @@ impl Check {
                 self.first_overflow = witness.overflow()?;
             }
         }
+        self.kernels.extend(worst.into_iter().flatten());
         Ok(())
     }
 

@@ -12,11 +12,12 @@ impl Plan {
         let mut makers: HashMap<Id, usize> = HashMap::new();
         for (step, kernel) in self.kernels.iter().enumerate() {
             let colour = if kernel.processor() == Processor::Gpu { "#dbe9fb" } else { "#fdebd0" };
-            let text = label(&format!("{step}: {}\n{}", kernel.name(), kernel.link()));
+            let text = [format!("{step}: {}", kernel.name()), kernel.link().into()];
+            let text = label(&[&text[..], &self.within(step)].concat().join("\n"));
             lines.insert(format!(
                 "k{step} [shape=box, style=filled, fillcolor=\"{colour}\", label={text}]"
             ));
-            for &id in &kernel.region.inputs {
+            for id in self.schedule.reads(step, &kernel.region) {
                 let node = &self.graph[id];
                 let leaf = if matches!(node.op, Op::Page { .. }) { node.args[0] } else { id };
                 match (makers.get(&id), &self.graph[leaf].op) {
@@ -32,7 +33,7 @@ impl Plan {
                     (None, _) => {}
                 }
             }
-            makers.extend(kernel.region.outputs.iter().map(|&id| (id, step)));
+            makers.extend(self.schedule.writes(step, &kernel.region).map(|id| (id, step)));
         }
         for (number, (port, pages)) in self.memory.ports.iter().enumerate() {
             lines.insert(format!("p{number} [label={}]", label(&port.to_string())));

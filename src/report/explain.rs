@@ -1,14 +1,19 @@
 //! A plan as text and as JSON.
 
+use crate::plan::Block;
 use crate::{Kernel, Plan};
 use gradloom_ir::Origin;
 use indexmap::IndexMap;
 use serde_json::json;
 use std::fmt;
 
+/// What comes before a kernel for each loop or branch that holds it.
+const INDENT: &str = "| ";
+
 impl Plan {
     /// The plan as a JSON object. Each of its `kernels` has a `backend`, a `kernel`, a list
-    /// `declined` and a list `alternatives`. So has each of its `prepared_kernels`.
+    /// `declined` and a list `alternatives`. So has each of its `prepared_kernels`. One in a loop
+    /// or a branch has a list `within`, the outermost first.
     pub fn to_json(&self) -> String {
         let kernel = |kernel: &Kernel| {
             let declined = kernel
@@ -33,14 +38,29 @@ impl Plan {
             })
         };
         let rules = self.fired.iter().map(|(rule, count)| json!({"rule": rule, "count": count}));
+        let scheduled = |(step, own): (usize, &Kernel)| {
+            let mut entry = kernel(own);
+            if let within @ [_, ..] = &self.within(step)[..] {
+                entry["within"] = json!(within);
+            }
+            entry
+        };
         let plan = json!({
             "numerics": self.numerics.to_string(),
             "peak_bytes": self.peak_bytes(),
             "rules": Vec::from_iter(rules),
-            "kernels": Vec::from_iter(self.kernels.iter().map(kernel)),
+            "kernels": Vec::from_iter(self.kernels.iter().enumerate().map(scheduled)),
             "prepared_kernels": Vec::from_iter(self.prepared_kernels().iter().map(kernel)),
         });
         format!("{plan:#}")
+    }
+
+    /// The loops and branches that hold a kernel, the outermost first.
+    pub(super) fn within(&self, step: usize) -> Vec<String> {
+        let mut blocks =
+            Vec::from_iter(self.schedule.around(step).map(|own| own.head.passes.to_string()));
+        blocks.reverse();
+        blocks
     }
 }
 
@@ -78,10 +98,24 @@ impl fmt::Display for Plan {
         // Most kernels are declined for the same few reasons, so those are footnotes.
         let mut notes: IndexMap<String, usize> = IndexMap::new();
         let width = self.all_kernels().map(|kernel| kernel.link().len() + 2).fold(18, usize::max);
-        let once = self.prepared_kernels().iter().map(|_| "once".into());
-        let steps = once.chain((0..count).map(|step| step.to_string()));
+        let steps = self.prepared_kernels().iter().map(|_| None).chain((0..count).map(Some));
         for (step, kernel) in steps.zip(self.all_kernels()) {
-            write!(f, "\n{step:>4}  {:width$}{}", kernel.link(), kernel.name())?;
+            let blocks =
+                Vec::from_iter(step.into_iter().flat_map(|step| self.schedule.around(step)));
+            for (depth, Block { head, steps, .. }) in blocks.iter().rev().enumerate() {
+                if step == Some(steps.start) {
+                    write!(
+                        f,
+                        "\n      {}{}, from {}:",
+                        INDENT.repeat(depth),
+                        head.passes,
+                        head.origin
+                    )?;
+                }
+            }
+            let step = step.map_or("once".into(), |step| step.to_string());
+            let indent = INDENT.repeat(blocks.len());
+            write!(f, "\n{step:>4}  {indent}{:width$}{}", kernel.link(), kernel.name())?;
             if kernel.dispatches() > 1 {
                 write!(f, " ({} dispatches)", kernel.dispatches())?;
             }

@@ -20,8 +20,12 @@ impl Occupancy {
         let memory = &plan.memory;
         let mut lives: HashMap<Id, (usize, usize)> = HashMap::new();
         for (step, kernel) in plan.kernels.iter().enumerate() {
-            for &id in kernel.region.inputs.iter().chain(&kernel.region.outputs) {
-                lives.entry(id).or_insert((step, step)).1 = step;
+            let schedule = &plan.schedule;
+            for id in
+                schedule.reads(step, &kernel.region).chain(schedule.writes(step, &kernel.region))
+            {
+                let (first, last) = lives.entry(id).or_insert((step, step));
+                *last = schedule.last_use(*first, step).max(*last);
             }
         }
         let mut occupancy =

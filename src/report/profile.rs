@@ -2,6 +2,7 @@
 
 use super::ceilings::ceilings;
 use crate::backend::waiting::{IS_BROWSER, block};
+use crate::program::Stepper;
 use crate::tune::WARM_UP;
 use crate::{Kernel, Plan, Program, Result, Tensor};
 use indexmap::IndexMap;
@@ -11,6 +12,8 @@ use std::time::Duration;
 use web_time::Instant;
 
 const RUNS: usize = 5;
+/// How many of its steps a kernel in a loop is timed in. Each timing on a GPU is a wait.
+const TIMED_STEPS: usize = 8;
 /// How many of the slowest kernels are listed.
 const SHOWN: usize = 20;
 
@@ -19,7 +22,9 @@ const SHOWN: usize = 20;
 pub struct Profile {
     pub(super) plan: Arc<Plan>,
     pub(super) device: String,
+    /// The time of each kernel in one run, and how often it ran for that.
     times: Vec<Duration>,
+    counts: Vec<usize>,
     /// The time of the prepared kernels together, which is no part of a run's.
     preparation: Duration,
     /// The bytes a second of a copy, and the flops a second of a large f32 product, if there is a
@@ -40,8 +45,8 @@ impl Program {
     /// Times each kernel: on the GPU by timestamps, as the median of a few runs. No parameter
     /// changes.
     ///
-    /// Each kernel is submitted alone, which adds a few microseconds to it. The device's ceilings
-    /// are measured too.
+    /// Each kernel is submitted alone, which adds a few microseconds to it. One in a loop is timed
+    /// in its first few steps, and counts for all. The device's ceilings are measured too.
     pub fn profile<'a>(
         &self,
         inputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
@@ -66,29 +71,50 @@ impl Program {
         let compiled = self.compiled_plan(inputs).await?;
         let began = Instant::now();
         let mut times = vec![Vec::new(); compiled.plan.kernels.len()];
+        let mut counts = Vec::new();
         while times.first().is_some_and(|times| times.len() < RUNS || began.elapsed() < warm_up) {
             let parameters = compiled.snapshot(inputs).await?;
             let mut stepper = compiled.rehearse(inputs, &parameters, &[]).await?;
-            for times in &mut times {
-                times.push(stepper.time().await?);
-            }
+            let totals;
+            (totals, counts) = time_run(&mut stepper, times.len()).await?;
+            times.iter_mut().zip(totals).for_each(|(times, total)| times.push(total));
             stepper.finish()?;
         }
         let mut preparation = Duration::ZERO;
         let parameters = compiled.snapshot(inputs).await?;
         if let Some(mut stepper) = compiled.rehearse_preparation(&parameters)? {
-            for _ in compiled.plan.prepared_kernels() {
-                preparation += stepper.time().await?;
-            }
+            let kernels = compiled.plan.prepared_kernels().len();
+            preparation = time_run(&mut stepper, kernels).await?.0.into_iter().sum();
         }
         Ok(Profile {
             preparation,
             plan: compiled.plan.clone(),
             device: self.device.to_string(),
             times: times.iter_mut().filter_map(|times| typical(times)).collect(),
+            counts,
             ceilings: None,
         })
     }
+}
+
+/// The time of each of so many kernels in the run of `stepper`, and how often each ran.
+async fn time_run(
+    stepper: &mut Stepper<'_>,
+    kernels: usize,
+) -> Result<(Vec<Duration>, Vec<usize>)> {
+    let mut times = vec![Duration::ZERO; kernels];
+    let mut counts = vec![0; kernels];
+    while let Some(step) = stepper.next_kernel().await? {
+        match counts[step] < TIMED_STEPS {
+            true => times[step] += stepper.time(step).await?,
+            false => stepper.take().await?,
+        }
+        counts[step] += 1;
+    }
+    for (time, &count) in times.iter_mut().zip(&counts).filter(|(_, count)| **count > TIMED_STEPS) {
+        *time = time.mul_f64(count as f64 / TIMED_STEPS as f64);
+    }
+    Ok((times, counts))
 }
 
 /// The median of the last runs. A browser rounds its clock, so that most runs may take no time, and
@@ -101,7 +127,8 @@ fn typical(times: &mut [Duration]) -> Option<Duration> {
 }
 
 impl Profile {
-    /// Each kernel of a run with its time, in the order in which they run.
+    /// Each kernel of a run with its time, in the order in which they run. That of a kernel in a
+    /// loop is for all its steps.
     pub fn kernels(&self) -> impl Iterator<Item = (&Kernel, Duration)> {
         self.plan.kernels.iter().zip(self.times.iter().copied())
     }
@@ -121,7 +148,7 @@ impl Profile {
         for (step, (kernel, time)) in self.kernels().enumerate() {
             let group =
                 groups.entry(key(kernel)).or_insert(Group { kernel, step, count: 0, seconds: 0.0 });
-            group.count += 1;
+            group.count += self.counts[step];
             group.seconds += time.as_secs_f64();
         }
         groups

@@ -6,12 +6,12 @@ use crate::DType;
 use gradloom_ir::{Id, Type};
 use gradloom_passes::autodiff::{self, Example};
 
-/// A call of `vmap` whose closure is being traced.
+/// A call of `vmap`, or a loop, whose closure is being traced.
 pub(super) struct Batch {
-    /// The nodes that stand for one example, `number` among them.
-    values: Vec<Example>,
-    /// The example's position in the batch.
-    number: Id,
+    /// The nodes that stand for one example or step, `number` among them.
+    pub values: Vec<Example>,
+    /// The example's position in the batch, or the number of steps so far.
+    pub number: Id,
 }
 
 impl Tracer {
@@ -74,25 +74,27 @@ impl Tracer {
         self.shaped_like(&results, stacked)
     }
 
-    /// The u32 number of the present example in each open `vmap`, the outermost first.
+    /// The u32 number of the present example or step in each open `vmap` and loop, the outermost
+    /// first.
     pub(super) fn example_numbers(&self) -> Vec<Value<'_>> {
         self.batches.borrow().iter().map(|batch| Value { tracer: self, id: batch.number }).collect()
     }
 
-    /// The nodes that stand for the present example in each open `vmap`.
+    /// The nodes that stand for the present example or step in each open `vmap` and loop.
     pub(super) fn open_examples(&self) -> Vec<Example> {
         self.batches.borrow().iter().flat_map(|batch| &batch.values).copied().collect()
     }
 
-    fn placeholder(&self, ty: Type) -> Value<'_> {
+    pub(super) fn placeholder(&self, ty: Type) -> Value<'_> {
         self.value(autodiff::placeholder(&self.builder, ty))
     }
 
     /// Carries a state along the first axis of `sequences`, and gives the last state and each
     /// step's results, stacked.
     ///
-    /// `step(state, slices)` gives the next state and its results, or `()` for none. The loop is
-    /// unrolled, so the graph grows with the length.
+    /// `step(state, slices)` gives the next state and its results, or `()` for none. It is called
+    /// for each step, so the graph grows with the length. [`for_loop`](Tracer::for_loop) traces its
+    /// step once.
     #[track_caller]
     pub fn scan<'t, S: Group<'t>, G: Group<'t>, R: Group<'t>>(
         &'t self,
@@ -103,9 +105,6 @@ impl Tracer {
         let first = self.members(&start);
         let given = self.members(&sequences);
         let length = self.attempt("scan", &given, || common_length(&given)).unwrap_or(0);
-        let types = |values: &[Value<'t>]| {
-            values.iter().map(|x| x.ty().to_string()).collect::<Vec<_>>().join(", ")
-        };
         let mut state = first.clone();
         let mut rows = Vec::new();
         let mut starts = Vec::new();
@@ -121,12 +120,7 @@ impl Tracer {
             state = self.members(&next);
             rows.push(self.members(&results));
             self.attempt("scan", &[], || {
-                require!(
-                    types(&state) == types(&first),
-                    "the state changes from ({}) to ({})",
-                    types(&first),
-                    types(&state)
-                );
+                check_same_types(&first, &state)?;
                 require!(
                     types(&rows[rows.len() - 1]) == types(&rows[0]),
                     "the results change type between steps"
@@ -149,6 +143,16 @@ impl Tracer {
             self.shaped_like(&form, stacked),
         )
     }
+}
+
+pub(super) fn check_same_types(first: &[Value<'_>], next: &[Value<'_>]) -> Result<(), String> {
+    let [first, next] = [types(first), types(next)];
+    require!(first == next, "the state changes from ({first}) to ({next})");
+    Ok(())
+}
+
+fn types(values: &[Value<'_>]) -> String {
+    Vec::from_iter(values.iter().map(|x| x.ty().to_string())).join(", ")
 }
 
 fn common_length(values: &[Value<'_>]) -> Result<usize, String> {

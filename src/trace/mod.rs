@@ -13,6 +13,7 @@ pub(crate) use require;
 
 mod attention;
 mod axes;
+mod control;
 mod convolution;
 mod custom;
 mod derivatives;
@@ -38,6 +39,7 @@ mod windows;
 
 pub use attention::Attention;
 pub use axes::{Axes, Keep};
+pub use control::Steps;
 pub use convolution::Conv;
 pub(crate) use derivatives::reached;
 pub use derivatives::{grad, hvp, jacobian, jacobian_forward, jvp, vjp};

@@ -6,6 +6,7 @@ use super::training::{RANDOM_STATE, Training};
 use super::{Named, Operand, Value};
 use crate::{DType, Error, Graph, Numerics, Parameter, Result, Tensor};
 use gradloom_ir::{self as ir, Array, Builder, Context, Id, Op, Port, Type};
+use gradloom_passes::control::without_dead_results;
 use indexmap::{IndexMap, IndexSet};
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -43,7 +44,7 @@ pub struct Tracer {
     parameters: RefCell<IndexMap<Arc<str>, (Parameter, Id)>>,
     ports: RefCell<IndexSet<Port>>,
     pub(super) training: Training,
-    /// The calls of `vmap` that are still open, the outermost first.
+    /// The calls of `vmap` and the loops that are still open, the outermost first.
     pub(super) batches: RefCell<Vec<Batch>>,
 }
 
@@ -161,7 +162,8 @@ impl Tracer {
             }
             require!(
                 self.batches.borrow().is_empty() || !graph.parameters.contains_key(RANDOM_STATE),
-                "the graph draws random numbers, which would be the same for every example of vmap"
+                "the graph draws random numbers, which would be the same for every example of vmap \
+                 and every step of a loop"
             );
             let copies = self.builder.replay(&graph.ir, |node, args| match &node.op {
                 Op::Input(name, _) => given[&**name].expr(),
@@ -222,13 +224,16 @@ impl Tracer {
         let whole = self.builder.finish()?;
         let inputs = self.inputs.into_inner();
         let ports = self.ports.into_inner();
-        let ir =
+        let mut ir =
             whole.prune(|id| matches!(&whole[id].op, Op::Input(name, _) if inputs.contains(name)));
-        for node in &ir.nodes {
+        if ir.has_control() {
+            ir = without_dead_results(&ir)?;
+        }
+        for node in ir.nested_nodes() {
             let message = match &node.op {
-                Op::Input(name, _) if !inputs.contains(name) => {
-                    "a value from inside vmap is used outside it, or stored, as by an optimiser or \
-                     batch norm"
+                Op::Input(name, _) if name.is_empty() => {
+                    "a value from inside vmap, a loop or a branch is used outside it, or stored, \
+                     as by an optimiser or batch norm"
                 }
                 Op::Pullback(_) => {
                     "forward mode cannot pass through with_vjp; give the rule by with_jvp"

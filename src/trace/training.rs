@@ -16,8 +16,19 @@ pub(super) struct Training {
     key: RefCell<Option<Parameter>>,
     /// The keys that have been drawn. Number zero is the next run's state.
     draws: Cell<u32>,
+    /// The random state, from the first draw until the trace has given it its next value. That
+    /// waits for the end of any loop or branch, from which no update can come.
+    stale: RefCell<Option<Parameter>>,
+    /// How many bodies of loops and branches are being traced.
+    open_bodies: Cell<usize>,
     /// The latest value of each buffer that layers have revised.
     revisions: RefCell<IndexMap<Arc<str>, (Parameter, Id)>>,
+}
+
+impl Training {
+    pub fn enter_body(&self) {
+        self.open_bodies.set(self.open_bodies.get() + 1);
+    }
 }
 
 impl Tracer {
@@ -34,8 +45,8 @@ impl Tracer {
         self.training.key.borrow().is_some()
     }
 
-    /// A random key that differs from call to call, from run to run, and between the examples of a
-    /// [`vmap`](Tracer::vmap). Outside training it is a mistake.
+    /// A random key that differs from call to call, from run to run, between the examples of a
+    /// [`vmap`](Tracer::vmap), and between the steps of a loop. Outside training it is a mistake.
     #[track_caller]
     pub fn random_key(&self) -> Value<'_> {
         self.op("random_key", &[], || {
@@ -44,10 +55,25 @@ impl Tracer {
             let key = self.parameter(&state);
             let number = self.training.draws.get() + 1;
             if self.training.draws.replace(number) == 0 {
-                self.update(&state, key.fold_in(0));
+                self.training.stale.replace(Some(state));
+                self.renew_random_state();
             }
             Ok(self.example_numbers().into_iter().fold(key.fold_in(number), Value::fold_in))
         })
+    }
+
+    /// Ends what [`Training::enter_body`] began.
+    pub(super) fn leave_body(&self) {
+        self.training.open_bodies.set(self.training.open_bodies.get() - 1);
+        self.renew_random_state();
+    }
+
+    fn renew_random_state(&self) {
+        if self.training.open_bodies.get() == 0
+            && let Some(state) = self.training.stale.take()
+        {
+            self.update(&state, self.parameter(&state).fold_in(0));
+        }
     }
 
     /// Like [`Tracer::update`], for a layer that may be called again: each `change` starts from the

@@ -75,7 +75,7 @@ fn damaged_text_is_refused_with_its_cause() {
     let folder = Folder::with_model();
     let text = fs::read_to_string(folder.path("model")).unwrap();
     let damages = [
-        ("gradloom 1", "gradloom 2", "format version 2, and this release reads 1"),
+        ("gradloom 1", "gradloom 3", "format version 3, and this release reads 1 and 2"),
         ("gradloom 1", "", "begins with `gradloom 1`"),
         ("relu", "rule", "rule"),
         ("dot %0", "dot %9", "%9"),
@@ -86,6 +86,38 @@ fn damaged_text_is_refused_with_its_cause() {
         assert!(text.contains(old), "{text}");
         fs::write(folder.path("model"), text.replacen(old, new, 1)).unwrap();
         folder.fails("run model --input in --output out", 1, cause);
+    }
+}
+
+#[test]
+fn loops_are_saved_as_version_2_and_damaged_ones_are_refused() {
+    let folder = Folder::new();
+    let graph = trace(|t| {
+        let x = t.input("x", F32, [3, 2]);
+        let step = |sum, row| (t.cond(x.sum(..).less(0.0), || sum + row, || sum), ());
+        t.output("y", t.for_loop(3, x.sum(0), x, step).0);
+    });
+    let graph = graph.unwrap();
+    graph.save(folder.path("graph")).unwrap();
+    assert_eq!(Graph::load(folder.path("graph")).unwrap().to_string(), graph.to_string());
+    let text = fs::read_to_string(folder.path("graph")).unwrap();
+    assert!(text.starts_with("gradloom 2\n"), "{text}");
+    let damages = [
+        ("length=3", "length=4", "f32[3, 2] has no 4 slices"),
+        ("carried=1", "carried=9", "it needs 9 operands for its state"),
+        ("scanned=1", "scanned=9", "it needs 9 sequences"),
+        ("scanned=1", "scanned=0", "a body takes ("),
+        ("index=0", "index=1", "has no result 1 of f32[2]"),
+        ("= cond", "= while", "while needs one body in braces"),
+        ("} else {", "}", "cond needs two bodies in braces"),
+        ("output \"y\" %4", "output \"y\" %3", "has several results"),
+        ("= result %3", "= result %2", "%2 is no loop or branch"),
+    ];
+    for (old, new, cause) in damages {
+        assert!(text.contains(old), "{old} in {text}");
+        fs::write(folder.path("graph"), text.replacen(old, new, 1)).unwrap();
+        let error = Graph::load(folder.path("graph")).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
     }
 }
 

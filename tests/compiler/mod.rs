@@ -4,6 +4,7 @@ mod assertions;
 mod attention;
 mod chain;
 mod checking;
+mod control;
 mod decoding;
 mod exact;
 mod failure;

@@ -1,6 +1,7 @@
 //! The tensor language, its transforms, and ONNX import.
 
 mod attention;
+mod control;
 mod edges;
 mod mistakes;
 #[cfg(feature = "onnx")]

@@ -1,6 +1,7 @@
 //! StableHLO export, with JAX as the judge. The table of ops and the random graphs also go through
 //! [`through_jax`].
 
+mod control;
 mod edges;
 mod training;
 

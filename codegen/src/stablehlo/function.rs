@@ -4,6 +4,7 @@
 use super::syntax::{Bytes, Literal, TensorType, list};
 use gradloom_ir::{Array, DType, Edge, Scalar, Shape, Span, Type};
 use std::cell::RefCell;
+use std::convert::Infallible;
 use std::fmt::{self, Display};
 
 #[derive(Default)]
@@ -57,11 +58,23 @@ impl Function {
         operands: &[Value<'_>],
         results: [Type; N],
     ) -> [Value<'_>; N] {
-        let results = results.map(|ty| self.declare(ty));
-        let given = if N == 1 { types(&results) } else { format!("({})", types(&results)) };
+        let results = self.variadic_op(text, operands, &results);
+        std::array::from_fn(|position| results[position])
+    }
+
+    /// The same with any number of results but none.
+    pub fn variadic_op(
+        &self,
+        text: &str,
+        operands: &[Value<'_>],
+        results: &[Type],
+    ) -> Vec<Value<'_>> {
+        let results = Vec::from_iter(results.iter().map(|ty| self.declare(ty.clone())));
+        let given =
+            if results.len() == 1 { types(&results) } else { format!("({})", types(&results)) };
         self.ops.borrow_mut().push(format!(
             "{} = {text} : ({}) -> {given}",
-            list(results),
+            list(&results),
             types(operands)
         ));
         results
@@ -73,14 +86,28 @@ impl Function {
         dtypes: [DType; N],
         body: impl FnOnce([Value<'f>; N]) -> Value<'f>,
     ) -> String {
+        let scalars = dtypes.map(|dtype| Type::new(dtype, &[]));
+        let Ok(block) = self.block::<Infallible>(&scalars, |arguments| {
+            Ok(vec![body(std::array::from_fn(|position| arguments[position]))])
+        });
+        format!("({block})")
+    }
+
+    /// The text of a region in braces, whose arguments have `argument_types`. It may also read any
+    /// value from before it.
+    pub fn block<'f, E>(
+        &'f self,
+        argument_types: &[Type],
+        body: impl FnOnce(&[Value<'f>]) -> Result<Vec<Value<'f>>, E>,
+    ) -> Result<String, E> {
         let outer = self.ops.take();
-        let arguments = dtypes.map(|dtype| self.declare(Type::new(dtype, &[])));
-        let result = body(arguments);
+        let arguments = Vec::from_iter(argument_types.iter().map(|ty| self.declare(ty.clone())));
+        let results = body(&arguments)?;
         let mut ops = self.ops.replace(outer);
-        ops.push(format!("stablehlo.return {result} : {}", types(&[result])));
+        ops.push(format!("stablehlo.return {} : {}", list(&results), types(&results)));
         let arguments =
-            list(arguments.map(|argument| format!("{argument}: {}", types(&[argument]))));
-        format!("({{\n^body({arguments}):\n{}}})", indented(&ops, "  "))
+            list(arguments.iter().map(|&argument| format!("{argument}: {}", types(&[argument]))));
+        Ok(format!("{{\n^body({arguments}):\n{}}}", indented(&ops, "  ")))
     }
 
     /// The text of the body, which ends by returning `results`.

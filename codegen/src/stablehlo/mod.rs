@@ -3,6 +3,7 @@
 //! Where StableHLO leaves a result to the implementation and the IR does not, the module spells the
 //! IR's out. Fusion, layout and the order of sums are left to the compiler that reads it.
 
+mod control;
 mod convolution;
 mod elementwise;
 mod function;
@@ -14,13 +15,15 @@ mod windows;
 use convolution::Convolution;
 use function::{Function, Value};
 use gradloom_ir::{DType, Error, Graph, Id, Node, Op, Port, Span, Type};
+use std::collections::HashMap;
 use syntax::{Quoted, TensorType, list};
 
 /// The module of a valid graph. Its function `main` takes the inputs and then the parameters, and
 /// gives the outputs.
 ///
-/// Each argument and result has its name in the attribute `gradloom.name`. The graph's effects must
-/// have been lowered, and `assertions` are the messages that its status refers to.
+/// Each argument and result has its name in the attribute `gradloom.name`. The graph's effects and
+/// the bounds of its while loops must have been lowered, and `assertions` are the messages that its
+/// status refers to.
 pub fn module(graph: &Graph, assertions: &[&str]) -> Result<String, Error> {
     let graph = graph.decomposed(|_| false)?;
     let function = Function::default();
@@ -38,16 +41,7 @@ pub fn module(graph: &Graph, assertions: &[&str]) -> Result<String, Error> {
         graph.outputs.iter().map(|output| named(&graph[output.value].ty, name(&output.port))),
     );
 
-    let known =
-        |values: &[Option<_>], id: &Id| values[id.index()].expect("operands are printed first");
-    for Step { id, operands, convolution } in steps(&graph) {
-        let args = Vec::from_iter(operands.iter().map(|id| known(&values, id)));
-        values[id.index()] = Some(match convolution {
-            Some(convolution) => convolution.lower(args[0], args[1], &graph[id].ty),
-            None => lower(&function, &graph[id], &args)?,
-        });
-    }
-    let returned = Vec::from_iter(graph.outputs.iter().map(|output| known(&values, &output.value)));
+    let returned = print(&function, &graph, values)?;
     let body = function.finish(&returned);
     let attributes = match assertions {
         [] => String::new(),
@@ -60,6 +54,35 @@ pub fn module(graph: &Graph, assertions: &[&str]) -> Result<String, Error> {
         "module @gradloom{attributes} {{\n  func.func public @main({arguments}) -> ({results}) \
          {{\n{body}  }}\n}}\n"
     ))
+}
+
+/// Prints the ops of a graph of primitives, and gives its outputs. `values` has those of its
+/// leaves.
+fn print<'f>(
+    function: &'f Function,
+    graph: &Graph,
+    mut values: Vec<Option<Value<'f>>>,
+) -> Result<Vec<Value<'f>>, Error> {
+    let known =
+        |values: &[Option<_>], id: &Id| values[id.index()].expect("operands are printed first");
+    let mut results: HashMap<Id, Vec<Value<'f>>> = HashMap::new();
+    for Step { id, operands, convolution } in steps(graph) {
+        let node = &graph[id];
+        if let Op::Result(index, _) = node.op {
+            values[id.index()] = Some(results[&node.args[0]][index]);
+            continue;
+        }
+        let args = Vec::from_iter(operands.iter().map(|id| known(&values, id)));
+        if let Op::Control(op) = &node.op {
+            results.insert(id, control::lower(function, op, &args)?);
+            continue;
+        }
+        values[id.index()] = Some(match convolution {
+            Some(convolution) => convolution.lower(args[0], args[1], &node.ty),
+            None => lower(function, node, &args)?,
+        });
+    }
+    Ok(graph.outputs.iter().map(|output| known(&values, &output.value)).collect())
 }
 
 fn name(port: &Port) -> String {
@@ -108,6 +131,8 @@ fn lower<'f>(function: &'f Function, node: &Node, args: &[Value<'f>]) -> Result<
         Op::Input(..)
         | Op::Parameter(..)
         | Op::Composite(_)
+        | Op::Control(_)
+        | Op::Result(..)
         | Op::Pullback(_)
         | Op::Assert(_)
         | Op::Watch(_) => {

@@ -3,6 +3,7 @@
 //! Each primitive rounds once, to nearest even. Transcendentals come from `libm`. Arithmetic gives
 //! one canonical NaN; ops that only move data keep their bits. [`order`] fixes the order of sums.
 
+mod control;
 mod indexing;
 mod movement;
 mod number;
@@ -15,6 +16,7 @@ use crate::{
     Array, Binary, Compare, DType, Elementwise, Error, Graph, Op, Reduction, Scalar, Type, Unary,
 };
 use smallvec::SmallVec;
+use std::collections::HashMap;
 
 /// Calls a function that is generic over [`Number`] with the type that `dtype` computes in.
 macro_rules! computing_in {
@@ -47,8 +49,31 @@ pub fn run(graph: &Graph, leaves: &[Array]) -> Result<Vec<Array>, Error> {
         };
         value.expect("a value lives until its last reader")
     };
+    // The results of loops and branches that have yet to be taken, and how many nodes will do so.
+    let mut results: HashMap<(crate::Id, usize), Array> = HashMap::new();
+    let mut takers: HashMap<(crate::Id, usize), usize> = HashMap::new();
     for node in &graph.nodes {
+        if let Op::Result(index, _) = node.op {
+            *takers.entry((node.args[0], index)).or_default() += 1;
+        }
+    }
+    for (id, node) in graph.iter() {
         let value = match &node.op {
+            Op::Control(control) => {
+                let operands = Vec::from_iter(node.args.iter().map(|arg| read(&mut values, arg)));
+                let all = control::results(control, &operands)?.into_iter().enumerate();
+                let all = all.map(|(index, result)| ((id, index), result));
+                results.extend(all.filter(|(key, _)| takers.contains_key(key)));
+                values.push(None);
+                continue;
+            }
+            &Op::Result(index, _) => {
+                let key = (node.args[0], index);
+                let left = takers.entry(key).and_modify(|left| *left -= 1).or_default();
+                let result =
+                    if *left == 0 { results.remove(&key) } else { results.get(&key).cloned() };
+                result.expect("a result lives until its last reader")
+            }
             Op::Input(name, ty) | Op::Parameter(name, ty) => {
                 let leaf = leaves.next().filter(|leaf| leaf.ty() == ty);
                 leaf.cloned()
@@ -74,7 +99,7 @@ pub fn apply(op: &Op, args: &[Array]) -> Result<Array, Error> {
         .map_err(|cause| Error::refusal(op.name(), &types, &cause, Default::default()))?;
     let dtype = ty.dtype;
     Ok(match op {
-        Op::Input(..) | Op::Parameter(..) | Op::Pullback(_) => {
+        Op::Input(..) | Op::Parameter(..) | Op::Pullback(_) | Op::Control(_) | Op::Result(..) => {
             return Err(Error::new(format!("{} has no value of its own", op.name())));
         }
         _ if ty.elements() == 0 => Array::build::<u8>(ty, |_| {}),

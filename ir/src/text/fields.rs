@@ -1,7 +1,8 @@
 //! The parts of a node's line: `name %operand .. key=value .. : type`.
 
+use super::RESULTS;
 use crate::infer::require;
-use crate::{DType, Graph, Shape, Type};
+use crate::{Body, DType, Graph, Shape, Type};
 use indexmap::IndexMap;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -11,9 +12,10 @@ pub(super) struct Fields<'t> {
     pub name: &'t str,
     pub operands: Vec<&'t str>,
     pub ty: Type,
-    /// Whether the line ends in the brace that opens a rule.
-    pub opens_rule: bool,
-    pub rule: Option<Arc<Graph>>,
+    /// Whether the line ends in the brace that opens a rule or a body.
+    pub opens_graph: bool,
+    /// The graphs in braces that follow it.
+    pub graphs: Vec<Graph>,
     attributes: IndexMap<&'t str, String>,
 }
 
@@ -41,7 +43,14 @@ impl<'t> Fields<'t> {
             require!(attributes.insert(key, value).is_none(), "`{key}` is given twice");
         }
         let ty = parse_type(tail.strip_suffix('{').unwrap_or(tail).trim())?;
-        Ok(Fields { name, operands, ty, opens_rule: tail.ends_with('{'), rule: None, attributes })
+        Ok(Fields {
+            name,
+            operands,
+            ty,
+            opens_graph: tail.ends_with('{'),
+            graphs: Vec::new(),
+            attributes,
+        })
     }
 
     pub fn has(&self, key: &str) -> bool {
@@ -90,11 +99,18 @@ impl<'t> Fields<'t> {
     }
 
     pub fn take_rule(&mut self) -> Result<Arc<Graph>, String> {
-        self.rule.take().ok_or_else(|| format!("{} needs a rule in braces", self.name))
+        let rule = self.graphs.pop().map(Arc::new);
+        rule.ok_or_else(|| format!("{} needs a rule in braces", self.name))
+    }
+
+    pub fn take_bodies<const N: usize>(&mut self) -> Result<[Body; N], String> {
+        let bodies: Vec<Body> = self.graphs.drain(..).map(Body::new).collect::<Result<_, _>>()?;
+        let wanted = if N == 1 { "one body" } else { "two bodies" };
+        bodies.try_into().map_err(|_| format!("{} needs {wanted} in braces", self.name))
     }
 
     pub fn finish(self) -> Result<(), String> {
-        require!(self.rule.is_none(), "{} takes no rule", self.name);
+        require!(self.graphs.is_empty(), "{} takes no rule", self.name);
         self.attributes
             .first()
             .map_or(Ok(()), |(key, _)| Err(format!("{} takes no `{key}`", self.name)))
@@ -115,6 +131,9 @@ pub(super) fn list<T, C: FromIterator<T>>(
 }
 
 fn parse_type(text: &str) -> Result<Type, String> {
+    if text == RESULTS {
+        return Ok(Type::of_control());
+    }
     let parsed = DType::ALL.iter().find_map(|&dtype| {
         Some(Type {
             dtype,

@@ -12,3 +12,6 @@ mod parse;
 mod print;
 
 pub use parse::parse;
+
+/// What a loop or a branch has in place of a type.
+const RESULTS: &str = "results";

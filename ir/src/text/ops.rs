@@ -3,8 +3,8 @@
 use super::fields::{Fields, list};
 use crate::infer::require;
 use crate::{
-    Array, Attention, AttentionPart, Axes, Band, Composite, Contraction, DType, Delta, Edge,
-    Elementwise, Int4, Mode, Op, Reduction, Scalar, Span, Window,
+    Array, Attention, AttentionPart, Axes, Band, Composite, Contraction, Control, DType, Delta,
+    Edge, Elementwise, Int4, Mode, Op, Reduction, Scalar, Scan, Span, Window,
 };
 
 /// `stored` gives the value of a constant that lists none.
@@ -73,6 +73,22 @@ pub(super) fn read(
             Op::Scatter(f.get("axis")?, combine)
         }
         "argsort" => Op::ArgSort { axis: f.get("axis")?, descending: f.get("descending")? },
+        "scan" => {
+            let scan = Scan {
+                length: f.get("length")?,
+                is_reversed: f.get("reversed")?,
+                carried: f.get("carried")?,
+                scanned: f.get("scanned")?,
+            };
+            let [body] = f.take_bodies()?;
+            Op::Control(Control::Scan(scan, body))
+        }
+        "while" => {
+            let [body] = f.take_bodies()?;
+            Op::Control(Control::While(f.optional("bound")?, body))
+        }
+        "cond" => Op::Control(Control::Cond(f.take_bodies()?)),
+        "result" => Op::Result(f.get("index")?, ty),
         "assert" => Op::Assert(f.get::<String>("message")?.into()),
         "watch" => Op::Watch(f.get::<String>("name")?.into()),
         "stop_gradient" => Op::StopGradient,

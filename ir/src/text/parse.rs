@@ -6,7 +6,7 @@ use crate::infer::require;
 use crate::{Array, Error, Graph, Id, Node, Op, Origin, Output, Port};
 use std::collections::{HashMap, HashSet};
 
-/// How deeply custom derivatives may nest, which bounds the recursion.
+/// How deeply rules and bodies may nest together, which bounds the recursion.
 const NESTING: usize = 64;
 
 /// The valid graph that `text` describes. `constant` gives the value of each constant that is
@@ -15,7 +15,7 @@ pub fn parse(
     text: &str,
     mut constant: impl FnMut(Id) -> Result<Array, String>,
 ) -> Result<Graph, Error> {
-    let mut reader = Reader { lines: text.lines(), number: 0 };
+    let mut reader = Reader { lines: text.lines(), number: 0, has_else: false };
     let graph = reader
         .graph(0, &mut constant)
         .map_err(|cause| Error::new(format!("line {}: {cause}", reader.number)))?;
@@ -26,16 +26,18 @@ pub fn parse(
 struct Reader<'t> {
     lines: std::str::Lines<'t>,
     number: usize,
+    /// Whether the line that closed the last graph opens another.
+    has_else: bool,
 }
 
 impl Reader<'_> {
-    /// The lines up to the end of the text or, inside a rule, up to its closing brace.
+    /// The lines up to the end of the text or, inside a rule or a body, up to its closing brace.
     fn graph(
         &mut self,
         depth: usize,
         constant: &mut dyn FnMut(Id) -> Result<Array, String>,
     ) -> Result<Graph, String> {
-        require!(depth <= NESTING, "rules nest more than {NESTING} deep");
+        require!(depth <= NESTING, "bodies and rules nest more than {NESTING} deep");
         let mut graph = Graph::default();
         let mut labels = HashMap::new();
         let mut ports = HashSet::new();
@@ -47,7 +49,10 @@ impl Reader<'_> {
             let (head, rest) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
             match head {
                 _ if head.is_empty() || head.starts_with('#') => {}
-                "}" if depth > 0 && rest.is_empty() => return Ok(graph),
+                "}" if depth > 0 && matches!(rest.trim(), "" | "else {") => {
+                    self.has_else = !rest.is_empty();
+                    return Ok(graph);
+                }
                 "output" | "update" => {
                     let (name, rest) = quoted(rest.trim_start())?;
                     let port = if head == "output" {
@@ -65,9 +70,12 @@ impl Reader<'_> {
                         Fields::read(rest.trim_start().strip_prefix('=').ok_or("expected `=`")?)?;
                     let args =
                         fields.operands.iter().map(|word| find(word)).collect::<Result<_, _>>()?;
-                    if fields.opens_rule {
-                        let inline = &mut |_| Err("a constant in a rule needs its values".into());
-                        fields.rule = Some(self.graph(depth + 1, inline)?.into());
+                    let mut has_graph = fields.opens_graph;
+                    while has_graph {
+                        let inline =
+                            &mut |_| Err("a constant in a body or a rule needs its values".into());
+                        fields.graphs.push(self.graph(depth + 1, inline)?);
+                        has_graph = self.has_else;
                     }
                     let op = ops::read(&mut fields, || constant(own))?;
                     let ty = fields.ty.clone();
@@ -84,7 +92,7 @@ impl Reader<'_> {
                 }
             }
         }
-        require!(depth == 0, "a rule has no closing brace");
+        require!(depth == 0, "a body or a rule has no closing brace");
         require!(!graph.outputs.is_empty(), "the text ends before any output or update");
         Ok(graph)
     }
@@ -100,7 +108,10 @@ fn label(word: &str) -> Result<Id, String> {
 fn check(graph: &Graph, node: &Node, depth: usize) -> Result<(), String> {
     let name = node.op.name();
     let operands = graph.operand_types(node);
-    require!(depth == 0 || !matches!(node.op, Op::Parameter(..)), "a rule cannot read a parameter");
+    require!(
+        depth == 0 || !matches!(node.op, Op::Parameter(..)),
+        "a body or a rule cannot read a parameter"
+    );
     let ty = node
         .op
         .infer(&operands)

@@ -1,6 +1,7 @@
 //! Writing the text form. What a node's type already says is not repeated as an attribute.
 
-use crate::{Composite, Graph, Mode, Node, Op, Port, Window};
+use super::RESULTS;
+use crate::{Composite, Control, Graph, Mode, Node, Op, Port, Scan, Window};
 use std::fmt::{self, Display, Formatter};
 
 impl Display for Graph {
@@ -35,13 +36,29 @@ impl Display for Node {
         if let Some(numerics) = self.numerics {
             write!(f, " numerics={numerics}")?;
         }
-        write!(f, " : {}", self.ty)?;
-        if let Op::Custom(_, rule) | Op::Pullback(rule) = &self.op {
-            f.write_str(" {\n")?;
-            rule.to_string().lines().try_for_each(|line| writeln!(f, "    {line}"))?;
-            f.write_str("}")?;
+        match &self.op {
+            Op::Control(Control::Scan(_, body) | Control::While(_, body)) => {
+                write!(f, " : {RESULTS} {}", Braced(body))
+            }
+            Op::Control(Control::Cond([if_true, if_false])) => {
+                write!(f, " : {RESULTS} {} else {}", Braced(if_true), Braced(if_false))
+            }
+            Op::Custom(_, rule) | Op::Pullback(rule) => {
+                write!(f, " : {} {}", self.ty, Braced(rule))
+            }
+            _ => write!(f, " : {}", self.ty),
         }
-        Ok(())
+    }
+}
+
+/// A rule or a body.
+struct Braced<'g>(&'g Graph);
+
+impl Display for Braced<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str("{\n")?;
+        self.0.to_string().lines().try_for_each(|line| writeln!(f, "    {line}"))?;
+        f.write_str("}")
     }
 }
 
@@ -82,7 +99,13 @@ fn attributes(f: &mut Formatter<'_>, op: &Op) -> fmt::Result {
         Op::Custom(Mode::Forward, _) => f.write_str(" mode=forward"),
         Op::Custom(Mode::Reverse, _) => f.write_str(" mode=reverse"),
         Op::Page { start, .. } => write!(f, " start={start}"),
-        Op::Iota(_)
+        Op::Control(Control::Scan(Scan { length, is_reversed, carried, scanned }, _)) => {
+            write!(f, " length={length} reversed={is_reversed} carried={carried} scanned={scanned}")
+        }
+        Op::Control(Control::While(Some(bound), _)) => write!(f, " bound={bound}"),
+        Op::Result(index, _) => write!(f, " index={index}"),
+        Op::Control(Control::While(None, _) | Control::Cond(_))
+        | Op::Iota(_)
         | Op::Map(_)
         | Op::Reshape(_)
         | Op::Broadcast(_)

@@ -26,6 +26,11 @@ fn refuse_offsets(rule: &Graph, primals: usize) -> Result<(), String> {
         has_tangent[id.index()] |= node.args.iter().any(|arg| has_tangent[arg.index()]);
         zero[id.index()] = is_zero(node, |arg| zero[arg.index()]);
     }
+    let is_loop = |node: &Node| matches!(node.op, Op::Control(_));
+    if let Some((_, node)) = rule.iter().find(|(id, node)| has_tangent[id.index()] && is_loop(node))
+    {
+        return Err(format!("{}, whose form cannot show that; use with_vjp", not_linear(node)));
+    }
     if let Some((_, node)) =
         rule.iter().find(|(id, node)| has_tangent[id.index()] && node.op.has_effect())
     {

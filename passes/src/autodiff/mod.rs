@@ -4,6 +4,7 @@
 //! node that it transforms, so a derivative has its primal's posture and origin. `None` stands for
 //! a zero derivative, or for a value that is the same throughout a batch.
 
+mod control;
 mod cotangents;
 mod jvp;
 mod linearity;
@@ -16,6 +17,7 @@ mod vmap;
 
 pub use jvp::jvp;
 pub use linearity::check_linear;
+pub(crate) use path::{ALWAYS, DERIVATIVE, Passes};
 pub use recompute::recompute;
 pub use reverse::vjp;
 pub use sources::{Example, check_sources};

@@ -2,16 +2,20 @@
 
 use super::Seeds;
 use super::cotangents::Cotangent;
-use gradloom_ir::{Builder, Expr, Id, Node, Op};
+use gradloom_ir::{Builder, Control, Expr, Id, Node, Op};
 use std::collections::{HashMap, HashSet};
 
+/// What a transform has for each operand of a node, or for each result.
+pub(super) type Carried<'a, 'b> = &'a [Option<Expr<'b>>];
+
 /// Whether a transform passes between a node and the operand at a position.
-pub(super) type Passes = fn(&Node, usize) -> bool;
+pub(crate) type Passes = fn(&Node, usize) -> bool;
 
-pub(super) const ALWAYS: Passes = |_, _| true;
+pub(crate) const ALWAYS: Passes = |_, _| true;
 
-pub(super) const DERIVATIVE: Passes = |node, operand| match node.op {
+pub(crate) const DERIVATIVE: Passes = |node, operand| match node.op {
     Op::StopGradient => false,
+    Op::Control(_) => true,
     Op::Custom(..) if operand == 0 => false,
     _ => node.ty.dtype.is_float(),
 };
@@ -52,15 +56,18 @@ fn ids<'b>(values: impl IntoIterator<Item = Expr<'b>>) -> Vec<Id> {
 }
 
 /// Carries the seeds to `results`. `rule` gets a node and what its operands carry, of which one at
-/// least is something.
+/// least is something. `control_rule` does the same for a loop or a branch, and each of its
+/// results.
 pub(super) fn forward<'b>(
     seeds: Seeds<'_, 'b>,
     results: &[Expr<'b>],
     passes: Passes,
     rule: impl Fn(Expr<'b>, &[Option<Expr<'b>>]) -> Option<Expr<'b>>,
+    control_rule: impl Fn(Expr<'b>, &Control, Carried<'_, 'b>) -> Vec<Option<Expr<'b>>>,
 ) -> Vec<Option<Expr<'b>>> {
     let Some(builder) = results.first().map(|result| result.builder) else { return Vec::new() };
     let mut carried: HashMap<Id, Expr<'b>> = HashMap::new();
+    let mut of_results: HashMap<Id, Vec<Option<Expr<'b>>>> = HashMap::new();
     let add = |carried: &mut HashMap<Id, Expr<'b>>, id: Id, term: Expr<'b>| {
         carried.entry(id).and_modify(|sum| *sum = *sum + term).or_insert(term);
     };
@@ -79,7 +86,17 @@ pub(super) fn forward<'b>(
         let operands: Vec<Option<Expr<'b>>> = node.args.iter().enumerate().map(operand).collect();
         if operands.iter().any(Option::is_some) {
             builder.within(node.context(), || {
-                rule(builder.expr(id), &operands).map(|term| add(&mut carried, id, term))
+                let y = builder.expr(id);
+                let term = match &node.op {
+                    Op::Control(control) => {
+                        of_results.insert(id, control_rule(y, control, &operands));
+                        // The node has no value. It carries itself, to show that it was reached.
+                        Some(y)
+                    }
+                    &Op::Result(index, _) => of_results[&node.args[0]][index],
+                    _ => rule(y, &operands),
+                };
+                term.map(|term| add(&mut carried, id, term))
             });
         }
     }
@@ -87,12 +104,13 @@ pub(super) fn forward<'b>(
 }
 
 /// Carries cotangents back to `sources`. `rule` gets a node, its cotangent and which operands want
-/// one, and gives theirs.
+/// one, and gives theirs. `control_rule` gets a cotangent for each result of a loop or a branch.
 pub(super) fn backward<'b>(
     seeds: Seeds<'_, 'b>,
     sources: &[Expr<'b>],
     passes: Passes,
     rule: impl Fn(Expr<'b>, Expr<'b>, &[bool]) -> Vec<Option<Expr<'b>>>,
+    control_rule: impl Fn(Expr<'b>, &Control, Carried<'_, 'b>, &[bool]) -> Vec<Option<Expr<'b>>>,
 ) -> Vec<Option<Expr<'b>>> {
     let Some(builder) = sources.first().map(|source| source.builder) else { return Vec::new() };
     let path = between(
@@ -107,26 +125,52 @@ pub(super) fn backward<'b>(
         cotangents.entry(result.id).and_modify(|cotangent| cotangent.add(seed));
     }
     let mut totals: HashMap<Id, Expr<'b>> = HashMap::new();
+    let mut of_results: HashMap<Id, Vec<(usize, Expr<'b>)>> = HashMap::new();
     for id in path.into_iter().rev().take_while(|_| builder.error().is_none()) {
-        let Some(total) = cotangents.remove(&id).and_then(Cotangent::total) else { continue };
-        totals.insert(id, total);
-        let node = builder.expr(id).node();
+        let total = cotangents.remove(&id).and_then(Cotangent::total);
+        let given = of_results.remove(&id);
+        if total.is_none() && given.is_none() {
+            continue;
+        }
+        totals.extend(total.map(|total| (id, total)));
+        let y = builder.expr(id);
+        let node = y.node();
         let wants =
             |(position, arg): (usize, &Id)| passes(&node, position) && cotangents.contains_key(arg);
         let wanted: Vec<bool> = node.args.iter().enumerate().map(wants).collect();
-        if wanted.contains(&true) {
-            builder.within(node.context(), || {
-                for ((arg, term), &is_wanted) in
-                    node.args.iter().zip(rule(builder.expr(id), total, &wanted)).zip(&wanted)
-                {
-                    if let (Some(cotangent), Some(term), true) =
-                        (cotangents.get_mut(arg), term, is_wanted)
-                    {
-                        cotangent.add(term);
-                    }
-                }
-            });
+        if !wanted.contains(&true) {
+            continue;
         }
+        builder.within(node.context(), || {
+            let terms = match (&node.op, total) {
+                (Op::Control(control), _) => control_rule(
+                    y,
+                    control,
+                    &by_result(control, given.unwrap_or_default()),
+                    &wanted,
+                ),
+                (&Op::Result(index, _), Some(total)) => {
+                    return of_results.entry(node.args[0]).or_default().push((index, total));
+                }
+                (_, total) => total.map_or(Vec::new(), |total| rule(y, total, &wanted)),
+            };
+            for ((arg, term), &is_wanted) in node.args.iter().zip(terms).zip(&wanted) {
+                if let (Some(cotangent), Some(term), true) =
+                    (cotangents.get_mut(arg), term, is_wanted)
+                {
+                    cotangent.add(term);
+                }
+            }
+        });
     }
     sources.iter().map(|source| totals.get(&source.id).copied()).collect()
+}
+
+/// The sum of the terms for each result of `control`. Several nodes may take the same one.
+fn by_result<'b>(control: &Control, terms: Vec<(usize, Expr<'b>)>) -> Vec<Option<Expr<'b>>> {
+    let mut sums: Vec<Option<Expr<'b>>> = vec![None; control.bodies()[0].outputs.len()];
+    for (index, term) in terms {
+        sums[index] = Some(sums[index].map_or(term, |sum| sum + term));
+    }
+    sums
 }

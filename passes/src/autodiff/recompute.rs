@@ -1,6 +1,7 @@
 //! Trading arithmetic for memory: a block whose derivative runs it again.
 
 use super::jvp;
+use crate::control;
 use gradloom_ir::{Expr, Graph, Id, Mode, Op, Type};
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -14,7 +15,7 @@ pub fn recompute<'b>(start: Id, inputs: &[Expr<'b>], y: Expr<'b>) -> Expr<'b> {
     let builder = y.builder;
     let mut block = BTreeSet::new();
     let mut pending = vec![y.id];
-    let is_outside = |id: &Id| *id < start || builder.graph()[*id].op.is_stored();
+    let is_outside = |id: &Id| control::is_outside(&builder.graph(), start, *id);
     while let Some(id) = pending.pop() {
         if block.insert(id) && !is_outside(&id) {
             pending.extend(&builder.graph()[id].args);
@@ -36,7 +37,11 @@ pub fn recompute<'b>(start: Id, inputs: &[Expr<'b>], y: Expr<'b>) -> Expr<'b> {
         for &id in &block {
             let node = builder.expr(id).node();
             let args: Vec<Expr<'_>> = node.args.iter().map(|arg| copies[arg]).collect();
-            copies.insert(id, copy.within(node.context(), || copy.add(node.op.clone(), &args)));
+            let op = match &node.op {
+                Op::Control(control) => Op::Control(control.without_assertions()),
+                op => op.clone(),
+            };
+            copies.insert(id, copy.within(node.context(), || copy.add(op, &args)));
         }
         let seeds: Vec<_> = primals
             .iter()

@@ -2,20 +2,21 @@
 //! written.
 
 use super::path::{ALWAYS, DERIVATIVE, Passes};
-use gradloom_ir::{Elementwise, Expr, Graph, Id, Node, Op, Span};
-use std::collections::{BTreeSet, HashSet};
+use crate::control::{Dependence, marked};
+use gradloom_ir::{Control, Elementwise, Expr, Graph, Id, Node, Op, Origin, Span};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 /// The edges along which a change of an operand changes the node's value, whatever a custom rule
 /// says.
 const INFLUENCE: Passes =
     |node, operand| matches!(node.op, Op::Custom(..)) || DERIVATIVE(node, operand);
 
-/// A value of the present example, in a call of `vmap` that is still open.
+/// A value of the present example or step, in a call of `vmap` or a loop that is still open.
 #[derive(Clone, Copy)]
 pub struct Example {
     /// The node that stands for it.
     pub placeholder: Id,
-    /// The value that is mapped over. The example's number has none.
+    /// The value that is mapped over, or that the state starts from. A number has none.
     pub batch: Option<Id>,
 }
 
@@ -29,7 +30,16 @@ pub fn check_sources(
     let graph = &*first.builder.graph();
     let sources = BTreeSet::from_iter(sources.iter().map(|source| source.id));
     let results = Vec::from_iter(results.iter().map(|result| result.id));
-    check_custom_rules(graph, &sources, &ancestors(graph, &results, first.id, INFLUENCE))?;
+    check_custom_rules(graph, &sources, &ancestors(graph, &results, first.id, INFLUENCE)).map_err(
+        |Bypass { source, rule }| {
+            format!(
+                "{} reaches the result through the with_vjp, with_jvp or recompute at {rule}, \
+                 which gives it no derivative; list it among the rule's inputs, make it \
+                 outside the block, take the derivative inside, or use stop_gradient",
+                describe(&graph[source])
+            )
+        },
+    )?;
 
     let used = ancestors(graph, &results, first.id, ALWAYS);
     let unused = Vec::from_iter(sources.difference(&used).copied());
@@ -55,18 +65,39 @@ fn operands(node: &Node, passes: Passes) -> impl Iterator<Item = Id> + '_ {
     positions.map(|operand| node.args[operand])
 }
 
+/// A source that reaches the value of a custom derivative around its inputs.
+struct Bypass {
+    source: Id,
+    rule: Origin,
+}
+
 /// A custom derivative flows only to its inputs, so a source must not reach its value in any other
 /// way.
 fn check_custom_rules(
     graph: &Graph,
     sources: &BTreeSet<Id>,
     path: &BTreeSet<Id>,
-) -> Result<(), String> {
+) -> Result<(), Bypass> {
     let mut is_reached: HashSet<Id> = sources.iter().copied().collect();
+    let mut results_read: HashMap<Id, Vec<usize>> = HashMap::new();
+    for node in path.iter().map(|&id| &graph[id]) {
+        if let Op::Result(index, _) = node.op {
+            results_read.entry(node.args[0]).or_default().push(index);
+        }
+    }
     for &id in path {
         let node = &graph[id];
         if operands(node, INFLUENCE).any(|arg| is_reached.contains(&arg)) {
             is_reached.insert(id);
+        }
+        if let Op::Control(control) = &node.op
+            && is_reached.contains(&id)
+        {
+            let reached = Vec::from_iter(node.args.iter().map(|arg| is_reached.contains(arg)));
+            let mut read = vec![false; control.bodies()[0].outputs.len()];
+            results_read.remove(&id).into_iter().flatten().for_each(|index| read[index] = true);
+            check_bodies(control, reached, &read)
+                .map_err(|(operand, rule)| Bypass { source: node.args[operand], rule })?;
         }
         let Op::Custom(..) = node.op else { continue };
         let mut seen: HashSet<Id> = node.args[1..].iter().copied().collect();
@@ -76,16 +107,32 @@ fn check_custom_rules(
                 continue;
             }
             if sources.contains(&inner) {
-                return Err(format!(
-                    "{} reaches the result through the with_vjp, with_jvp or recompute at {}, \
-                     which gives it no derivative; list it among the rule's inputs, make it \
-                     outside the block, take the derivative inside, or use stop_gradient",
-                    describe(&graph[inner]),
-                    node.origin
-                ));
+                return Err(Bypass { source: inner, rule: node.origin.clone() });
             }
             pending.extend(operands(&graph[inner], DERIVATIVE));
         }
+    }
+    Ok(())
+}
+
+/// The same within a loop or a branch, between the operands that are `reached` and the results that
+/// are `read`. It fails with an operand's position, and the rule's origin.
+fn check_bodies(
+    control: &Control,
+    mut reached: Vec<bool>,
+    read: &[bool],
+) -> Result<(), (usize, Origin)> {
+    let dependence = Dependence::of(control, INFLUENCE);
+    let carried = control.carried();
+    let results = dependence.reached_from(&reached);
+    reached[..carried].copy_from_slice(&results[..carried]);
+    let read = dependence.needed_by(read).results;
+    for body in control.bodies() {
+        let inputs = Vec::from_iter(body.inputs().map(|(id, ..)| id));
+        let outputs = Vec::from_iter(body.outputs.iter().map(|output| output.value));
+        let path = ancestors(body, &marked(&outputs, &read), Id::new(0), INFLUENCE);
+        check_custom_rules(body, &BTreeSet::from_iter(marked(&inputs, &reached)), &path)
+            .map_err(|Bypass { source, rule }| (inputs.partition_point(|&id| id < source), rule))?;
     }
     Ok(())
 }
@@ -101,8 +148,8 @@ fn check_finished_batches(
             && !examples.iter().any(|example| example.placeholder == *id)
     };
     if ancestors(graph, unused, Id::new(0), ALWAYS).iter().any(is_finished) {
-        let cause = "a value from inside vmap is used outside it; take the derivative inside, or \
-                     by the whole batch";
+        let cause = "a value from inside vmap, a loop or a branch is used outside it; take the \
+                     derivative inside, or by the whole batch";
         return Err(cause.into());
     }
     Ok(())
@@ -118,8 +165,8 @@ fn check_open_batches(
         used.contains(&example.placeholder) && example.batch.is_some_and(|id| unused.contains(&id))
     };
     if examples.iter().any(is_bypassed) {
-        let cause = "the whole batch is asked for inside vmap; take the derivative by the \
-                     closure's argument, or outside";
+        let cause = "the whole batch is asked for inside vmap, or a start or a sequence inside its \
+                     loop; take the derivative by the closure's argument, or outside";
         return Err(cause.into());
     }
     Ok(())

@@ -1,7 +1,7 @@
 //! The transpose of each linear op.
 
-use super::alias;
 use super::path::{self, ALWAYS};
+use super::{alias, control};
 use gradloom_ir::{
     AttentionPart, Binary, Compare, Composite, Contraction, Edge, Elementwise, Expr, Int4, Node,
     Op, Reduction, Scalar, Span, Unary, inverse,
@@ -15,7 +15,8 @@ pub(super) fn transpose<'b>(
     unknowns: &[Option<Expr<'b>>],
 ) -> Vec<Option<Expr<'b>>> {
     let present = Vec::from_iter(unknowns.iter().flatten().copied());
-    let mut cotangents = path::backward(&[(y, c)], &present, ALWAYS, rule).into_iter();
+    let mut cotangents =
+        path::backward(&[(y, c)], &present, ALWAYS, rule, control::transposed).into_iter();
     unknowns.iter().map(|unknown| unknown.and_then(|_| cotangents.next()?)).collect()
 }
 

@@ -1,7 +1,7 @@
 //! Batching: each op over a new leading axis. Every example keeps the bits that it has alone.
 
 use super::path::{self, ALWAYS};
-use super::{Seeds, placeholder};
+use super::{Seeds, control, placeholder};
 use gradloom_ir::{
     Axes, Composite, Contraction, Edge, Expr, Graph, Mode, Op, Shape, Span, Type, Window,
 };
@@ -14,7 +14,13 @@ pub fn vmap<'b>(size: usize, seeds: Seeds<'_, 'b>, results: &[Expr<'b>]) -> Vec<
     let first = seeds.iter().map(|seed| seed.0).min_by_key(|placeholder| placeholder.id);
     let effects = first.map_or(Vec::new(), |first| first.builder.effects_from(first.id));
     let wanted = [results, &effects].concat();
-    let mut batches = path::forward(seeds, &wanted, ALWAYS, |y, batches| rule(size, y, batches));
+    let mut batches = path::forward(
+        seeds,
+        &wanted,
+        ALWAYS,
+        |y, batches| rule(size, y, batches),
+        |y, op, batches| control::batches(size, y, op, batches),
+    );
     for (effect, batch) in effects.iter().zip(batches.split_off(results.len())) {
         if batch.is_some() {
             effect.builder.cancel_effect(effect.id);
@@ -117,6 +123,9 @@ fn rule<'b>(size: usize, y: Expr<'b>, batches: &[Option<Expr<'b>>]) -> Option<Ex
                 Op::Pullback,
                 &operands,
             )
+        }
+        op @ (Op::Control(_) | Op::Result(..)) => {
+            unreachable!("`path` has the rule for {}", op.name())
         }
         Op::Page { .. } => {
             y.builder.fail("vmap: a graph that is cut into pages cannot be batched".into())

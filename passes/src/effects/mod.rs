@@ -7,6 +7,7 @@
 //! The assertions and all that they depend on come first in the new graph. The status is then
 //! ready before the updates, which can still be the epilogues of the kernels that make gradients.
 
+mod bodies;
 mod gate;
 mod status;
 
@@ -16,6 +17,7 @@ use crate::sweep::without_dead_nodes;
 use gate::Gates;
 use gradloom_ir::{Builder, Error, Expr, Graph, Id, Node, Op, Port};
 use status::Status;
+use std::collections::HashMap;
 
 /// The result of [`lower_effects`].
 #[derive(Clone, Debug)]
@@ -32,7 +34,11 @@ pub fn lower_effects(graph: &Graph) -> Result<WithoutEffects, Error> {
         return Ok(WithoutEffects { graph: graph.clone(), assertions: Vec::new() });
     }
     let builder = Builder::default();
-    let mut copies = Copies { builder: &builder, values: vec![None; graph.nodes.len()] };
+    let mut copies = Copies {
+        builder: &builder,
+        values: vec![None; graph.nodes.len()],
+        results: HashMap::new(),
+    };
     let is_early = needed_by_assertions(graph);
 
     let mut status = Status::default();
@@ -41,7 +47,7 @@ pub fn lower_effects(graph: &Graph) -> Result<WithoutEffects, Error> {
         if let Op::Assert(message) = &node.op {
             builder.within(node.context(), || status.add(message, args[0], args[1]));
         }
-        copies.add(id, node, &args);
+        copies.add(id, node, &args, &mut status);
     }
 
     let mut gates = Gates::new(graph, &is_early, status.is_clear());
@@ -49,7 +55,7 @@ pub fn lower_effects(graph: &Graph) -> Result<WithoutEffects, Error> {
         builder.within(node.context(), || {
             if !is_early[id.index()] {
                 let args = gates.operands(id, copies.operands(node));
-                copies.add(id, node, &args);
+                copies.add(id, node, &args, &mut status);
             }
             gates.guard_updates(id, &mut copies);
         });
@@ -75,8 +81,10 @@ pub fn lower_effects(graph: &Graph) -> Result<WithoutEffects, Error> {
 
 /// For each node, whether it is an input, a parameter, an assertion or something that one needs.
 fn needed_by_assertions(graph: &Graph) -> Vec<bool> {
-    let is_root =
-        |node: &Node| matches!(node.op, Op::Input(..) | Op::Parameter(..) | Op::Assert(_));
+    let is_root = |node: &Node| match &node.op {
+        Op::Control(control) => control.has_effect(),
+        op => matches!(op, Op::Input(..) | Op::Parameter(..) | Op::Assert(_)),
+    };
     let mut is_needed = Vec::from_iter(graph.nodes.iter().map(is_root));
     for (id, node) in graph.iter().rev() {
         if is_needed[id.index()] {
@@ -90,6 +98,8 @@ fn needed_by_assertions(graph: &Graph) -> Vec<bool> {
 struct Copies<'b> {
     builder: &'b Builder,
     values: Vec<Option<Expr<'b>>>,
+    /// The results of each loop and branch.
+    results: HashMap<Id, Vec<Expr<'b>>>,
 }
 
 impl<'b> Copies<'b> {
@@ -101,11 +111,20 @@ impl<'b> Copies<'b> {
         node.args.iter().map(|&arg| self.of(arg)).collect()
     }
 
-    /// Copies a node onto `args`, without any effect that it has.
-    fn add(&mut self, id: Id, node: &Node, args: &[Expr<'b>]) {
+    /// Copies a node onto `args`, without any effect that it has. Those of bodies go to `status`.
+    fn add(&mut self, id: Id, node: &Node, args: &[Expr<'b>], status: &mut Status<'b>) {
         let builder = self.builder;
-        let copy = || builder.within(node.context(), || builder.add(node.op.clone(), args));
-        self.replace(id, if node.op.has_effect() { args[0] } else { copy() });
+        let copy = builder.within(node.context(), || match &node.op {
+            Op::Control(control) => {
+                self.results.insert(id, bodies::lower(builder, control, args, status));
+                // Only results read it, and they are known.
+                builder.fill(0.0, &node.ty)
+            }
+            &Op::Result(index, _) => self.results[&node.args[0]][index],
+            op if op.has_effect() => args[0],
+            op => builder.add(op.clone(), args),
+        });
+        self.replace(id, copy);
     }
 
     fn replace(&mut self, id: Id, value: Expr<'b>) {

@@ -5,7 +5,8 @@
 //! dtype.
 
 use gradloom_ir::{
-    Binary, Compare, DType, Error, Expr, Formula, Op, Origin, Port, Reduction, Scalar, Type,
+    Binary, Builder, Compare, DType, Error, Expr, Formula, Op, Origin, Port, Reduction, Scalar,
+    Type,
 };
 use indexmap::IndexMap;
 use std::sync::Arc;
@@ -88,6 +89,24 @@ impl<'b> Status<'b> {
     /// One bool: whether every assertion holds. There is none without assertions.
     pub fn is_clear(&self) -> Option<Expr<'b>> {
         self.is_clear
+    }
+
+    /// The values that a loop must carry if it has assertions of `dtypes`.
+    pub fn values(&self, builder: &'b Builder, dtypes: &[DType]) -> Vec<Expr<'b>> {
+        let or = |known: Option<Expr<'b>>, dtype: DType, value: f64| {
+            known.unwrap_or_else(|| builder.fill(value, &Type::new(dtype, &[1])))
+        };
+        let offenders =
+            dtypes.iter().map(|&dtype| or(self.offenders.get(&dtype).copied(), dtype, 0.0));
+        [or(self.code, DType::I64, CLEAR as f64)].into_iter().chain(offenders).collect()
+    }
+
+    /// Goes on from such values.
+    pub fn resume(&mut self, dtypes: &[DType], values: &[Expr<'b>]) {
+        let code = values[0];
+        self.code = Some(code);
+        self.is_clear = Some(code.compare(Compare::Eq, code.like(CLEAR as f64)));
+        self.offenders.extend(dtypes.iter().copied().zip(values[1..].iter().copied()));
     }
 
     /// Sends the status to its ports, and gives the assertions by number.

@@ -16,7 +16,7 @@ mod pattern;
 mod rules;
 mod saturate;
 mod simplify;
-mod stacked_sums;
+pub(crate) mod stacked_sums;
 mod views;
 
 pub(crate) use language::Posture;

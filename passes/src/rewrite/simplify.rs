@@ -69,6 +69,7 @@ fn step(graph: &Graph, node: &Node, posture: Numerics) -> Option<Simpler> {
         | Op::Parameter(..)
         | Op::Fill(..)
         | Op::Barrier
+        | Op::Control(_)
         | Op::Pullback(_)
         | Op::Page { .. } => None,
         Op::StopGradient | Op::Custom(..) => Some(Simpler::Existing(node.args[0])),

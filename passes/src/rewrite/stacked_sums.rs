@@ -88,7 +88,7 @@ fn like_terms(graph: &Graph, numerics: Numerics) -> IndexMap<Kind<'_>, Vec<Id>> 
             }
             let operands = graph[term].args.iter().map(|&arg| &graph[arg].ty).collect();
             let kind = Kind { root, op: &graph[term].op, operands, views };
-            if kind.pays(&graph[term].ty) {
+            if pays_to_stack(kind.op, &kind.operands, &graph[term].ty) {
                 kinds.entry(kind).or_default().push(term);
             }
         }
@@ -103,21 +103,21 @@ impl Kind<'_> {
         self.operands.iter().map(|ty| ty.bytes()).sum()
     }
 
-    /// Whether a term can be stacked, and copying its operands costs less than adding its `result`
-    /// in a kernel of its own.
-    fn pays(&self, result: &Type) -> bool {
-        let is_plain_sum = match self.op {
-            Op::Dot(contraction) => contraction.bands.is_empty(),
-            op => matches!(op, Op::Reduce(Reduction::Sum, _)),
-        };
-        is_plain_sum
-            && self.operands.iter().all(|ty| ty.rank() < MAX_RANK)
-            && self.bytes() <= result.bytes() + DISPATCH_BYTES
-    }
-
     fn terms_in_a_stack(&self) -> usize {
         (MOST_BYTES / self.bytes().max(1)).clamp(1, MOST_TERMS)
     }
+}
+
+/// Whether a term can be stacked, and copying its operands costs less than adding its `result` in a
+/// kernel of its own.
+pub(crate) fn pays_to_stack(op: &Op, operands: &[&Type], result: &Type) -> bool {
+    let is_plain_sum = match op {
+        Op::Dot(contraction) => contraction.bands.is_empty(),
+        op => matches!(op, Op::Reduce(Reduction::Sum, _)),
+    };
+    is_plain_sum
+        && operands.iter().all(|ty| ty.rank() < MAX_RANK)
+        && operands.iter().map(|ty| ty.bytes()).sum::<usize>() <= result.bytes() + DISPATCH_BYTES
 }
 
 /// The sum of like `terms`, as one op on the stacks of their operands' `values`.
@@ -127,7 +127,14 @@ fn total<'b>(graph: &Graph, terms: &[Id], values: &[Expr<'b>]) -> Expr<'b> {
         let parts = Vec::from_iter(parts.map(|x| x.reshape(&[&[1], &x.shape()[..]].concat())));
         parts[0].builder.add(Op::Concat(0), &parts)
     };
-    match &graph[terms[0]].op {
+    let first = &graph[terms[0]];
+    summed_along_stacks(&first.op, &Vec::from_iter((0..first.args.len()).map(stack)))
+}
+
+/// The sum of `op` on each row of `stacks`. It has the elements of one term, and may have another
+/// axis of length one.
+pub(crate) fn summed_along_stacks<'b>(op: &Op, stacks: &[Expr<'b>]) -> Expr<'b> {
+    match op {
         Op::Dot(Contraction { lhs, rhs, rank, .. }) => {
             // The stacks' axis takes the first label that is summed.
             let relabelled = |labels: &Axes| {
@@ -136,11 +143,11 @@ fn total<'b>(graph: &Graph, terms: &[Id], values: &[Expr<'b>]) -> Expr<'b> {
             };
             let [lhs, rhs] = [lhs, rhs].map(relabelled);
             let contraction = Contraction { lhs, rhs, rank: *rank, bands: Vec::new() };
-            stack(0).dot(contraction, stack(1))
+            stacks[0].dot(contraction, stacks[1])
         }
         Op::Reduce(_, axes) => {
             let moved = axes.iter().map(|axis| axis + 1);
-            stack(0).sum(&Vec::from_iter([0].into_iter().chain(moved)))
+            stacks[0].sum(&Vec::from_iter([0].into_iter().chain(moved)))
         }
         op => unreachable!("{} is never stacked", op.name()),
     }

@@ -1,16 +1,18 @@
 //! A program's shaders, compiled, and one run of them.
 
+use super::commands::{Command, MovedGroups, Recorder};
 use super::pipelines::{Pipeline, Pipelines};
 use super::queue::Submission;
 use super::status::Request;
-use super::{Buffer, Decode, Gpu, Status, waves};
+use super::{Buffer, Decode, Gpu, Status};
 use crate::Result;
+use crate::backend::places::{Place, Places};
 use crate::backend::spares::{Need, Spares, take_idle};
+use crate::backend::waiting::block;
 use crate::sync::lock;
 use gradloom_codegen::Kernel as Shader;
 use gradloom_ir::{Array, Type};
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -20,6 +22,8 @@ const FIRST_SUBMIT: usize = 6;
 const LARGEST_SUBMIT: usize = 128;
 /// How far a loop that reads no result may run ahead of the GPU.
 const RUNS_IN_FLIGHT: usize = 3;
+/// How far one run may get ahead of it. A long loop would otherwise fill memory with commands.
+const SUBMITS_IN_FLIGHT: usize = 64;
 const RUN: &str = "run a program";
 
 /// One kernel of a program. One that runs on the host makes no calls.
@@ -35,7 +39,7 @@ pub(crate) struct Call<'p> {
 }
 
 /// A buffer, from an offset to its end.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Argument {
     /// Its position among the plan's buffers.
     pub buffer: usize,
@@ -45,13 +49,13 @@ pub(crate) struct Argument {
 
 pub(crate) struct Executable {
     pub gpu: Arc<Gpu>,
-    dispatches: Vec<Dispatch>,
+    pub(super) dispatches: Vec<Dispatch>,
     /// Where each kernel's dispatches start, and where the last one's end.
     starts: Vec<usize>,
     /// Each dispatch's share of its kernel's weight.
     weights: Vec<u64>,
-    /// Whether it records its dispatches in [`waves`].
-    overlaps: bool,
+    /// Whether it records its dispatches in [waves](super::waves).
+    pub(super) overlaps: bool,
     needs: Arc<[Need]>,
     idle: IdleFrames,
 }
@@ -80,10 +84,11 @@ struct Frame {
     /// The buffers that `groups` refer to.
     bound: Vec<wgpu::Buffer>,
     groups: Vec<wgpu::BindGroup>,
+    moved: MovedGroups,
     in_flight: VecDeque<Submission>,
-    /// The next run's first submit and its dispatches, recorded while the GPU was busy with the
+    /// The next run's first submit and its commands, recorded while the GPU was busy with the
     /// last run.
-    ahead: Option<(Range<usize>, wgpu::CommandBuffer)>,
+    ahead: Option<(Vec<Command>, wgpu::CommandBuffer)>,
 }
 
 impl Executable {
@@ -146,11 +151,12 @@ impl Executable {
             executable: self,
             frame,
             buffers,
-            pending: 0..0,
+            places: Places::default(),
+            pending: Vec::new(),
             weight: 0,
             batch: FIRST_SUBMIT,
             first: None,
-            last: None,
+            submitted: VecDeque::new(),
             is_steady,
         })
     }
@@ -179,6 +185,7 @@ impl Executable {
                 }
             }
         }
+        frame.moved.retain(|buffer| !is_new[buffer]);
         frame.bound = buffers.iter().map(|buffer| wgpu::Buffer::clone(buffer)).collect();
     }
 }
@@ -188,13 +195,15 @@ pub(crate) struct Run<'e> {
     executable: &'e Executable,
     frame: Frame,
     buffers: Vec<Buffer>,
-    /// The dispatches that are due but not submitted, and their weight.
-    pending: Range<usize>,
+    pub places: Places,
+    /// The commands that are due but not submitted, and their weight.
+    pending: Vec<Command>,
     weight: u64,
     batch: usize,
-    /// The dispatches of the first submit.
-    first: Option<Range<usize>>,
-    last: Option<Submission>,
+    /// The commands of the first submit.
+    first: Option<Vec<Command>>,
+    /// The latest submits, the oldest first.
+    submitted: VecDeque<Submission>,
     /// Whether it has the last run's buffers, as the next one then is likely to.
     is_steady: bool,
 }
@@ -203,11 +212,11 @@ impl Run<'_> {
     /// Queues the plan's next GPU kernel, which is at `step`.
     pub fn dispatch(&mut self, step: usize) -> Result<()> {
         let Executable { gpu, starts, weights, .. } = self.executable;
-        for weight in &weights[starts[step]..starts[step + 1]] {
+        for (at, weight) in (starts[step]..).zip(&weights[starts[step]..starts[step + 1]]) {
             if self.weight + weight > gpu.heaviest_submit {
                 self.submit()?;
             }
-            self.pending.end += 1;
+            self.pending.push(Command::dispatch(self.executable, at, &self.places));
             self.weight += weight;
         }
         if self.pending.len() >= self.batch {
@@ -217,16 +226,25 @@ impl Run<'_> {
         Ok(())
     }
 
+    /// Queues a copy of whole words between two buffers.
+    pub fn copy(&mut self, from: Place, to: Place, bytes: usize) {
+        self.pending.push(Command::Copy { from, to, bytes });
+    }
+
     /// Runs the plan's next GPU kernel alone, and gives the time that the GPU took.
     pub async fn time(&mut self, step: usize) -> Result<Duration> {
         self.submit()?;
-        let Executable { gpu, dispatches, starts, .. } = self.executable;
-        self.pending = starts[step + 1]..starts[step + 1];
-        gpu.time_pass(|pass| {
-            (starts[step]..starts[step + 1])
-                .for_each(|at| dispatches[at].encode(pass, &self.frame.groups[at]))
-        })
-        .await
+        let executable = self.executable;
+        let own = executable.starts[step]..executable.starts[step + 1];
+        let due = Vec::from_iter(own.map(|at| Command::dispatch(executable, at, &self.places)));
+        executable
+            .gpu
+            .attempt(|| RUN.into(), || self.frame.moved.bind(executable, &due, &self.buffers))?;
+        let recorder = self.recorder();
+        executable
+            .gpu
+            .time_pass(|pass| due.iter().for_each(|own| recorder.dispatch(pass, own)))
+            .await
     }
 
     pub fn upload(&mut self, buffer: usize, bytes: &[u8]) -> Result<()> {
@@ -237,14 +255,25 @@ impl Run<'_> {
     /// Fills each place from its buffer, in one wait.
     pub async fn download(&mut self, places: Vec<(usize, &mut [u8])>) -> Result<()> {
         self.submit()?;
-        let parts =
-            places.into_iter().map(|(buffer, place)| (&self.buffers[buffer], place)).collect();
+        let parts = places
+            .into_iter()
+            .map(|(buffer, place)| (&self.buffers[self.places.of(buffer).buffer], place))
+            .collect();
         self.executable.gpu.read(parts, || ()).await
     }
 
     pub async fn array(&mut self, buffer: usize, ty: &Type) -> Result<Array> {
         self.submit()?;
-        self.executable.gpu.array(ty, &self.buffers[buffer]).await
+        let gpu = &self.executable.gpu;
+        let Place { buffer, offset } = self.places.of(buffer);
+        if offset == 0 {
+            return gpu.array(ty, &self.buffers[buffer]).await;
+        }
+        let row = gpu.allocate(ty.bytes())?;
+        gpu.submit("copy a row", |encoder| {
+            encoder.copy_buffer_to_buffer(&self.buffers[buffer], offset as u64, &row, 0, row.size())
+        })?;
+        gpu.array(ty, &row).await
     }
 
     /// Submits what is left, without waiting for it, and gives each buffer.
@@ -252,11 +281,10 @@ impl Run<'_> {
         self.submit()?;
         if let Some(first) = self.first.take().filter(|_| self.is_steady) {
             // The run is under way, and a failure here is the next one's to meet.
-            let commands =
-                self.executable.gpu.attempt(|| RUN.into(), || self.record(first.clone(), None));
+            let commands = self.executable.gpu.attempt(|| RUN.into(), || self.record(&first, None));
             self.frame.ahead = commands.ok().map(|commands| (first, commands));
         }
-        self.frame.in_flight.extend(self.last);
+        self.frame.in_flight.extend(self.submitted.pop_back());
         lock(&self.executable.idle.0).push(self.frame);
         Ok(self.buffers)
     }
@@ -268,8 +296,8 @@ impl Run<'_> {
             .request_status(fields.iter().map(|&at| self.buffers[at].clone()).collect(), decode)?;
         let arrival = request.arrival.clone();
         let due = self.take_pending();
-        let submission = gpu.send(RUN, || self.record(due, Some(request)))?;
-        self.last = Some(submission.clone());
+        let submission = gpu.send(RUN, || self.record(&due, Some(request)))?;
+        self.submitted.push_back(submission.clone());
         Ok(Status::new(gpu, submission, arrival))
     }
 
@@ -278,58 +306,57 @@ impl Run<'_> {
         if due.is_empty() {
             return Ok(());
         }
-        self.first.get_or_insert(due.clone());
-        let ahead = self.frame.ahead.take().filter(|(dispatches, _)| *dispatches == due);
-        let commands = || ahead.map_or_else(|| self.record(due, None), |(_, commands)| commands);
-        self.last = Some(self.executable.gpu.send(RUN, commands)?);
+        let gpu = &self.executable.gpu;
+        self.first.get_or_insert_with(|| due.clone());
+        let ahead = self.frame.ahead.take().filter(|(commands, _)| *commands == due);
+        let commands = || ahead.map_or_else(|| self.record(&due, None), |(_, commands)| commands);
+        let submission = gpu.send(RUN, commands)?;
+        self.submitted.push_back(submission);
+        if self.submitted.len() > SUBMITS_IN_FLIGHT
+            && let Some(oldest) = self.submitted.pop_front().filter(|_| gpu.may_stall)
+        {
+            block(gpu.wait_for(oldest))?;
+        }
         Ok(())
     }
 
-    /// The dispatches that are due, which the caller must submit.
-    fn take_pending(&mut self) -> Range<usize> {
-        let due = self.pending.clone();
-        self.pending.start = due.end;
+    /// The commands that are due, which the caller must submit.
+    fn take_pending(&mut self) -> Vec<Command> {
         self.weight = 0;
-        self.executable.gpu.counters().dispatches += due.len() as u64;
-        due
+        let dispatches = self.pending.iter().filter(|command| command.is_dispatch()).count();
+        self.executable.gpu.counters().dispatches += dispatches as u64;
+        std::mem::take(&mut self.pending)
     }
 
-    fn record(&self, due: Range<usize>, status: Option<Request>) -> wgpu::CommandBuffer {
+    fn record(&mut self, due: &[Command], status: Option<Request>) -> wgpu::CommandBuffer {
         let gpu = &self.executable.gpu;
+        self.frame.moved.bind(self.executable, due, &self.buffers);
         gpu.record(|encoder| {
-            let mut pass = encoder.begin_compute_pass(&Default::default());
-            self.encode(&mut pass, due);
-            drop(pass);
+            self.recorder().record(encoder, due);
             if let Some(request) = status {
                 gpu.encode_status(request, encoder);
             }
         })
     }
 
-    fn encode(&self, pass: &mut wgpu::ComputePass<'_>, due: Range<usize>) {
-        let gpu = &self.executable.gpu;
-        let dispatches = &self.executable.dispatches[due.clone()];
-        let groups = &self.frame.groups[due];
-        let encode = |pass: &mut wgpu::ComputePass<'_>, at: usize| {
-            if !gpu.countdown.omits_dispatch() {
-                dispatches[at].encode(pass, &groups[at]);
-            }
-        };
-        if !self.executable.overlaps {
-            return (0..dispatches.len()).for_each(|at| encode(pass, at));
-        }
-        for wave in waves::waves(dispatches, self.buffers.len()) {
-            if wave.len() > 1 {
-                let arguments = wave.iter().flat_map(|&at| &dispatches[at].arguments);
-                waves::begin(pass, arguments, &self.buffers);
-            }
-            wave.into_iter().for_each(|at| encode(pass, at));
-        }
+    fn recorder(&self) -> Recorder<'_> {
+        let Frame { groups, moved, .. } = &self.frame;
+        Recorder { executable: self.executable, buffers: &self.buffers, groups, moved }
     }
 }
 
 impl Dispatch {
     pub fn bind(&self, gpu: &Gpu, buffers: &[Buffer]) -> wgpu::BindGroup {
+        self.bind_to(gpu, &self.arguments, buffers)
+    }
+
+    /// The same with other arguments than its own.
+    pub fn bind_to(
+        &self,
+        gpu: &Gpu,
+        arguments: &[Argument],
+        buffers: &[Buffer],
+    ) -> wgpu::BindGroup {
         let entry = |(binding, argument): (u32, &Argument)| wgpu::BindGroupEntry {
             binding,
             resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding {
@@ -338,7 +365,7 @@ impl Dispatch {
                 size: None,
             }),
         };
-        let entries: Vec<_> = (0..).zip(&self.arguments).map(entry).collect();
+        let entries: Vec<_> = (0..).zip(arguments).map(entry).collect();
         gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
             label: None,
             layout: &self.pipeline.layout,

@@ -3,6 +3,7 @@
 pub(crate) mod adapter;
 // Where wgpu has Vulkan.
 #[cfg(any(windows, target_os = "linux", target_os = "android", target_os = "freebsd"))]
+mod commands;
 mod compute_queue;
 mod connection;
 mod counters;

@@ -9,16 +9,17 @@
 //! Dispatches that use one buffer keep their order if either writes it, so no result changes.
 
 use super::Buffer;
-use super::executable::{Argument, Dispatch};
+use super::executable::Argument;
 use wgpu::{BufferTransition, BufferUses};
 
-/// The positions of `dispatches`, wave by wave. They use buffers below `buffers`.
+/// The positions of `dispatches`, wave by wave. Each has its arguments, which use buffers below
+/// `buffers`, and its grid.
 ///
 /// Within a wave the narrowest start first, so that the wider ones fill the cores that they leave.
-pub(super) fn waves(dispatches: &[Dispatch], buffers: usize) -> Vec<Vec<usize>> {
-    let mut waves = earliest(dispatches.iter().map(|dispatch| &dispatch.arguments[..]), buffers);
+pub(super) fn waves(dispatches: &[(&[Argument], [u32; 2])], buffers: usize) -> Vec<Vec<usize>> {
+    let mut waves = earliest(dispatches.iter().map(|&(arguments, _)| arguments), buffers);
     for wave in &mut waves {
-        wave.sort_by_key(|&at| dispatches[at].grid.map(u64::from).iter().product::<u64>());
+        wave.sort_by_key(|&at| dispatches[at].1.map(u64::from).iter().product::<u64>());
     }
     waves
 }

@@ -62,7 +62,7 @@ impl<'a> Constants<'a> {
     pub fn folded(&mut self, value: Value<'_>) -> Option<Array> {
         for node in &value.tracer().builder.graph().nodes[self.foldable.len()..] {
             let is_foldable = match node.op {
-                Op::Input(..) | Op::Parameter(..) => false,
+                Op::Input(..) | Op::Parameter(..) | Op::Control(_) => false,
                 Op::Constant(_) => true,
                 _ => {
                     node.ty.elements() <= FOLDED
@@ -91,6 +91,9 @@ impl<'a> Constants<'a> {
             let (kind, name) = match &graph[id].op {
                 Op::Input(name, _) => ("input", name),
                 Op::Parameter(name, _) => ("weight", name),
+                Op::Control(_) => {
+                    return Err(Obstacle::NeedsRun(format!("a loop determines {subject}")));
+                }
                 _ => continue,
             };
             if purpose != Purpose::Setting || !self.holdable.contains_key(&**name) {

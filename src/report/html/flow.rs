@@ -14,7 +14,13 @@ use std::collections::HashMap;
 const ROW: usize = 22;
 const GUTTER: f64 = 64.0;
 
+/// What comes before a step for each loop or branch that holds it.
+const NESTED: &str = "│ ";
+
 pub(super) struct Flow(Vec<Step>);
+
+/// The step that makes a value's elements, or the name of the leaf that holds them.
+type Maker<'g> = (Option<usize>, Option<&'g str>);
 
 struct Step {
     text: String,
@@ -31,58 +37,80 @@ struct Step {
 
 impl Flow {
     pub fn of_ops(graph: &Graph) -> Flow {
-        // For each node, the step that makes its elements, or the name of the leaf that holds them.
-        let mut steps = Vec::new();
-        let mut makers = Vec::<(Option<usize>, Option<&str>)>::new();
-        for node in &graph.nodes {
-            let operands = node.args.iter().map(|arg| makers[arg.index()]);
+        let mut flow = Flow(Vec::new());
+        flow.add_ops(graph, &[], 0);
+        flow
+    }
+
+    /// Adds the ops of a graph, or of a body so many deep with `inputs`. It gives the outputs'
+    /// makers.
+    fn add_ops<'g>(
+        &mut self,
+        graph: &'g Graph,
+        inputs: &[Maker<'g>],
+        depth: usize,
+    ) -> Vec<Maker<'g>> {
+        let mut inputs = inputs.iter().copied();
+        let mut makers = Vec::<Maker<'g>>::new();
+        let mut results = HashMap::<Id, Vec<Maker<'g>>>::new();
+        for (id, node) in graph.iter() {
+            let operands = Vec::from_iter(node.args.iter().map(|arg| makers[arg.index()]));
             let maker = match &node.op {
-                Op::Input(name, _) | Op::Parameter(name, _) => (None, Some(&**name)),
+                Op::Input(name, _) | Op::Parameter(name, _) => {
+                    inputs.next().unwrap_or((None, Some(&**name)))
+                }
+                Op::Control(control) => {
+                    for body in control.bodies() {
+                        results.insert(id, self.add_ops(body, &operands, depth + 1));
+                    }
+                    (None, None)
+                }
+                &Op::Result(index, _) => results[&node.args[0]][index],
                 _ if node.args.is_empty() => (None, None),
                 op if op.is_view()
                     || op.has_effect()
                     || matches!(op, Op::StopGradient | Op::Barrier) =>
                 {
-                    makers[node.args[0].index()]
+                    operands[0]
                 }
                 op => {
-                    steps.push(Step {
-                        text: format!("{} {}", op.name(), node.ty),
+                    self.0.push(Step {
+                        text: format!("{}{} {}", NESTED.repeat(depth), op.name(), node.ty),
                         likeness: format!("{:?}", graph.operand_types(node)),
                         class: category(Formula::of(graph, node)).0,
-                        note: Vec::from_iter(operands.clone().filter_map(|(_, leaf)| leaf))
+                        note: Vec::from_iter(operands.iter().filter_map(|&(_, leaf)| leaf))
                             .join(", "),
                         tooltip: format!("from {}", node.origin),
                         anchor: None,
-                        sources: operands.filter_map(|(step, _)| step).collect(),
+                        sources: operands.iter().filter_map(|&(step, _)| step).collect(),
                     });
-                    (Some(steps.len() - 1), None)
+                    (Some(self.0.len() - 1), None)
                 }
             };
             makers.push(maker);
         }
-        Flow(steps)
+        graph.outputs.iter().map(|output| makers[output.value.index()]).collect()
     }
 
     pub fn of_kernels(plan: &Plan, kinds: &Kinds) -> Flow {
         let mut steps = Vec::new();
         let mut makers = HashMap::<Id, usize>::new();
         for (step, kernel) in plan.kernels.iter().enumerate() {
+            let within = plan.within(step);
             steps.push(Step {
-                text: kernel.name(),
+                text: NESTED.repeat(within.len()) + &kernel.name(),
                 likeness: format!("{} {}", kernel.link(), kernel.flops()),
                 class: class(kernel),
-                note: kernel.link().into(),
+                note: [&[kernel.link().into()], &within[..]].concat().join(", "),
                 tooltip: format!("step {step}"),
                 anchor: Some(kinds.link(step)),
-                sources: kernel
-                    .region
-                    .inputs
-                    .iter()
-                    .filter_map(|id| makers.get(id).copied())
+                sources: plan
+                    .schedule
+                    .reads(step, &kernel.region)
+                    .filter_map(|id| makers.get(&id).copied())
                     .collect(),
             });
-            makers.extend(kernel.region.outputs.iter().map(|&id| (id, step)));
+            makers.extend(plan.schedule.writes(step, &kernel.region).map(|id| (id, step)));
         }
         Flow(steps)
     }

@@ -80,6 +80,9 @@ fn page(title: &str, plan: &Plan, profile: Option<&Profile>) -> Markup {
                     "an arc carries a result to its reader. "
                     "Layers that repeat are shown once, in a frame. "
                     "Views, such as reshapes, are left out."
+                    @if !plan.schedule.blocks.is_empty() {
+                        " A bar before a step marks each loop or branch that holds it."
+                    }
                 }
                 p.legend { @for (class, name) in CATEGORIES { span { i.(class) {} (name) } } }
                 div.pair {

@@ -4,10 +4,10 @@
 use super::Case;
 use crate::language::support::tensor;
 use gradloom::Interpolation::{Cubic, Linear, Nearest};
-use gradloom::{Attention, Combine, Conv, DType, Graph, Keep, Pool, Tracer, Value};
+use gradloom::{Attention, Combine, Conv, DType, Graph, Keep, Pool, Steps, Tracer, Value};
 use gradloom_ir::Elementwise::{Binary, Cast, Compare, Select, Threefry, Unary};
 use gradloom_ir::Op::{self, *};
-use gradloom_ir::{Binary as B, Composite as C, Mode, Reduction as R, Unary as U};
+use gradloom_ir::{Binary as B, Composite as C, Control as K, Mode, Reduction as R, Unary as U};
 use std::ops::Range;
 
 const ANY: Range<f64> = -2.0..2.0;
@@ -46,7 +46,7 @@ table! {
     t;
     without_derivative:
         Input(..) | Parameter(..) | Constant(_) | Fill(..) | Iota(_) | Page { .. }
-        | Pullback(_) | Assert(_) | Watch(_)
+        | Result(..) | Pullback(_) | Assert(_) | Watch(_)
         | Map(Unary(U::Not) | Binary(B::And | B::Or | B::Xor | B::Shl | B::Shr) | Compare(_)),
 
     Map(Unary(U::Neg)) => { neg(x [6]) = -x; }
@@ -125,6 +125,27 @@ table! {
                 t.scan(start, xs, |state, x| ((state.matmul(w) + x).tanh(), state * x));
             all + last
         };
+    }
+    Control(K::Scan(..)) => {
+        for_loop(start [3], xs [3, 3], w [3, 3] UNIT) = {
+            let (last, all) = t.for_loop(Steps::new(3).reversed(), start, xs, |state, x| {
+                ((state.matmul(w) + x).tanh(), state * x)
+            });
+            all + last
+        };
+        nested_loops(start [2], rate [] UNIT) = {
+            let steps = Steps::new(5).checkpointed();
+            t.for_loop(steps, start, (), |x, ()| {
+                (t.for_loop(2, x, (), |y, ()| ((y * rate).sin() + x, ())).0 * 0.5, x)
+            }).1
+        };
+    }
+    Control(K::While(..)) => {
+        while_loop(start [2] POSITIVE, rate [] ABOVE_ONE) =
+            t.while_loop(Some(6), start, |x| x.sum(..).less(9.0), |x| x * rate + x.sin() * 0.1);
+    }
+    Control(K::Cond(_)) => {
+        cond(a [4], b [4]) = t.cond(a.at(0, 0).less(b.at(0, 1)), || a.sin() * b, || a * a);
     }
     Unfold(_) => {
         conv_1d(x [2, 2, 7], w [3, 2, 2]) =

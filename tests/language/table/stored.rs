@@ -23,13 +23,9 @@ fn with_gradient(stored: &Graph) -> Result<Graph> {
 
 /// The files stand for users' files, so they are never written again. The answers are those of the
 /// graph that was saved.
-#[test]
-fn a_stored_graph_of_version_1_gives_the_bits_that_it_gave() -> Result<()> {
-    let (stored, answers) = (
-        Graph::load(fixture("version_1.gradloom"))?,
-        read_tensors(fixture("answers.safetensors"))?,
-    );
-    let program = with_gradient(&stored)?.compile(&Device::reference(), Numerics::Exact)?;
+fn assert_same_bits(stored: &Graph, answers: &str) -> Result<()> {
+    let answers = read_tensors(fixture(answers))?;
+    let program = with_gradient(stored)?.compile(&Device::reference(), Numerics::Exact)?;
     let outputs = program.run([("x", &answers["x"])])?;
     assert_eq!(outputs.iter().count(), answers.len() - 1);
     for (name, result) in outputs.iter() {
@@ -39,6 +35,18 @@ fn a_stored_graph_of_version_1_gives_the_bits_that_it_gave() -> Result<()> {
             "{name}"
         );
     }
+    Ok(())
+}
+
+#[test]
+fn a_stored_graph_of_version_1_gives_the_bits_that_it_gave() -> Result<()> {
+    let stored = Graph::load(fixture("version_1.gradloom"))?;
+    assert_same_bits(&stored, "answers.safetensors")?;
     assert_eq!(numbers(&stored.parameters().next().unwrap().get()?), [42.0]);
     Ok(())
+}
+
+#[test]
+fn so_does_one_of_version_2_with_its_loops_and_branches() -> Result<()> {
+    assert_same_bits(&Graph::load(fixture("version_2.gradloom"))?, "answers_2.safetensors")
 }

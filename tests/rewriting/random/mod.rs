@@ -7,6 +7,7 @@ mod export;
 mod fusion;
 mod generator;
 mod gradients;
+mod loops;
 mod networks;
 mod steps;
 

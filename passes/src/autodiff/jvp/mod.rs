@@ -6,8 +6,8 @@ mod combining;
 mod composite;
 mod elementwise;
 
-use super::Seeds;
 use super::path::{self, DERIVATIVE};
+use super::{Seeds, control};
 use gradloom_ir::{Expr, Graph, Mode, Op, Reduction, Scalar};
 
 /// The tangent of each operand of a node.
@@ -15,7 +15,7 @@ type Tangents<'a, 'b> = &'a [Option<Expr<'b>>];
 
 /// The tangents of `results`, given those of some sources.
 pub fn jvp<'b>(seeds: Seeds<'_, 'b>, results: &[Expr<'b>]) -> Vec<Option<Expr<'b>>> {
-    path::forward(seeds, results, DERIVATIVE, rule)
+    path::forward(seeds, results, DERIVATIVE, rule, control::tangents)
 }
 
 /// The tangent of the float `y`.
@@ -72,12 +72,20 @@ pub(super) fn rule<'b>(y: Expr<'b>, tangents: Tangents<'_, 'b>) -> Option<Expr<'
                 .chain((1..args.len()).map(or_zero));
             y.builder.add(Op::Pullback(rule), &operands.collect::<Vec<_>>())
         }
+        // It is linear in its tangents, as the transpose of a loop that holds it needs to know.
+        Op::Pullback(_) if tangents[..args.len().div_ceil(2)].iter().all(Option::is_none) => {
+            let primals = &args[..args.len().div_ceil(2)];
+            let moved = (primals.len()..args.len()).map(or_zero);
+            y.builder.add(op, &Vec::from_iter(primals.iter().copied().chain(moved)))
+        }
         Op::Pullback(_) => y.builder.fail(
             "jvp: forward mode cannot pass through with_vjp; give the rule by with_jvp".into(),
         ),
         Op::Page { .. } => {
             y.builder.fail("jvp: a graph that is cut into pages has no derivative".into())
         }
+
+        Op::Control(_) | Op::Result(..) => unreachable!("`path` has the rule for {}", op.name()),
 
         Op::Input(..)
         | Op::Parameter(..)
