@@ -1,6 +1,7 @@
 //! ONNX models.
 
 mod constants;
+mod control;
 mod convert;
 mod external;
 mod function;

@@ -14,9 +14,11 @@ use std::collections::HashMap;
 
 /// The values that have names so far.
 pub struct Scope<'a, 't> {
-    t: &'t Tracer,
-    network: &'a Network,
+    pub t: &'t Tracer,
+    pub network: &'a Network,
     constants: &'a RefCell<Constants<'a>>,
+    /// Whether the steps are those of a loop's body, in which a run cannot stop.
+    pub is_in_loop: bool,
     pub values: HashMap<&'a str, Value<'t>>,
     pub statistics: RefCell<Statistics<'a, 't>>,
     /// The results of the searches that a run has made, by the position of their step.
@@ -30,22 +32,21 @@ impl<'a, 't> Scope<'a, 't> {
         constants: &'a RefCell<Constants<'a>>,
     ) -> Scope<'a, 't> {
         let (values, statistics, found) = Default::default();
-        Scope { t, network, constants, values, statistics, found }
+        Scope { t, network, constants, is_in_loop: false, values, statistics, found }
     }
 
     /// Traces the step at `position`, and gives the position of the next. After a mistake, which
     /// the trace keeps, that is the end.
     pub fn import(&mut self, position: usize) -> Result<usize, Stop> {
         let steps = &self.network.steps;
-        let traced = self.attempt(position, || {
-            let traced = self.trace(position);
-            match self.constants.borrow_mut().stop.take() {
-                Some(stop) => Ok(Err(stop)),
-                None => traced.map(Ok),
-            }
-        });
-        let Some((results, next)) = traced.transpose()? else { return Ok(steps.len()) };
-        let named = steps[position].node.output.iter().map(String::as_str).zip(results);
+        let step = &steps[position];
+        let (traced, names) = match &*step.node.op_type {
+            "Loop" | "Scan" => (self.trace_loop(position)?, &step.node.output),
+            "If" if self.is_in_loop => (self.trace_inner_branch(position)?, &step.results),
+            _ => (self.with_node(position, |node| self.trace(position, node))?, &step.node.output),
+        };
+        let Some((results, next)) = traced else { return Ok(steps.len()) };
+        let named = names.iter().map(String::as_str).zip(results);
         self.values.extend(named.filter(|(name, _)| !name.is_empty()));
         Ok(next)
     }
@@ -59,16 +60,31 @@ impl<'a, 't> Scope<'a, 't> {
     pub fn send_outputs(&self) {
         for name in &self.network.outputs {
             let send = || self.get(name).map(|value| self.t.output(name, value));
-            self.at(&format!("output {name:?}"), || self.t.attempt("output", &[], send));
+            Scope::at(self.t, &format!("output {name:?}"), || self.t.attempt("output", &[], send));
         }
     }
 
-    /// A step's results, and the position of the next.
-    fn trace(&self, position: usize) -> Outcome<(Vec<Value<'t>>, usize)> {
-        let step = &self.network.steps[position];
-        let proto = &step.node;
+    /// What `build` makes of the node at `position`, unless it needs data. After a mistake, which
+    /// the trace keeps, that is `None`.
+    pub fn with_node<T>(
+        &self,
+        position: usize,
+        build: impl FnOnce(&Node<'a, 't>) -> Outcome<T>,
+    ) -> Result<Option<T>, Stop> {
+        let built = self.attempt(position, || {
+            let built = build(&self.node(position)?);
+            match self.constants.borrow_mut().stop.take() {
+                Some(stop) => Ok(Err(stop)),
+                None => built.map(Ok),
+            }
+        });
+        built.transpose()
+    }
+
+    fn node(&self, position: usize) -> Outcome<Node<'a, 't>> {
+        let proto = &self.network.steps[position].node;
         let input = |name: &String| (!name.is_empty()).then(|| self.get(name)).transpose();
-        let node = Node {
+        Ok(Node {
             t: self.t,
             opset: self.network.opset,
             proto,
@@ -76,8 +92,14 @@ impl<'a, 't> Scope<'a, 't> {
             found: self.found.get(&position).cloned(),
             constants: self.constants,
             model: &self.network.path,
-        };
-        let results = self.apply(&node)?;
+        })
+    }
+
+    /// A step's results, and the position of the next.
+    fn trace(&self, position: usize, node: &Node<'a, 't>) -> Outcome<(Vec<Value<'t>>, usize)> {
+        let step = &self.network.steps[position];
+        let proto = &step.node;
+        let results = self.apply(node)?;
         let unmet = (results.len()..proto.output.len()).find(|&output| node.wants(output));
         require!(unmet.is_none(), "it has {} outputs, not {}", results.len(), proto.output.len());
         let fold = |value| node.folded(value).map_or(value, |array| self.t.array(array));
@@ -115,10 +137,11 @@ impl<'a, 't> Scope<'a, 't> {
         let step = &self.network.steps[position];
         let operands: Vec<Value<'t>> =
             step.node.input.iter().filter_map(|name| self.values.get(&**name).copied()).collect();
-        self.at(&step.label, || self.t.attempt(&step.node.op_type, &operands, build))
+        Scope::at(self.t, &step.label, || self.t.attempt(&step.node.op_type, &operands, build))
     }
 
-    fn at<T>(&self, label: &str, body: impl FnOnce() -> T) -> T {
-        self.t.builder.within(Context { numerics: None, origin: Origin::Label(label.into()) }, body)
+    /// Runs `body` with `label` as the origin of what it traces.
+    pub fn at<T>(t: &Tracer, label: &str, body: impl FnOnce() -> T) -> T {
+        t.builder.within(Context { numerics: None, origin: Origin::Label(label.into()) }, body)
     }
 }

@@ -1,7 +1,8 @@
 //! A model's nodes as one list, in which an `If` is followed by its two branches and jumps to one.
 //!
 //! One number then says how far a trace or a run has come, even inside a branch. Each branch ends
-//! with an `Identity` for each output of its `If`.
+//! with an `Identity` for each output of its `If`. A `Loop` or a `Scan` is followed by its body,
+//! which ends likewise, and jumps over that.
 
 use super::node::Outcome;
 use super::proto;
@@ -18,10 +19,14 @@ pub struct Step {
     pub next: usize,
     /// For an `If`, where to go on if its condition is false.
     pub otherwise: Option<usize>,
+    /// The names of the inputs of a loop's body.
+    pub arguments: Vec<String>,
+    /// Those of the outputs of a loop's body, or of an `If`.
+    pub results: Vec<String>,
 }
 
 /// Takes the nodes out of `graph`, whose wiring has been checked. The initializers of its branches
-/// become its own.
+/// and bodies become its own.
 pub fn flatten(graph: &mut proto::Graph) -> Outcome<Vec<Step>> {
     let inputs = graph.input.iter().map(|input| &input.name);
     let initializers = graph.initializer.iter().map(|tensor| &tensor.name);
@@ -40,13 +45,16 @@ struct List<'g> {
     steps: Vec<Step>,
     /// The names that values have in the list. In the file, two branches may use the same one.
     taken: HashSet<String>,
-    /// For each open branch, the outermost first, what the list calls its values.
+    /// For each open branch or body, the outermost first, what the list calls its values.
     scopes: Vec<HashMap<String, String>>,
 }
 
 impl List<'_> {
     /// Appends a node whose inputs and outputs have the list's names.
     fn add(&mut self, label: String, mut node: proto::Node) -> Outcome<()> {
+        if matches!(&*node.op_type, "Loop" | "Scan") {
+            return self.add_loop(label, node);
+        }
         if node.op_type != "If" {
             self.push(label, node);
             return Ok(());
@@ -67,7 +75,27 @@ impl List<'_> {
         let otherwise = self.steps.len();
         self.add_branch(&format!("the else_branch of {label}"), *else_branch, &results)?;
         self.steps[fork].otherwise = Some(otherwise);
+        self.steps[fork].results = results;
         self.steps[otherwise - 1].next = self.steps.len();
+        Ok(())
+    }
+
+    fn add_loop(&mut self, label: String, mut node: proto::Node) -> Outcome<()> {
+        let attribute = node.attribute.iter_mut().find(|attribute| attribute.name == "body");
+        let body = attribute.and_then(|attribute| attribute.g.take());
+        let mut body = body.ok_or_else(|| format!("{label} is a {} with no body", node.op_type))?;
+        let head = self.steps.len();
+        self.push(label.clone(), node);
+
+        self.scopes.push(HashMap::new());
+        let results = Vec::from_iter(body.output.iter().map(|_| self.unused("result")));
+        let arguments =
+            take(&mut body.input).iter().map(|input| self.define(&input.name)).collect();
+        self.add_branch(&format!("the body of {label}"), *body, &results)?;
+        self.scopes.pop();
+        let next = self.steps.len();
+        let step = &mut self.steps[head];
+        (step.next, step.arguments, step.results) = (next, arguments, results);
         Ok(())
     }
 
@@ -110,17 +138,30 @@ impl List<'_> {
 
     fn push(&mut self, label: String, node: proto::Node) {
         let next = self.steps.len() + 1;
-        self.steps.push(Step { node, label, next, otherwise: None });
+        self.steps.push(Step {
+            node,
+            label,
+            next,
+            otherwise: None,
+            arguments: Vec::new(),
+            results: Vec::new(),
+        });
     }
 
     /// The list's name for a new value of the innermost branch: its own, if that is free.
     fn define(&mut self, name: &str) -> String {
-        let mut free = name.to_string();
-        while !name.is_empty() && !self.taken.insert(free.clone()) {
-            free = format!("{free}#{}", self.steps.len());
-        }
+        let free = self.unused(name);
         let scope = self.scopes.last_mut().expect("a branch is open");
         scope.insert(name.into(), free.clone());
+        free
+    }
+
+    /// Takes `name`, or if the list has that already, one like it.
+    fn unused(&mut self, name: &str) -> String {
+        let mut free = name.to_string();
+        while !name.is_empty() && !self.taken.insert(free.clone()) {
+            free = format!("{free}#{}", self.taken.len());
+        }
         free
     }
 

@@ -253,11 +253,16 @@ fn each_refusal_names_its_cause() {
 fn every_operator_in_the_manual_is_supported() {
     let (_, list) = include_str!("../../../docs/onnx.md").split_once("\nAbs,").unwrap();
     let names = list.split_once('.').unwrap().0.split(',');
-    // Opening checks an `If`'s branches, and no other attribute.
+    // Opening checks an `If`'s branches and a loop's body, and no other attribute.
     let branch = Model::new(29).output("x");
     let branches = ["then_branch", "else_branch"].map(|name| (name, Attribute::Graph(&branch)));
     let add = |model: Model, name: &str| {
-        model.node(&format!("{name} = {name}()"), if name == "If" { &branches } else { &[] })
+        let graphs = match name {
+            "If" => &branches[..],
+            "Loop" | "Scan" => &[("body", Attribute::Graph(&branch))],
+            _ => &[],
+        };
+        model.node(&format!("{name} = {name}()"), graphs)
     };
     names.map(str::trim).fold(Model::new(29).input("x", F32, ""), add).open().unwrap();
 }

@@ -4,5 +4,6 @@ pub mod data;
 mod files;
 mod graphs;
 mod indices;
+mod loops;
 pub mod model;
 mod operators;

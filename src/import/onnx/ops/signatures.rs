@@ -51,6 +51,7 @@ const SIGNATURES: &[(&str, usize, &str)] = &[
     ("InstanceNormalization", 3, "epsilon"),
     ("IsInf", 1, "detect_negative detect_positive"),
     ("LayerNormalization", 3, "axis epsilon stash_type"),
+    ("Loop", ANY, "body"),
     ("LpNormalization", 1, "axis p"),
     ("LSTM", 8,
      "activation_alpha activation_beta activations clip direction hidden_size input_forget layout"),
@@ -73,6 +74,9 @@ const SIGNATURES: &[(&str, usize, &str)] = &[
     ("RMSNormalization", 2, "axis epsilon stash_type"),
     ("RNN", 6, "activation_alpha activation_beta activations clip direction hidden_size layout"),
     ("RotaryEmbedding", 4, "interleaved num_heads rotary_embedding_dim"),
+    ("Scan", ANY,
+     "body num_scan_inputs scan_input_axes scan_input_directions scan_output_axes \
+      scan_output_directions"),
     ("ScatterElements", 3, "axis reduction"),
     ("ScatterND", 3, "reduction"),
     ("Selu", 1, "alpha gamma"),

@@ -129,6 +129,8 @@ operators! {
     Log 1 (x) => x.log();
     Log1p 29 (x) => x.log1p();
     LogSoftmax 1 (x) => reductions::rowwise(n, x, Value::log_softmax)?;
+    // Its body is steps of their own, which `control` traces. So is that of `Scan`.
+    Loop 1 () => Vec::new();
     LpNormalization 1 (x) => norms::lp(n, x)?;
     LSTM 7 (x, w, r) => recurrent::layer(n, Cell::Lstm, x, w, r)?;
     MatMul 1 (a, b) => a.matmul(b);
@@ -171,6 +173,7 @@ operators! {
     RNN 7 (x, w, r) => recurrent::layer(n, Cell::Plain, x, w, r)?;
     RotaryEmbedding 23 (x, cos, sin) => attention::rotary(n, x, cos, sin)?;
     Round 11 (x) => x.round();
+    Scan 9 (_first) => Vec::new();
     ScatterElements 11 (x, indices, updates) => indexing::scatter_elements(n, x, indices, updates)?;
     ScatterND 11 (x, indices, updates) => indexing::scatter_nd(n, x, indices, updates)?;
     Selu 6 (x) => elementwise::elu(x, n.or("alpha", 1.673_263_192_176_818_8)?)
