@@ -2,7 +2,8 @@
 """Fits the constants of the GPU's cost model to profiles, and prints them.
 
 Each file is the output of `gradloom bench ... --json --profile --tune 0`, from a build with the present constants.
-Profile the greedy plans too (`--without fusion,layout,siblings`), or the model sees only kernels that it likes. Needs numpy and scipy.
+Profile the greedy plans too (`--without fusion,layout,siblings`), or the model sees only kernels that it likes.
+Needs numpy and scipy.
 """
 
 import argparse

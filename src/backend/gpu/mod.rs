@@ -1,9 +1,9 @@
 //! The wgpu runtime.
 
 pub(crate) mod adapter;
+mod commands;
 // Where wgpu has Vulkan.
 #[cfg(any(windows, target_os = "linux", target_os = "android", target_os = "freebsd"))]
-mod commands;
 mod compute_queue;
 mod connection;
 mod counters;
