@@ -50,6 +50,7 @@ struct Entry {
 
 /// How the files of earlier releases differ for a parameter.
 #[derive(Clone, PartialEq, Eq)]
+#[cfg_attr(not(feature = "onnx"), expect(dead_code, reason = "only that importer notes any"))]
 pub(crate) enum Formerly {
     /// They may lack it.
     Absent,
