@@ -167,9 +167,12 @@ impl Tracer {
     /// The floats that `step` leaves as they are, found by applying it again and again from
     /// `start`.
     ///
-    /// It ends once no element changes by more than `tolerance` times the largest, and fails the
-    /// run if that takes more than `bound` steps. Its gradient comes from the implicit function
-    /// theorem, by a like iteration, and so keeps no step. Forward mode cannot pass through it.
+    /// It ends once no element changes by more than `tolerance` times the result's largest, and
+    /// fails the run if that takes more than `bound` steps. So a result of all zeros must be reached
+    /// exactly.
+    ///
+    /// Its gradient comes from the implicit function theorem, by a like iteration, and so keeps no
+    /// step. Forward mode cannot pass through it.
     ///
     /// ```
     /// # use gradloom::{DType::F32, grad};

@@ -221,6 +221,17 @@ fn a_fixed_point_has_the_derivatives_of_its_equation_whatever_its_start() {
 }
 
 #[test]
+fn a_fixed_point_is_as_accurate_from_far_away_and_may_be_empty() {
+    for (a, expected) in [(floats(&[4e12]), &[2e6][..]), (floats(&[]), &[])] {
+        let root = graph([&a], |t, [a]| [t.fixed_point(100, 1e-6, a, |x| (x + a / x) * 0.5)]);
+        for device in devices() {
+            let results = run(&root, &device, Numerics::default(), &[&a]);
+            assert_close(&numbers(&results[0]), expected, 1e-5, "a root");
+        }
+    }
+}
+
+#[test]
 fn custom_rules_and_recomputation_work_in_a_loop_and_around_one() {
     let inputs = [&normal(&[3], 1), &normal(&[4, 3], 2)];
     let [unrolled, looped, recomputed] = exactly(inputs, |t, [w, xs]| {

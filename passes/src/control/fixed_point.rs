@@ -7,15 +7,13 @@
 use super::build::{captured, refuse, unwatched};
 use super::{Recorded, looped, while_loop};
 use crate::autodiff::{alias, vjp};
-use gradloom_ir::{
-    Axes, Binary, Compare, DType, Error, Expr, Graph, Mode, Op, Reduction, Type, Unary,
-};
+use gradloom_ir::{Axes, Compare, DType, Error, Expr, Graph, Mode, Op, Reduction, Type, Unary};
 
 /// When an iteration ends.
 #[derive(Clone, Copy, Debug)]
 pub struct Convergence {
     /// The largest change of an element in the last step, as a share of the largest element of the
-    /// start or the result.
+    /// result. The start has no part in it, as that may be far larger.
     pub tolerance: f64,
     /// The steps after which the run fails.
     pub bound: usize,
@@ -61,17 +59,20 @@ fn iterate<'b>(
     start: Expr<'b>,
     apply: impl FnOnce(Expr<'b>) -> Expr<'b>,
 ) -> Expr<'b> {
+    if start.ty().elements() == 0 {
+        return start;
+    }
     let builder = start.builder;
     let largest = |x: Expr<'b>| {
         let all = Axes::from_iter(0..x.rank());
         x.apply(Op::StopGradient).unary(Unary::Abs).reduce(Reduction::Max, &all).reshape(&[])
     };
-    let scale = largest(start);
-    let first = [builder.fill(1.0, &Type::new(DType::Bool, &[])), start, scale.like(f64::INFINITY)];
+    let number = |value: f64, dtype| builder.fill(value, &Type::new(dtype, &[]));
+    let first = [number(1.0, DType::Bool), start, number(f64::INFINITY, start.dtype())];
     let step = looped(builder, &first, &[], |state, _| {
         let next = apply(state[1]);
         let change = largest(next - state[1]);
-        let allowed = largest(next).binary(Binary::Max, scale) * tolerance;
+        let allowed = largest(next) * tolerance;
         // In this form a NaN or an infinity counts as a change, so that the run fails.
         let is_settled = (change - allowed).compare(Compare::Le, change.like(0.0));
         vec![is_settled.unary(Unary::Not), next, change]
