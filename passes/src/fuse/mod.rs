@@ -147,7 +147,7 @@ fn verdicts(
     };
     for (change, verdict) in made {
         for region in fusion.homes_of_change(change) {
-            note(region, verdict.made());
+            note(region, Verdict { is_made: true, ..*verdict });
         }
     }
     // A move that changes no kernel is no alternative.

@@ -35,15 +35,10 @@ pub struct Verdict {
     pub kept_bytes: usize,
     /// Whether it is part of the plan.
     pub is_made: bool,
-    margin: Margin,
+    pub(super) margin: Margin,
 }
 
 impl Verdict {
-    /// The same, for a move that is part of the plan.
-    pub(super) fn made(self) -> Verdict {
-        Verdict { is_made: true, ..self }
-    }
-
     /// Whether it saves enough to be worth making.
     pub fn pays(&self) -> bool {
         let margin = match self.margin {

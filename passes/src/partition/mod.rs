@@ -17,7 +17,7 @@ mod views;
 
 use crate::fuse::Verdict;
 use draft::Draft;
-use gradloom_ir::{Graph, Id, Node, Numerics, Op, Output, Port};
+use gradloom_ir::{Graph, Id, Node, Numerics, Op, Output};
 use groups::Class;
 use outliers::Outliers;
 use rayon::prelude::*;
@@ -156,10 +156,7 @@ fn subgraph(graph: &Graph, inputs: &[Id], members: &[Id], outputs: &[Id]) -> Gra
         let node = &graph[id];
         like(node, node.op.clone(), node.args.iter().map(local).collect())
     };
-    let output = |(position, id): (usize, &Id)| Output {
-        port: Port::Result(position.to_string().into()),
-        value: local(id),
-    };
+    let output = |(position, id): (usize, &Id)| Output::at(position, local(id));
     Graph {
         nodes: inputs.iter().enumerate().map(input).chain(members.iter().map(member)).collect(),
         outputs: outputs.iter().enumerate().map(output).collect(),

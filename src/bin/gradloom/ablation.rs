@@ -51,8 +51,10 @@ impl Variant {
 }
 
 /// Times `graph` without each group in turn, then without all, and then with all again.
+/// `program` is its full plan on `device`.
 pub fn ablate(
     graph: &Graph,
+    program: Program,
     inputs: &Inputs,
     device: &Device,
     numerics: Numerics,
@@ -65,7 +67,7 @@ pub fn ablate(
     let groups = choice_groups();
     let mut sets = Vec::from_iter(groups.iter().map(|&group| (group, vec![group])));
     sets.extend([("all", groups), ("nothing", Vec::new())]);
-    let mut whole = variant(&[])?;
+    let mut whole = Variant { device: device.clone(), program, times: Vec::new() };
     let variants = sets.par_iter().map(|(_, without)| variant(without));
     let mut variants: Vec<Variant> = variants.collect::<Outcome<_>>()?;
 

@@ -88,11 +88,11 @@ fn model(path: &Path, request: &Bench, options: &Options) -> Outcome {
     let steady = block(time_runs(&program, &inputs))?;
     let profile = request.profile.then(|| program.profile(named(&inputs))).transpose()?;
     profile.iter().for_each(note);
+    let plan = program.plan();
     let ablations = match request.ablate {
-        true => ablate(&graph, &inputs, &device, options.numerics)?,
+        true => ablate(&graph, program, &inputs, &device, options.numerics)?,
         false => Vec::new(),
     };
-    let plan = program.plan();
     let timing = ModelTiming {
         name: path.display().to_string(),
         median_ms: steady.median_ms,

@@ -65,28 +65,22 @@ impl<'a, 's> SubgroupTile<'a, 's> {
 
         // Runs of one step need no second set of sums; see `multiply`.
         let run_steps = self.tiling.run_steps.filter(|&steps| steps > 1).unwrap_or(steps);
-        sum_in_runs(
-            &self.sums,
-            self.zero,
-            steps,
-            run_steps,
-            self.tiling.step_copies(steps),
-            |step| {
-                shader.barrier();
-                if steps == 1 {
-                    return self.multiply();
-                }
-                shader.comment("Load the next step into registers.");
-                for loader in self.loaders {
-                    loader.fetch((step + 1).clamped(steps).at);
-                }
-                self.multiply();
-                shader.comment("Encode the next step, and store it once all have read this one.");
-                let next = encode();
-                shader.barrier();
-                store(next);
-            },
-        );
+        let copies = self.tiling.step_copies(steps);
+        sum_in_runs(&self.sums, self.zero, steps, run_steps, copies, |step| {
+            shader.barrier();
+            if steps == 1 {
+                return self.multiply();
+            }
+            shader.comment("Load the next step into registers.");
+            for loader in self.loaders {
+                loader.fetch((step + 1).clamped(steps).at);
+            }
+            self.multiply();
+            shader.comment("Encode the next step, and store it once all have read this one.");
+            let next = encode();
+            shader.barrier();
+            store(next);
+        });
     }
 
     /// Adds the products of the step that is in workgroup memory.
