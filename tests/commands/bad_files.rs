@@ -140,7 +140,6 @@ fn onnx() {
     let with = |name: &str, values: &[i64]| {
         over_x().initializer(name, &Tensor::new(values, [values.len()]).unwrap())
     };
-    let ones = Tensor::full(F32, [1, 4, 1], 1.0).unwrap();
     hollow(&folder, "data", 1 << 36);
     for (model, cause) in [
         (over_x().node("y = Neg(z)", &[]).node("z = Neg(y)", &[]), "cycle"),
@@ -169,13 +168,6 @@ fn onnx() {
             with("sizes", &[1, 1 << 30])
                 .node("y = Resize(x, , , sizes)", &[("mode", Text("cubic"))]),
             "more than the limit",
-        ),
-        (
-            with("shape", &[1 << 30, 1, 1])
-                .initializer("w", &ones)
-                .node("steps = ConstantOfShape(shape)", &[])
-                .node("y = LSTM(steps, w, w)", &[]),
-            "1048576 nodes",
         ),
     ] {
         model.write(folder.0.path());

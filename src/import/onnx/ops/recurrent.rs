@@ -1,9 +1,9 @@
-//! RNN, GRU and LSTM, as scans.
+//! RNN, GRU and LSTM, as loops.
 
 use super::elementwise::{elu, hard_sigmoid, leaky_relu, softsign};
 use super::{Node, Outcome};
-use crate::Value;
 use crate::trace::require;
+use crate::{Steps, Value};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Cell {
@@ -65,7 +65,7 @@ pub fn layer<'t>(
     for ((&is_reversed, activations), direction) in
         directions.iter().zip(activations.chunks(defaults.len())).zip(0..)
     {
-        let directed = |x: Value<'t>| if is_reversed { x.flip(0) } else { x };
+        let steps = if is_reversed { Steps::new(length).reversed() } else { Steps::new(length) };
         let biases = n
             .optional(3)
             .map_or_else(|| n.t.full(x.dtype(), [2 * rows[1]], 0), |both| both.at(0, direction));
@@ -74,6 +74,7 @@ pub fn layer<'t>(
         let step = Step {
             weights,
             bias,
+            candidate: (cell == Cell::Gru).then(|| [weights, bias].map(|x| x.split::<3>(0)[2])),
             peepholes: n.optional(7).map(|all| all.at(0, direction).split(0)),
             activations,
             clip: n.attribute("clip")?,
@@ -87,8 +88,9 @@ pub fn layer<'t>(
             None => n.t.full(x.dtype(), [batch, hidden], 0),
         };
         // The inputs' share of the gates is one product for all the steps.
-        let sequences = (directed(x.linear(w.at(0, direction)) + input_bias), directed(is_live));
-        let (last, history) = n.t.scan(
+        let sequences = (x.linear(w.at(0, direction)) + input_bias, is_live);
+        let (last, history) = n.t.for_loop(
+            steps,
             Vec::from_iter((0..states).map(start)),
             sequences,
             |state, (input, is_live)| {
@@ -102,7 +104,7 @@ pub fn layer<'t>(
         );
         outputs
             .iter_mut()
-            .zip([directed(history)].into_iter().chain(last))
+            .zip([history].into_iter().chain(last))
             .for_each(|(all, one)| all.push(one));
     }
     let history = n.t.stack(&outputs[0], 1);
@@ -117,6 +119,8 @@ pub fn layer<'t>(
 struct Step<'a, 't> {
     weights: Value<'t>,
     bias: Value<'t>,
+    /// The parts of those two that make a GRU's new state.
+    candidate: Option<[Value<'t>; 2]>,
     peepholes: Option<[Value<'t>; 3]>,
     activations: &'a [Activation<'t>],
     clip: Option<f64>,
@@ -138,10 +142,9 @@ impl<'t> Step<'_, 't> {
                 let [.., new] = input.split::<3>(1);
                 let update = gate(0, update);
                 let reset = gate(0, reset);
-                let third = |x: Value<'t>, axis: isize| x.split::<3>(axis)[2];
-                let remembered = match self.is_variant {
-                    true => reset * third(recurrent, 1),
-                    false => (reset * hidden).linear(third(self.weights, 0)) + third(self.bias, 0),
+                let remembered = match self.candidate.filter(|_| !self.is_variant) {
+                    Some([weights, bias]) => (reset * hidden).linear(weights) + bias,
+                    None => reset * recurrent.split::<3>(1)[2],
                 };
                 vec![(1.0 - update) * gate(1, new + remembered) + update * hidden]
             }
