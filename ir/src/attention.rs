@@ -4,8 +4,8 @@
 
 use crate::infer::require;
 use crate::{
-    Binary, Compare, Composite, Contraction, DType, Expr, Node, Op, Reduction, Scalar, Span, Type,
-    Unary,
+    Binary, Compare, Composite, Contraction, DType, Expr, Graph, Node, Op, Reduction, Scalar, Span,
+    Type, Unary,
 };
 
 /// Attention of `[.., s, d]` queries over `[.., t, d]` keys and `[.., t, e]` values.
@@ -24,38 +24,41 @@ pub struct Attention {
     pub mask: bool,
 }
 
-/// A piece of attention's derivative. Its operands are those of attention, and then those listed.
+/// A result of attention or of one of its derivatives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum AttentionPart {
-    /// `(y, dquery, dkey, dvalue)`: the tangent of the result `y`. Its transpose is made of the
-    /// other parts.
-    Tangent,
-    /// `()`: `[.., s, 2]` in the accumulator's dtype: each row's greatest score, and one over its
-    /// sum of exponentials.
+    /// `[.., s, e]`: attention itself.
+    Output,
+    /// `[.., s, 2]` in the accumulator's dtype: each row's greatest score, and one over its sum of
+    /// exponentials.
     Statistics,
-    /// `(statistics, cotangent, overlap)`: the queries' cotangent. `overlap` is `[.., s, 1]` in the
-    /// accumulator's dtype: each row's dot of the result and its cotangent.
+    /// The output's tangent.
+    Tangent,
+    /// The queries' cotangent.
     Query,
-    /// The same: the keys' cotangent.
+    /// The keys' cotangent.
     Key,
-    /// The same: the values' cotangent.
+    /// The values' cotangent.
     Value,
 }
 
 impl AttentionPart {
-    /// Every part.
-    pub const ALL: [AttentionPart; 5] =
-        [Self::Tangent, Self::Statistics, Self::Query, Self::Key, Self::Value];
-
-    /// The name in the text form.
-    pub fn name(self) -> &'static str {
-        match self {
-            AttentionPart::Tangent => "attention_tangent",
-            AttentionPart::Statistics => "attention_statistics",
-            AttentionPart::Query => "attention_query_gradient",
-            AttentionPart::Key => "attention_key_gradient",
-            AttentionPart::Value => "attention_value_gradient",
+    /// The results of `op` in order, if they are parts of attention.
+    pub(crate) fn of(op: &Composite) -> &'static [AttentionPart] {
+        match op {
+            Composite::Attention(_) => &[Self::Output, Self::Statistics],
+            Composite::AttentionTangent(_) => &[Self::Tangent],
+            Composite::AttentionGradients(_) => &[Self::Query, Self::Key, Self::Value],
+            _ => &[],
         }
+    }
+}
+
+impl Graph {
+    /// The attention that `node` is a part of, and which part.
+    pub fn as_attention<'g>(&'g self, node: &'g Node) -> Option<(&'g Attention, AttentionPart)> {
+        let (op, index) = self.as_composite(node)?;
+        Some((op.attention()?, AttentionPart::of(op)[index]))
     }
 }
 
@@ -78,29 +81,18 @@ impl Attention {
         3 + usize::from(self.bias) + usize::from(self.mask)
     }
 
-    /// Whether two nodes are parts of one attention that a single pass over the scores computes:
-    /// the result and the statistics, or the gradients of the keys and of the values.
-    pub fn shares_scores(first: &Node, second: &Node) -> bool {
-        use AttentionPart::{Key, Statistics, Value};
-        let part = |node: &Node| match &node.op {
-            Op::Composite(Composite::Attention(attention)) => Some((attention.clone(), None)),
-            Op::Composite(Composite::AttentionPart(attention, part)) => {
-                Some((attention.clone(), Some(*part)))
-            }
-            _ => None,
-        };
-        let (Some((ours, our_part)), Some((theirs, their_part))) = (part(first), part(second))
-        else {
-            return false;
-        };
-        let parts = [our_part.min(their_part), our_part.max(their_part)];
-        ours == theirs
-            && first.args == second.args
-            && matches!(parts, [None, Some(Statistics)] | [Some(Key), Some(Value)])
+    /// Appends attention of `args`, and gives its output.
+    pub fn output<'b>(&self, args: &[Expr<'b>]) -> Expr<'b> {
+        args[0].builder.composite(Composite::Attention(self.clone()), 0, args)
     }
 
-    /// Attention, or a part of its derivative, in simpler ops.
-    pub(crate) fn decompose<'b>(&self, part: Option<AttentionPart>, args: &[Expr<'b>]) -> Expr<'b> {
+    /// The same for its statistics. Simplifying merges the node with that of the output.
+    pub fn statistics<'b>(&self, args: &[Expr<'b>]) -> Expr<'b> {
+        args[0].builder.composite(Composite::Attention(self.clone()), 1, args)
+    }
+
+    /// The definition of a part, on the operands of the op that gives it.
+    pub fn decompose<'b>(&self, part: AttentionPart, args: &[Expr<'b>]) -> Expr<'b> {
         let (own, rest) = args.split_at(self.arity());
         let last = args[0].rank() - 1;
         let scale = self.scale.to_f64();
@@ -125,22 +117,22 @@ impl Attention {
         let flipped =
             |x: Expr<'b>| x.transpose(&Vec::from_iter((0..last - 1).chain([last, last - 1])));
         let result = match part {
-            None => product(weights(), value, false),
-            Some(AttentionPart::Tangent) => {
+            AttentionPart::Output => product(weights(), value, false),
+            AttentionPart::Tangent => {
                 let weights = weights();
                 let changes = weights
                     * hide((product(rest[1], key, true) + product(query, rest[2], true)) * scale);
                 product(changes, value, false) - changes.sum(&[last]) * wide(rest[0])
                     + product(weights, rest[3], false)
             }
-            Some(AttentionPart::Statistics) => {
+            AttentionPart::Statistics => {
                 let greatest = scores.reduce(Reduction::Max, &[last]).apply(Op::StopGradient);
                 let share = 1.0 / (scores - greatest).unary(Unary::Exp).sum(&[last]);
                 return scores.builder.add(Op::Concat(last), &[greatest, share]);
             }
-            Some(AttentionPart::Query) => product(slopes(), key, false),
-            Some(AttentionPart::Key) => product(flipped(slopes()), query, false),
-            Some(AttentionPart::Value) => product(flipped(hide(recalled())), rest[1], false),
+            AttentionPart::Query => product(slopes(), key, false),
+            AttentionPart::Key => product(flipped(slopes()), query, false),
+            AttentionPart::Value => product(flipped(hide(recalled())), rest[1], false),
         };
         result.cast(query.dtype())
     }
@@ -170,11 +162,7 @@ impl Attention {
         causal.into_iter().chain(mask).reduce(|a, b| a.binary(Binary::And, b))
     }
 
-    pub(crate) fn infer(
-        &self,
-        part: Option<AttentionPart>,
-        operands: &[&Type],
-    ) -> Result<Type, String> {
+    pub(crate) fn infer(&self, part: AttentionPart, operands: &[&Type]) -> Result<Type, String> {
         let Some((&[query, key, value, ref extras @ ..], rest)) =
             operands.split_at_checked(self.arity())
         else {
@@ -193,12 +181,12 @@ impl Attention {
         let statistics = per_row(2);
         let overlap = per_row(1);
         let (expected, result) = match part {
-            None => (vec![], &y),
-            Some(AttentionPart::Tangent) => (vec![&y, query, key, value], &y),
-            Some(AttentionPart::Statistics) => (vec![], &statistics),
-            Some(AttentionPart::Query) => (vec![&statistics, &y, &overlap], query),
-            Some(AttentionPart::Key) => (vec![&statistics, &y, &overlap], key),
-            Some(AttentionPart::Value) => (vec![&statistics, &y, &overlap], value),
+            AttentionPart::Output => (vec![], &y),
+            AttentionPart::Tangent => (vec![&y, query, key, value], &y),
+            AttentionPart::Statistics => (vec![], &statistics),
+            AttentionPart::Query => (vec![&statistics, &y, &overlap], query),
+            AttentionPart::Key => (vec![&statistics, &y, &overlap], key),
+            AttentionPart::Value => (vec![&statistics, &y, &overlap], value),
         };
         let names: Vec<String> = expected.iter().map(ToString::to_string).collect();
         require!(

@@ -4,8 +4,8 @@
 
 use crate::infer::{along, require};
 use crate::{
-    Attention, AttentionPart, Compare, Contraction, DType, Delta, Error, Expr, Graph, Int4, Op,
-    Reduction, Scalar, Type, Unary,
+    Attention, AttentionPart, Compare, Contraction, DType, Delta, Error, Expr, Graph, Int4, Node,
+    Op, Reduction, Scalar, Type, Unary,
 };
 use std::f64::consts::FRAC_1_SQRT_2;
 
@@ -30,47 +30,65 @@ pub enum Composite {
     /// `(lhs, rhs, bias)`: a dot, plus a bias of the result's shape, then a one-operand op, each
     /// rounded as it is alone.
     Dense(Contraction, Option<Box<Op>>),
-    /// `(query, key, value, bias?, mask?)`.
+    /// `(query, key, value, bias?, mask?)`: the output `y`, and the statistics. See
+    /// [`AttentionPart`].
     Attention(Attention),
-    /// See [`AttentionPart`].
-    AttentionPart(Attention, AttentionPart),
+    /// `(.., y, dquery, dkey, dvalue)` after attention's operands: the tangent of `y`. Its transpose
+    /// is made of the gradients.
+    AttentionTangent(Attention),
+    /// `(.., statistics, cotangent, overlap)` after attention's operands: the cotangents of the
+    /// queries, the keys and the values. `overlap` is `[.., s, 1]` in the accumulator's dtype: each
+    /// row's dot of `y` and its cotangent.
+    AttentionGradients(Attention),
     /// See [`Int4`].
     Int4(Int4),
     /// See [`Delta`].
-    Delta(Delta),
+    Delta,
 }
 
 impl Composite {
     /// The name in the text form.
     pub fn name(&self) -> &'static str {
         match self {
-            Composite::Softmax(_) => "softmax",
-            Composite::LogSoftmax(_) => "log_softmax",
-            Composite::LayerNorm(_) => "layer_norm",
-            Composite::RmsNorm(_) => "rms_norm",
-            Composite::Gelu => "gelu",
-            Composite::GeluTanh => "gelu_tanh",
-            Composite::CrossEntropy => "cross_entropy",
-            Composite::Dense(..) => "dense",
-            Composite::Attention(_) => "attention",
-            Composite::AttentionPart(_, part) => part.name(),
-            Composite::Int4(_) => "linear_int4",
-            Composite::Delta(Delta::Outputs) => "delta_rule",
-            Composite::Delta(Delta::State) => "delta_rule_state",
+            Composite::AttentionGradients(_) => "attention_gradients",
+            _ => self.result_names()[0],
         }
     }
 
-    /// The attention that the op computes, or is a part of the derivative of.
+    /// What reports call each of its results.
+    pub fn result_names(&self) -> &'static [&'static str] {
+        match self {
+            Composite::Softmax(_) => &["softmax"],
+            Composite::LogSoftmax(_) => &["log_softmax"],
+            Composite::LayerNorm(_) => &["layer_norm"],
+            Composite::RmsNorm(_) => &["rms_norm"],
+            Composite::Gelu => &["gelu"],
+            Composite::GeluTanh => &["gelu_tanh"],
+            Composite::CrossEntropy => &["cross_entropy"],
+            Composite::Dense(..) => &["dense"],
+            Composite::Attention(_) => &["attention", "attention_statistics"],
+            Composite::AttentionTangent(_) => &["attention_tangent"],
+            Composite::AttentionGradients(_) => {
+                &["attention_query_gradient", "attention_key_gradient", "attention_value_gradient"]
+            }
+            Composite::Int4(_) => &["linear_int4"],
+            Composite::Delta => &["delta_rule", "delta_rule_state"],
+        }
+    }
+
+    /// The attention that the op computes, or is a derivative of.
     pub fn attention(&self) -> Option<&Attention> {
-        if let Composite::Attention(attention) | Composite::AttentionPart(attention, _) = self {
-            Some(attention)
-        } else {
-            None
+        match self {
+            Composite::Attention(attention)
+            | Composite::AttentionTangent(attention)
+            | Composite::AttentionGradients(attention) => Some(attention),
+            _ => None,
         }
     }
 
-    /// Builds the op's definition on valid operands. It may use simpler composites.
-    pub fn decompose<'b>(&self, args: &[Expr<'b>]) -> Expr<'b> {
+    /// Builds the definition of the result at `index` on valid operands. It may use simpler
+    /// composites.
+    pub fn decompose<'b>(&self, index: usize, args: &[Expr<'b>]) -> Expr<'b> {
         let dtype = args[0].dtype();
         let wide = |arg: usize| args[arg].cast(dtype.accumulator());
         let last = args[0].rank().saturating_sub(1);
@@ -117,17 +135,19 @@ impl Composite {
                 let sum = args[0].dot(contraction.clone(), args[1]) + args[2];
                 activation.as_deref().map_or(sum, |op| sum.apply(op.clone()))
             }
-            Composite::Attention(attention) => return attention.decompose(None, args),
-            Composite::AttentionPart(attention, part) => {
-                return attention.decompose(Some(*part), args);
+            Composite::Attention(attention)
+            | Composite::AttentionTangent(attention)
+            | Composite::AttentionGradients(attention) => {
+                return attention.decompose(AttentionPart::of(self)[index], args);
             }
             Composite::Int4(int4) => int4.decompose(args),
-            Composite::Delta(part) => part.decompose(args),
+            Composite::Delta => Delta::RESULTS[index].decompose(args),
         };
         result.cast(dtype)
     }
 
-    pub(crate) fn infer(&self, operands: &[&Type]) -> Result<Type, String> {
+    /// The type of the result at `index`.
+    pub(crate) fn infer(&self, index: usize, operands: &[&Type]) -> Result<Type, String> {
         let Some(&x) = operands.first() else { return Err("it needs an operand".into()) };
         require!(x.dtype.is_float(), "it is not defined for {}", x.dtype);
         let last = x.rank().saturating_sub(1);
@@ -151,15 +171,17 @@ impl Composite {
                 require!(**bias == ty, "the bias must be {ty}");
                 activation.as_deref().map_or(Ok(ty.clone()), |op| op.infer(&[&ty]))
             }
-            (Composite::Attention(attention), _) => attention.infer(None, operands),
-            (Composite::AttentionPart(attention, part), _) => {
-                attention.infer(Some(*part), operands)
-            }
+            (
+                Composite::Attention(attention)
+                | Composite::AttentionTangent(attention)
+                | Composite::AttentionGradients(attention),
+                _,
+            ) => attention.infer(AttentionPart::of(self)[index], operands),
             (Composite::Int4(int4), &[words, scales, zeros]) => {
                 int4.infer([x, words, scales, zeros])
             }
-            (Composite::Delta(part), &[key, value, decay, strength, state]) => {
-                part.infer([x, key, value, decay, strength, state])
+            (Composite::Delta, &[key, value, decay, strength, state]) => {
+                Delta::RESULTS[index].infer([x, key, value, decay, strength, state])
             }
             _ => Err(format!("it does not take {} operands", operands.len())),
         }
@@ -167,19 +189,32 @@ impl Composite {
 }
 
 impl Graph {
+    /// The decomposition of `node`, given what stands for its `args` in another graph, if its value
+    /// is a composite's.
+    pub fn decompose<'b>(&self, node: &Node, args: &[Expr<'b>]) -> Option<Expr<'b>> {
+        let (op, index) = self.as_composite(node)?;
+        Some(match node.op {
+            Op::Result(..) => op.decompose(index, &args[0].args()),
+            _ => op.decompose(index, args),
+        })
+    }
+
     /// The graph with primitives for every composite that `keep` refuses. Inputs stay, in order.
     pub fn decomposed(&self, keep: impl Fn(&Composite) -> bool) -> Result<Graph, Error> {
+        let must_go = |node: &Node| matches!(&node.op, Op::Composite(op) if !keep(op));
         let mut graph = self.clone();
-        while graph.nodes.iter().any(|node| matches!(&node.op, Op::Composite(op) if !keep(op))) {
+        while graph.nodes.iter().any(must_go) {
             let builder = crate::Builder::default();
-            let values = builder.replay(&graph, |node, args| match &node.op {
-                Op::Composite(op) if !keep(op) => op.decompose(args),
-                op => builder.add(op.clone(), args),
+            let values = builder.replay(&graph, |node, args| {
+                let decomposed = must_go(graph.owner(node)).then(|| graph.decompose(node, args));
+                decomposed.flatten().unwrap_or_else(|| builder.add(node.op.clone(), args))
             });
             graph.outputs.iter().for_each(|output| {
                 builder.output(output.port.clone(), values[output.value.index()])
             });
-            graph = builder.finish()?;
+            let whole = builder.finish()?;
+            // Nothing reads the nodes whose results were replaced.
+            graph = whole.prune(|id| !whole[id].op.has_results());
         }
         Ok(graph)
     }

@@ -1,4 +1,4 @@
-//! Loops and branches: the ops that hold graphs, and give several results.
+//! Loops and branches.
 //!
 //! A body is closed. It takes one input for each operand of its node, by position, and reads
 //! nothing else. The operands come in three groups:
@@ -11,14 +11,9 @@
 //!
 //! A body gives the next state, and then any other results.
 
-use crate::graph::MAX_NODES;
 use crate::infer::require;
-use crate::{Builder, DType, Expr, Graph, Id, Op, Output, Port, Type};
-use std::ops::Deref;
-use std::sync::Arc;
+use crate::{Body, Builder, DType, Expr, Graph, Op, Type};
 
-/// How deeply bodies may nest, which bounds the recursion of every pass.
-const MAX_DEPTH: usize = 32;
 /// The most steps of a scan, and the largest bound of a while loop. Steps are counted in i32.
 pub const MAX_STEPS: usize = i32::MAX as usize;
 
@@ -47,77 +42,6 @@ pub struct Scan {
     pub carried: usize,
     /// How many are sequences.
     pub scanned: usize,
-}
-
-/// A graph that a [`Control`] holds. Its nodes that state no posture have that of the control.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Body(Arc<Measured>);
-
-/// A graph, and what would otherwise take a walk through all the bodies within it.
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-struct Measured {
-    graph: Graph,
-    has_effect: bool,
-    depth: usize,
-    size: usize,
-}
-
-impl Deref for Body {
-    type Target = Graph;
-
-    fn deref(&self) -> &Graph {
-        &self.0.graph
-    }
-}
-
-impl Body {
-    /// `graph` as a body, if it is closed and within the limits.
-    pub fn new(graph: Graph) -> Result<Body, String> {
-        let mut depth = 1;
-        let mut size = graph.nodes.len();
-        for node in &graph.nodes {
-            match &node.op {
-                Op::Parameter(..) => {
-                    return Err("a body reads a parameter; pass it as an operand".into());
-                }
-                Op::Watch(_) => return Err("a body holds a watch; make it a result".into()),
-                Op::Control(control) => {
-                    for body in control.bodies() {
-                        depth = depth.max(1 + body.0.depth);
-                        size = size.saturating_add(body.0.size);
-                    }
-                }
-                _ => {}
-            }
-        }
-        require!(depth <= MAX_DEPTH, "loops and branches nest more than the limit of {MAX_DEPTH}");
-        require!(size <= MAX_NODES, "a body has more than the limit of {MAX_NODES} nodes");
-        require!(
-            graph.outputs.iter().all(|output| matches!(output.port, Port::Result(_))),
-            "a body updates a parameter; make the value a result"
-        );
-        let has_effect = graph.nodes.iter().any(|node| node.op.has_effect());
-        Ok(Body(Arc::new(Measured { graph, has_effect, depth, size })))
-    }
-
-    /// Whether it holds a loop or a branch of its own.
-    pub fn is_nested(&self) -> bool {
-        self.0.depth > 1
-    }
-
-    /// The same body, which also gives these nodes.
-    pub fn with_outputs(&self, values: &[Id]) -> Body {
-        let mut graph = self.0.graph.clone();
-        graph.outputs.extend(values.iter().map(|&value| Output::at(0, value)));
-        for (position, output) in graph.outputs.iter_mut().enumerate() {
-            *output = Output::at(position, output.value);
-        }
-        Body(Arc::new(Measured { graph, ..*self.0 }))
-    }
-
-    fn output_types(&self) -> impl Iterator<Item = &Type> {
-        self.outputs.iter().map(|output| &self[output.value].ty)
-    }
 }
 
 impl Control {
@@ -182,12 +106,12 @@ impl Control {
 
     /// Whether a body holds an assertion.
     pub fn has_effect(&self) -> bool {
-        self.bodies().iter().any(|body| body.0.has_effect)
+        self.bodies().iter().any(Body::has_effect)
     }
 
     /// The same op with no assertions in its bodies.
     pub fn without_assertions(&self) -> Control {
-        let quiet = |body: &Body| match body.0.has_effect {
+        let quiet = |body: &Body| match body.has_effect() {
             true => Body::new(body.without_assertions()),
             false => Ok(body.clone()),
         };
@@ -229,6 +153,10 @@ impl Control {
             }
         }
         for body in self.bodies() {
+            require!(
+                !body.nodes.iter().any(|node| matches!(node.op, Op::Watch(_))),
+                "a body holds a watch; make it a result"
+            );
             let taken = || body.inputs().map(|(.., ty)| ty);
             require!(
                 taken().eq(&inputs),
@@ -258,7 +186,7 @@ fn check_condition(ty: Option<&Type>) -> Result<(), String> {
     Ok(())
 }
 
-fn list<'t>(types: impl IntoIterator<Item = &'t Type>) -> String {
+pub(crate) fn list<'t>(types: impl IntoIterator<Item = &'t Type>) -> String {
     Vec::from_iter(types.into_iter().map(Type::to_string)).join(", ")
 }
 

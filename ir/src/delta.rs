@@ -24,6 +24,8 @@ pub enum Delta {
 }
 
 impl Delta {
+    /// The results in order.
+    pub const RESULTS: [Delta; 2] = [Delta::Outputs, Delta::State];
     /// The position of the state among the operands.
     pub const STATE: usize = 5;
 

@@ -50,7 +50,9 @@ impl Formula {
     /// The formula of one node of `graph`.
     pub fn of(graph: &Graph, node: &Node) -> Formula {
         let along = |axes: &[usize]| Formula::reducing(&graph[node.args[0]].ty, axes);
-        match &node.op {
+        match &graph.owner(node).op {
+            // Its results are the work.
+            _ if node.op.has_results() => Formula::Map,
             Op::Reduce(_, axes) => along(axes),
             Op::Composite(composite) => match composite {
                 &(Composite::Softmax(axis) | Composite::LogSoftmax(axis)) => along(&[axis]),
@@ -59,8 +61,10 @@ impl Formula {
                 }
                 Composite::Gelu | Composite::GeluTanh => Formula::Map,
                 Composite::Dense(..) | Composite::Int4(_) => Formula::multiplying(graph, node),
-                Composite::Delta(_) => Formula::Recurrence,
-                Composite::Attention(_) | Composite::AttentionPart(..) => Formula::Attention,
+                Composite::Delta => Formula::Recurrence,
+                Composite::Attention(_)
+                | Composite::AttentionTangent(_)
+                | Composite::AttentionGradients(_) => Formula::Attention,
             },
             Op::Dot(_) => Formula::multiplying(graph, node),
             Op::Scatter(..) => Formula::Scatter,

@@ -96,7 +96,7 @@ impl Error {
     }
 }
 
-/// An op applied to earlier nodes.
+/// An op applied to earlier nodes. Nodes compare by all but their origins.
 #[derive(Clone, Debug)]
 pub struct Node {
     /// What it computes.
@@ -136,7 +136,7 @@ impl Port {
 }
 
 /// A value that leaves the graph.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Output {
     /// Where it goes.
     pub port: Port,
@@ -151,8 +151,8 @@ impl Output {
     }
 }
 
-/// A tensor program. Graphs compare by their text.
-#[derive(Clone, Debug, Default)]
+/// A tensor program.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Graph {
     /// The nodes, each after its operands.
     pub nodes: Vec<Node>,
@@ -195,7 +195,12 @@ impl Graph {
 
     /// The arithmetic operations that a node needs, roughly.
     pub fn flops(&self, node: &Node) -> f64 {
-        node.op.flops(&self.operand_types(node), &node.ty)
+        let owner = self.owner(node);
+        match &node.op {
+            // Its results count instead, since only those that are read are computed.
+            op @ Op::Composite(_) if op.has_results() => 0.0,
+            _ => owner.op.flops(&self.operand_types(owner), &node.ty),
+        }
     }
 
     /// Those of all nodes together.
@@ -265,76 +270,57 @@ impl Graph {
                 }
             }
             self.check_results(node).map_err(fail)?;
-            match &node.op {
-                Op::Input(name, _) | Op::Parameter(name, _)
-                    if !leaves.insert((node.op.name(), name)) =>
-                {
-                    return Err(fail(format!(
-                        "there is already a {} called {name:?}",
-                        node.op.name()
-                    )));
-                }
-                Op::Custom(_, rule) | Op::Pullback(rule) => rule.verify()?,
-                Op::Control(control) => {
-                    control.bodies().iter().try_for_each(|body| body.verify())?
-                }
-                _ => {}
+            if let Op::Input(name, _) | Op::Parameter(name, _) = &node.op
+                && !leaves.insert((node.op.name(), name))
+            {
+                return Err(fail(format!("there is already a {} called {name:?}", node.op.name())));
             }
+            node.op.bodies().iter().try_for_each(|body| body.verify())?;
         }
         for Output { value, .. } in &self.outputs {
             let cause = match self.nodes.get(value.index()).map(|node| &node.op) {
                 None => "is not a node",
-                Some(Op::Control(_)) => "has several results; name one with `result`",
+                Some(op) if op.has_results() => "has several results; name one with `result`",
                 Some(_) => continue,
             };
             return Err(Error::new(format!("the output {value} {cause}")));
         }
         Ok(())
     }
+}
 
-    /// Checks that `node` reads a loop or a branch just if it takes one of its results.
-    fn check_results(&self, node: &Node) -> Result<(), String> {
-        for &arg in &node.args {
-            match (&node.op, &self[arg].op) {
-                (Op::Result(index, ty), Op::Control(control)) => {
-                    require!(
-                        control.result(*index).as_ref() == Some(ty),
-                        "{arg} has no result {index} of {ty}"
-                    )
-                }
-                (Op::Result(..), _) => return Err(format!("{arg} is no loop or branch")),
-                (_, Op::Control(_)) => {
-                    return Err(format!("{arg} has several results; name one with `result`"));
-                }
-                _ => {}
-            }
-        }
-        Ok(())
+impl Node {
+    fn identity(&self) -> impl Ord + Hash + '_ {
+        let tolerance = |numerics| match numerics {
+            Numerics::Exact => None,
+            Numerics::Envelope(tolerance) => Some(f64::to_bits(tolerance)),
+        };
+        (&self.op, &self.args, &self.ty, self.numerics.map(tolerance))
     }
 }
 
-impl Ord for Graph {
-    fn cmp(&self, other: &Graph) -> Ordering {
-        self.to_string().cmp(&other.to_string())
+impl Ord for Node {
+    fn cmp(&self, other: &Node) -> Ordering {
+        self.identity().cmp(&other.identity())
     }
 }
 
-impl PartialOrd for Graph {
-    fn partial_cmp(&self, other: &Graph) -> Option<Ordering> {
+impl PartialOrd for Node {
+    fn partial_cmp(&self, other: &Node) -> Option<Ordering> {
         Some(self.cmp(other))
     }
 }
 
-impl PartialEq for Graph {
-    fn eq(&self, other: &Graph) -> bool {
-        self.cmp(other).is_eq()
+impl PartialEq for Node {
+    fn eq(&self, other: &Node) -> bool {
+        self.identity() == other.identity()
     }
 }
 
-impl Eq for Graph {}
+impl Eq for Node {}
 
-impl Hash for Graph {
+impl Hash for Node {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.to_string().hash(state);
+        self.identity().hash(state);
     }
 }

@@ -1,6 +1,7 @@
 //! The typing rule of each op.
 
-use crate::{DType, Elementwise, Graph, Mode, Op, Shape, Type, Window};
+use crate::control::list;
+use crate::{Body, DType, Elementwise, Mode, Op, Shape, Type, Window};
 
 /// Returns the formatted message as an error unless the condition holds.
 macro_rules! require {
@@ -123,10 +124,13 @@ impl Op {
                 (*x).clone()
             }
             (&Op::ArgSort { axis, .. }, [x]) => positions(x, axis)?,
-            (Op::Composite(op), _) => op.infer(operands)?,
+            (Op::Composite(op), _) => {
+                let first = op.infer(0, operands)?;
+                if self.has_results() { Type::of_results() } else { first }
+            }
             (Op::Control(control), _) => {
                 control.check(operands)?;
-                Type::of_control()
+                Type::of_results()
             }
             // Only the graph knows which op the operand has, so `Graph::verify` checks the type.
             (Op::Result(_, ty), [_]) => ty.clone(),
@@ -228,20 +232,12 @@ fn gathered(x: &Type, indices: &Type, axis: usize) -> Result<Type, String> {
 }
 
 /// Checks a custom derivative's signature against its primals `(y, x, ..)`.
-fn check_rule(mode: Mode, rule: &Graph, primals: &[&Type]) -> Result<(), String> {
+fn check_rule(mode: Mode, rule: &Body, primals: &[&Type]) -> Result<(), String> {
     let (y, xs) = primals.split_at(1);
     let (seeds, results) = if mode == Mode::Forward { (xs, y) } else { (y, xs) };
     let takes = rule.inputs().map(|(_, _, ty)| ty).eq(primals.iter().chain(seeds).copied());
     require!(takes, "the derivative rule does not take these operands");
-    require!(
-        rule.parameters().next().is_none(),
-        "the derivative rule reads a parameter; pass it as an operand"
-    );
-    let list = |types: &mut dyn Iterator<Item = &Type>| {
-        types.map(Type::to_string).collect::<Vec<_>>().join(", ")
-    };
-    let given = list(&mut rule.outputs.iter().map(|output| &rule[output.value].ty));
-    let expected = list(&mut results.iter().copied());
+    let (given, expected) = (list(rule.output_types()), list(results.iter().copied()));
     require!(given == expected, "the derivative rule gives ({given}), not ({expected})");
     Ok(())
 }

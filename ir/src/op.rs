@@ -1,14 +1,14 @@
 //! The ops. Their doc comments, with the interpreter, are the IR's specification.
 
 use crate::{
-    Array, Axes, Composite, Contraction, Control, Elementwise, Graph, Int4, Reduction, Scalar,
+    Array, Axes, Body, Composite, Contraction, Control, Elementwise, Int4, Reduction, Scalar,
     Shape, Type,
 };
 use smallvec::SmallVec;
 use std::sync::Arc;
 
-/// An operation with its attributes. Each but [`Op::Control`] gives one tensor. Its operands are
-/// listed in parentheses.
+/// An operation with its attributes. It gives one tensor, unless it
+/// [has several results](Op::has_results). Its operands are listed in parentheses.
 ///
 /// Nothing broadcasts or converts implicitly.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -71,9 +71,9 @@ pub enum Op {
     /// See [`Composite`].
     Composite(Composite),
 
-    /// See [`Control`]. Its node has the type [`Type::of_control`], and only `Result` reads it.
+    /// See [`Control`].
     Control(Control),
-    /// `(control)`: the result at this position, which has this type.
+    /// `(node)`: the result at this position of a node with several, which has this type.
     Result(usize, Type),
 
     /// `(x, holds)`: `x`. A run fails with this message unless every bool of `holds`, which has
@@ -88,10 +88,10 @@ pub enum Op {
     Barrier,
     /// `(y, x, ..)`: `y`, whose derivative with respect to each `x` comes from the rule. See
     /// [`Mode`].
-    Custom(Mode, Arc<Graph>),
+    Custom(Mode, Body),
     /// `(y, x, .., dx, ..)`: the tangent of a reverse-mode `Custom`. It can be transposed, but has
     /// no value.
-    Pullback(Arc<Graph>),
+    Pullback(Body),
     /// `(leaf)`: `length` row-major elements from `start` of a leaf that is stored in several
     /// buffers.
     Page { start: usize, length: usize },
@@ -252,7 +252,8 @@ impl Op {
         }
     }
 
-    /// The arithmetic operations that the op needs, roughly.
+    /// The arithmetic operations that the op needs, roughly. A composite needs so many for each
+    /// result.
     pub fn flops(&self, operands: &[&Type], result: &Type) -> f64 {
         let largest =
             operands.iter().map(|ty| ty.elements()).chain([result.elements()]).max().unwrap_or(0)
@@ -261,14 +262,17 @@ impl Op {
             return 2.0 * sizes.iter().map(|&size| size as f64).product::<f64>();
         }
         match self {
-            Op::Composite(Composite::Delta(_)) => {
-                4.0 * operands[0].elements() as f64 * result.shape[result.rank() - 1] as f64
+            Op::Composite(Composite::Delta) => {
+                let values = operands[2];
+                4.0 * operands[0].elements() as f64 * values.shape[values.rank() - 1] as f64
             }
             Op::Composite(
-                Composite::Attention(attention) | Composite::AttentionPart(attention, _),
+                Composite::Attention(attention)
+                | Composite::AttentionTangent(attention)
+                | Composite::AttentionGradients(attention),
             ) => {
                 let [queries, keys] =
-                    [0, 1].map(|operand| operands[operand].shape[result.rank() - 2] as f64);
+                    [operands[0], operands[1]].map(|ty| ty.shape[ty.rank() - 2] as f64);
                 let pairs =
                     keys * operands[0].elements() as f64 + queries * operands[2].elements() as f64;
                 if attention.causal.is_some() { pairs } else { 2.0 * pairs }

@@ -29,8 +29,8 @@ impl Type {
         Type { dtype, shape: shape.into() }
     }
 
-    /// The type of a loop's or a branch's own node, which has no elements. Its results have theirs.
-    pub fn of_control() -> Type {
+    /// The type of a node with several results, which has no elements. Its results have theirs.
+    pub fn of_results() -> Type {
         Type::new(DType::Bool, &[0])
     }
 

@@ -1,6 +1,6 @@
 //! Replacing the ops that no single region can hold. Bits do not change.
 
-use gradloom_ir::{Builder, Composite, Error, Expr, Formula, Graph, Id, Node, Op};
+use gradloom_ir::{Builder, Error, Expr, Formula, Graph, Id, Node, Op};
 use std::collections::{HashMap, HashSet};
 
 /// The most operands of one concat. A kernel reads all of them for each element, and each takes a
@@ -11,16 +11,17 @@ const CONCAT_OPERANDS: usize = 4;
 /// can compute.
 pub fn expand(graph: &Graph, keep: impl Fn(&Graph, &Node) -> bool) -> Result<Graph, Error> {
     let must_go = |graph: &Graph, node: &Node| {
-        matches!(node.op, Op::Composite(_))
+        graph.as_composite(node).is_some()
             && (Formula::of(graph, node) == Formula::Reduce || !keep(graph, node))
     };
     let step = |graph: &Graph| {
         let mut branches = Branches::new();
         graph.rebuild(|builder, node, args| match &node.op {
-            Op::Composite(_) if builder.error().is_some() => args[0],
-            Op::Composite(op) if must_go(graph, node) => builder
-                .check_size()
-                .map_or_else(|cause| builder.fail(cause), |()| Composite::decompose(op, args)),
+            Op::Composite(_) | Op::Result(..) if builder.error().is_some() => args[0],
+            _ if must_go(graph, node) => match builder.check_size() {
+                Ok(()) => graph.decompose(node, args).expect("only a composite must go"),
+                Err(cause) => builder.fail(cause),
+            },
             &Op::Concat(axis) => tree(builder, axis, args, &mut branches),
             op => builder.add(op.clone(), args),
         })

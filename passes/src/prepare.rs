@@ -88,7 +88,7 @@ fn kept_bytes(graph: &Graph, prepared: &[bool]) -> usize {
     for (id, node) in graph.iter().rev() {
         let is_view = node.op.is_view() || matches!(node.op, Op::Fill(..) | Op::Iota(_));
         if !prepared[id.index()] || is_view && is_read[id.index()] {
-            node.args.iter().for_each(|arg| is_read[arg.index()] = true);
+            graph.owner(node).args.iter().for_each(|arg| is_read[arg.index()] = true);
         } else if is_read[id.index()] {
             kept += node.ty.bytes();
         }

@@ -12,8 +12,8 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 const FORMAT: &str = "gradloom";
-/// The second adds loops and branches. A graph without them is saved in the first, which earlier
-/// releases read too.
+/// The second adds nodes with several results. A graph without them is saved in the first, which
+/// earlier releases read too.
 const VERSIONS: [&str; 2] = ["1", "2"];
 /// The last line. Without it, a file that has lost some outputs would load as another graph.
 const END: &str = "end";
@@ -38,7 +38,7 @@ impl Graph {
         }
         let body = format!("{:#}", self.ir);
         let stamp = format!("{:016x}", fnv(body.bytes()));
-        let version = VERSIONS[usize::from(has_control(&self.ir))];
+        let version = VERSIONS[usize::from(has_results(&self.ir))];
         let header = format!(
             "{FORMAT} {version}{}",
             if weights.is_empty() { String::new() } else { format!(" {STAMP}={stamp}") }
@@ -115,23 +115,20 @@ impl Graph {
     }
 }
 
-/// Whether a graph or one of its rules holds a loop or a branch.
-fn has_control(graph: &gradloom_ir::Graph) -> bool {
-    graph.nodes.iter().any(|node| match &node.op {
-        Op::Custom(_, rule) => has_control(rule),
-        op => matches!(op, Op::Control(_)),
-    })
+/// Whether a graph or one of its bodies has a node with several results.
+fn has_results(graph: &gradloom_ir::Graph) -> bool {
+    let mut ops = graph.nodes.iter().map(|node| &node.op);
+    ops.any(|op| op.has_results() || op.bodies().iter().any(|body| has_results(body)))
 }
 
 /// An op that has a meaning only within one of the compiler's passes.
 fn internal_op(graph: &gradloom_ir::Graph) -> Option<String> {
-    graph.nested_nodes().into_iter().find_map(|node| match &node.op {
+    graph.nodes.iter().find_map(|node| match &node.op {
         Op::Page { .. } | Op::Pullback(_) => Some(format!("`{}`", node.op.name())),
         Op::Dot(axes) | Op::Composite(Composite::Dense(axes, _)) if !axes.bands.is_empty() => {
             Some(format!("`{}` with bands", node.op.name()))
         }
-        Op::Custom(_, rule) => internal_op(rule),
-        _ => None,
+        op => op.bodies().iter().find_map(|body| internal_op(body)),
     })
 }
 

@@ -106,14 +106,15 @@ pub(super) fn takes_whole(
     target: Option<&Target>,
     numerics: Numerics,
 ) -> bool {
-    match (&node.op, target, node.numerics.unwrap_or(numerics)) {
+    let owner = graph.owner(node);
+    match (&owner.op, target, node.numerics.unwrap_or(numerics)) {
         (Op::Composite(op), Some(target), posture)
             if op.attention().is_some() && posture.admits(GPU_ERROR) =>
         {
             posture.admits(FLASH_ERROR) && suits_flash(graph, node, target)
         }
-        (Op::Composite(Composite::Delta(_)), ..) => {
-            suits_delta(graph, node) && Recurrence::suits(&graph[node.args[1]].ty)
+        (Op::Composite(Composite::Delta), ..) => {
+            suits_delta(graph, node) && Recurrence::suits(&graph[owner.args[1]].ty)
         }
         _ => true,
     }

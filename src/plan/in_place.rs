@@ -112,7 +112,7 @@ fn is_state(region: &Graph, input: usize, output: usize) -> bool {
     let is_only_a_start = region.iter().all(|(id, node)| {
         let start = match node.op {
             Op::Reshape(_) | Op::Scatter(..) => Some(0),
-            Op::Composite(Composite::Delta(_)) => Some(Delta::STATE),
+            Op::Composite(Composite::Delta) => Some(Delta::STATE),
             _ => None,
         };
         is_input[id.index()] |= matches!(node.op, Op::Reshape(_)) && is_input[node.args[0].index()];
@@ -121,7 +121,6 @@ fn is_state(region: &Graph, input: usize, output: usize) -> bool {
             .enumerate()
             .all(|(operand, arg)| !is_input[arg.index()] || Some(operand) == start)
     });
-    is_only_a_start
-        && region[region.outputs[output].value].op
-            != Op::Composite(Composite::Delta(Delta::Outputs))
+    let result = region.as_composite(&region[region.outputs[output].value]);
+    is_only_a_start && result != Some((&Composite::Delta, Delta::Outputs as usize))
 }

@@ -54,13 +54,14 @@ impl Kernel {
     pub fn name(&self) -> String {
         const SHOWN: usize = 6;
         let graph = &self.region.graph;
-        let is_work = |op: &&Op| {
+        let is_work = |op: &Op| {
             !op.is_view()
                 && !op.is_stored()
+                && !op.has_results()
                 && !matches!(op, Op::Fill(..) | Op::Iota(_) | Op::Barrier)
         };
-        let ops: IndexSet<&str> =
-            graph.nodes.iter().map(|node| &node.op).filter(is_work).map(Op::name).collect();
+        let work = graph.nodes.iter().filter(|node| is_work(&node.op));
+        let ops: IndexSet<&str> = work.map(|node| graph.name_of(node)).collect();
         let shown = if ops.is_empty() {
             "copy".into()
         } else {

@@ -206,7 +206,10 @@ impl Witness<'_> {
         let (source, remark) = match self.replay()?.maker_of_nan(result) {
             Some(source) => (
                 source,
-                format!("is NaN, which `{}` makes in the reference too", graph[source].op.name()),
+                format!(
+                    "is NaN, which `{}` makes in the reference too",
+                    graph.name_of(&graph[source])
+                ),
             ),
             None => (result, "is NaN, and the reference has none".into()),
         };
@@ -226,7 +229,7 @@ impl Witness<'_> {
             return Ok(None);
         }
         Ok(self.replay()?.first_overflow().map(|Overflow { node, position, value }| {
-            let op = graph[node].op.name();
+            let op = graph.name_of(&graph[node]);
             let ty = &graph[node].ty;
             let remark = format!("of `{op}` is {value:.3e}, which overflows {}", ty.dtype);
             self.finding(node, ty.index_of(position), remark)

@@ -46,7 +46,8 @@ impl<'g> Replay<'g> {
     /// no NaN there.
     pub fn maker_of_nan(&self, result: Id) -> Option<Id> {
         let has_nan = |id: &Id| first_nan(&self.values[id.index()]).is_some();
-        let earlier = |&id: &Id| self.graph[id].args.iter().copied().find(has_nan);
+        let earlier =
+            |&id: &Id| self.graph.owner(&self.graph[id]).args.iter().copied().find(has_nan);
         std::iter::successors(Some(result).filter(has_nan), earlier).last()
     }
 
@@ -76,10 +77,10 @@ impl<'g> Replay<'g> {
             operand if operand.ty().dtype.is_float() => operand.cast(DType::F64),
             operand => operand.clone(),
         };
-        let op = match node.op {
-            Op::Map(Elementwise::Cast(_)) => &Op::Map(Elementwise::Cast(DType::F64)),
-            ref op => op,
-        };
-        interpreter::apply(op, &Vec::from_iter(node.args.iter().map(widened))).ok()
+        let operands = Vec::from_iter(self.graph.owner(node).args.iter().map(widened));
+        match node.op {
+            Op::Map(Elementwise::Cast(_)) => Some(operands[0].cast(DType::F64)),
+            _ => interpreter::evaluate(self.graph, node, &operands).ok(),
+        }
     }
 }

@@ -120,7 +120,7 @@ impl<'t> Value<'t> {
                 bias: options.bias.is_some(),
                 mask: options.mask.is_some(),
             };
-            Ok(self.tracer.builder.add(Op::Composite(Composite::Attention(attention)), &args))
+            Ok(attention.output(&args))
         })
     }
 
@@ -148,8 +148,12 @@ impl<'t> Value<'t> {
         let operands = [self, key, value, decay, strength, state];
         let [decay, strength] = [decay, strength].map(|gate| gate.unsqueeze(-1));
         let args = [self, key, value, decay, strength, state].map(Value::expr);
-        let add = |part| self.tracer.builder.add(Op::Composite(Composite::Delta(part)), &args);
-        let outputs = self.tracer.op("delta_rule", &operands, || Ok(add(Delta::Outputs)));
-        (outputs, self.tracer.op("delta_rule", &operands, || Ok(add(Delta::State))))
+        let t = self.tracer;
+        let rule = t.op("delta_rule", &operands, || {
+            Ok(t.builder.add(Op::Composite(Composite::Delta), &args))
+        });
+        let result = |part: Delta| Ok(rule.expr().result(part as usize));
+        let outputs = t.op("delta_rule", &operands, || result(Delta::Outputs));
+        (outputs, t.op("delta_rule", &operands, || result(Delta::State)))
     }
 }

@@ -2,9 +2,8 @@
 
 use super::derivatives::exprs;
 use super::{Group, Tracer, Value};
-use gradloom_ir::{Mode, Op};
+use gradloom_ir::{Body, Mode, Op};
 use gradloom_passes::autodiff;
-use std::sync::Arc;
 
 impl<'t> Value<'t> {
     /// This value, whose derivative flows only to `inputs`, by `rule(value, inputs, tangents)`.
@@ -74,7 +73,7 @@ impl<'t> Value<'t> {
             if mode == Mode::Forward {
                 autodiff::check_linear(&graph.ir, operands.len())?;
             }
-            Ok(self.tracer.builder.add(Op::Custom(mode, Arc::new(graph.ir)), &exprs(&operands)))
+            Ok(self.tracer.builder.add(Op::Custom(mode, Body::new(graph.ir)?), &exprs(&operands)))
         })
     }
 }

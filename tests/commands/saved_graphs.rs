@@ -2,7 +2,7 @@
 
 use super::{Folder, affine};
 use gradloom::DType::{self, F32};
-use gradloom::{Device, Graph, Numerics, Parameter, Tensor, grad, trace};
+use gradloom::{Attention, Device, Graph, Numerics, Parameter, Tensor, grad, trace};
 use std::fs;
 
 /// The bytes of every output, for each of three runs.
@@ -111,7 +111,31 @@ fn loops_are_saved_as_version_2_and_damaged_ones_are_refused() {
         ("= cond", "= while", "while needs one body in braces"),
         ("} else {", "}", "cond needs two bodies in braces"),
         ("output \"y\" %4", "output \"y\" %3", "has several results"),
-        ("= result %3", "= result %2", "%2 is no loop or branch"),
+        ("= result %3", "= result %2", "%2 has a value, and no results"),
+    ];
+    for (old, new, cause) in damages {
+        assert!(text.contains(old), "{old} in {text}");
+        fs::write(folder.path("graph"), text.replacen(old, new, 1)).unwrap();
+        let error = Graph::load(folder.path("graph")).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_composite_is_read_only_through_results_that_it_has() {
+    let folder = Folder::new();
+    let graph = trace(|t| {
+        let x = t.input("x", F32, [3, 2]);
+        t.output("y", x.attention(x, x, Attention::new()).exp());
+    });
+    graph.unwrap().save(folder.path("graph")).unwrap();
+    let text = fs::read_to_string(folder.path("graph")).unwrap();
+    let damages = [
+        ("index=0", "index=2", "line 4: %1 has no result 2 of f32[3, 2]"),
+        ("index=0 : f32[3, 2]", "index=0 : f32[3, 3]", "%1 has no result 0 of f32[3, 3]"),
+        ("output \"y\" %3", "output \"y\" %1", "has several results"),
+        ("= attention", "= attention_statistics", "no op called `attention_statistics`"),
+        (": results", ": f32[3, 3]", "line 3: %1 has no result 0 of f32[3, 3]"),
     ];
     for (old, new, cause) in damages {
         assert!(text.contains(old), "{old} in {text}");

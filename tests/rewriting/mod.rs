@@ -98,5 +98,6 @@ fn run(graph: &Graph, leaves: &[Array]) -> Vec<Array> {
 
 /// The names of the ops that compute or move something.
 fn work(graph: &Graph) -> Vec<&'static str> {
-    graph.nodes.iter().filter(|node| !node.args.is_empty()).map(|node| node.op.name()).collect()
+    let work = graph.nodes.iter().filter(|node| !node.args.is_empty() && !node.op.has_results());
+    work.map(|node| graph.name_of(node)).collect()
 }

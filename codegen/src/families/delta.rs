@@ -20,7 +20,7 @@ use crate::evaluate::Evaluator;
 use crate::kernel::require;
 use crate::shader::{Index, Lanes, Place, Val};
 use crate::work::{Launch, Work};
-use gradloom_ir::{Composite, Delta, Graph, Id, Node, Op};
+use gradloom_ir::{Composite, Delta, Graph, Id, Node};
 use std::array::from_fn;
 
 /// There are few columns in all, and small workgroups spread them over more cores.
@@ -36,7 +36,7 @@ const TEAMS_BESIDE: usize = 2;
 
 /// Whether one kernel should compute a node of the delta rule. If not, its decomposition does.
 pub fn suits_delta(graph: &Graph, node: &Node) -> bool {
-    let keys = &graph[node.args[1]].ty;
+    let keys = &graph[graph.owner(node).args[1]].ty;
     let rows = keys.shape[keys.rank() - 1];
     let steps = keys.shape[keys.rank() - 2];
     (1..=MOST_THREAD_ROWS * THREADS).contains(&rows) && steps <= MOST_STEPS
@@ -45,7 +45,7 @@ pub fn suits_delta(graph: &Graph, node: &Node) -> bool {
 pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
     let graph = &work.graph;
     let (_, node) = work.anchor()?;
-    let &[query, key, value, decay, strength, state] = &node.args[..] else {
+    let &[query, key, value, decay, strength, state] = &graph.owner(node).args[..] else {
         return Err(Refusal::Unsupported("the region has no delta rule".into()));
     };
     let axis = node.ty.rank() - 2;
@@ -103,8 +103,11 @@ struct StateTile<'a, 's> {
 impl Recurrence<'_> {
     /// The node for one of the rule's results, if the region wants it.
     fn result(&self, part: Delta) -> Option<Id> {
-        let op = Op::Composite(Composite::Delta(part));
-        self.graph.iter().find(|(_, node)| node.op == op).map(|(id, _)| id)
+        let wanted = Some((&Composite::Delta, part as usize));
+        self.graph
+            .iter()
+            .find(|(_, node)| self.graph.as_composite(node) == wanted)
+            .map(|(id, _)| id)
     }
 
     /// The work of a team, which has some columns of one state.

@@ -84,7 +84,7 @@ impl Family {
             Composite::Int4(int4) => {
                 matches!(self, Family::Vector | Family::SplitVector) && vector::reads_words(int4)
             }
-            op => op.attention().is_some() || matches!(op, Composite::Delta(_)),
+            op => op.attention().is_some() || *op == Composite::Delta,
         })?;
         work.is_printed = is_printed;
         if work.graph.outputs.iter().any(|output| work.graph[output.value].ty.elements() > 0) {

@@ -106,9 +106,10 @@ fn enclose(
     let mut values: Vec<Enclosure> = Vec::with_capacity(graph.nodes.len());
     let mut products = Products::default();
     for (id, node) in graph.iter() {
+        let owner = graph.owner(node);
         let args: Vec<Enclosure> =
-            node.args.iter().map(|arg| values[arg.index()].clone()).collect();
-        let value = match &node.op {
+            owner.args.iter().map(|arg| values[arg.index()].clone()).collect();
+        let value = match &owner.op {
             Op::Input(..) | Op::Parameter(..) => {
                 leaves.next().expect("each leaf has a value").clone()
             }
@@ -135,7 +136,7 @@ fn enclose(
                     value.map(|_, range| range.unbounded())
                 }
             }
-            Op::Composite(op) => composite(op, &args, precision)?,
+            Op::Composite(op) => composite(op, node.op.result_index(), &args, precision)?,
             Op::Custom(..) => args[0].clone(),
             op => Enclosure::moved(op, &args)?,
         };
@@ -146,9 +147,14 @@ fn enclose(
 
 /// A row formula has one scale for its whole decomposition, which is far tighter than its ops'
 /// scales together.
-fn composite(op: &Composite, args: &[Enclosure], precision: Precision) -> Result<Enclosure, Error> {
+fn composite(
+    op: &Composite,
+    index: usize,
+    args: &[Enclosure],
+    precision: Precision,
+) -> Result<Enclosure, Error> {
     let types: Vec<Type> = args.iter().map(Enclosure::ty).collect();
-    let definition = Graph::function(&types, |_, args| vec![op.decompose(args)])?;
+    let definition = Graph::function(&types, |_, args| vec![op.decompose(index, args)])?;
     let scale: fn(f64, f64) -> f64 = match op {
         Composite::Softmax(_) => |y, _| maps::exponential_scale(y),
         Composite::LogSoftmax(_) | Composite::CrossEntropy => |y, _| y + 1.0,
@@ -158,9 +164,10 @@ fn composite(op: &Composite, args: &[Enclosure], precision: Precision) -> Result
         | Composite::GeluTanh
         | Composite::Dense(..)
         | Composite::Int4(_)
-        | Composite::Delta(_)
+        | Composite::Delta
         | Composite::Attention(_)
-        | Composite::AttentionPart(..) => {
+        | Composite::AttentionTangent(_)
+        | Composite::AttentionGradients(_) => {
             return Ok(enclose(&definition, args, precision)?.remove(0));
         }
     };

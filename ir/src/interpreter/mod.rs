@@ -13,7 +13,8 @@ mod sums;
 pub use number::{Number, threefry};
 
 use crate::{
-    Array, Binary, Compare, DType, Elementwise, Error, Graph, Op, Reduction, Scalar, Type, Unary,
+    Array, Binary, Compare, Composite, DType, Elementwise, Error, Graph, Node, Op, Reduction,
+    Scalar, Type, Unary,
 };
 use smallvec::SmallVec;
 use std::collections::HashMap;
@@ -32,7 +33,7 @@ macro_rules! computing_in {
 /// The outputs of a valid graph, given the values of its inputs and parameters in node order.
 pub fn run(graph: &Graph, leaves: &[Array]) -> Result<Vec<Array>, Error> {
     let mut readers = vec![0usize; graph.nodes.len()];
-    let operands = graph.nodes.iter().flat_map(|node| &node.args);
+    let operands = graph.nodes.iter().flat_map(|node| &graph.owner(node).args);
     operands
         .chain(graph.outputs.iter().map(|output| &output.value))
         .for_each(|id| readers[id.index()] += 1);
@@ -67,7 +68,7 @@ pub fn run(graph: &Graph, leaves: &[Array]) -> Result<Vec<Array>, Error> {
                 values.push(None);
                 continue;
             }
-            &Op::Result(index, _) => {
+            &Op::Result(index, _) if graph.as_composite(node).is_none() => {
                 let key = (node.args[0], index);
                 let left = takers.entry(key).and_modify(|left| *left -= 1).or_default();
                 let result =
@@ -79,16 +80,32 @@ pub fn run(graph: &Graph, leaves: &[Array]) -> Result<Vec<Array>, Error> {
                 leaf.cloned()
                     .ok_or_else(|| Error::new(format!("{name:?} needs a value of {ty}")))?
             }
-            op => {
+            _ => {
                 let operands: SmallVec<[Array; 4]> =
-                    node.args.iter().map(|arg| read(&mut values, arg)).collect();
-                apply(op, &operands)
+                    graph.owner(node).args.iter().map(|arg| read(&mut values, arg)).collect();
+                evaluate(graph, node, &operands)
                     .map_err(|error| Error { origin: node.origin.clone(), ..error })?
             }
         };
         values.push(Some(value));
     }
     Ok(graph.outputs.iter().map(|output| read(&mut values, &output.value)).collect())
+}
+
+/// The value of a node, given those of its [owner](Graph::owner)'s operands. A composite with
+/// several results gives an array with no elements.
+pub fn evaluate(graph: &Graph, node: &Node, operands: &[Array]) -> Result<Array, Error> {
+    match graph.as_composite(node) {
+        Some(_) if node.ty.elements() == 0 => Ok(Array::build::<u8>(node.ty.clone(), |_| {})),
+        Some((op, index)) => composite(op, index, operands),
+        None => apply(&node.op, operands),
+    }
+}
+
+fn composite(op: &Composite, index: usize, args: &[Array]) -> Result<Array, Error> {
+    let types = Vec::from_iter(args.iter().map(|arg| arg.ty().clone()));
+    let definition = Graph::function(&types, |_, args| vec![op.decompose(index, args)])?;
+    Ok(run(&definition, args)?.remove(0))
 }
 
 /// The result of one op.
@@ -140,11 +157,7 @@ pub fn apply(op: &Op, args: &[Array]) -> Result<Array, Error> {
         &Op::ArgSort { axis, descending } => {
             computing_in!(types[0].dtype, indexing::sort(&args[0], axis, descending))
         }
-        Op::Composite(composite) => {
-            let types: Vec<Type> = types.into_iter().cloned().collect();
-            run(&Graph::function(&types, |_, args| vec![composite.decompose(args)])?, args)?
-                .remove(0)
-        }
+        Op::Composite(op) => composite(op, 0, args)?,
         Op::Assert(message) => match args[1].view::<u8>().iter().position(|&holds| holds == 0) {
             Some(at) => {
                 return Err(Error::failed_assertion(message, args[0].get(at), &ty.index_of(at)));

@@ -5,7 +5,6 @@ use crate::infer::require;
 use crate::{Body, DType, Graph, Shape, Type};
 use indexmap::IndexMap;
 use std::str::FromStr;
-use std::sync::Arc;
 
 /// A line, split up. Reading an attribute removes it, so that any that is left over is a mistake.
 pub(super) struct Fields<'t> {
@@ -98,9 +97,9 @@ impl<'t> Fields<'t> {
         Ok(crate::infer::along(&self.ty, axis)?.shape[axis])
     }
 
-    pub fn take_rule(&mut self) -> Result<Arc<Graph>, String> {
-        let rule = self.graphs.pop().map(Arc::new);
-        rule.ok_or_else(|| format!("{} needs a rule in braces", self.name))
+    pub fn take_rule(&mut self) -> Result<Body, String> {
+        let rule = self.graphs.pop();
+        Body::new(rule.ok_or_else(|| format!("{} needs a rule in braces", self.name))?)
     }
 
     pub fn take_bodies<const N: usize>(&mut self) -> Result<[Body; N], String> {
@@ -132,7 +131,7 @@ pub(super) fn list<T, C: FromIterator<T>>(
 
 fn parse_type(text: &str) -> Result<Type, String> {
     if text == RESULTS {
-        return Ok(Type::of_control());
+        return Ok(Type::of_results());
     }
     let parsed = DType::ALL.iter().find_map(|&dtype| {
         Some(Type {

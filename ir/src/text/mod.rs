@@ -10,8 +10,9 @@ mod fields;
 mod ops;
 mod parse;
 mod print;
+mod version_1;
 
 pub use parse::parse;
 
-/// What a loop or a branch has in place of a type.
+/// What a node with several results has in place of a type.
 const RESULTS: &str = "results";

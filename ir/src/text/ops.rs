@@ -3,8 +3,8 @@
 use super::fields::{Fields, list};
 use crate::infer::require;
 use crate::{
-    Array, Attention, AttentionPart, Axes, Band, Composite, Contraction, Control, DType, Delta,
-    Edge, Elementwise, Int4, Mode, Op, Reduction, Scalar, Scan, Span, Window,
+    Array, Attention, Axes, Band, Composite, Contraction, Control, DType, Edge, Elementwise, Int4,
+    Mode, Op, Reduction, Scalar, Scan, Span, Window,
 };
 
 /// `stored` gives the value of a constant that lists none.
@@ -115,20 +115,10 @@ pub(super) fn read(
             group: f.get("group")?,
             transposed: f.get("transposed")?,
         })),
-        "delta_rule" => Op::Composite(Composite::Delta(Delta::Outputs)),
-        "delta_rule_state" => Op::Composite(Composite::Delta(Delta::State)),
-        name if name.starts_with("attention") => {
-            let scale = Scalar::real(f.get("scale")?);
-            let causal = f.optional("causal")?;
-            let attention = Attention { scale, causal, bias: f.get("bias")?, mask: f.get("mask")? };
-            let parts =
-                AttentionPart::ALL.map(|part| Composite::AttentionPart(attention.clone(), part));
-            let found = parts
-                .into_iter()
-                .chain([Composite::Attention(attention)])
-                .find(|op| op.name() == name);
-            Op::Composite(found.ok_or_else(|| format!("there is no op called `{name}`"))?)
-        }
+        "delta_rule" => Op::Composite(Composite::Delta),
+        "attention" => Op::Composite(Composite::Attention(attention(f)?)),
+        "attention_tangent" => Op::Composite(Composite::AttentionTangent(attention(f)?)),
+        "attention_gradients" => Op::Composite(Composite::AttentionGradients(attention(f)?)),
         name => plain(name).ok_or_else(|| format!("there is no op called `{name}`"))?,
     })
 }
@@ -137,6 +127,15 @@ pub(super) fn read(
 fn plain(name: &str) -> Option<Op> {
     let composite = [Composite::Gelu, Composite::GeluTanh].into_iter().find(|op| op.name() == name);
     composite.map(Op::Composite).or(Elementwise::from_name(name).map(Op::Map))
+}
+
+fn attention(f: &mut Fields<'_>) -> Result<Attention, String> {
+    Ok(Attention {
+        scale: Scalar::real(f.get("scale")?),
+        causal: f.optional("causal")?,
+        bias: f.get("bias")?,
+        mask: f.get("mask")?,
+    })
 }
 
 fn window(f: &mut Fields<'_>) -> Result<Window, String> {

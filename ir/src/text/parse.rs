@@ -1,7 +1,7 @@
 //! Reading the text form, a line at a time.
 
 use super::fields::{Fields, quoted};
-use super::ops;
+use super::{ops, version_1};
 use crate::infer::require;
 use crate::{Array, Error, Graph, Id, Node, Op, Origin, Output, Port};
 use std::collections::{HashMap, HashSet};
@@ -77,12 +77,19 @@ impl Reader<'_> {
                         fields.graphs.push(self.graph(depth + 1, inline)?);
                         has_graph = self.has_else;
                     }
+                    let result = version_1::take_result(&mut fields);
                     let op = ops::read(&mut fields, || constant(own))?;
                     let ty = fields.ty.clone();
                     let numerics = fields.optional("numerics")?;
                     fields.finish()?;
-                    let node = Node { op, args, ty, numerics, origin };
+                    let mut node = Node { op, args, ty, numerics, origin };
                     check(&graph, &node, depth)?;
+                    if let Some((index, ty)) = result {
+                        let args = [Id::new(graph.nodes.len())][..].into();
+                        graph.nodes.push(node.clone());
+                        node = Node { op: Op::Result(index, ty.clone()), args, ty, ..node };
+                    }
+                    graph.check_results(&node)?;
                     require!(
                         labels.insert(own, Id::new(graph.nodes.len())).is_none(),
                         "{head} is defined twice"

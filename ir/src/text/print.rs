@@ -36,18 +36,14 @@ impl Display for Node {
         if let Some(numerics) = self.numerics {
             write!(f, " numerics={numerics}")?;
         }
-        match &self.op {
-            Op::Control(Control::Scan(_, body) | Control::While(_, body)) => {
-                write!(f, " : {RESULTS} {}", Braced(body))
-            }
-            Op::Control(Control::Cond([if_true, if_false])) => {
-                write!(f, " : {RESULTS} {} else {}", Braced(if_true), Braced(if_false))
-            }
-            Op::Custom(_, rule) | Op::Pullback(rule) => {
-                write!(f, " : {} {}", self.ty, Braced(rule))
-            }
-            _ => write!(f, " : {}", self.ty),
+        match self.op.has_results() {
+            true => write!(f, " : {RESULTS}")?,
+            false => write!(f, " : {}", self.ty)?,
         }
+        for (position, body) in self.op.bodies().iter().enumerate() {
+            write!(f, "{} {}", if position > 0 { " else" } else { "" }, Braced(body))?;
+        }
+        Ok(())
     }
 }
 
@@ -121,7 +117,7 @@ fn composite_attributes(f: &mut Formatter<'_>, composite: &Composite) -> fmt::Re
         Composite::LayerNorm(epsilon) | Composite::RmsNorm(epsilon) => {
             write!(f, " epsilon={epsilon}")
         }
-        Composite::Gelu | Composite::GeluTanh | Composite::CrossEntropy | Composite::Delta(_) => {
+        Composite::Gelu | Composite::GeluTanh | Composite::CrossEntropy | Composite::Delta => {
             Ok(())
         }
         Composite::Int4(int4) => write!(f, " group={} transposed={}", int4.group, int4.transposed),
@@ -129,7 +125,9 @@ fn composite_attributes(f: &mut Formatter<'_>, composite: &Composite) -> fmt::Re
             write!(f, " axes={contraction}")?;
             activation.iter().try_for_each(|op| write!(f, " activation={}", op.name()))
         }
-        Composite::Attention(attention) | Composite::AttentionPart(attention, _) => {
+        Composite::Attention(attention)
+        | Composite::AttentionTangent(attention)
+        | Composite::AttentionGradients(attention) => {
             write!(
                 f,
                 " scale={} bias={} mask={}",

@@ -1,4 +1,7 @@
 //! The nodes that a transform visits, and the two directions in which it can.
+//!
+//! Each result of a composite is transformed by itself, as a function of the composite's operands.
+//! That fixes the order in which their cotangents add up, which is part of Exact's bits.
 
 use super::Seeds;
 use super::cotangents::Cotangent;
@@ -15,7 +18,7 @@ pub(crate) const ALWAYS: Passes = |_, _| true;
 
 pub(crate) const DERIVATIVE: Passes = |node, operand| match node.op {
     Op::StopGradient => false,
-    Op::Control(_) => true,
+    ref op if op.has_results() => true,
     Op::Custom(..) if operand == 0 => false,
     _ => node.ty.dtype.is_float(),
 };
@@ -27,7 +30,7 @@ fn between(builder: &Builder, sources: &[Id], results: &[Id], passes: Passes) ->
         return Vec::new();
     };
     let operands = |id: Id| {
-        let node = &graph[id];
+        let node = graph.owner(&graph[id]);
         node.args
             .iter()
             .enumerate()
@@ -79,7 +82,7 @@ pub(super) fn forward<'b>(
         passes,
     );
     for id in path.into_iter().take_while(|_| builder.error().is_none()) {
-        let node = builder.expr(id).node();
+        let node = builder.expr(id).owner().node();
         let operand = |(position, arg): (usize, &Id)| {
             carried.get(arg).copied().filter(|_| passes(&node, position))
         };
@@ -134,7 +137,7 @@ pub(super) fn backward<'b>(
         }
         totals.extend(total.map(|total| (id, total)));
         let y = builder.expr(id);
-        let node = y.node();
+        let node = y.owner().node();
         let wants =
             |(position, arg): (usize, &Id)| passes(&node, position) && cotangents.contains_key(arg);
         let wanted: Vec<bool> = node.args.iter().enumerate().map(wants).collect();

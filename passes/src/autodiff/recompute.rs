@@ -2,9 +2,8 @@
 
 use super::jvp;
 use crate::control;
-use gradloom_ir::{Expr, Graph, Id, Mode, Op, Type};
+use gradloom_ir::{Body, Expr, Graph, Id, Mode, Op, Type};
 use std::collections::{BTreeSet, HashMap};
-use std::sync::Arc;
 
 /// The float `y`, with a derivative that reads none of the nodes from `start` on, and computes them
 /// anew.
@@ -51,8 +50,8 @@ pub fn recompute<'b>(start: Id, inputs: &[Expr<'b>], y: Expr<'b>) -> Expr<'b> {
             .collect();
         vec![jvp(&seeds, &[copies[&y.id]])[0].unwrap_or_else(|| args[0].like(0.0))]
     });
-    match rule {
-        Ok(rule) => builder.add(Op::Custom(Mode::Forward, Arc::new(rule)), &operands),
-        Err(error) => builder.fail(error.message),
+    match rule.map_err(|error| error.message).and_then(Body::new) {
+        Ok(rule) => builder.add(Op::Custom(Mode::Forward, rule), &operands),
+        Err(cause) => builder.fail(cause),
     }
 }

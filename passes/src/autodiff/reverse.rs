@@ -14,7 +14,8 @@ pub fn vjp<'b>(seeds: Seeds<'_, 'b>, sources: &[Expr<'b>]) -> Vec<Option<Expr<'b
     let rule = |y: Expr<'b>, cotangent: Expr<'b>, wanted: &[bool]| {
         let tangent =
             |(x, &is_wanted): (&Expr<'b>, &bool)| is_wanted.then(|| placeholder(y.builder, x.ty()));
-        let tangents: Vec<Option<Expr<'b>>> = y.args().iter().zip(wanted).map(tangent).collect();
+        let tangents: Vec<Option<Expr<'b>>> =
+            y.owner().args().iter().zip(wanted).map(tangent).collect();
         let Some(linear) = jvp::rule(y, &tangents) else { return Vec::new() };
         transpose(linear, cotangent, &tangents)
     };

@@ -3,8 +3,8 @@
 use super::path::{self, ALWAYS};
 use super::{alias, control};
 use gradloom_ir::{
-    AttentionPart, Binary, Compare, Composite, Contraction, Edge, Elementwise, Expr, Int4, Node,
-    Op, Reduction, Scalar, Span, Unary, inverse,
+    Binary, Compare, Composite, Contraction, Edge, Elementwise, Expr, Int4, Node, Op, Reduction,
+    Scalar, Span, Unary, inverse,
 };
 
 /// The cotangent of each of `unknowns` that is there, given `c`, that of a `y` that is linear in
@@ -24,8 +24,8 @@ pub(super) fn transpose<'b>(
 /// are factors, or zero.
 fn rule<'b>(y: Expr<'b>, c: Expr<'b>, linear: &[bool]) -> Vec<Option<Expr<'b>>> {
     use Elementwise::{Cast, Select};
-    let op = y.op();
-    let args = y.args();
+    let op = y.owner().op();
+    let args = y.owner().args();
     let x = args[0];
     let shape = args[0].shape();
     let all = |terms: &[Expr<'b>]| terms.iter().copied().map(Some).collect();
@@ -108,33 +108,25 @@ fn rule<'b>(y: Expr<'b>, c: Expr<'b>, linear: &[bool]) -> Vec<Option<Expr<'b>>> 
             vec![Some(c.scatter(axis, None, indices, args[2].like(0.0))), None, Some(updates)]
         }
 
-        (Op::Composite(Composite::AttentionPart(attention, AttentionPart::Tangent)), _)
+        (Op::Composite(Composite::AttentionTangent(attention)), _)
             if !linear[..=attention.arity()].contains(&true) =>
         {
             let own = &args[..attention.arity()];
             let result = args[attention.arity()];
-            let part = |part, rest: &[Expr<'b>]| {
-                y.builder.add(
-                    Op::Composite(Composite::AttentionPart(attention.clone(), part)),
-                    &[own, rest].concat(),
-                )
-            };
             let wide = |x: Expr<'b>| x.cast(x.dtype().accumulator());
-            let rest = [
-                part(AttentionPart::Statistics, &[]),
-                c,
-                (wide(c) * wide(result)).sum(&[c.rank() - 1]),
-            ];
-            let gradients = [AttentionPart::Query, AttentionPart::Key, AttentionPart::Value]
-                .map(|which| part(which, &rest));
-            std::iter::repeat_n(None, own.len() + 1).chain(gradients.map(Some)).collect()
+            let rest =
+                [attention.statistics(own), c, (wide(c) * wide(result)).sum(&[c.rank() - 1])];
+            let op = Op::Composite(Composite::AttentionGradients(attention.clone()));
+            let gradients = y.builder.add(op, &[own, &rest].concat());
+            let gradients = (0..3).map(|index| Some(gradients.result(index)));
+            std::iter::repeat_n(None, own.len() + 1).chain(gradients).collect()
         }
         (Op::Composite(op), _) => {
             let operands = Vec::from_iter(args.iter().copied().map(alias));
             let unknowns = Vec::from_iter(
                 operands.iter().zip(linear).map(|(&x, is_linear)| is_linear.then_some(x)),
             );
-            transpose(op.decompose(&operands), c, &unknowns)
+            transpose(op.decompose(y.op().result_index(), &operands), c, &unknowns)
         }
 
         (Op::Barrier | Op::StopGradient | Op::Custom(..), [true, ..]) => all(&[c]),

@@ -3,9 +3,8 @@
 use super::path::{self, ALWAYS};
 use super::{Seeds, control, placeholder};
 use gradloom_ir::{
-    Axes, Composite, Contraction, Edge, Expr, Graph, Mode, Op, Shape, Span, Type, Window,
+    Axes, Body, Composite, Contraction, Edge, Expr, Graph, Mode, Op, Shape, Span, Type, Window,
 };
-use std::sync::Arc;
 
 /// The batches of `results`, given a batch of `size` for each of some placeholders.
 ///
@@ -30,7 +29,7 @@ pub fn vmap<'b>(size: usize, seeds: Seeds<'_, 'b>, results: &[Expr<'b>]) -> Vec<
 }
 
 fn rule<'b>(size: usize, y: Expr<'b>, batches: &[Option<Expr<'b>>]) -> Option<Expr<'b>> {
-    let args = y.args();
+    let args = y.owner().args();
     let given = |operand: usize| batches[operand].unwrap_or(args[operand]);
     let spread = |operand: usize| {
         batches[operand]
@@ -53,7 +52,7 @@ fn rule<'b>(size: usize, y: Expr<'b>, batches: &[Option<Expr<'b>>]) -> Option<Ex
             bands: Vec::new(),
         }
     };
-    Some(match y.op() {
+    Some(match y.owner().op() {
         op @ (Op::Map(_) | Op::Assert(_) | Op::Watch(_) | Op::StopGradient | Op::Barrier) => {
             on_all(op)
         }
@@ -94,16 +93,19 @@ fn rule<'b>(size: usize, y: Expr<'b>, batches: &[Option<Expr<'b>>]) -> Option<Ex
                 let seeds = Vec::from_iter(
                     (0..args.len()).map(|operand| (singles[operand], spread(operand))),
                 );
-                vmap(size, &seeds, &[op.decompose(&singles)])[0]?
+                vmap(size, &seeds, &[op.decompose(0, &singles)])[0]?
             }
-            Composite::Delta(_)
+            Composite::Delta
             | Composite::LayerNorm(_)
             | Composite::RmsNorm(_)
             | Composite::Gelu
             | Composite::GeluTanh
             | Composite::CrossEntropy
             | Composite::Attention(_)
-            | Composite::AttentionPart(..) => on_all(Op::Composite(op)),
+            | Composite::AttentionTangent(_)
+            | Composite::AttentionGradients(_) => {
+                on_all(Op::Composite(op)).result(y.op().result_index())
+            }
         },
         Op::Custom(mode, rule) => {
             let operands: Vec<Expr<'b>> =
@@ -156,13 +158,13 @@ fn gather_from_one<'b>(size: usize, y: Expr<'b>, axis: usize, indices: Expr<'b>)
 fn with_rule<'b>(
     y: Expr<'b>,
     rule: Result<Graph, gradloom_ir::Error>,
-    op: impl FnOnce(Arc<Graph>) -> Op,
+    op: impl FnOnce(Body) -> Op,
     operands: &[Expr<'b>],
 ) -> Expr<'b> {
-    rule.map_or_else(
-        |error| y.builder.fail(error.message),
-        |rule| y.builder.add(op(Arc::new(rule)), operands),
-    )
+    match rule.map_err(|error| error.message).and_then(Body::new) {
+        Ok(rule) => y.builder.add(op(rule), operands),
+        Err(cause) => y.builder.fail(cause),
+    }
 }
 
 /// A custom derivative's rule for `primals`, which are `(y, x, ..)` with `y` and some others

@@ -102,7 +102,9 @@ impl Dependence {
             let args = node.args.iter().map(|arg| vertices[arg.index()]);
             let vertex = match &node.op {
                 Op::Input(..) => inputs.next().expect("a body has an input for each operand"),
-                &Op::Result(index, _) => results[&node.args[0]][index],
+                &Op::Result(index, _) if results.contains_key(&node.args[0]) => {
+                    results[&node.args[0]][index]
+                }
                 Op::Control(control) => {
                     results.insert(id, self.add_control(control, &Vec::from_iter(args)));
                     self.vertex(Vec::new())

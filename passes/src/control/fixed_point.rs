@@ -7,7 +7,9 @@
 use super::build::{captured, refuse, unwatched};
 use super::{Recorded, looped, while_loop};
 use crate::autodiff::{alias, vjp};
-use gradloom_ir::{Axes, Compare, DType, Error, Expr, Graph, Mode, Op, Reduction, Type, Unary};
+use gradloom_ir::{
+    Axes, Body, Compare, DType, Error, Expr, Graph, Mode, Op, Reduction, Type, Unary,
+};
 
 /// When an iteration ends.
 #[derive(Clone, Copy, Debug)]
@@ -25,7 +27,7 @@ pub fn fixed_point<'b>(convergence: Convergence, start: Expr<'b>, step: Recorded
     let shared = captured(&[&step]);
     let with_rule = unwatched(&step, &shared).and_then(|body| {
         let rule = rule(convergence, &body.without_assertions(), &start.ty());
-        Ok((rule.map_err(|error| error.message)?, body))
+        Ok((Body::new(rule.map_err(|error| error.message)?)?, body))
     });
     let (rule, body) = match with_rule {
         Ok(both) => both,
@@ -33,7 +35,7 @@ pub fn fixed_point<'b>(convergence: Convergence, start: Expr<'b>, step: Recorded
     };
     let apply = |x: Expr<'b>| builder.inline(&body, &[&[x], &shared[..]].concat())[0];
     let solution = iterate(convergence, "a fixed point", start, apply).apply(Op::StopGradient);
-    builder.add(Op::Custom(Mode::Reverse, rule.into()), &[&[solution], &shared[..]].concat())
+    builder.add(Op::Custom(Mode::Reverse, rule), &[&[solution], &shared[..]].concat())
 }
 
 /// From the solution, the shared operands of `body` and the solution's cotangent, to theirs.

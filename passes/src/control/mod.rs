@@ -146,7 +146,9 @@ pub(crate) fn copy_with<'b>(
         let copy = || builder.add(node.op.clone(), args);
         match &node.op {
             Op::Input(..) => inputs.next().unwrap_or_else(copy),
-            &Op::Result(index, _) => results[&node.args[0]][index],
+            &Op::Result(index, _) if results.contains_key(&node.args[0]) => {
+                results[&node.args[0]][index]
+            }
             Op::Control(control) => {
                 let own = replace(id, node, args);
                 results.insert(id, own.unwrap_or_else(|| builder.control(control.clone(), args)));

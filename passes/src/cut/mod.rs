@@ -45,8 +45,12 @@ pub fn cut(
         let has_words =
             matches!(node.op, Op::Composite(Composite::Int4(Int4 { transposed: false, .. })))
                 && Pages::of(&graph[node.args[1]].ty, limit).is_some_and(|pages| pages.axis == 0);
-        let mut operands =
-            node.args.iter().enumerate().filter(|&(operand, _)| !has_words || operand != 1);
+        let mut operands = graph
+            .owner(node)
+            .args
+            .iter()
+            .enumerate()
+            .filter(|&(operand, _)| !has_words || operand != 1);
         !is_large(&node.ty) && !operands.any(|(_, &arg)| is_stored_large(graph, arg))
     };
     let graph = expand(graph, is_cuttable)?;

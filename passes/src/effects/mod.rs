@@ -120,7 +120,9 @@ impl<'b> Copies<'b> {
                 // Only results read it, and they are known.
                 builder.fill(0.0, &node.ty)
             }
-            &Op::Result(index, _) => self.results[&node.args[0]][index],
+            &Op::Result(index, _) if self.results.contains_key(&node.args[0]) => {
+                self.results[&node.args[0]][index]
+            }
             op if op.has_effect() => args[0],
             op => builder.add(op.clone(), args),
         });

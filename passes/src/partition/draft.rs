@@ -10,7 +10,7 @@
 use super::Placement;
 use super::groups::{Class, Group};
 use crate::positions::RowShape;
-use gradloom_ir::{Formula, Graph, Id, Node, Op};
+use gradloom_ir::{AttentionPart, Formula, Graph, Id, Node, Op};
 use indexmap::{IndexMap, IndexSet};
 use rustc_hash::FxBuildHasher;
 
@@ -83,8 +83,8 @@ impl Draft {
         let is_vector = matches!(formula, Formula::Vector { .. });
 
         let mut fused = self.clone();
-        // Each of two parts of attention may get a kernel of its own, so nothing may combine them.
-        fused.formula = (group.formula != Formula::Attention).then_some(formula);
+        // Each of two results may get a kernel of its own, so nothing may combine them.
+        fused.formula = (!matches!(graph[group.root].op, Op::Result(..))).then_some(formula);
         fused.size += group.size;
         fused.stored.extend(stored_root(group));
         if is_vector {
@@ -172,17 +172,15 @@ impl Draft {
                 (!products.is_empty() && products.iter().all(is_as_long)).then_some(ours)
             }
 
-            // Two parts of attention take one pass over the scores.
-            (Attention, Attention) => {
-                gradloom_ir::Attention::shares_scores(our_root, their_root).then_some(ours)
-            }
-
-            // The delta rule's outputs and its final state are two ops on the same operands, and
-            // one scan computes both.
-            (Recurrence, Recurrence) => {
-                let is_other_part =
-                    their_root.args == our_root.args && their_root.op != our_root.op;
-                (is_other_part && self.outputs.len() == 1).then_some(ours)
+            // One pass computes two results of a composite. But the queries' gradient goes through
+            // the scores by rows, and the other two by columns.
+            (Attention, Attention) | (Recurrence, Recurrence) => {
+                let can_share = |root: &Node| {
+                    matches!(root.op, Op::Result(..))
+                        && !matches!(graph.as_attention(root), Some((_, AttentionPart::Query)))
+                };
+                let are_siblings = our_root.args == their_root.args && our_root.op != their_root.op;
+                (are_siblings && can_share(our_root) && can_share(their_root)).then_some(ours)
             }
 
             _ => None,

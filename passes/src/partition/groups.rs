@@ -73,9 +73,11 @@ pub(super) fn groups(
             uses_f64: uses_f64(graph, node),
             is_prepared: prepared[id.index()],
         };
-        let size = 1 + node.args.iter().map(|&arg| views.size(arg)).sum::<usize>();
+        // A composite with several results has no group. Each result that is read is a root.
+        let owner = graph.owner(node);
+        let size = 1 + owner.args.iter().map(|&arg| views.size(arg)).sum::<usize>();
         let bases: IndexSet<Id, FxBuildHasher> =
-            node.args.iter().filter_map(|&arg| views.base(arg)).collect();
+            owner.args.iter().filter_map(|&arg| views.base(arg)).collect();
 
         let placement = placements[id.index()];
         let is_movable = !is_output && !node.op.is_stored() && node.op != Op::Barrier;
@@ -100,15 +102,15 @@ pub(super) fn groups(
         };
         let is_hosted = is_movable && readers_here.chunk_by(|a, b| a.0 == b.0).all(can_host);
 
-        let mut owners = readers_here;
+        let mut hosts = readers_here;
         if !is_hosted {
-            for (reader, frame) in owners.drain(..) {
+            for (reader, frame) in hosts.drain(..) {
                 *groups[reader].reads.entry(id).or_insert(true) &= frame.aligned;
             }
             if node.op.is_stored() {
                 continue;
             }
-            owners.push((groups.len(), Frame::OWN));
+            hosts.push((groups.len(), Frame::OWN));
             groups.push(Group {
                 root: id,
                 formula,
@@ -121,15 +123,15 @@ pub(super) fn groups(
             });
         }
 
-        for (owner, frame) in owners {
-            let group = &mut groups[owner];
+        for (host, frame) in hosts {
+            let group = &mut groups[host];
             group.size += size;
             group.members.extend(is_hosted.then_some(id));
             group.frontier.swap_remove(&id);
             group.frontier.extend(&bases);
-            for operand in 0..node.args.len() {
-                if let Some((base, frame)) = views.read(node, operand, frame) {
-                    readers[base.index()].push((owner, frame));
+            for operand in 0..owner.args.len() {
+                if let Some((base, frame)) = views.read(owner, operand, frame) {
+                    readers[base.index()].push((host, frame));
                 }
             }
         }

@@ -11,7 +11,7 @@
 //!     join the first of these that one kernel can compute together with it:
 //!         if it rides, the last like reduction of an operand (horizontal fusion)
 //!         the earliest region                               (producer-consumer fusion)
-//!         the last attention on the same operands           (horizontal fusion)
+//!         that of another result of the same composite      (horizontal fusion)
 //!         the last update of a parameter of the same size   (horizontal fusion)
 //!         the newest region                                 (horizontal fusion)
 //!     or else open a new region
@@ -24,7 +24,7 @@ use super::draft::Draft;
 use super::groups::Group;
 use super::{MAX_NODES, Placement};
 use crate::cut::overwritten;
-use gradloom_ir::{Formula, Graph, Id};
+use gradloom_ir::{Formula, Graph, Id, Op};
 use std::collections::HashMap;
 
 /// Merges `groups` into regions, each with at most `max_buffers` inputs and outputs together.
@@ -40,7 +40,7 @@ pub(super) fn merge(graph: &Graph, groups: &[Group], max_buffers: usize) -> Vec<
         last_row_passes: vec![None; graph.nodes.len()],
         last_reductions: vec![None; graph.nodes.len()],
         last_updates: HashMap::new(),
-        last_attentions: HashMap::new(),
+        last_results: HashMap::new(),
     };
     // Prepared groups read no others. Were one to open its region after a product's, as a batch
     // norm's scale would, its readers could not be that product's epilogue.
@@ -79,8 +79,8 @@ struct Sweep<'g> {
     last_reductions: Vec<Option<usize>>,
     /// For each number of elements, the region that last took the update of such a parameter.
     last_updates: HashMap<usize, usize>,
-    /// For each list of operands, the region that last took a part of attention on them.
-    last_attentions: HashMap<&'g [Id], usize>,
+    /// For each composite with several results, the region that last took one.
+    last_results: HashMap<Id, usize>,
 }
 
 impl Sweep<'_> {
@@ -100,8 +100,8 @@ impl Sweep<'_> {
                 _ => {}
             }
         }
-        if group.formula == Formula::Attention {
-            self.last_attentions.insert(&self.graph[group.root].args, region);
+        if let Some(composite) = self.composite_of(group) {
+            self.last_results.insert(composite, region);
         }
         if old_value.is_some() {
             self.last_updates.insert(self.graph[group.root].ty.elements(), region);
@@ -120,15 +120,14 @@ impl Sweep<'_> {
         let similar_update = old_value
             .and_then(|_| self.last_updates.get(&elements).copied())
             .filter(|&region| Some(region) >= earliest);
-        // Attention's statistics come up only in the backward pass, long after its result.
-        let same_attention = (self.last_attentions.get(&self.graph[group.root].args[..]).copied())
+        // Attention's statistics come up only in the backward pass, long after its output.
+        let sibling = (self.composite_of(group).and_then(|id| self.last_results.get(&id).copied()))
             .filter(|&region| Some(region) >= earliest);
         let newest = self.regions.len().checked_sub(1);
 
         let uses = self.use_counts[group.root.index()];
         let host = self.host(group).filter(|&region| Some(region) >= earliest);
-        for region in [host, earliest, same_attention, similar_update, newest].into_iter().flatten()
-        {
+        for region in [host, earliest, sibling, similar_update, newest].into_iter().flatten() {
             let is_producer = last_producer == Some(region);
             if let Some(fused) = self.regions[region].fused(self.graph, group, uses, is_producer)
                 && fused.size <= MAX_NODES
@@ -139,6 +138,12 @@ impl Sweep<'_> {
             }
         }
         None
+    }
+
+    /// The composite that the root of `group` is one of several results of.
+    fn composite_of(&self, group: &Group) -> Option<Id> {
+        let root = &self.graph[group.root];
+        matches!(root.op, Op::Result(..)).then(|| root.args[0])
     }
 
     /// The region that `group` would ride with, if that is its placement.

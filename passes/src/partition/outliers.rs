@@ -55,7 +55,8 @@ fn is_softmax(graph: &Graph, node: &Node) -> bool {
 fn sums_over_attention_gradients(graph: &Graph, node: &Node) -> bool {
     let Op::Dot(contraction) = &node.op else { return false };
     let is_gradient = |&part: &Id| {
-        matches!(graph[behind_views(graph, part)].op, Op::Composite(Composite::AttentionPart(..)))
+        let owner = graph.owner(&graph[behind_views(graph, part)]);
+        matches!(owner.op, Op::Composite(Composite::AttentionGradients(_)))
     };
     node.args.iter().zip([&contraction.lhs, &contraction.rhs]).any(|(&factor, labels)| {
         let joined = &graph[behind_reshapes(graph, factor)];

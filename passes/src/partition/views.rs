@@ -78,7 +78,9 @@ impl<'g> Views<'g> {
     }
 
     fn step(&mut self, node: &'g Node, operand: usize, frame: Frame) -> Frame {
-        use gradloom_ir::Composite::{Attention, AttentionPart, CrossEntropy, Delta, Dense, Int4};
+        use gradloom_ir::Composite::{
+            Attention, AttentionGradients, AttentionTangent, CrossEntropy, Delta, Dense, Int4,
+        };
         const FEW_QUERIES: usize = gradloom_ir::Attention::FEW_QUERIES;
         let from = &self.graph[node.args[operand]].ty;
         let (aligned, repeats) = match &node.op {
@@ -93,7 +95,8 @@ impl<'g> Views<'g> {
             Op::Composite(Attention(_)) if operand > 2 => (false, false),
             Op::Scatter(..) if operand == 2 => (false, false),
             Op::Dot(_)
-            | Op::Composite(Dense(..) | Int4(_) | Delta(_) | Attention(_) | AttentionPart(..)) => {
+            | Op::Composite(Dense(..) | Int4(_) | Delta)
+            | Op::Composite(Attention(_) | AttentionTangent(_) | AttentionGradients(_)) => {
                 (false, true)
             }
             Op::Map(_) | Op::Reshape(_) | Op::Reduce(..) | Op::Composite(_) | Op::Barrier => {

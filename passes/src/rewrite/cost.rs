@@ -34,7 +34,9 @@ pub(super) fn cost(forms: &Forms, form: Id) -> i128 {
         op => {
             let operands: SmallVec<[&Type; 4]> =
                 term.args.iter().map(|&arg| &forms.facts(arg).ty).collect();
-            LAUNCH + ty.elements() as i128 + (op.flops(&operands, ty) / FLOPS_PER_ELEMENT) as i128
+            // The results of an op with several are what is launched and written.
+            let launch = if op.has_results() { 0 } else { LAUNCH };
+            launch + ty.elements() as i128 + (op.flops(&operands, ty) / FLOPS_PER_ELEMENT) as i128
         }
     }
 }

@@ -69,9 +69,9 @@ fn step(graph: &Graph, node: &Node, posture: Numerics) -> Option<Simpler> {
         | Op::Parameter(..)
         | Op::Fill(..)
         | Op::Barrier
-        | Op::Control(_)
         | Op::Pullback(_)
         | Op::Page { .. } => None,
+        op if op.has_results() => None,
         Op::StopGradient | Op::Custom(..) => Some(Simpler::Existing(node.args[0])),
         _ if node.ty.elements() == 0 => Some(fill(Scalar::integer(node.ty.dtype, 0))),
         Op::Constant(array) => only_value(array).map(fill),
@@ -142,7 +142,7 @@ fn without_neutral(graph: &Graph, node: &Node, posture: Numerics) -> Option<Id> 
 /// The value of a small op on constants. What a kernel can make from positions alone is not worth a
 /// buffer.
 fn fold(graph: &Graph, node: &Node) -> Option<Array> {
-    let operands = || node.args.iter().map(|&arg| &graph[arg]);
+    let operands = || graph.owner(node).args.iter().map(|&arg| &graph[arg]);
     let is_small = |node: &Node| node.ty.elements() <= FOLDED_ELEMENTS;
     let is_known = |node: &Node| {
         is_small(node) && matches!(node.op, Op::Constant(_) | Op::Fill(..) | Op::Iota(_))
@@ -156,5 +156,5 @@ fn fold(graph: &Graph, node: &Node) -> Option<Array> {
     let values: Vec<Array> = operands()
         .map(|operand| interpreter::apply(&operand.op, &[]).ok())
         .collect::<Option<_>>()?;
-    interpreter::apply(&node.op, &values).ok()
+    interpreter::evaluate(graph, node, &values).ok()
 }

@@ -7,16 +7,16 @@ use super::memory::{Memory, View, carve, carved};
 use super::stage::{Crew, Stage};
 use bytemuck::{cast_slice, cast_slice_mut};
 use gradloom_ir::interpreter::order::{BLOCK, LANES};
-use gradloom_ir::{DType, Delta, Type};
+use gradloom_ir::{DType, Type};
 
 /// All operands are dense f32.
 pub struct Recurrence {
-    pub part: Delta,
     pub operands: [View; 6],
     /// The states, and the rows and columns of each.
     pub shape: [usize; 3],
     pub steps: usize,
-    pub result: View,
+    /// Where the outputs go, and where the last state, if they are wanted.
+    pub results: [Option<View>; 2],
     pub simd: Simd,
 }
 
@@ -32,7 +32,12 @@ impl Recurrence {
     }
 
     #[inline(always)]
-    fn recur(&self, operands: [&[f32]; 6], [state, lanes]: [&mut [f32]; 2], result: &mut [f32]) {
+    fn recur(
+        &self,
+        operands: [&[f32]; 6],
+        [state, lanes]: [&mut [f32]; 2],
+        [mut outputs, last]: [Option<&mut [f32]>; 2],
+    ) {
         let [queries, keys, values, decays, strengths, first] = operands;
         let [_, rows, columns] = self.shape;
         state.copy_from_slice(first);
@@ -48,15 +53,19 @@ impl Recurrence {
                     .zip(&*changes)
                     .for_each(|(element, change)| *element += key * change);
             }
-            if self.part == Delta::Outputs {
-                result[step * columns..][..columns].copy_from_slice(recall(state, query, lanes));
+            if let Some(outputs) = &mut outputs {
+                store(recall(state, query, lanes), &mut outputs[step * columns..][..columns]);
             }
         }
-        if self.part == Delta::State {
-            result.copy_from_slice(state);
+        if let Some(last) = last {
+            store(state, last);
         }
-        result.iter_mut().for_each(|element| *element = element.canonical());
     }
+}
+
+#[inline(always)]
+fn store(values: &[f32], result: &mut [f32]) {
+    result.iter_mut().zip(values).for_each(|(element, value)| *element = value.canonical());
 }
 
 /// The sum of the state's rows, each times an element of `probe`.
@@ -90,12 +99,14 @@ impl Stage for Recurrence {
             };
             let operands =
                 self.operands.each_ref().map(|view| cast_slice(memory.slice(view, own(view))));
-            // SAFETY: each task has a batch of its own.
-            let result =
-                cast_slice_mut(unsafe { memory.slice_mut(&self.result, own(&self.result)) });
+            let results = self.results.each_ref().map(|view| {
+                let view = view.as_ref()?;
+                // SAFETY: each task has a batch of its own, and the two results lie apart.
+                Some(cast_slice_mut(unsafe { memory.slice_mut(view, own(view)) }))
+            });
             self.simd.run(
                 #[inline(always)]
-                || self.recur(operands, carve(scratch, self.parts()).map(cast_slice_mut), result),
+                || self.recur(operands, carve(scratch, self.parts()).map(cast_slice_mut), results),
             );
         });
     }

@@ -83,7 +83,7 @@ impl Routine {
         threads: usize,
     ) -> Result<Routine, String> {
         let is_foreign = |node: &&Node| match node.op {
-            Op::Composite(Composite::Delta(_)) => !Recurrence::suits(&region[node.args[1]].ty),
+            Op::Composite(Composite::Delta) => !Recurrence::suits(&region[node.args[1]].ty),
             Op::Parameter(..) | Op::Pullback(_) => true,
             _ => false,
         };

@@ -115,10 +115,10 @@ impl<'a> Constants<'a> {
                     let array = self.holdable[&**name].array();
                     array.map_err(|error| Obstacle::Failure(error.to_string()))?
                 }
-                op => {
+                _ => {
                     let args: Vec<Array> =
-                        node.args.iter().map(|arg| self.known[arg].clone()).collect();
-                    interpreter::apply(op, &args)
+                        graph.owner(node).args.iter().map(|arg| self.known[arg].clone()).collect();
+                    interpreter::evaluate(&graph, node, &args)
                         .map_err(|error| Obstacle::Failure(error.message))?
                 }
             };

@@ -44,9 +44,9 @@ impl Load {
         for node in &region.nodes {
             let flops = region.flops(node);
             let elements = node.ty.elements() as f64;
-            match &node.op {
+            match &region.owner(node).op {
                 Op::Dot(_) => load.products += flops,
-                Op::Composite(Composite::Dense(..) | Composite::Int4(_) | Composite::Delta(_)) => {
+                Op::Composite(Composite::Dense(..) | Composite::Int4(_) | Composite::Delta) => {
                     load.products += flops
                 }
                 Op::Composite(op) if op.attention().is_some() => load.products += flops,

@@ -79,6 +79,7 @@ impl<'g> Level<'g> {
             level.last_reads[output.value.index()] = level.segment_of(output.value);
         }
         for (id, node) in graph.iter().rev() {
+            let node = graph.owner(node);
             let segment = match is_repeated(&node.op) {
                 true => level.last_reads[id.index()],
                 false => level.segment_of(id),

@@ -54,8 +54,9 @@ impl Flow {
         let mut makers = Vec::<Maker<'g>>::new();
         let mut results = HashMap::<Id, Vec<Maker<'g>>>::new();
         for (id, node) in graph.iter() {
-            let operands = Vec::from_iter(node.args.iter().map(|arg| makers[arg.index()]));
-            let maker = match &node.op {
+            let owner = graph.owner(node);
+            let operands = Vec::from_iter(owner.args.iter().map(|arg| makers[arg.index()]));
+            let maker = match &owner.op {
                 Op::Input(name, _) | Op::Parameter(name, _) => {
                     inputs.next().unwrap_or((None, Some(&**name)))
                 }
@@ -66,17 +67,18 @@ impl Flow {
                     (None, None)
                 }
                 &Op::Result(index, _) => results[&node.args[0]][index],
-                _ if node.args.is_empty() => (None, None),
+                _ if node.args.is_empty() || node.op.has_results() => (None, None),
                 op if op.is_view()
                     || op.has_effect()
                     || matches!(op, Op::StopGradient | Op::Barrier) =>
                 {
                     operands[0]
                 }
-                op => {
+                _ => {
+                    let name = graph.name_of(node);
                     self.0.push(Step {
-                        text: format!("{}{} {}", NESTED.repeat(depth), op.name(), node.ty),
-                        likeness: format!("{:?}", graph.operand_types(node)),
+                        text: format!("{}{name} {}", NESTED.repeat(depth), node.ty),
+                        likeness: format!("{:?}", graph.operand_types(owner)),
                         class: category(Formula::of(graph, node)).0,
                         note: Vec::from_iter(operands.iter().filter_map(|&(_, leaf)| leaf))
                             .join(", "),

@@ -243,12 +243,14 @@ table! {
             q.attention(k, v, Attention::new().bias(bias).mask(mask).scale(0.6))
         };
     }
-    Composite(C::AttentionPart(..)) => {
+    Composite(C::AttentionGradients(_)) => {
         attention_gradients(q [3, 2], k [3, 2], v [3, 2]) = {
             let loss = q.attention(k, v, Attention::new().causal()).sin().sum(..);
             let [dq, dk, dv] = gradloom::grad(loss, [q, k, v]);
             dq + dk * dv
         };
+    }
+    Composite(C::AttentionTangent(_)) => {
         attention_tangent(q [3, 2], k [3, 2]) =
             gradloom::jvp(q.attention(k, k, Attention::new()), [q, k], [k, q]);
     }
@@ -258,7 +260,7 @@ table! {
             x.linear_int4(&words, scales, &tensor(&[8u8, 0, 16, 7, 3, 9], &[3, 2]), 6)
         };
     }
-    Composite(C::Delta(_)) => {
+    Composite(C::Delta) => {
         delta_rule(key [3, 2] UNIT, value [3, 2], gates [3] UNIT, state [2, 2]) = {
             let (outputs, state) = key.flip(0).delta_rule(key, value, gates, gates.flip(0), state);
             t.concat(&[outputs, state], 0)

@@ -2,7 +2,7 @@
 
 use crate::language::support::numbers;
 use gradloom::files::read_tensors;
-use gradloom::{Device, Graph, Numerics, Result, grad, trace};
+use gradloom::{Device, Graph, Numerics, Result, Target, grad, trace};
 use std::path::{Path, PathBuf};
 
 fn fixture(name: &str) -> PathBuf {
@@ -44,6 +44,22 @@ fn a_stored_graph_of_version_1_gives_the_bits_that_it_gave() -> Result<()> {
     assert_same_bits(&stored, "answers.safetensors")?;
     assert_eq!(numbers(&stored.parameters().next().unwrap().get()?), [42.0]);
     Ok(())
+}
+
+/// Version 1 had an op for each result of the delta rule and of attention. This graph has them
+/// batched, alone and in rules.
+#[test]
+fn so_does_one_with_an_op_for_each_result_and_it_is_saved_again_as_version_2() -> Result<()> {
+    let stored = Graph::load(fixture("version_1_parts.gradloom"))?;
+    assert_same_bits(&stored, "answers_parts.safetensors")?;
+    let plan = stored.plan(Target::Subgroups, Numerics::default())?.to_string();
+    assert_eq!(plan.matches("delta_rule+delta_rule_state").count(), 2, "{plan}");
+
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("graph");
+    stored.save(&path)?;
+    assert!(std::fs::read_to_string(&path).unwrap().starts_with("gradloom 2\n"));
+    assert_same_bits(&Graph::load(&path)?, "answers_parts.safetensors")
 }
 
 #[test]

@@ -2,8 +2,8 @@
 
 use super::generator::{Generator, Kind};
 use gradloom_ir::{
-    Attention, Axes, Binary, Compare, Composite, Contraction, DType, Delta, Edge, Elementwise,
-    Expr, Graph, Int4, Mode, Op, Reduction, Scalar, Shape, Span, Type, Unary, Window,
+    Attention, Axes, Binary, Body, Compare, Composite, Contraction, DType, Delta, Edge,
+    Elementwise, Expr, Graph, Int4, Mode, Op, Reduction, Scalar, Shape, Span, Type, Unary, Window,
 };
 
 type Step = for<'b> fn(&Generator<'b>) -> Expr<'b>;
@@ -226,7 +226,7 @@ fn dot<'b>(g: &Generator<'b>) -> Expr<'b> {
 
 /// A composite, or now and then its decomposition, for the rules to find.
 fn composite<'b>(g: &Generator<'b>, op: Composite, args: &[Expr<'b>]) -> Expr<'b> {
-    if g.dice.one_in(3) { op.decompose(args) } else { g.builder.add(Op::Composite(op), args) }
+    if g.dice.one_in(3) { op.decompose(0, args) } else { g.builder.composite(op, 0, args) }
 }
 
 fn dense<'b>(g: &Generator<'b>) -> Expr<'b> {
@@ -342,8 +342,8 @@ fn delta_rule<'b>(g: &Generator<'b>) -> Expr<'b> {
     let state = values.with_length(axis, query.shape()[axis + 1]);
     let key = g.of(&query.ty()).unary(Unary::Tanh) / query.shape()[axis + 1] as f64;
     let args = [query, key, g.of(&values), g.of(&gate), g.of(&gate), g.of(&state)];
-    let parts = [Delta::Outputs, Delta::State]
-        .map(|part| g.builder.add(Op::Composite(Composite::Delta(part)), &args));
+    let rule = g.builder.add(Op::Composite(Composite::Delta), &args);
+    let parts = Delta::RESULTS.map(|part| rule.result(part as usize));
     if g.dice.one_in(2) { g.dice.pick(&parts) } else { g.builder.add(Op::Concat(axis), &parts) }
 }
 
@@ -355,8 +355,10 @@ fn marker<'b>(g: &Generator<'b>) -> Expr<'b> {
             let rule = Graph::function(&[x.ty(), x.ty(), x.ty()], |_, args| {
                 vec![args[1].unary(Unary::Cos) * args[2]]
             });
-            g.builder
-                .add(Op::Custom(Mode::Forward, rule.unwrap().into()), &[x.unary(Unary::Sin), x])
+            g.builder.add(
+                Op::Custom(Mode::Forward, Body::new(rule.unwrap()).unwrap()),
+                &[x.unary(Unary::Sin), x],
+            )
         }
         _ => x.apply(Op::Barrier),
     }

@@ -55,7 +55,7 @@ mod scores;
 mod softmax;
 
 use crate::Target;
-use gradloom_ir::{Attention, AttentionPart, Composite, Graph, Node, Op, Type};
+use gradloom_ir::{Attention, AttentionPart, Graph, Node, Type};
 
 /// With fewer queries or keys, a block would be mostly padding, and the scores are small anyway.
 const FEWEST_ROWS: usize = 16;
@@ -69,17 +69,17 @@ const MOST_RECOMPUTED_FEATURES: usize = 64;
 
 /// Whether one kernel should compute a node of attention. If not, its decomposition does better.
 pub fn suits_flash(graph: &Graph, node: &Node, target: &Target) -> bool {
-    let [queries, keys, values] = [0, 1, 2].map(|operand| &graph[node.args[operand]].ty);
+    let Some((_, part)) = graph.as_attention(node) else { return false };
+    let args = &graph.owner(node).args;
+    let [queries, keys, values] = [0, 1, 2].map(|operand| &graph[args[operand]].ty);
     let has_few_features = |ty: &Type| (1..=MOST_FEATURES).contains(&features(ty));
 
-    let is_tangent =
-        matches!(node.op, Op::Composite(Composite::AttentionPart(_, AttentionPart::Tangent)));
-    let is_decoding = matches!(node.op, Op::Composite(Composite::Attention(_)))
+    let is_decoding = part == AttentionPart::Output
         && (1..=Attention::FEW_QUERIES).contains(&rows(queries))
         && rows(keys) > 0;
     let fills_tiles = has_enough_rows(queries) && has_enough_rows(keys);
-    let leaves_a_binding_for_the_result = node.args.len() < target.storage_buffers;
-    !is_tangent
+    let leaves_a_binding_for_the_result = args.len() < target.storage_buffers;
+    part != AttentionPart::Tangent
         && (is_decoding || fills_tiles)
         && has_few_features(queries)
         && has_few_features(values)

@@ -20,7 +20,7 @@ use super::operand::Operand;
 use crate::Refusal;
 use crate::kernel::require;
 use crate::work::Work;
-use gradloom_ir::{Attention, AttentionPart, Composite, Graph, Id, Node, Op};
+use gradloom_ir::{Attention, AttentionPart, Formula, Graph, Id};
 use std::fmt;
 
 /// A query's statistics are its greatest score, and one over its sum of exponentials.
@@ -48,8 +48,9 @@ pub struct Problem {
     /// The region's outputs that follow from it.
     pub outputs: Vec<Id>,
     pub attention: Attention,
-    /// What is computed, if not attention itself.
-    part: Option<AttentionPart>,
+    part: AttentionPart,
+    /// What refusals call it.
+    pub name: &'static str,
     pub batch: usize,
     pub key_width: usize,
     pub value_width: usize,
@@ -74,19 +75,18 @@ impl Problem {
 
     /// The region's one or two problems. The first has all the factors that the second needs.
     pub fn all(work: &Work<'_>) -> Result<Vec<Problem>, Refusal> {
-        let (first, _) = work.anchor()?;
-        let is_partner = |node: &Node| Attention::shares_scores(&work.graph[first], node);
-        let partner = work.graph.iter().find(|(_, node)| is_partner(node)).map(|(id, _)| id);
-        let anchors = [first].into_iter().chain(partner);
+        let graph = &work.graph;
+        let anchors = graph.iter().filter(|(_, node)| Formula::of(graph, node) != Formula::Map);
         let mut all: Vec<Problem> =
-            anchors.map(|anchor| Problem::at(work, anchor)).collect::<Result<_, _>>()?;
+            anchors.map(|(anchor, _)| Problem::at(work, anchor)).collect::<Result<_, _>>()?;
+        require!(!all.is_empty(), "the region is only a map");
         all.sort_by_key(|problem| problem.part);
         if let [first, second] = &all[..] {
             require!(
                 !first.outputs.iter().any(|output| second.outputs.contains(output)),
                 "it cannot combine {} with {}",
-                first.name(),
-                second.name()
+                first.name,
+                second.name
             );
         }
         Ok(all)
@@ -94,20 +94,15 @@ impl Problem {
 
     fn at(work: &Work<'_>, anchor: Id) -> Result<Problem, Refusal> {
         let node = &work.graph[anchor];
-        let (attention, part) = match &node.op {
-            Op::Composite(Composite::Attention(attention)) => (attention.clone(), None),
-            Op::Composite(Composite::AttentionPart(attention, part))
-                if *part != AttentionPart::Tangent =>
-            {
-                (attention.clone(), Some(*part))
-            }
-            op => {
-                let reason =
-                    format!("it needs attention or a gradient of it, and got {}", op.name());
-                return Err(Refusal::Unsupported(reason));
-            }
+        let name = work.graph.name_of(node);
+        let found = work.graph.as_attention(node);
+        let Some((attention, part)) = found.filter(|(_, part)| *part != AttentionPart::Tangent)
+        else {
+            let reason = format!("it needs attention or a gradient of it, and got {name}");
+            return Err(Refusal::Unsupported(reason));
         };
-        let args: Vec<Operand> = node.args.iter().map(|&id| Operand::of(work, id)).collect();
+        let args = &work.graph.owner(node).args;
+        let args: Vec<Operand> = args.iter().map(|&id| Operand::of(work, id)).collect();
         let (attention_args, gradient_args) = args.split_at(attention.arity());
         let [query, key, value] = [0, 1, 2].map(|position| attention_args[position]);
         let (saved, output_cotangent) = match *gradient_args {
@@ -118,27 +113,26 @@ impl Problem {
         };
 
         let scores = match part {
-            Some(AttentionPart::Key | AttentionPart::Value) => {
-                Factors { resident: key, streamed: query }
-            }
+            AttentionPart::Key | AttentionPart::Value => Factors { resident: key, streamed: query },
             _ => Factors { resident: query, streamed: key },
         };
         let cotangents = output_cotangent.and_then(|cotangent| match part {
-            Some(AttentionPart::Query) => Some(Factors { resident: cotangent, streamed: value }),
-            Some(AttentionPart::Key) => Some(Factors { resident: value, streamed: cotangent }),
+            AttentionPart::Query => Some(Factors { resident: cotangent, streamed: value }),
+            AttentionPart::Key => Some(Factors { resident: value, streamed: cotangent }),
             _ => None,
         });
         let summed = match part {
-            None => Some(value),
-            Some(AttentionPart::Query) => Some(key),
-            Some(AttentionPart::Key) => Some(query),
-            Some(AttentionPart::Value) => output_cotangent,
-            Some(AttentionPart::Statistics | AttentionPart::Tangent) => None,
+            AttentionPart::Output => Some(value),
+            AttentionPart::Query => Some(key),
+            AttentionPart::Key => Some(query),
+            AttentionPart::Value => output_cotangent,
+            AttentionPart::Statistics | AttentionPart::Tangent => None,
         };
         Ok(Problem {
             anchor,
             outputs: outputs_from(&work.graph, anchor),
             part,
+            name,
             batch: node.ty.around(node.ty.rank() - 2)[0],
             key_width: key.width,
             value_width: value.width,
@@ -148,7 +142,7 @@ impl Problem {
             bias: attention.bias.then(|| attention_args[3]),
             mask: attention.mask.then(|| attention_args[attention.arity() - 1]),
             saved,
-            attention,
+            attention: attention.clone(),
         })
     }
 
@@ -170,17 +164,12 @@ impl Problem {
     }
 
     pub fn queries_are_resident(&self) -> bool {
-        !matches!(self.part, Some(AttentionPart::Key | AttentionPart::Value))
+        !matches!(self.part, AttentionPart::Key | AttentionPart::Value)
     }
 
     /// Whether the weights come from saved statistics, and not from an online softmax.
     pub fn is_gradient(&self) -> bool {
         self.saved.is_some()
-    }
-
-    /// The name of the op, for refusals.
-    pub fn name(&self) -> &'static str {
-        self.part.map_or("attention", AttentionPart::name)
     }
 }
 

@@ -3,14 +3,15 @@
 
 use super::{Tangents, jvp};
 use crate::autodiff::alias;
-use gradloom_ir::{AttentionPart, Binary, Compare, Composite, Expr, Op, Scalar, Unary};
+use gradloom_ir::{Binary, Compare, Composite, Expr, Op, Scalar, Unary};
 
 pub(super) fn rule<'b>(
     op: &Composite,
     y: Expr<'b>,
     tangents: Tangents<'_, 'b>,
 ) -> Option<Expr<'b>> {
-    let args = y.args();
+    let args = y.owner().args();
+    let index = y.op().result_index();
     let last = y.rank().saturating_sub(1);
     let wide = |x: Expr<'b>| x.cast(x.dtype().accumulator());
     let dx = || tangents[0].map(wide);
@@ -50,14 +51,13 @@ pub(super) fn rule<'b>(
             (dx()?.only_where(counts) * slope).sum(&[last])
         }
         // A bias's cotangent is as large as the scores, so it gains nothing from the fused parts.
-        Composite::Attention(ref attention) if tangents[3..].iter().all(Option::is_none) => {
+        Composite::Attention(ref attention)
+            if index == 0 && tangents[3..].iter().all(Option::is_none) =>
+        {
             let tangents =
                 (0..3).map(|operand| tangents[operand].unwrap_or_else(|| args[operand].like(0.0)));
             let operands: Vec<Expr<'b>> = args.iter().copied().chain([y]).chain(tangents).collect();
-            y.builder.add(
-                Op::Composite(Composite::AttentionPart(attention.clone(), AttentionPart::Tangent)),
-                &operands,
-            )
+            y.builder.add(Op::Composite(Composite::AttentionTangent(attention.clone())), &operands)
         }
         Composite::Int4(_) if tangents[1..].iter().all(Option::is_none) => {
             y.builder.add(y.op(), &[&[tangents[0]?], &args[1..]].concat())
@@ -68,16 +68,17 @@ pub(super) fn rule<'b>(
         | Composite::GeluTanh
         | Composite::Dense(..)
         | Composite::Int4(_)
-        | Composite::Delta(_)
+        | Composite::Delta
         | Composite::Attention(_)
-        | Composite::AttentionPart(..) => {
+        | Composite::AttentionTangent(_)
+        | Composite::AttentionGradients(_) => {
             let own = |(&x, tangent): (&Expr<'b>, &Option<_>)| {
                 if tangent.is_some() { alias(x) } else { x }
             };
             let operands: Vec<Expr<'b>> = args.iter().zip(tangents).map(own).collect();
             let seeds: Vec<_> =
                 operands.iter().zip(tangents).filter_map(|(&x, &dx)| Some((x, dx?))).collect();
-            jvp(&seeds, &[op.decompose(&with_finite_statistics(op, operands))])[0]?
+            jvp(&seeds, &[op.decompose(index, &with_finite_statistics(op, operands))])[0]?
         }
     };
     Some(tangent.cast(y.dtype()))
@@ -89,8 +90,7 @@ pub(super) fn rule<'b>(
 /// Those statistics are not finite. A gradient of attention masks out what it makes from them, but
 /// its derivative would multiply them by a zero cotangent, which gives NaN.
 fn with_finite_statistics<'b>(op: &Composite, mut operands: Vec<Expr<'b>>) -> Vec<Expr<'b>> {
-    use AttentionPart::{Key, Query, Value};
-    if let Composite::AttentionPart(attention, Query | Key | Value) = op
+    if let Composite::AttentionGradients(attention) = op
         && let Some(sees_a_key) = attention.sees_a_key(&operands)
     {
         let statistics = &mut operands[attention.arity()];

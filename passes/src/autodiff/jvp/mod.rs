@@ -20,8 +20,8 @@ pub fn jvp<'b>(seeds: Seeds<'_, 'b>, results: &[Expr<'b>]) -> Vec<Option<Expr<'b
 
 /// The tangent of the float `y`.
 pub(super) fn rule<'b>(y: Expr<'b>, tangents: Tangents<'_, 'b>) -> Option<Expr<'b>> {
-    let op = y.op();
-    let args = y.args();
+    let op = y.owner().op();
+    let args = y.owner().args();
     let or_zero = |operand: usize| tangents[operand].unwrap_or_else(|| args[operand].like(0.0));
     Some(match op {
         Op::Map(op) => elementwise::rule(op, y, tangents)?,

@@ -9,6 +9,11 @@ use gradloom_ir::{
     inverse,
 };
 
+/// The positions of the gradients among their node's results.
+const QUERY: usize = 0;
+const KEY: usize = 1;
+const VALUE: usize = 2;
+
 /// The gradients of one attention's queries, keys and values in the new graph, once they are built.
 ///
 /// They are built together, so that the work on each follows it directly and joins its kernel.
@@ -32,10 +37,10 @@ impl Parts {
             builder.expr(self.0.get_or_insert_with(build)[which])
         };
         let part = match result.part {
-            None => fused.result(),
-            Some(AttentionPart::Query) => gradient(0),
-            Some(AttentionPart::Key) => gradient(1),
-            Some(_) => gradient(2),
+            AttentionPart::Output => fused.result(),
+            AttentionPart::Query => gradient(QUERY),
+            AttentionPart::Key => gradient(KEY),
+            _ => gradient(VALUE),
         };
         Some(part.transpose(&inverse(&result.order)))
     }
@@ -65,8 +70,7 @@ impl<'a, 'b> Fused<'a, 'b> {
     }
 
     fn result(&self) -> Expr<'b> {
-        let op = Op::Composite(Composite::Attention(self.attention.clone()));
-        let result = || self.args[0].builder.add(op, &self.args);
+        let result = || self.attention.output(&self.args);
         match self.hidden_rows {
             HiddenRows::Guarded | HiddenRows::GuardedThroughout => {
                 zeros_for_nan_weights(result, self.args[2])
@@ -80,14 +84,13 @@ impl<'a, 'b> Fused<'a, 'b> {
 
     /// The gradients of the queries, the keys and the values.
     fn gradients(&self, cotangent: Expr<'b>) -> [Expr<'b>; 3] {
-        use AttentionPart::{Key, Query, Statistics, Value};
         let last = cotangent.rank() - 1;
         // The statistics join the kernel of the result, which takes no epilogue after that.
         let result = self.result();
-        let statistics = part(self.attention, Statistics, &self.args, &[]);
+        let statistics = self.attention.statistics(&self.args);
         let overlap = (cotangent * result).sum(&[last]);
         let rest = [statistics, cotangent, overlap];
-        let plain = |which| part(self.attention, which, &self.args, &rest);
+        let plain = gradient_node(self.attention, &self.args, &rest);
         // It is NaN in just the rows whose softmax is.
         let inverse_sums = statistics.slice(last, Span::new(1, 1));
         let is_nan = |x: Expr<'b>| x.compare(Compare::Ne, x);
@@ -96,11 +99,11 @@ impl<'a, 'b> Fused<'a, 'b> {
 
         // The rows that a guard has zeroed, but whose scores' gradient is NaN all the same.
         let spoilt = match self.hidden_rows {
-            HiddenRows::Unmasked => return [Query, Key, Value].map(plain),
+            HiddenRows::Unmasked => return [QUERY, KEY, VALUE].map(|index| plain.result(index)),
             // The composite takes hidden weights to be zero, where these are NaN.
             HiddenRows::Masked => {
-                let by_value = nan_where(in_any_row(is_nan(inverse_sums)), plain(Value));
-                return [plain(Query), plain(Key), by_value];
+                let by_value = nan_where(in_any_row(is_nan(inverse_sums)), plain.result(VALUE));
+                return [plain.result(QUERY), plain.result(KEY), by_value];
             }
             HiddenRows::Guarded => is_nan(inverse_sums),
             // Zero times a value or a cotangent that is not finite.
@@ -113,19 +116,18 @@ impl<'a, 'b> Fused<'a, 'b> {
         let is_number = inverse_sums.compare(Compare::Eq, inverse_sums);
         let args = [&self.args[..], &[is_number.broadcast(&scores)]].concat();
         let attention = Attention { mask: true, ..self.attention.clone() };
-        let masked = |which| part(&attention, which, &args, &rest);
+        let masked = gradient_node(&attention, &args, &rest);
         let spoils_keys = in_any_row(spoilt);
-        [nan_where(spoilt, masked(Query)), nan_where(spoils_keys, masked(Key)), masked(Value)]
+        [
+            nan_where(spoilt, masked.result(QUERY)),
+            nan_where(spoils_keys, masked.result(KEY)),
+            masked.result(VALUE),
+        ]
     }
 }
 
-fn part<'b>(
-    attention: &Attention,
-    which: AttentionPart,
-    own: &[Expr<'b>],
-    rest: &[Expr<'b>],
-) -> Expr<'b> {
-    let op = Op::Composite(Composite::AttentionPart(attention.clone(), which));
+fn gradient_node<'b>(attention: &Attention, own: &[Expr<'b>], rest: &[Expr<'b>]) -> Expr<'b> {
+    let op = Op::Composite(Composite::AttentionGradients(attention.clone()));
     own[0].builder.add(op, &[own, rest].concat())
 }
 

@@ -33,8 +33,7 @@ pub struct Replaced {
     pub id: Id,
     /// Its axes in the part's order.
     pub order: Axes,
-    /// Which gradient it is, unless it is attention itself.
-    pub part: Option<AttentionPart>,
+    pub part: AttentionPart,
 }
 
 /// A bool that selects between a value and a number.
@@ -135,10 +134,10 @@ impl<'g> Matcher<'g> {
 
         let mut results = Vec::new();
         let sums = [
-            (weights, Side::Keys, &value, None),
-            (weights, Side::Queries, &cotangent, Some(AttentionPart::Value)),
-            (slopes, Side::Keys, &key, Some(AttentionPart::Query)),
-            (slopes, Side::Queries, &query, Some(AttentionPart::Key)),
+            (weights, Side::Keys, &value, AttentionPart::Output),
+            (weights, Side::Queries, &cotangent, AttentionPart::Value),
+            (slopes, Side::Keys, &key, AttentionPart::Query),
+            (slopes, Side::Queries, &query, AttentionPart::Key),
         ];
         for (by, side, operand, part) in sums {
             let found =
@@ -155,8 +154,9 @@ impl<'g> Matcher<'g> {
         scale *= self.take_scale(&mut key, AttentionPart::Key, &mut results);
         let types = [&query, &key, &value].map(|own| self.transposed_type(own));
         // The gradients are built together, where the first of them was.
-        let is_ready =
-            |result: &Replaced| result.part.is_none() || value.id.max(cotangent.id) < result.id;
+        let is_ready = |result: &Replaced| {
+            result.part == AttentionPart::Output || value.id.max(cotangent.id) < result.id
+        };
         if !(scale.is_finite() && results.iter().all(is_ready) && pays(types.each_ref(), posture)) {
             return None;
         }
@@ -273,7 +273,7 @@ impl<'g> Matcher<'g> {
             }
             _ => None,
         };
-        let is_own = |result: &Replaced| result.part == Some(part);
+        let is_own = |result: &Replaced| result.part == part;
         let can_move = |result: &Replaced| {
             self.posture(result.id) == posture && (!is_own(result) || scaled(result).is_some())
         };

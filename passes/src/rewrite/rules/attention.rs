@@ -88,21 +88,13 @@ fn attention<'b>(
     let scale = Scalar::real(found.number("scale").unwrap_or(1.0));
     let second = found.value("second").map(|second| second.reshape(&shape));
     let bias = found.value("bias").into_iter().chain(second).reduce(|first, second| first + second);
-    let op = Composite::Attention(Attention {
-        scale,
-        causal,
-        bias: bias.is_some(),
-        mask: mask.is_some(),
-    });
+    let attention = Attention { scale, causal, bias: bias.is_some(), mask: mask.is_some() };
     let args: Vec<Expr<'b>> = [query, key, value]
         .into_iter()
         .chain(bias)
         .chain(mask.map(|mask| mask.broadcast(&shape)))
         .collect();
-    scale
-        .to_f64()
-        .is_finite()
-        .then(|| Built { result: query.builder.add(Op::Composite(op), &args), value })
+    scale.to_f64().is_finite().then(|| Built { result: attention.output(&args), value })
 }
 
 /// An operand as a whole `batch` of matrices with the labels `last`, unless it has any other label.

@@ -8,7 +8,7 @@ use crate::backend::cpu::layout::{Axis, MemoryLayout};
 use crate::backend::cpu::memory::{Buffer, View};
 use crate::backend::cpu::tape::Tape;
 use crate::backend::cpu::vector::MOST_LANES;
-use gradloom_ir::{Array, AttentionPart, Composite, DType, Graph, Node, Type};
+use gradloom_ir::{Array, AttentionPart, DType, Graph, Node, Type};
 use indexmap::IndexSet;
 use std::ops::Range;
 
@@ -32,21 +32,21 @@ struct Operand {
 }
 
 impl Lowering<'_> {
-    pub(super) fn attention(&mut self, node: &Node, op: &Composite, epilogue: &Tape) {
-        let attention = op.attention().expect("other composites were decomposed");
-        let part = if let &Composite::AttentionPart(_, part) = op { Some(part) } else { None };
+    pub(super) fn attention(&mut self, node: &Node, epilogue: &Tape) {
         let graph = self.graph;
+        let (attention, part) = graph.as_attention(node).expect("other composites were decomposed");
+        let args = &graph.owner(node).args;
         let rank = node.ty.rank();
         let heads = node.ty.shape[..rank - 2].iter().product();
         let [rows, features] = [2, 1].map(|back| node.ty.shape[rank - back]);
-        let [queries, keys] = [0, 1].map(|arg| graph[node.args[arg]].ty.shape[rank - 2]);
+        let [queries, keys] = [0, 1].map(|arg| graph[args[arg]].ty.shape[rank - 2]);
 
         let mut operands = Vec::new();
-        for (position, &id) in node.args.iter().enumerate() {
+        for (position, &id) in args.iter().enumerate() {
             let roles = match position.checked_sub(attention.arity()) {
                 None if position > 2 => [Role::Queries, Role::Keys],
                 None if position > 0 => [Role::Keys, Role::Features],
-                Some(2..) if part == Some(AttentionPart::Tangent) => [Role::Keys, Role::Features],
+                Some(2..) if part == AttentionPart::Tangent => [Role::Keys, Role::Features],
                 _ => [Role::Queries, Role::Features],
             };
             let shape = [&[heads], &graph[id].ty.shape[rank - 2..]].concat();
@@ -63,9 +63,9 @@ impl Lowering<'_> {
         }
         operands.extend(attention.causal.map(|offset| causal_mask(offset, heads, [queries, keys])));
 
-        let is_by_key = matches!(part, Some(AttentionPart::Key | AttentionPart::Value));
+        let is_by_key = matches!(part, AttentionPart::Key | AttentionPart::Value);
         let (cut, others) = if is_by_key { (Role::Keys, queries) } else { (Role::Queries, keys) };
-        let skipping = attention.causal.filter(|_| part != Some(AttentionPart::Tangent));
+        let skipping = attention.causal.filter(|_| part != AttentionPart::Tangent);
         let mut most_rows = (SCORES / others).max(LEAST_ROWS);
         if skipping.is_some() {
             most_rows = most_rows.min(rows.div_ceil(CAUSAL_BLOCKS).max(LEAST_CAUSAL_ROWS));

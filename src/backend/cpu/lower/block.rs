@@ -1,9 +1,7 @@
 //! One block of attention in primitives, whole or without the scores that causality hides.
 
 use gradloom_ir::interpreter::order::BLOCK;
-use gradloom_ir::{
-    Attention, AttentionPart, Binary, Compare, Composite, DType, Expr, Graph, Span, Type,
-};
+use gradloom_ir::{Attention, AttentionPart, Binary, Compare, DType, Expr, Graph, Span, Type};
 use std::ops::Range;
 
 /// What an axis of an operand counts.
@@ -17,7 +15,7 @@ pub enum Role {
 /// A block. If the attention is causal, its last input is the mask that says so.
 pub struct Definition<'d> {
     pub attention: &'d Attention,
-    pub part: Option<AttentionPart>,
+    pub part: AttentionPart,
     pub types: &'d [Type],
     /// Those of each input's two axes.
     pub roles: &'d [[Role; 2]],
@@ -34,21 +32,21 @@ impl Definition<'_> {
     pub fn shortcut(&self, seen: Range<usize>, count: usize) -> Graph {
         let graph = Graph::function(self.types, |builder, args| {
             let factor = match self.part {
-                None => Some(2),
-                Some(AttentionPart::Query) => Some(1),
-                Some(AttentionPart::Key) => Some(0),
-                Some(AttentionPart::Value) => Some(self.attention.arity() + 1),
-                Some(AttentionPart::Statistics) => None,
-                Some(AttentionPart::Tangent) => unreachable!("a tangent has no shortcut"),
+                AttentionPart::Output => Some(2),
+                AttentionPart::Query => Some(1),
+                AttentionPart::Key => Some(0),
+                AttentionPart::Value => Some(self.attention.arity() + 1),
+                AttentionPart::Statistics => None,
+                AttentionPart::Tangent => unreachable!("a tangent has no shortcut"),
             };
-            let is_by_key = matches!(self.part, Some(AttentionPart::Key | AttentionPart::Value));
+            let is_by_key = matches!(self.part, AttentionPart::Key | AttentionPart::Value);
             let (result, hidden) = match is_by_key {
                 true => (self.over_queries(args, 0..count, seen.start), 0..seen.start),
                 // Leaving out the last terms of a sum does not regroup the others.
                 false => (self.over(args, Role::Keys, seen.clone()), seen.end..count),
             };
             let result = match self.part {
-                Some(AttentionPart::Statistics) => result,
+                AttentionPart::Statistics => result,
                 _ => result.cast(args[0].dtype()),
             };
             let is_finite = match factor {
@@ -102,11 +100,6 @@ impl Definition<'_> {
             None => {}
         }
         let mask = attention.mask || attention.causal.is_some();
-        let own = Attention { causal: None, mask, ..attention.clone() };
-        let op = match self.part {
-            Some(part) => Composite::AttentionPart(own, part),
-            None => Composite::Attention(own),
-        };
-        op.decompose(&args)
+        Attention { causal: None, mask, ..attention.clone() }.decompose(self.part, &args)
     }
 }

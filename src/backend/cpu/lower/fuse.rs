@@ -59,7 +59,7 @@ impl Lowering<'_> {
             let fits = |(id, _): &mut (Id, View)| shape.fits(graph[*id].ty.elements());
             let own = Vec::from_iter(targets.extract_if(.., fits));
             let is_seed = |&id: &Id| match &graph[id].op {
-                Op::Composite(op) => columns.is_none() && op.attention().is_some(),
+                _ if graph.as_attention(&graph[id]).is_some() => columns.is_none(),
                 op => {
                     columns.is_none()
                         && (matches!(op, Op::Dot(_)) || self.turn_of_dot(id, &own).is_some())
@@ -84,8 +84,8 @@ impl Lowering<'_> {
             let tape = Tape::new(steps, self.setting);
             match anchor.map(|id| (&graph[id], &graph[id].op)) {
                 Some((node, Op::Dot(contraction))) => self.dot(node, contraction, tape),
-                Some((node, Op::Composite(op))) => self.attention(node, op, &tape),
-                _ => self.stages.push(Sweep { tape, rows }),
+                Some((node, _)) => self.attention(node, &tape),
+                None => self.stages.push(Sweep { tape, rows }),
             }
         }
     }

@@ -6,6 +6,7 @@
 
 mod attention;
 mod block;
+mod delta;
 mod dot;
 mod fuse;
 mod indexing;
@@ -14,7 +15,6 @@ mod slabs;
 mod windows;
 
 use super::Setting;
-use super::delta::Recurrence;
 use super::int4::Int4Product;
 use super::layout::MemoryLayout;
 use super::memory::{Buffer, View};
@@ -25,7 +25,7 @@ use super::stage::Stages;
 use super::sweep::Sweep;
 use super::tape::{Action, Step, Tape};
 use gradloom_ir::interpreter::order::BLOCK;
-use gradloom_ir::{Array, Composite, Delta, Formula, Graph, Id, Op, Reduction, Scalar, Span, Type};
+use gradloom_ir::{Array, Composite, Formula, Graph, Id, Op, Reduction, Scalar, Span, Type};
 use gradloom_passes::indexing::is_selection;
 use std::array::from_fn;
 
@@ -59,6 +59,7 @@ fn lower_whole(region: &Graph, inputs: Vec<View>, setting: Setting) -> Stages {
         (output.value, View::dense(Buffer::Output(position), &graph[output.value].ty))
     }));
     targets.sort_by_key(|&(id, _)| id);
+    lowering.delta_rules(&mut targets);
     targets.retain(|(id, target)| {
         lowering.views[id.index()].is_some() || !lowering.place(*id, target)
     });
@@ -192,20 +193,6 @@ impl Lowering<'_> {
                     operands,
                     sizes,
                     group: int4.group,
-                    result: target.clone(),
-                    simd,
-                });
-            }
-            &Op::Composite(Composite::Delta(part)) => {
-                let operands = from_fn(|arg| self.dense(node.args[arg]));
-                let axis = from.rank() - 2;
-                let shape = graph[node.args[Delta::STATE]].ty.around(axis);
-                let steps = from.shape[axis];
-                self.stages.push(Recurrence {
-                    part,
-                    operands,
-                    shape,
-                    steps,
                     result: target.clone(),
                     simd,
                 });

@@ -15,11 +15,12 @@ const LEAST_ROW: usize = 64;
 /// The region with only the composites that have kernels, with no empty operand, and with all
 /// arithmetic in wide dtypes.
 pub fn prepare(region: &Graph) -> Graph {
-    let is_empty = region.nodes.iter().any(|node| node.ty.elements() == 0);
+    let is_empty =
+        region.nodes.iter().any(|node| node.ty.elements() == 0 && !node.op.has_results());
     let uses_f64 = region.nodes.iter().any(|node| node.ty.dtype == DType::F64);
     let has_kernel = |op: &Composite| match op {
         Composite::Int4(int4) => !int4.transposed && !uses_f64,
-        op => op.attention().is_some() || matches!(op, Composite::Delta(_)),
+        op => op.attention().is_some() || *op == Composite::Delta,
     };
     let graph = region.decomposed(|op| has_kernel(op) && !is_empty).expect("a region is valid");
     let builder = Builder::default();
@@ -39,6 +40,7 @@ fn prepared<'b>(builder: &'b Builder, node: &Node, args: &[Expr<'b>]) -> Expr<'b
     let widens_half = |x: Expr<'_>| half_under(&builder.graph(), x.id).is_some();
     match &node.op {
         Op::StopGradient | Op::Barrier | Op::Custom(..) => args[0],
+        &Op::Result(index, _) => cast(args[0].result(index), dtype),
         op @ Op::Concat(_) if node.ty.elements() > 0 => builder
             .add(op.clone(), &Vec::from_iter(args.iter().copied().filter(|part| !is_empty(part)))),
         &Op::Scatter(axis, reduction) if node.ty.elements() > 0 => {
@@ -71,8 +73,8 @@ fn prepared<'b>(builder: &'b Builder, node: &Node, args: &[Expr<'b>]) -> Expr<'b
         op @ Op::Composite(Composite::Int4(_)) => {
             cast(builder.add(op.clone(), &[widened(0), args[1], widened(2), args[3]]), dtype)
         }
-        op @ Op::Composite(Composite::Delta(_)) => {
-            cast(builder.add(op.clone(), &Vec::from_iter((0..args.len()).map(widened))), dtype)
+        op @ Op::Composite(Composite::Delta) => {
+            builder.add(op.clone(), &Vec::from_iter((0..args.len()).map(widened)))
         }
         op @ Op::Gather(_) => {
             let indices = widened(1).broadcast(&node.ty.shape);

@@ -52,7 +52,7 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
     require!(
         problem.summed.is_some() && !problem.is_gradient(),
         "it needs attention itself, and got {}",
-        problem.name()
+        problem.name
     );
     require!(
         queries <= Attention::FEW_QUERIES,
