@@ -77,11 +77,10 @@ impl FragmentTiling {
     /// How many copies of a step a driver is to make in a main loop of `steps`, if it is held back.
     ///
     /// Each copy takes time to compile. But with only one, a product of split operands takes up to
-    /// 40% longer. Others gain from more only in a long loop, and then about 4%.
+    /// 40% longer, and with four no less time than with two. Others gain from more only in a long loop, and then about 4%.
     pub fn step_copies(self, steps: usize) -> Option<usize> {
         let is_long = steps >= LONG_LOOP_STEPS && self.shape.step_fragments >= LONG_LOOP_FRAGMENTS;
         match self.encoding {
-            Encoding::Split if steps.is_multiple_of(4) => Some(4),
             Encoding::Split => Some(2),
             Encoding::Native | Encoding::Rounded => (!is_long).then_some(1),
         }
