@@ -18,6 +18,17 @@ pub(crate) fn zeros(ty: &Type) -> Result<Array> {
     Array::try_zeros(ty.clone()).ok_or_else(shortage)
 }
 
+/// Fails unless the host could allocate so many bytes for `user`, whose own allocations cannot fail
+/// gently.
+pub(crate) fn require_room(bytes: usize, user: &str) -> Result<()> {
+    let mut room = Vec::<u8>::new();
+    let outcome = room.try_reserve_exact(bytes);
+    std::hint::black_box(room);
+    outcome.map_err(|_| {
+        Error::Memory(format!("the host cannot allocate the {bytes} bytes that {user} needs"))
+    })
+}
+
 /// An array whose zeroed, aligned bytes `write` fills in. A bool is true unless its byte is zero.
 pub(crate) fn written(ty: &Type, write: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Array> {
     let mut array = zeros(ty)?;

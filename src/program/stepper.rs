@@ -6,7 +6,7 @@ use super::frame::{Block, Frame};
 use super::leaves::Source;
 use super::status::{self, Standing};
 use super::workspace::HostMemory;
-use crate::backend::arrays::zeros;
+use crate::backend::arrays::{require_room, zeros};
 use crate::backend::cpu::{Scratch, with_threads_standing_by};
 use crate::backend::gpu::{Buffer, Resident, Run};
 use crate::backend::places::Places;
@@ -336,7 +336,7 @@ impl<'e> Stepper<'e> {
                 routine.run(&inputs, outputs, &mut self.scratch).map_err(Error::Memory)
             })?,
             Code::Interpreter => {
-                require_room(&region.graph)?;
+                require_room(interpreted_bytes(&region.graph), "the reference")?;
                 let inputs = region.inputs.iter().zip(region.graph.inputs());
                 let inputs = Vec::from_iter(
                     inputs.map(|(&id, (.., ty))| self.host.array(id).reshape(&ty.shape)),
@@ -363,19 +363,10 @@ impl<'e> Stepper<'e> {
     }
 }
 
-/// The interpreter's allocations cannot fail gently, so this first tries what it holds at once:
-/// about three values.
-fn require_room(region: &Graph) -> Result<()> {
+/// What the interpreter holds at once: about three values.
+fn interpreted_bytes(region: &Graph) -> usize {
     let computed = region.nodes.iter().filter(|node| !node.op.is_stored());
-    let bytes = computed.map(|node| node.ty.bytes()).max().unwrap_or(0).saturating_mul(3);
-    let mut room = Vec::<u8>::new();
-    let outcome = room.try_reserve_exact(bytes);
-    std::hint::black_box(room);
-    outcome.map_err(|_| {
-        Error::Memory(format!(
-            "the host cannot allocate the {bytes} bytes that the reference needs"
-        ))
-    })
+    computed.map(|node| node.ty.bytes()).max().unwrap_or(0).saturating_mul(3)
 }
 
 pub(super) fn running<'a, 'e>(gpu: &'a mut Option<Run<'e>>) -> &'a mut Run<'e> {

@@ -6,9 +6,10 @@ use super::queue::Submission;
 use super::status::Request;
 use super::{Buffer, Decode, Gpu, Status};
 use crate::Result;
+use crate::backend::arrays::require_room;
 use crate::backend::places::{Place, Places};
 use crate::backend::spares::{Need, Spares, take_idle};
-use crate::backend::waiting::block;
+use crate::backend::waiting::{IS_BROWSER, block};
 use crate::sync::lock;
 use gradloom_codegen::Kernel as Shader;
 use gradloom_ir::{Array, Type};
@@ -134,6 +135,11 @@ impl Executable {
     pub fn begin(&self, mut given: impl FnMut(usize) -> Option<Buffer>) -> Result<Run<'_>> {
         let mut frame = take_idle(&mut lock(&self.idle.0), |frame| frame.spares.serve(&self.needs));
         if !frame.spares.serve(&self.needs) {
+            // Its buffers are the host's memory, and the system grants each until it has none left.
+            if self.gpu.target.is_software && !IS_BROWSER {
+                let sizes = self.needs.iter().map(|need| need.bytes);
+                require_room(sizes.fold(0, usize::saturating_add), "a software adapter")?;
+            }
             frame = Frame { spares: frame.spares, in_flight: frame.in_flight, ..Frame::default() };
             frame.spares.rearrange(&self.needs, |buffer| buffer.size() as usize);
         }
