@@ -41,7 +41,7 @@ EXPORTS_AT_ONCE = 6
 LARGEST_ERROR = 1e-3
 # The same for products of halves.
 LARGEST_RELAXED_ERROR = 2e-2
-HEADINGS = f"{'':20}{'':8}{'peer':>10}{'gradloom':>10}{'ratio':>8}{'first s':>9}{'kernels':>9}{'host':>6}{'MiB':>7}"
+HEADINGS = f"{'':26}{'':8}{'peer':>10}{'gradloom':>10}{'ratio':>8}{'first s':>9}{'kernels':>9}{'host':>6}{'MiB':>7}"
 
 
 @dataclass(frozen=True)
@@ -192,7 +192,7 @@ def race(name: str, arguments: argparse.Namespace) -> dict[str, Result]:
             try:
                 ours[mode].append(time_gradloom(files, mode, expected, arguments))
             except (RuntimeError, subprocess.TimeoutExpired) as error:
-                print(f"{name:20}{mode:8}{theirs[-1][mode]:10.3f}  failed: {error}", flush=True)
+                print(f"{name:26}{mode:8}{theirs[-1][mode]:10.3f}  failed: {error}", flush=True)
                 del ours[mode]
 
     results = {}
@@ -202,7 +202,7 @@ def race(name: str, arguments: argparse.Namespace) -> dict[str, Result]:
         first = turns[0]
         is_right = first["error"] <= (LARGEST_RELAXED_ERROR if is_relaxed else LARGEST_ERROR)
         print(
-            f"{name:20}{mode:8}{peer:10.3f}{own:10.3f}{own / peer:8.2f}{first['first_ms'] / 1e3:9.1f}"
+            f"{name:26}{mode:8}{peer:10.3f}{own:10.3f}{own / peer:8.2f}{first['first_ms'] / 1e3:9.1f}"
             f"{first['kernels']:9}{first['host_kernels']:6}{first['planned_bytes'] / 2**20:7.0f}"
             f"{first['error']:9.1e}{'' if is_right else '  WRONG'}",
             flush=True,
@@ -217,9 +217,9 @@ def print_slowdowns(mode: str, results: dict[str, Result]) -> None:
     rows = {name: result.slowdowns for name, result in results.items()}
     groups = list(next(iter(rows.values())))
     means = {group: statistics.geometric_mean(row[group] for row in rows.values()) for group in groups}
-    print(f"\n{f'{mode}, without':20}" + "".join(f"{group:>13}" for group in groups))
+    print(f"\n{f'{mode}, without':26}" + "".join(f"{group:>13}" for group in groups))
     for name, row in (rows | {"geometric mean": means}).items():
-        print(f"{name:20}" + "".join(f"{row[group]:13.3f}" for group in groups))
+        print(f"{name:26}" + "".join(f"{row[group]:13.3f}" for group in groups))
 
 
 def fresh_processes(count: int) -> ProcessPoolExecutor:
@@ -276,7 +276,7 @@ def main() -> int:
         with fresh_processes(1) as pool:
             job = pool.submit(race, name, arguments)
         if error := job.exception():
-            print(f"{name:20}failed: {error}", flush=True)
+            print(f"{name:26}failed: {error}", flush=True)
             continue
         for mode, result in job.result().items():
             results[mode][name] = result
@@ -284,7 +284,7 @@ def main() -> int:
     for mode, own in timed.items():
         ratios = [result.ratio for result in own.values()]
         mean = statistics.geometric_mean(ratios)
-        print(f"{'geometric mean':20}{mode:8}{mean:28.2f}  of {len(own)}, and at worst {max(ratios):.2f}")
+        print(f"{'geometric mean':26}{mode:8}{mean:28.2f}  of {len(own)}, and at worst {max(ratios):.2f}")
     if arguments.ablate:
         for mode, own in timed.items():
             print_slowdowns(mode, own)

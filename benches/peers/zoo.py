@@ -68,12 +68,12 @@ class UNet(nn.Module):  # type: ignore[misc, unused-ignore]
 
 
 class Recurrent(nn.Module):  # type: ignore[misc, unused-ignore]
-    def __init__(self) -> None:
+    def __init__(self, layers: nn.RNNBase) -> None:
         super().__init__()
-        self.lstm = nn.LSTM(input_size=256, hidden_size=512, num_layers=2, batch_first=True)
+        self.layers = layers
 
     def forward(self, sequences: Tensor) -> Tensor:
-        states: Tensor = self.lstm(sequences)[0]
+        states: Tensor = self.layers(sequences)[0]
         return states
 
 
@@ -140,6 +140,11 @@ def whisper_encoder() -> Program:
     return Program(HiddenStates(encoder, "input_features"), (torch.randn(4, 80, 3000),))
 
 
+def recurrent(kind: type[nn.LSTM | nn.GRU], width: int, is_bidirectional: bool) -> Program:
+    layers = kind(input_size=256, hidden_size=width, num_layers=2, batch_first=True, bidirectional=is_bidirectional)
+    return Program(Recurrent(layers), (torch.randn(32, 256, 256),))
+
+
 def graph_network(nodes: int = 100_000, edges: int = 1_000_000, width: int = 64) -> Program:
     senders = torch.randint(nodes, (edges,))
     receivers = torch.randint(nodes, (edges,))
@@ -155,7 +160,7 @@ ON_GPU: dict[str, Callable[[], Program]] = {
     "whisper_encoder_4": whisper_encoder,
     "bert_base_8x512": lambda: on_tokens(from_config("bert"), sequences=8, length=512),
     "llama_4x1024": llama,
-    "lstm_32x256": lambda: Program(Recurrent(), (torch.randn(32, 256, 256),)),
+    "lstm_32x256": lambda: recurrent(nn.LSTM, width=512, is_bidirectional=False),
     "graph_network": graph_network,
     "heat_100": lambda: Program(Heat(side=1024, steps=100), (torch.randn(1024, 1024),)),
 }
@@ -164,7 +169,11 @@ ON_CPU: dict[str, Callable[[], Program]] = {
     "mobilenet_v3_1": lambda: classifier("mobilenet_v3_large", images=1),
     "convnext_t_1": lambda: classifier("convnext_tiny", images=1),
 }
-PROGRAMS = ON_GPU | ON_CPU
+# Raced only when named, so that they stay out of the means.
+OTHERS: dict[str, Callable[[], Program]] = {
+    "bidirectional_gru_32x256": lambda: recurrent(nn.GRU, width=256, is_bidirectional=True),
+}
+PROGRAMS = ON_GPU | ON_CPU | OTHERS
 
 # A weight that starts at zero or one could be folded away, or hide a mistake, so each gets this much noise.
 NOISE = 0.003

@@ -5,6 +5,7 @@ mod encoders;
 mod generation;
 mod indexing;
 mod int4;
+mod loops;
 mod resnet;
 mod rows;
 mod training;

@@ -1,6 +1,6 @@
 //! The suite. `benches/peers` has the same rows in PyTorch.
 
-use super::{encoders, generation, indexing, int4, resnet, training};
+use super::{encoders, generation, indexing, int4, loops, resnet, training};
 use crate::DType::{self, F16, F32};
 use crate::suite::Outcome;
 use crate::suite::inputs::{self, Inputs};
@@ -120,6 +120,11 @@ pub const ROWS: &[Row] = rows! {
         indexing::embedding_step;
     "top_k_64x151936"            [64, 151936, 50]    Sample[3, 151936, 50]  indexing::top_k;
     "sort_16m"                   [16_000_000]        Smaller[200_000]       indexing::sort;
+    "lstm_gradient_1000x1x32"    [1000, 1, 32]       Smaller[9, 1, 32]      loops::lstm_gradient;
+    "lstm_gradient_1000x16x128"  [1000, 16, 128]     Smaller[9, 4, 32]      loops::lstm_gradient;
+    "heat_gradient_5000x64x64"   [5000, 64]          Smaller[9, 16]         loops::heat_gradient;
+    "pendulums_gradient_10000x4096" [10000, 4096]    Smaller[70, 16]
+        loops::pendulums_gradient;
     "minilm_1x128"               [1, 128, 6, 30522]  Smaller[1, 32, 1, 512] encoders::minilm;
     "minilm_64x128"              [64, 128, 6, 30522] Smaller[2, 32, 1, 512] encoders::minilm;
     "deberta_v3_xsmall_40"       [40, 12, 128100]    Staged[40, 1, 512]     encoders::deberta;

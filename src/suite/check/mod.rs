@@ -4,6 +4,7 @@ mod cpu_stages;
 mod families;
 mod indexing;
 mod layers;
+mod loops;
 mod operands;
 
 use super::inputs::Inputs;
@@ -43,6 +44,7 @@ impl Trial {
             .iter()
             .chain(indexing::FAMILIES)
             .chain(cpu_stages::FAMILIES)
+            .chain(loops::FAMILIES)
             .map(Trial::Family)
             .chain(layers);
         let trials = Vec::from_iter(all.filter(|trial| trial.name().contains(only)));
