@@ -44,6 +44,8 @@ pub enum Formula {
     CumSum,
     /// A sort.
     Sort,
+    /// Some steps of a loop.
+    Loop,
 }
 
 impl Formula {
@@ -51,6 +53,7 @@ impl Formula {
     pub fn of(graph: &Graph, node: &Node) -> Formula {
         let along = |axes: &[usize]| Formula::reducing(&graph[node.args[0]].ty, axes);
         match &graph.owner(node).op {
+            Op::Control(_) => Formula::Loop,
             // Its results are the work.
             _ if node.op.has_results() => Formula::Map,
             Op::Reduce(_, axes) => along(axes),
@@ -119,6 +122,9 @@ impl Graph {
             | Op::Map(Elementwise::Select) => true,
             Op::StopGradient | Op::Barrier | Op::Custom(..) => true,
             op if op.is_stored() || op.is_view() => true,
+            Op::Control(control) if !control.bodies().iter().all(|own| own.only_moves_floats()) => {
+                false
+            }
             _ => {
                 !node.ty.dtype.is_float()
                     && !node.args.iter().any(|&arg| self[arg].ty.dtype.is_float())
@@ -149,6 +155,7 @@ impl fmt::Display for Formula {
             Formula::Scatter => "scatter",
             Formula::CumSum => "cumsum",
             Formula::Sort => "sort",
+            Formula::Loop => "loop",
         })
     }
 }

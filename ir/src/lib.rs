@@ -24,6 +24,7 @@ mod numerics;
 mod op;
 mod results;
 mod scalar;
+mod strip;
 pub mod text;
 mod types;
 

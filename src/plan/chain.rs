@@ -61,6 +61,7 @@ pub(crate) const LINKS: &[Link] = links! {
     "gpu scatter"            Scatter     => Gpu(Family::Scatter),              GPU_ERROR;
     "gpu cumsum"             CumSum      => Gpu(Family::CumSum),               GPU_ERROR;
     "gpu sort"               Sort        => Gpu(Family::Sort),                 GPU_ERROR;
+    "gpu strip"              Loop        => Gpu(Family::Strip),                GPU_ERROR;
     "cpu simd"               _           => Cpu { is_exact: false },           cpu::ERROR;
     "cpu exact"              _           => Cpu { is_exact: true },            0.0;
     "reference"              _           => Reference,                         0.0;

@@ -60,8 +60,13 @@ impl Kernel {
                 && !op.has_results()
                 && !matches!(op, Op::Fill(..) | Op::Iota(_) | Op::Barrier)
         };
-        let work = graph.nodes.iter().filter(|node| is_work(&node.op));
-        let ops: IndexSet<&str> = work.map(|node| graph.name_of(node)).collect();
+        let (scan, step) = match graph.as_strip() {
+            Some((_, body)) => (Some("scan"), &**body),
+            None => (None, graph),
+        };
+        let work =
+            step.nodes.iter().filter(|node| is_work(&node.op)).map(|node| step.name_of(node));
+        let ops: IndexSet<&str> = scan.into_iter().chain(work).collect();
         let shown = if ops.is_empty() {
             "copy".into()
         } else {

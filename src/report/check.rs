@@ -7,6 +7,7 @@ use crate::program::Stepper;
 use crate::{Error, Kernel, Plan, Processor, Program, Result, Tensor};
 use gradloom_ir::envelope::compare;
 use gradloom_ir::{Array, DType, Graph, Id, Op, Port, interpreter};
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fmt;
 
@@ -142,6 +143,8 @@ fn first_dependants(plan: &Plan) -> Vec<usize> {
 struct Witness<'k> {
     step: usize,
     kernel: &'k Kernel,
+    /// Its region, with the steps of any loop written out.
+    graph: Cow<'k, Graph>,
     inputs: Vec<Array>,
     outputs: Vec<Array>,
 }
@@ -149,7 +152,7 @@ struct Witness<'k> {
 impl Witness<'_> {
     /// The element that uses most of its bound, and how much.
     fn worst_element(&self) -> Result<Option<(f64, Finding)>> {
-        let graph = &self.kernel.region.graph;
+        let graph = &*self.graph;
         let deviations =
             compare(graph, &self.inputs, &self.outputs, self.kernel.link.error_on(graph));
         let deviations = deviations.map_err(Error::graph)?.into_iter().enumerate();
@@ -201,7 +204,7 @@ impl Witness<'_> {
         else {
             return Ok(None);
         };
-        let graph = &self.kernel.region.graph;
+        let graph = &*self.graph;
         let result = graph.outputs[output].value;
         let (source, remark) = match self.replay()?.maker_of_nan(result) {
             Some(source) => (
@@ -219,7 +222,7 @@ impl Witness<'_> {
     /// The first op that overflows. In a half type it may do so on the way to results that are
     /// finite, but wrong.
     fn overflow(&self) -> Result<Option<Finding>> {
-        let graph = &self.kernel.region.graph;
+        let graph = &*self.graph;
         let is_half = |dtype: DType| dtype.accumulator() != dtype && dtype.is_float();
         let computes_halves = graph
             .nodes
@@ -237,14 +240,14 @@ impl Witness<'_> {
     }
 
     fn replay(&self) -> Result<Replay<'_>> {
-        Replay::new(&self.kernel.region.graph, &self.inputs).map_err(Error::graph)
+        Replay::new(&self.graph, &self.inputs).map_err(Error::graph)
     }
 
     fn finding(&self, source: Id, index: Vec<usize>, remark: String) -> Finding {
         let role = if self.kernel.region.is_prepared { "prepared by " } else { "" };
         Finding {
             step: self.step,
-            origin: self.kernel.region.graph[source].origin.to_string(),
+            origin: self.graph[source].origin.to_string(),
             index,
             kernel: format!("{role}{} on {}", self.kernel.name(), self.kernel.link()),
             remark,
@@ -267,7 +270,8 @@ impl Check {
         while let Some(at) = stepper.next_kernel().await? {
             let kernel = &plan.kernels[at];
             let [inputs, outputs] = stepper.inspect(at).await?;
-            let witness = Witness { step: steps[at], kernel, inputs, outputs };
+            let graph = kernel.region.graph.unrolled().map_err(Error::graph)?;
+            let witness = Witness { step: steps[at], kernel, graph, inputs, outputs };
             if kernel.processor() != Processor::Reference {
                 let both = worst[at].take().into_iter().chain(witness.worst_element()?);
                 worst[at] = both.max_by(|a, b| a.0.total_cmp(&b.0));

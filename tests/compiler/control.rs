@@ -5,9 +5,9 @@ use super::{
 };
 use crate::language::support::assert_close;
 use gradloom::DType::{F32, F64, I32};
-use gradloom::nn::{Lstm, Recurrence, Weights};
+use gradloom::nn::{Gru, Lstm, Recurrence, Weights};
 use gradloom::{
-    Device, Graph, Numerics, Parameter, Plan, Steps, Target, Tensor, Value, grad, trace,
+    Device, Error, Graph, Numerics, Parameter, Plan, Steps, Target, Tensor, Value, grad, trace,
 };
 
 fn plan(graph: &Graph) -> Plan {
@@ -58,6 +58,12 @@ fn a_loop_and_its_gradient_have_the_same_kernels_and_shaders_at_any_length() {
     assert_eq!(short.to_wgsl(), long.to_wgsl());
     assert_eq!(format!("{:?}", short.kernels()), format!("{:?}", long.kernels()));
     assert!(long.to_string().contains("for 1000000 steps, backwards"), "{long}");
+
+    // With more bindings, the backward loop is in strips too.
+    let [short, long] = [100, 1_000_000]
+        .map(|steps| pendulum(steps, 8).plan(Target::Subgroups, Numerics::default()).unwrap());
+    assert_eq!(short.to_wgsl(), long.to_wgsl());
+    assert!(long.to_string().contains("for 15625 steps, backwards"), "{long}");
 }
 
 #[test]
@@ -134,7 +140,7 @@ fn a_loop_runs_wholly_on_one_side_and_its_values_cross_around_it() {
     assert_same(&run(&graph, &device, &inputs), &run(&graph, &Device::reference(), &inputs));
 
     // A small step costs a GPU a dispatch each time.
-    let small = auto().open().unwrap().plan(&pendulum(100_000, 8), Numerics::default()).unwrap();
+    let small = auto().open().unwrap().plan(&layer(1000, 4), Numerics::default()).unwrap();
     assert!(!is_on_gpu(&small).contains(&true), "{small}");
 }
 
@@ -232,4 +238,35 @@ fn a_step_of_an_lstm_is_two_kernels_forward_and_two_backward() {
     });
     let plan = graph.unwrap().plan(Target::Matrix16, Numerics::default()).unwrap();
     assert_eq!(kernels_in_blocks(&plan).len(), 4, "{plan}");
+}
+
+#[test]
+fn both_directions_of_a_layer_take_their_steps_together() {
+    let weights = Weights::seeded(0);
+    let gru = Gru::new(&weights, 8, 16, Recurrence::new().layers(2).bidirectional()).unwrap();
+    let graph = function([&[3, 9, 8]], |[x]| {
+        let lengths = x.tracer().arange(3) * 4;
+        let (y, last) = gru.forward(x, Some(lengths));
+        let parameters = weights.trainable();
+        let slopes = grad((y * y).sum(..) + last.sum(..), &parameters);
+        x.tracer().concat(&Vec::from_iter(slopes.iter().map(|slope| slope.flatten(0))), 0)
+    });
+    // A forward and a backward loop for each layer.
+    let plan = plan(&graph).to_string();
+    assert_eq!(plan.matches("for 9 steps").count(), 4, "{plan}");
+    let (inputs, device) = (normal(&graph), gpu().open().unwrap());
+    assert_same(&run(&graph, &device, &inputs), &run(&graph, &Device::reference(), &inputs));
+}
+
+#[test]
+fn a_stack_beyond_all_memory_is_refused_at_once() {
+    let graph = function([&[256]], |[x]| {
+        let last = x.tracer().while_loop(Some(200_000_000), x, |x| x.max(..).less(9.0), |x| x * x);
+        grad(last.sum(..), x)
+    });
+    for device in [cpu(), gpu()].map(|builder| builder.open().unwrap()) {
+        let program = graph.compile(&device, Numerics::default());
+        let outcome = program.and_then(|program| program.run(named(&graph, &normal(&graph))));
+        assert!(matches!(outcome, Err(Error::Memory(_))), "{outcome:?}");
+    }
 }

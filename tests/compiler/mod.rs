@@ -23,6 +23,7 @@ mod reports;
 mod runtime;
 mod snapshots;
 mod streaming;
+mod strips;
 mod translation;
 mod tuning;
 mod waiting;

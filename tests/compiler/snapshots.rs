@@ -138,6 +138,14 @@ fn decoding() {
 }
 
 #[test]
+fn strips() {
+    let recurrence = function([&[128, 512], &[512]], |[xs, rate]| {
+        xs.tracer().for_loop(128, rate, xs, |state, x| (state * rate + x, ())).0
+    });
+    assert_shaders("strip", WebGpu, recurrence);
+}
+
+#[test]
 fn plans() {
     let weights = [("hidden", [128, 64]), ("classes", [10, 128])]
         .map(|(name, shape)| Parameter::new(name, Tensor::normal(shape, 0.1, 0).unwrap()));

@@ -16,11 +16,14 @@ pub use views::{join, split};
 
 use crate::shader::{Function, Index, Kind, Place, Shader, Val};
 use crate::{Job, Slot};
-use gradloom_ir::{Formula, Graph, Id, Node, Op, Scalar};
+use gradloom_ir::{Formula, Graph, Id, Node, Op, Scalar, Type};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
+
+/// Gives the element of a node of some type at a position, or leaves it to the evaluator.
+type Override<'s> = Rc<dyn Fn(Id, &Type, Index<'s>) -> Option<Val<'s>> + 's>;
 
 pub struct Evaluator<'s> {
     pub shader: &'s Shader,
@@ -29,6 +32,7 @@ pub struct Evaluator<'s> {
     job: Job<'s>,
     /// The nodes that the family has computed for the position at hand.
     bound: FxHashMap<Id, Val<'s>>,
+    overrides: Option<Override<'s>>,
     known: RefCell<FxHashMap<(Id, usize), Val<'s>>>,
     /// The nodes that need a loop, as functions of the position.
     functions: Rc<RefCell<FxHashMap<Id, Function<'s>>>>,
@@ -49,6 +53,7 @@ impl<'s> Evaluator<'s> {
             graph,
             job,
             bound: FxHashMap::default(),
+            overrides: None,
             known: RefCell::default(),
             functions: Rc::default(),
             largest_read: Cell::new(None),
@@ -67,10 +72,19 @@ impl<'s> Evaluator<'s> {
         values
     }
 
+    /// An evaluator that asks `value` for each element before it computes that.
+    pub fn overridden(
+        &self,
+        value: impl Fn(Id, &Type, Index<'s>) -> Option<Val<'s>> + 's,
+    ) -> Evaluator<'s> {
+        Evaluator { overrides: Some(Rc::new(value)), ..self.fork() }
+    }
+
     /// An evaluator that gives the same values.
     pub fn fork(&self) -> Evaluator<'s> {
         Evaluator {
             bound: self.bound.clone(),
+            overrides: self.overrides.clone(),
             functions: self.functions.clone(),
             ..Evaluator::new(self.shader, self.graph, self.job)
         }
@@ -87,6 +101,11 @@ impl<'s> Evaluator<'s> {
             return value;
         }
         let node = &self.graph[id];
+        let overrides = self.overrides.as_ref().filter(|_| node.ty.elements() > 0);
+        if let Some(value) = overrides.and_then(|own| own(id, &node.ty, at)) {
+            self.known.borrow_mut().insert((id, at.key()), value);
+            return value;
+        }
         let value = match &node.op {
             // It has no elements, so the value is discarded.
             _ if node.ty.elements() == 0 => {

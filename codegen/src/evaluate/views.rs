@@ -134,7 +134,7 @@ impl<'s> Evaluator<'s> {
         }
     }
 
-    pub(super) fn zero(&self, dtype: DType) -> Val<'s> {
+    pub fn zero(&self, dtype: DType) -> Val<'s> {
         constant(self.shader, Scalar::integer(dtype, 0))
     }
 }

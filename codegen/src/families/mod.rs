@@ -15,6 +15,7 @@ mod rows;
 mod scatter;
 mod sort;
 mod stencil;
+mod strip;
 mod team;
 mod vector;
 
@@ -66,6 +67,8 @@ pub enum Family {
     CumSum,
     /// A sorting network or a radix sort, or a selection if only the first few are wanted.
     Sort,
+    /// Many steps of a loop, with the state in registers.
+    Strip,
 }
 
 impl Family {
@@ -80,6 +83,9 @@ impl Family {
     }
 
     fn generate(self, job: Job<'_>, is_printed: bool) -> Result<Lowered, Refusal> {
+        if self == Family::Strip {
+            return strip::lower(job, is_printed);
+        }
         let mut work = Work::new(job, |op| match op {
             Composite::Int4(int4) => {
                 matches!(self, Family::Vector | Family::SplitVector) && vector::reads_words(int4)
@@ -108,6 +114,7 @@ impl Family {
                 Family::Scatter => scatter::lower(&work),
                 Family::CumSum => cumsum::lower(&work),
                 Family::Sort => sort::lower(&work),
+                Family::Strip => unreachable!("its work is the body, not the region"),
             }?;
         }
         Ok(work.finish())

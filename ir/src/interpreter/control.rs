@@ -38,7 +38,7 @@ fn scanned(
     }
     let mut state = start.to_vec();
     for step in 0..scan.length {
-        let position = if scan.is_reversed { scan.length - 1 - step } else { step };
+        let position = scan.position(step);
         let slices = Vec::from_iter(sequences.iter().map(|sequence| slice(sequence, position)));
         state = run(body, &[&state, &slices, shared].concat())?;
         for (stack, row) in stacks.iter_mut().zip(state.split_off(scan.carried)) {

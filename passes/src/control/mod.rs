@@ -10,10 +10,12 @@ mod build;
 mod dependence;
 mod fixed_point;
 mod hoist;
+mod join;
 mod prune;
 mod rotate;
 mod scope;
 mod sink;
+mod strips;
 mod whiles;
 
 pub use build::{Steps, cond, scan, while_loop};
@@ -24,6 +26,7 @@ pub use hoist::streamed_bytes;
 pub use prune::without_dead_results;
 pub(crate) use scope::is_outside;
 pub use scope::{Recorded, Scope};
+pub use strips::TakesStrip;
 pub use whiles::{idling, without_bounds};
 
 use crate::sweep::without_dead_nodes;
@@ -36,15 +39,22 @@ const GROWTH: usize = 8;
 
 /// The graph with less work in its loops, no bounds on them, and no custom derivatives.
 ///
-/// Its effects must have been lowered. With a GPU, a step's kernels count for more than its copies.
-pub fn streamline(graph: &Graph, numerics: Numerics, has_gpu: bool) -> Result<Graph, Error> {
+/// Its effects must have been lowered. With a `gpu`, a step's kernels count for more than its copies.
+pub fn streamline(
+    graph: &Graph,
+    numerics: Numerics,
+    gpu: Option<TakesStrip<'_>>,
+) -> Result<Graph, Error> {
     let graph = without_dead_results(&without_rules(graph)?)?;
     let graph = with_controls_replaced(&graph, numerics, &hoist::hoisted)?;
-    let mut graph = with_controls_replaced(&graph, numerics, &sink::sunk)?;
-    if has_gpu {
-        graph = with_controls_replaced(&without_dead_results(&graph)?, numerics, &rotate::rotated)?;
-    }
-    without_dead_results(&without_bounds(&graph)?)
+    let graph = with_controls_replaced(&graph, numerics, &sink::sunk)?;
+    let graph = without_dead_results(&without_bounds(&graph)?)?;
+    let Some(takes_strip) = gpu else { return Ok(graph) };
+    let graph = with_controls_replaced(&join::joined(&graph)?, numerics, &rotate::rotated)?;
+    let graph = without_dead_results(&graph)?;
+    with_controls_replaced(&graph, numerics, &|builder, control, args, numerics| {
+        strips::in_strips(builder, control, args, numerics, takes_strip)
+    })
 }
 
 /// The operands of a custom derivative would keep values alive that only its rule reads.

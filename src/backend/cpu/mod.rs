@@ -30,6 +30,7 @@ mod sort;
 mod stage;
 mod standby;
 mod strided;
+mod strip;
 mod sweep;
 mod tape;
 mod vector;
@@ -43,6 +44,7 @@ use gradloom_ir::{Composite, Graph, Node, Op};
 use memory::{Buffer, View};
 use product::Correlation;
 use stage::Stages;
+use strip::Strip;
 
 /// The declared error of a routine that need not be exact, as a share of each op's natural scale.
 pub const ERROR: f64 = 5e-6;
@@ -66,6 +68,8 @@ struct Setting {
 /// A region, compiled.
 pub struct Routine {
     stages: Stages,
+    /// How the stages repeat, if they are the body of a loop.
+    strip: Option<Strip>,
     /// The bytes of each input, and then of each output.
     sizes: Vec<usize>,
     /// The most threads that it uses.
@@ -82,6 +86,11 @@ impl Routine {
         simd: Simd,
         threads: usize,
     ) -> Result<Routine, String> {
+        if let Some((scan, body)) = region.as_strip() {
+            let sizes = sizes(region);
+            let strip = Some(Strip { scan, state_sizes: sizes[..scan.carried].to_vec() });
+            return Ok(Routine { strip, sizes, ..Routine::new(body, is_exact, simd, threads)? });
+        }
         let is_foreign = |node: &&Node| match node.op {
             Op::Composite(Composite::Delta) => !Recurrence::suits(&region[node.args[1]].ty),
             Op::Parameter(..) | Op::Pullback(_) => true,
@@ -90,15 +99,13 @@ impl Routine {
         if let Some(Node { op, .. }) = region.nodes.iter().find(is_foreign) {
             return Err(format!("it has no kernel for {}", op.name()));
         }
-        let inputs = || region.inputs().map(|(.., ty)| ty);
-        let views =
-            inputs().enumerate().map(|(position, ty)| View::dense(Buffer::Input(position), ty));
-        let outputs = region.outputs.iter().map(|output| &region[output.value].ty);
-        let sizes: Vec<usize> = inputs().chain(outputs).map(|ty| ty.bytes()).collect();
+        let inputs = region.inputs().enumerate();
+        let views = inputs.map(|(position, (.., ty))| View::dense(Buffer::Input(position), ty));
+        let sizes = sizes(region);
         let work = simple_work(region, sizes.iter().sum());
         let threads = if work < SHARED_WORK_AWAKE { 1 } else { threads };
         let stages = lower::lower(region, views.collect(), Setting { simd, is_exact, threads });
-        Ok(Routine { stages, sizes, threads, is_serial: work < SHARED_WORK })
+        Ok(Routine { stages, strip: None, sizes, threads, is_serial: work < SHARED_WORK })
     }
 
     /// Whether it is so small that it needs no pool, and can run on the calling thread alone.
@@ -108,7 +115,8 @@ impl Routine {
 
     /// The [`Scratch`] that it asks for, if the pool's threads `are_awake` or if they are not.
     pub fn scratch_bytes(&self, are_awake: bool) -> usize {
-        self.stages.scratch_bytes(if are_awake { self.threads } else { 1 })
+        let threads = if are_awake { self.threads } else { 1 };
+        self.stages.scratch_bytes(threads) + self.strip.as_ref().map_or(0, Strip::scratch_bytes)
     }
 
     /// Overwrites `outputs`, with any threads that are [standing by](with_threads_standing_by). It
@@ -127,12 +135,22 @@ impl Routine {
             sizes.eq(self.sizes.iter().copied()),
             "a routine gets tensors of its region's types"
         );
-        let threads = if standby::is_leading() { self.threads } else { 1 };
-        let bytes = self.stages.scratch_bytes(threads);
+        let are_awake = standby::is_leading();
+        let threads = if are_awake { self.threads } else { 1 };
+        let bytes = self.scratch_bytes(are_awake);
         scratch.reserve(bytes).map_err(|_| format!("the host cannot allocate {bytes} bytes"))?;
-        self.stages.run(inputs, outputs, scratch.bytes(bytes), threads);
+        match &self.strip {
+            Some(strip) => strip.run(&self.stages, inputs, outputs, scratch.bytes(bytes), threads),
+            None => self.stages.run(inputs, outputs, scratch.bytes(bytes), threads),
+        }
         Ok(())
     }
+}
+
+/// The bytes of each input, and then of each output.
+fn sizes(region: &Graph) -> Vec<usize> {
+    let outputs = region.outputs.iter().map(|output| &region[output.value].ty);
+    region.inputs().map(|(.., ty)| ty).chain(outputs).map(|ty| ty.bytes()).collect()
 }
 
 /// A region's flops and its `bytes` together, each counted at the speed of simple work.

@@ -28,6 +28,9 @@ const COMPARISON: f64 = 4.0;
 const INDEX: f64 = 24.0;
 const RUNNING_SUM: f64 = 6.0;
 
+/// The same for starting an op, which counts where a loop repeats it on a few elements.
+const TAPE_STEP: f64 = 80.0;
+
 /// Starting a kernel on the host.
 const CALL: f64 = 1e-6;
 /// Sharing a kernel out among threads.
@@ -65,6 +68,13 @@ impl Load {
                 }
                 Op::Scatter(..) => {
                     load.operations += flops + INDEX * region[node.args[1]].ty.elements() as f64
+                }
+                Op::Control(control) => {
+                    let body = &control.bodies()[0];
+                    let calls =
+                        Load { operations: TAPE_STEP * body.nodes.len() as f64, ..Load::default() };
+                    let steps = region.as_strip().map_or(1, |(scan, _)| scan.length);
+                    load = [load].into_iter().chain([Load::of(body), calls].repeat(steps)).sum();
                 }
                 Op::CumSum(_) => load.operations += RUNNING_SUM * flops,
                 &Op::Map(op) if is_function(op) => load.functions += flops,

@@ -6,7 +6,7 @@
 
 use super::{Held, rows};
 use crate::Numerics;
-use gradloom_ir::{Builder, Control, Error, Expr, Graph, Id, Node, Op, Port, Type};
+use gradloom_ir::{Builder, Control, Error, Expr, Graph, Id, Node, Op, Port, Span, Type};
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 pub(super) struct Level<'g> {
@@ -113,6 +113,19 @@ impl<'g> Level<'g> {
 
     pub fn holds(&self, id: Id) -> bool {
         self.held.contains_key(&id)
+    }
+
+    /// The value in memory of which `id` is the first rows, if there is one.
+    pub fn held_with_more_rows(&self, id: Id) -> Option<Id> {
+        let node = &self.graph[id];
+        let Op::Slice(spans) = &node.op else { return None };
+        let mut base = node.args[0];
+        let is_prefix = spans.iter().all(|span| *span == Span::new(0, span.length))
+            && node.ty.row() == self.graph[base].ty.row();
+        while matches!(self.graph[base].op, Op::Reshape(_)) {
+            base = self.graph[base].args[0];
+        }
+        (is_prefix && self.holds(base)).then_some(base)
     }
 
     pub fn hold(&mut self, id: Id, held: Held) {

@@ -9,12 +9,13 @@
 
 mod level;
 mod rows;
+mod strips;
 
 use super::schedule::{Head, Item, Passes, Schedule};
 use super::{Setting, Straight, fused};
 use crate::{Error, Numerics, Result};
 use gradloom_ir::{Control, Graph, Id, Node, Op, Output, Port, Type};
-use gradloom_passes::control::{idling, streamline};
+use gradloom_passes::control::{TakesStrip, idling, streamline};
 use gradloom_passes::cut::Pages;
 use gradloom_passes::fuse::Fused;
 use gradloom_passes::indexing::by_rows;
@@ -54,7 +55,9 @@ pub(super) fn link(
     numerics: Numerics,
     setting: &Setting,
 ) -> Result<(Fused, Schedule)> {
-    let source = streamline(graph, numerics, setting.gpu.is_ok()).map_err(Error::graph)?;
+    let takes_strip = |body: &Graph, numerics| strips::is_one_kernel(body, numerics, setting);
+    let gpu = setting.gpu.is_ok().then_some(&takes_strip as TakesStrip<'_>);
+    let source = streamline(graph, numerics, gpu).map_err(Error::graph)?;
     let limit = setting.gpu.as_ref().ok().map(|gpu| gpu.binding_bytes);
     let mut linker = Linker { setting, limit, graph: Graph::default(), fired: IndexMap::new() };
     let mut level = Level::new(&source, numerics);
@@ -116,7 +119,13 @@ impl Linker<'_> {
         let graph = level.graph;
         let layout = rows::Layout::of(op, self.limit);
         let [_, sequences, shared] = op.split(&node.args);
-        let sequences = sequences.iter().map(|&id| (id, layout.padded(&graph[id].ty)));
+        let sequences = sequences.iter().map(|&id| {
+            let stored = layout.padded(&graph[id].ty);
+            // A loop reads only its own rows, so those of a longer stack need no copy.
+            let longer = level.held_with_more_rows(id).map(|base| (base, graph[base].ty.clone()));
+            let serves = |(_, ty): &(Id, Type)| stored == graph[id].ty && !self.is_paged(ty);
+            longer.filter(serves).unwrap_or((id, stored))
+        });
         let wanted =
             Vec::from_iter(sequences.chain(shared.iter().map(|&id| (id, graph[id].ty.clone()))));
         let stored = |(mut id, mut ty): (Id, Type)| {
@@ -222,6 +231,19 @@ impl Linker<'_> {
         [varying, fixed]: [&[Held]; 2],
         targets: &[Held],
     ) -> Result<Linked> {
+        if strips::is_one_kernel(body, numerics, self.setting) {
+            let region = Region {
+                graph: body.clone(),
+                inputs: [pages_of(varying), pages_of(fixed)].concat(),
+                outputs: pages_of(targets),
+                members: Vec::new(),
+                numerics,
+                has_outliers: false,
+                is_prepared: false,
+                verdicts: Vec::new(),
+            };
+            return Ok(Linked { items: vec![Item::Kernel(region.into())], ..Linked::default() });
+        }
         let body = by_rows(body.clone()).map_err(Error::graph)?;
         let mut level = Level::new(&body, numerics);
         // A branch that is not taken must cost nothing, so it has nothing fixed and prepares
