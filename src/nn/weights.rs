@@ -46,6 +46,8 @@ struct Entry {
     /// Whether one more layer may ask for it by name, and share it.
     is_offered: bool,
     formerly: Option<Formerly>,
+    /// Why no optimiser is to train it, although it is trainable.
+    objection: Option<String>,
 }
 
 /// How the files of earlier releases differ for a parameter.
@@ -207,6 +209,19 @@ impl Weights {
         self.entries()[parameter.name()].formerly = Some(formerly);
     }
 
+    /// Gives or withdraws a reason not to train the parameter of this whole name, if there is one.
+    #[cfg(feature = "onnx")]
+    pub(crate) fn set_objection(&self, name: &str, objection: Option<String>) {
+        if let Some(entry) = self.entries().get_mut(name) {
+            entry.objection = objection;
+        }
+    }
+
+    /// Why `parameter`, which is one of these, is not to be trained.
+    pub(crate) fn objection(&self, parameter: &Parameter) -> Option<String> {
+        self.entries()[parameter.name()].objection.clone()
+    }
+
     /// What was noted for the parameter of this whole name.
     pub(crate) fn formerly(&self, name: &str) -> Option<Formerly> {
         self.entries().get(name)?.formerly.clone()
@@ -265,6 +280,7 @@ impl Weights {
                 has_optimiser: false,
                 is_offered: false,
                 formerly: None,
+                objection: None,
             },
         );
         Ok(parameter)

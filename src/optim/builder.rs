@@ -188,6 +188,9 @@ impl OptimiserBuilder {
         require!(self.clip_norm.is_none_or(|limit| limit > 0.0), "clip_norm must be positive");
         require!(self.accumulation > 0, "it must accumulate at least one run");
         require!(!parameters.is_empty(), "{weights:?} has nothing to train; make the model first");
+        if let Some(objection) = parameters.iter().find_map(|one| weights.objection(one)) {
+            return Err(objection);
+        }
         match parameters.iter().find(|parameter| parameter.dtype().size() < 4) {
             Some(half) => Err(format!(
                 "{:?} is {}, which would lose most updates; `Checkpoint::widened` gives a model's \

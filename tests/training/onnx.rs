@@ -7,7 +7,7 @@ use gradloom::files::read_tensors;
 use gradloom::import::Onnx;
 use gradloom::nn::Weights;
 use gradloom::optim::Optimiser;
-use gradloom::{Backend, Numerics, Parameter, Result, Tensor, trace};
+use gradloom::{Backend, Numerics, Parameter, Program, Result, Tensor, trace};
 
 const TOLERANCE: f32 = 2e-6;
 
@@ -23,8 +23,7 @@ fn names(parameters: Vec<Parameter>) -> Vec<String> {
     parameters.iter().map(|parameter| parameter.name().into()).collect()
 }
 
-/// The greatest distance from PyTorch's output, after a step of SGD in each.
-fn distance_after_a_step(onnx: &Onnx, exporter: &str) -> Result<f32> {
+fn step_of_sgd(onnx: &Onnx, exporter: &str) -> Result<Program> {
     let x = stored(exporter, "x")?;
     let optimiser = Optimiser::sgd(0.1).build(onnx.weights())?;
     let step = trace(|t| {
@@ -32,16 +31,20 @@ fn distance_after_a_step(onnx: &Onnx, exporter: &str) -> Result<f32> {
         optimiser.minimise((y * y).mean(..));
         t.output("y", y);
     })?;
-    let step = step.compile(&device(Backend::Cpu), Numerics::default())?;
+    step.compile(&device(Backend::Cpu), Numerics::default())
+}
+
+fn greatest_distance(got: &[f32], wanted: &[f32]) -> f32 {
+    assert_eq!(got.len(), wanted.len());
+    got.iter().zip(wanted).map(|(got, wanted)| (got - wanted).abs()).max_by(f32::total_cmp).unwrap()
+}
+
+/// The greatest distance from PyTorch's output, after a step of SGD in each.
+fn distance_after_a_step(onnx: &Onnx, exporter: &str) -> Result<f32> {
+    let step = step_of_sgd(onnx, exporter)?;
     step.run([])?;
     let got = step.run([])?.get("y")?.to_vec::<f32>()?;
-    let wanted = stored(exporter, "y")?.to_vec::<f32>()?;
-    Ok(got
-        .iter()
-        .zip(wanted)
-        .map(|(got, wanted)| (got - wanted).abs())
-        .max_by(f32::total_cmp)
-        .unwrap())
+    Ok(greatest_distance(&got, &stored(exporter, "y")?.to_vec::<f32>()?))
 }
 
 #[test]
@@ -50,6 +53,80 @@ fn a_step_on_either_exporters_file_is_pytorchs() -> Result<()> {
         let distance = distance_after_a_step(&export(exporter)?, exporter)?;
         assert!(distance < TOLERANCE, "{exporter} is off by {distance}");
     }
+    Ok(())
+}
+
+#[test]
+fn parameters_that_dynamo_merged_or_dropped_get_their_names_and_pytorchs_step() -> Result<()> {
+    let onnx = export("dynamo_equals")?;
+    let distance = distance_after_a_step(&onnx, "dynamo_equals")?;
+    assert!(distance < TOLERANCE, "it is off by {distance}");
+
+    let onnx = export("dynamo_equals")?;
+    let step = step_of_sgd(&onnx, "dynamo_equals")?;
+    step.run([])?;
+    let trained = names(onnx.weights().trainable());
+    for name in [
+        "encoder.layers.1.norm2.weight",
+        "encoder.layers.1.linear1.bias",
+        "encoder.layers.0.self_attn.out_proj.bias",
+        "encoder.layers.1.self_attn.out_proj.weight",
+        "tied.weight",
+        "tied.bias",
+        "twice.bias",
+        "rms.weight",
+        "convolution.bias",
+        "second",
+        "ones",
+        "batch.running_var",
+    ] {
+        let got = onnx.weights().get(name)?.get()?.to_vec::<f32>()?;
+        let wanted = stored("dynamo_equals", name)?.to_vec::<f32>()?;
+        assert!(greatest_distance(&got, &wanted) < TOLERANCE, "{name}: {got:?}, not {wanted:?}");
+        assert_eq!(trained.contains(&name.into()), !["ones", "batch.running_var"].contains(&name));
+    }
+    assert!(onnx.weights().get("twice.weight").is_err());
+    Ok(())
+}
+
+#[test]
+fn what_the_file_cannot_tell_apart_is_trained_only_on_request() -> Result<()> {
+    let mut onnx = export("dynamo_doubtful")?;
+    for cause in [
+        "two layers on one input have become one",
+        "does not show that all its readers shared it",
+        "copy of \"head.weight\"",
+    ] {
+        let error = Optimiser::sgd(0.1).build(onnx.weights()).unwrap_err().to_string();
+        assert!(error.contains(cause) && error.contains("optimize=False"), "{error}");
+        let name = error.split('"').nth(1).unwrap();
+        match name {
+            "left.weight" => onnx.weights().at("left").freeze()?,
+            _ => onnx.make_trainable([name])?,
+        }
+    }
+    Optimiser::sgd(0.1).build(onnx.weights()).map(drop)
+}
+
+#[test]
+fn a_checkpoint_of_just_the_files_initializers_loads() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("checkpoint.safetensors");
+    let onnx = export("dynamo_equals")?;
+    let file = std::fs::read(fixture("dynamo_equals").with_extension("onnx")).unwrap();
+    // A tensor's name is its field 8, after its length.
+    let is_stored = |one: &&Parameter| {
+        let field = [&[8 << 3 | 2, one.name().len() as u8], one.name().as_bytes()].concat();
+        !one.shape().is_empty() && file.windows(field.len()).any(|bytes| bytes == field)
+    };
+    let earlier = Weights::seeded(0);
+    earlier.adopt(export("dynamo_equals")?.weights().all().iter().filter(is_stored))?;
+    assert!(earlier.get("rms.weight").is_err() && earlier.get("convolution.bias").is_err());
+    earlier.get("encoder.layers.0.norm1.weight")?.set(Tensor::full(F32, [8], 3.0)?)?;
+    Optimiser::adamw(0.1).build(&earlier)?.save_checkpoint(&path)?;
+
+    Optimiser::adamw(0.1).build(onnx.weights())?.load_checkpoint(&path)?;
+    assert_eq!(onnx.weights().get("rms.weight")?.get()?.to_vec::<f32>()?, [3.0; 8]);
     Ok(())
 }
 

@@ -3,8 +3,10 @@
 mod constants;
 mod control;
 mod convert;
+mod dynamo;
 mod external;
 mod function;
+mod fx;
 mod need;
 mod network;
 mod node;
@@ -35,7 +37,7 @@ use rayon::prelude::*;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use steps::Step;
-use untie::{FIRST_STATISTIC, Untied, untie};
+use untie::{FIRST_STATISTIC, Repairs, Untied, untied_steps};
 
 pub use function::OnnxFunction;
 
@@ -97,8 +99,8 @@ impl Onnx {
         let opset = standard.map(|set| set.version);
         ops::check(&graph, opset)?;
         wiring::check(&graph)?;
-        let untied = untie(&mut graph, &model.producer_name);
-        let mut steps = steps::flatten(&mut graph)?;
+        let (mut steps, repairs) = untied_steps(&mut graph, &model.producer_name)?;
+        let Repairs { untied, zeros, mut doubts } = repairs;
         require!(graph.sparse_initializer.is_empty(), "sparse initializers are not supported");
         let attributes = steps
             .iter()
@@ -125,9 +127,22 @@ impl Onnx {
         // Most of the time goes into touching new memory, which threads can share.
         let stored = std::mem::take(&mut graph.initializer);
         let initializers: Vec<_> = stored.into_par_iter().map(initializer).collect();
-        let initializers: IndexMap<_, _> = initializers.into_iter().collect::<Outcome<_>>()?;
+        let mut initializers: IndexMap<_, _> = initializers.into_iter().collect::<Outcome<_>>()?;
+        for (name, ty) in &zeros {
+            let tensor =
+                Tensor::full(ty.dtype, &ty.shape, 0.0).map_err(|error| error.to_string())?;
+            initializers.insert(name.clone(), Parameter::new(name, tensor));
+        }
         let provenance = Provenance::of(&graph, &steps);
         let are_learnt = Vec::from_iter(initializers.values().map(|one| provenance.is_learnt(one)));
+        for name in initializers.keys() {
+            let is_stored = |source: &&str| initializers.contains_key(*source);
+            if let Some(source) = provenance.folded_parameters(name).find(is_stored) {
+                let cause =
+                    format!("is the exporter's copy of {source:?}, and no longer tied to it");
+                doubts.insert(name.clone(), cause);
+            }
+        }
         let network = Network {
             path: path.into(),
             opset: opset.unwrap_or(0),
@@ -145,13 +160,24 @@ impl Onnx {
         };
         onnx.choose_parameters(&are_learnt).map_err(|error| error.to_string())?;
         untied.iter().for_each(|own| onnx.note_untied(own));
+        for (name, _) in &zeros {
+            if let Ok(bias) = onnx.weights.get(name) {
+                onnx.weights.note_formerly(&bias, Formerly::Absent);
+            }
+        }
+        for (name, cause) in doubts {
+            let advice = "Export the model with `optimize=False`, or freeze this weight, or name it \
+                          in `Onnx::make_trainable` to train it as it is";
+            onnx.weights.set_objection(&name, Some(format!("{name:?} {cause}. {advice}")));
+        }
         Ok(onnx)
     }
 
     /// The files of earlier releases hold only the merged initializer, and may not have trained it.
     fn note_untied(&self, Untied { name, stored_as }: &Untied) {
         let Network { initializers, parameters, .. } = &self.network;
-        if parameters.contains(name) && parameters.contains(stored_as) {
+        let was_stored = self.weights.formerly(stored_as) != Some(Formerly::Absent);
+        if parameters.contains(name) && parameters.contains(stored_as) && was_stored {
             let formerly = Formerly::PartOf(stored_as.clone());
             self.weights.note_formerly(&initializers[name], formerly);
             if self.weights.formerly(stored_as).is_none() {
@@ -201,6 +227,9 @@ impl Onnx {
     /// Weights with an axis are trained already, unless the file shows that they were buffers or
     /// constants. A single number is a constant, unless the file shows that it was learnt, since
     /// that lets rewriting recognise the formula that it is part of.
+    ///
+    /// An optimiser refuses a weight that the exporter may have made from several parameters, or
+    /// from a tied one, unless it is named here.
     pub fn make_trainable<'a>(&mut self, names: impl IntoIterator<Item = &'a str>) -> Result<()> {
         let settings = settings(&self.network.steps);
         let missing = |name: &str| Error::Input(format!("the model has no weight called {name:?}"));
@@ -208,6 +237,7 @@ impl Onnx {
             .into_iter()
             .map(|name| self.network.initializers.get_key_value(name).ok_or_else(|| missing(name)));
         for (name, parameter) in found.collect::<Result<Vec<_>>>()? {
+            self.weights.set_objection(name, None);
             if self.buffers.swap_remove(name) {
                 self.weights.make_trainable(parameter);
             } else if self.network.parameters.insert(name.clone()) {

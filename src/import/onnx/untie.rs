@@ -3,7 +3,10 @@
 //! A new norm's scale is all ones, and so is its variance and every other norm's scale. Stored as one
 //! tensor, they would be trained as one.
 
-use super::proto;
+use super::node::Outcome;
+use super::steps::{self, Step};
+use super::{dynamo, proto};
+use gradloom_ir::Type;
 use std::collections::{HashMap, HashSet};
 use std::mem::take;
 
@@ -16,24 +19,48 @@ pub struct Untied {
     pub stored_as: String,
 }
 
-/// Gives each initializer that can be told apart its own entry in `graph`, whose wiring has been
-/// checked.
-pub fn untie(graph: &mut proto::Graph, producer: &str) -> Vec<Untied> {
-    // What a run may give in place of an initializer must reach all its readers.
+/// How a model's weights differ from the initializers in its file.
+#[derive(Default)]
+pub struct Repairs {
+    pub untied: Vec<Untied>,
+    /// The parameters that the file leaves out for being zero.
+    pub zeros: Vec<(String, Type)>,
+    /// For some initializers, why training them might not be training the module's parameters.
+    pub doubts: HashMap<String, String>,
+}
+
+/// The steps of `graph`, whose wiring has been checked. Each initializer that can be told apart
+/// gets its own entry in `graph`.
+pub fn untied_steps(graph: &mut proto::Graph, producer: &str) -> Outcome<(Vec<Step>, Repairs)> {
+    let mut repairs = Repairs::default();
+    // Only the dynamo exporter leaves notes.
+    if producer == "pytorch" && graph.metadata_props.is_empty() {
+        repairs.untied = aliases(graph, &stored(graph));
+        add_copies(graph, &repairs.untied);
+    }
+    let mut steps = steps::flatten(graph)?;
+    let aliased = repairs.untied.len();
+    dynamo::recover(graph, &mut steps, &mut repairs);
+    repairs.untied.extend(statistics(&mut steps, &stored(graph)));
+    add_copies(graph, &repairs.untied[aliased..]);
+    Ok((steps, repairs))
+}
+
+/// The position of each initializer that may be parted. What a run may give in place of one must
+/// reach all its readers.
+fn stored(graph: &proto::Graph) -> HashMap<String, usize> {
     let inputs = HashSet::<&String>::from_iter(graph.input.iter().map(|input| &input.name));
     let positions = graph.initializer.iter().enumerate();
     let fixed = positions.filter(|(_, tensor)| !inputs.contains(&tensor.name));
-    let stored = HashMap::from_iter(fixed.map(|(at, tensor)| (tensor.name.clone(), at)));
+    fixed.map(|(at, tensor)| (tensor.name.clone(), at)).collect()
+}
 
-    // Only the dynamo exporter leaves notes.
-    let is_torchscript = producer == "pytorch" && graph.metadata_props.is_empty();
-    let mut untied = if is_torchscript { aliases(graph, &stored) } else { Vec::new() };
-    untied.extend(statistics(graph, &stored));
-    for Untied { name, stored_as } in &untied {
+fn add_copies(graph: &mut proto::Graph, untied: &[Untied]) {
+    let stored = stored(graph);
+    for Untied { name, stored_as } in untied {
         let tensor = graph.initializer[stored[stored_as]].clone();
         graph.initializer.push(proto::Tensor { name: name.clone(), ..tensor });
     }
-    untied
 }
 
 /// Takes out the nodes by which the TorchScript exporter gives a merged initializer its own name.
@@ -53,15 +80,16 @@ fn aliases(graph: &mut proto::Graph, stored: &HashMap<String, usize>) -> Vec<Unt
 }
 
 /// Renames the batch norms' statistics that are also something else, such as a norm's scale.
-fn statistics(graph: &mut proto::Graph, stored: &HashMap<String, usize>) -> Vec<Untied> {
+fn statistics(steps: &mut [Step], stored: &HashMap<String, usize>) -> Vec<Untied> {
     let before_statistics = |node: &proto::Node| match &*node.op_type {
         "BatchNormalization" => FIRST_STATISTIC,
         _ => node.input.len(),
     };
-    let others = graph.node.iter().flat_map(|node| node.input.iter().take(before_statistics(node)));
+    let nodes = steps.iter().map(|step| &step.node);
+    let others = nodes.flat_map(|node| node.input.iter().take(before_statistics(node)));
     let others = HashSet::<String>::from_iter(others.cloned());
     let mut untied: Vec<Untied> = Vec::new();
-    for node in &mut graph.node {
+    for Step { node, .. } in steps {
         let skipped = before_statistics(node);
         let statistics = node.input.iter_mut().skip(skipped);
         for input in statistics.filter(|name| stored.contains_key(*name) && others.contains(*name))
