@@ -109,5 +109,7 @@ def case(name: str, build: Callable[[bool], nn.Module], is_dynamo: bool, has_cal
 if __name__ == "__main__":
     results = case("dynamo", Model, True) | case("torchscript", Model, False)
     results |= case("dynamo_norms", new_norms, True) | case("torchscript_norms", new_norms, False)
-    results |= case("dynamo_equals", Equals, True, has_calls=True) | case("dynamo_doubtful", Doubtful, True, has_calls=True)
+    results |= case("dynamo_equals", Equals, True, has_calls=True) | case(
+        "dynamo_doubtful", Doubtful, True, has_calls=True
+    )
     save_file(results, FOLDER / "onnx.safetensors", {"torch": str(torch.__version__)})
