@@ -10,6 +10,7 @@ mod progress;
 
 use gradloom::{DType::F32, Device, Numerics, Steps, Tensor, Value, grad, trace};
 use progress::Progress;
+use progress::plot::{self, Chart, numbered};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -21,6 +22,7 @@ const FRICTION: f64 = 0.05;
 const TRUE_STIFFNESS: f32 = 1.5;
 const FIRST_GUESS: f32 = 1.0;
 const ROUNDS: usize = 8;
+const PLOT: &str = "target/simulation/fit.svg";
 
 /// `K u`: the force with which the springs resist the displacements `u`.
 fn resistance<'t>(u: Value<'t>, stiffness: Value<'t>) -> Value<'t> {
@@ -75,6 +77,7 @@ fn main() -> Result<()> {
     let observed = run(TRUE_STIFFNESS, &Tensor::full(F32, [MASSES], 0.0)?)?.get("last")?.clone();
 
     let mut stiffness = FIRST_GUESS;
+    let mut estimates = vec![stiffness];
     let mut progress = Progress::new("target/simulation", 0, ROUNDS)?;
     for _ in 0..ROUNDS {
         let outputs = run(stiffness, &observed)?;
@@ -84,8 +87,22 @@ fn main() -> Result<()> {
         if slope != 0.0 {
             stiffness -= 2.0 * loss / slope;
         }
+        estimates.push(stiffness);
     }
     progress.finish()?;
+
+    let ends = |stiffness| -> Result<_> {
+        Ok(numbered(1, &run(stiffness, &observed)?.get("last")?.to_vec()?))
+    };
+    let fit = Chart::new("Last displacement", "mass")
+        .line("fitted", ends(stiffness)?)
+        .line("first guess", ends(FIRST_GUESS)?)
+        .dots("observed", numbered(1, &observed.to_vec()?));
+    let search = Chart::new("Stiffness", "round")
+        .line("estimate", numbered(0, &estimates))
+        .dots("true", numbered(0, &[TRUE_STIFFNESS; ROUNDS + 1]));
+    plot::save(PLOT, &[fit, search])?;
+    println!("the fit is plotted in {PLOT}");
     println!("the stiffness is {stiffness:.5}, and that of the observed chain {TRUE_STIFFNESS}");
     let is_found = (stiffness - TRUE_STIFFNESS).abs() < 1e-3;
     if is_found { Ok(()) } else { Err("they differ by more than 0.001".into()) }

@@ -1,7 +1,10 @@
 //! A progress bar, and each step's loss as a table and a plot.
 
+pub mod plot;
+
 use crate::Result;
 use indicatif::{ProgressBar, ProgressStyle};
+use plot::Chart;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -42,7 +45,9 @@ impl Progress {
         let rows =
             String::from_iter(self.losses.iter().map(|(step, loss)| format!("{step},{loss}\n")));
         fs::write(self.folder.join("loss.csv"), format!("step,loss\n{rows}"))?;
-        Ok(fs::write(self.folder.join("loss.svg"), plot(&self.losses))?)
+        let points = self.losses.iter().map(|&(step, loss)| (step as f32, loss)).collect();
+        let chart = Chart::logarithmic("Loss", "step").line("loss", points);
+        plot::save(self.folder.join("loss.svg"), &[chart])
     }
 
     pub fn finish(self) -> Result<()> {
@@ -57,39 +62,4 @@ impl Progress {
         }
         Ok(())
     }
-}
-
-/// Loss against step, on a logarithmic scale.
-fn plot(losses: &[(usize, f32)]) -> String {
-    let points = losses
-        .iter()
-        .map(|&(step, loss)| (step as f32, loss.ln()))
-        .filter(|point| point.1.is_finite());
-    let steps = losses.last().map_or(1, |last| last.0) as f32;
-    let low = points.clone().map(|point| point.1).reduce(f32::min).unwrap_or(0.0) - 0.01;
-    let high = points.clone().map(|point| point.1).reduce(f32::max).unwrap_or(0.0) + 0.01;
-    let x = |step| 70.0 + 540.0 * step / steps;
-    let y = |log| 310.0 - 280.0 * (log - low) / (high - low);
-    let line =
-        String::from_iter(points.map(|(step, log)| format!("{:.1},{:.1} ", x(step), y(log))));
-    let ticks = String::from_iter([0.0, 0.25, 0.5, 0.75, 1.0].map(|share| {
-        let step = (share * steps).round();
-        let log = low + share * (high - low);
-        let x = x(step);
-        let y = y(log);
-        let loss = log.exp();
-        format!(
-            r#"<path d="M70 {y}H610M{x} 30V310" stroke="gainsboro"/>
-<text x="{x}" y="328">{step}</text><text x="64" y="{y}" dy="4" text-anchor="end">{loss:.2e}</text>
-"#
-        )
-    }));
-    format!(
-        r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 640 360" font-family="sans-serif" font-size="12" text-anchor="middle">
-<rect width="640" height="360" fill="white"/>
-{ticks}<text x="340" y="20">loss, on a logarithmic scale</text><text x="340" y="348">step</text>
-<polyline points="{line}" fill="none" stroke="steelblue" stroke-width="1.5"/>
-</svg>
-"#
-    )
 }
