@@ -22,7 +22,15 @@ impl Stepper<'_> {
     /// Whether entering a block must wait for the GPU to give its condition.
     pub(super) fn awaits_condition(&self, block: usize) -> bool {
         let Progress { passes, next_test } = self.progress[block];
-        self.compiled.plan.memory.awaits_condition[block] && passes >= next_test
+        self.compiled.plan.memory.awaits_condition[block]
+            && passes >= next_test
+            && !self.is_gated(block)
+    }
+
+    /// Whether a block is the first of two branches that are both queued, behind a
+    /// [gate](super::gates).
+    fn is_gated(&self, block: usize) -> bool {
+        self.may_idle && self.compiled.executable.as_ref().is_some_and(|own| own.has_gate(block))
     }
 
     /// Reads a block's condition from the GPU, for [`Stepper::enter`].
@@ -52,9 +60,12 @@ impl Stepper<'_> {
                     false => self.host.bytes(condition)[0] != 0,
                 }
             }
-            // Only the end of its `Then` leads here.
-            Passes::Else => false,
+            // Only the end of its `Then` leads here. Gated branches hold no other block.
+            Passes::Else => self.is_gated(at - 1),
         };
+        if let Some(run) = &mut self.gpu {
+            run.open_gate(at);
+        }
         if !runs {
             self.progress[at] = Progress::default();
             let is_else_next = matches!(block.head.passes, Passes::Then { .. });

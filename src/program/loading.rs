@@ -2,6 +2,7 @@
 
 use super::Workspace;
 use super::compiled_plan::CompiledPlan;
+use super::gates::{Gate, gates};
 use super::leaves::Leaves;
 use crate::backend::gpu::{Argument, Call, Executable, Gpu, Pipelines, Step};
 use crate::plan::{Link, rebase};
@@ -39,8 +40,9 @@ pub(super) async fn load(
         tracing::debug!("placed the parameters in {:.2?}", began.elapsed());
         Ok(all)
     };
+    let gates = gpu.map_or(Vec::new(), |gpu| gates(&plan, &gpu.target));
     let ((leaves, prepared_leaves), pipelines) = match gpu {
-        Some(gpu) => compile_during(device, gpu, &plan, upload).await?,
+        Some(gpu) => compile_during(device, gpu, &plan, &gates, upload).await?,
         None => (upload()?, Pipelines::default()),
     };
 
@@ -53,6 +55,12 @@ pub(super) async fn load(
         CompiledPlan::new(device, plan, executable, leaves, workspace)
     };
     let mut compiled = assemble(plan.clone(), leaves, workspace);
+    if let Some(executable) = &mut compiled.executable {
+        for Gate { block, condition, steps, shader } in &gates {
+            let condition = plan.memory.gpu.values[condition];
+            executable.add_gate(*block, (shader, condition), steps.clone(), &pipelines);
+        }
+    }
     if let Some((preparation, leaves)) = plan.preparation.clone().zip(prepared_leaves) {
         compiled = compiled.prepared_by(assemble(preparation, leaves, &Arc::default()), device);
     }
@@ -68,9 +76,11 @@ async fn compile_during<'p, T>(
     device: &Device,
     gpu: &Gpu,
     plan: &'p Plan,
+    gates: &'p [Gate],
     upload: impl FnOnce() -> Result<T>,
 ) -> Result<(T, Pipelines<'p>), Failure> {
-    let shaders = Vec::from_iter(plan.all_kernels().flat_map(Kernel::shaders));
+    let of_gates = gates.iter().map(|gate| &gate.shader);
+    let shaders = Vec::from_iter(plan.all_kernels().flat_map(Kernel::shaders).chain(of_gates));
     let (started, uploaded) = device.threads().run_during(|| Ok(gpu.start_all(&shaders)), upload);
     // They are proven even if the upload has failed, so that the next plan finds them in the cache.
     let pipelines = gpu.prove_all(started?).await;
@@ -82,7 +92,10 @@ async fn compile_during<'p, T>(
             return Err(Failure::Shader(kernel.link, error.clone()));
         }
     }
-    Ok((uploaded, pipelines))
+    match gates.iter().find_map(|gate| pipelines.failure(&gate.shader)) {
+        Some(error) => Err(error.clone().into()),
+        None => Ok((uploaded, pipelines)),
+    }
 }
 
 /// The plan as the GPU sees it.

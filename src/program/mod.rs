@@ -6,6 +6,7 @@
 mod compiled_plan;
 mod flow;
 mod frame;
+mod gates;
 mod leaves;
 mod loading;
 mod preparation;

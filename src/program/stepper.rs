@@ -45,7 +45,8 @@ pub(crate) struct Stepper<'e> {
     pub(super) progress: Vec<Progress>,
     /// The condition that the next instruction has waited for.
     pub(super) fetched: Option<bool>,
-    /// Whether a while loop may take steps past its end, to wait less often.
+    /// Whether it may queue work that has no effect, to wait less often: the steps past the end of
+    /// a while loop, and a branch that is not taken.
     pub may_idle: bool,
 }
 

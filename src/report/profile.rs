@@ -104,6 +104,7 @@ async fn time_run(
 ) -> Result<(Vec<Duration>, Vec<usize>)> {
     let mut times = vec![Duration::ZERO; kernels];
     let mut counts = vec![0; kernels];
+    stepper.may_idle = false;
     while let Some(step) = stepper.next_kernel().await? {
         match counts[step] < TIMED_STEPS {
             true => times[step] += stepper.time(step).await?,

@@ -107,6 +107,25 @@ fn a_counted_loop_never_waits_and_a_while_loop_seldom() {
         x.tracer().while_loop(None, x, |x| x.max(..).less(1000.0), |x| x + 1.0)
     });
     assert!(waits(&open) < 32);
+
+    // Steps of 3 and of 1 take turns, and the branches differ in their numbers of kernels.
+    fn uneven(x: Value<'_>) -> Value<'_> {
+        let is_even = (x.max(..) % 2.0).equal(0.0);
+        x.tracer().cond(is_even, || x + 3.0, || x.cumsum(0).min(..) + (x - x.mean(..)) + 1.0)
+    }
+    let counted =
+        function([&[4]], |[x]| x.tracer().for_loop(500, x, (), |x, ()| (uneven(x), ())).0);
+    assert_eq!(waits(&counted), 0);
+    let open =
+        function([&[4]], |[x]| x.tracer().while_loop(None, x, |x| x.max(..).less(1000.0), uneven));
+    assert!(waits(&open) < 32);
+
+    let gradient = function([&[4]], |[x]| {
+        let goes_on = |sum| Value::max(sum, ..).less(1000.0);
+        let sum = x.tracer().while_loop(Some(1200), x * 0.0, goes_on, |sum| sum + x + 1.0);
+        grad(sum.sum(..), x)
+    });
+    assert!(waits(&gradient) < 32);
 }
 
 #[test]

@@ -37,7 +37,10 @@ static NATIVE: LazyLock<Vec<Adapter>> = LazyLock::new(|| {
 });
 
 fn instance() -> wgpu::Instance {
-    wgpu::Instance::new(wgpu::InstanceDescriptor::new_without_display_handle_from_env())
+    let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle_from_env();
+    // That would add a dispatch to each indirect one, whose grid is the plan's own or has no width.
+    descriptor.flags.remove(wgpu::InstanceFlags::VALIDATION_INDIRECT_CALL);
+    wgpu::Instance::new(descriptor)
 }
 
 /// Every adapter, the likely fastest first. A browser offers one at most, which is good for one

@@ -95,7 +95,12 @@ impl Recorder<'_> {
                     to.offset as u64,
                     bytes as u64,
                 ),
-                _ => self.fill(&mut encoder.begin_compute_pass(&Default::default()), alike),
+                _ => {
+                    // Nothing moves past a gate, as no binding shows which dispatches depend on it.
+                    let pass = &mut encoder.begin_compute_pass(&Default::default());
+                    let between_gates = alike.chunk_by(|a, b| !self.is_gate(a) && !self.is_gate(b));
+                    between_gates.for_each(|commands| self.fill(pass, commands));
+                }
             }
         }
     }
@@ -106,7 +111,19 @@ impl Recorder<'_> {
             &Command::Moved(at, _) => (at, &self.moved.0[command]),
             Command::Copy { .. } => unreachable!("a pass holds no copy"),
         };
-        self.executable.dispatches[at].encode(pass, group);
+        let dispatch = &self.executable.dispatches[at];
+        let Some(&offset) = self.executable.gates.offsets.get(&at) else {
+            return dispatch.encode(pass, group);
+        };
+        pass.set_pipeline(&dispatch.pipeline.pipeline);
+        pass.set_bind_group(0, group, &[]);
+        pass.dispatch_workgroups_indirect(&self.buffers[self.executable.grids()], offset as u64);
+    }
+
+    /// The gates' dispatches follow those of all kernels.
+    fn is_gate(&self, command: &Command) -> bool {
+        let (Command::Dispatch(at) | Command::Moved(at, _)) = command else { return false };
+        self.executable.starts.last().is_some_and(|end| at >= end)
     }
 
     fn fill(&self, pass: &mut wgpu::ComputePass<'_>, commands: &[Command]) {

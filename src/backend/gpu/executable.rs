@@ -1,6 +1,7 @@
 //! A program's shaders, compiled, and one run of them.
 
 use super::commands::{Command, MovedGroups, Recorder};
+use super::gates::Gates;
 use super::pipelines::{Pipeline, Pipelines};
 use super::queue::Submission;
 use super::status::Request;
@@ -52,12 +53,13 @@ pub(crate) struct Executable {
     pub gpu: Arc<Gpu>,
     pub(super) dispatches: Vec<Dispatch>,
     /// Where each kernel's dispatches start, and where the last one's end.
-    starts: Vec<usize>,
+    pub(super) starts: Vec<usize>,
     /// Each dispatch's share of its kernel's weight.
     weights: Vec<u64>,
     /// Whether it records its dispatches in [waves](super::waves).
     pub(super) overlaps: bool,
-    needs: Arc<[Need]>,
+    pub(super) gates: Gates,
+    pub(super) needs: Arc<[Need]>,
     idle: IdleFrames,
 }
 
@@ -82,6 +84,8 @@ pub(super) struct Dispatch {
 #[derive(Default)]
 struct Frame {
     spares: Spares<Buffer>,
+    /// The buffer that gates write.
+    grids: Option<Buffer>,
     /// The buffers that `groups` refer to.
     bound: Vec<wgpu::Buffer>,
     groups: Vec<wgpu::BindGroup>,
@@ -114,7 +118,8 @@ impl Executable {
             starts.push(dispatches.len());
             weights.resize(dispatches.len(), weight / calls.len().max(1) as u64);
         }
-        Executable { gpu: gpu.clone(), dispatches, starts, weights, overlaps, needs, idle }
+        let (gpu, gates) = (gpu.clone(), Gates::default());
+        Executable { gpu, dispatches, starts, weights, overlaps, gates, needs, idle }
     }
 
     /// Waits until the next run would not be too far ahead of the GPU.
@@ -140,11 +145,18 @@ impl Executable {
                 let sizes = self.needs.iter().map(|need| need.bytes);
                 require_room(sizes.fold(0, usize::saturating_add), "a software adapter")?;
             }
-            frame = Frame { spares: frame.spares, in_flight: frame.in_flight, ..Frame::default() };
+            let Frame { spares, in_flight, .. } = frame;
+            frame = Frame {
+                spares,
+                in_flight,
+                grids: self.gates.allocate(&self.gpu)?,
+                ..Frame::default()
+            };
             frame.spares.rearrange(&self.needs, |buffer| buffer.size() as usize);
         }
         let buffer = |at| given(at).map_or_else(|| self.spare(&mut frame, at), Ok);
-        let buffers: Vec<Buffer> = (0..self.needs.len()).map(buffer).collect::<Result<_>>()?;
+        let mut buffers: Vec<Buffer> = (0..self.needs.len()).map(buffer).collect::<Result<_>>()?;
+        buffers.extend(frame.grids.clone());
         let is_steady = frame.bound.iter().eq(buffers.iter().map(|buffer| &**buffer));
         if !is_steady {
             frame.ahead = None;
@@ -230,6 +242,12 @@ impl Run<'_> {
             self.submit()?;
         }
         Ok(())
+    }
+
+    /// Queues a gate, if the executable has one of this number.
+    pub fn open_gate(&mut self, number: usize) {
+        let gate = self.executable.gates.by_number.get(&number);
+        self.pending.extend(gate.map(|&at| Command::dispatch(self.executable, at, &self.places)));
     }
 
     /// Queues a copy of whole words between two buffers.

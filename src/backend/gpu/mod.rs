@@ -10,6 +10,7 @@ mod counters;
 mod errors;
 mod executable;
 mod fault;
+mod gates;
 mod pipeline_files;
 mod pipelines;
 mod queue;

@@ -191,14 +191,15 @@ impl Linker<'_> {
         let stacks = self.values(&stacks, node);
 
         let mut body = Graph::clone(&op.bodies()[0]);
+        // An inner while loop might not end on the state of a step too many.
+        let is_while = |node: &Node| matches!(node.op, Op::Control(Control::While(..)));
         let mut head = head(match op {
             Control::Scan(scan, _) => {
                 Passes::Counted { length: scan.length, is_reversed: scan.is_reversed }
             }
-            // An inner loop might not end on the state of a step too many.
             _ => Passes::While {
                 condition: state[0].pages[0],
-                idles: self.limit.is_some() && !op.bodies()[0].is_nested(),
+                idles: self.limit.is_some() && !body.nested_nodes().into_iter().any(is_while),
             },
         });
         if let Passes::While { idles: true, .. } = head.passes {
