@@ -60,6 +60,8 @@ mod manual {
     struct Guide;
     #[doc = include_str!("../docs/running.md")]
     struct Running;
+    #[doc = include_str!("../docs/shapes.md")]
+    struct Shapes;
     #[doc = include_str!("../docs/shaders.md")]
     struct Shaders;
     #[doc = include_str!("../docs/ops.md")]

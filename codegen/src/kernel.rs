@@ -1,6 +1,7 @@
 //! What goes into a generator, and what comes out.
 
-use crate::{Effort, Target};
+use crate::sharing::Pattern;
+use crate::{Effort, Target, Varying};
 use gradloom_ir::Graph;
 use naga::valid::{ValidationFlags, Validator};
 
@@ -18,6 +19,8 @@ pub struct Job<'a> {
     pub in_place: &'a [(usize, usize)],
     /// Which of the family's [`Lowered::choices`] to take. The first is the default.
     pub choice: usize,
+    /// Which lengths vary, if its shaders are to serve other shapes too.
+    pub varying: Option<&'a Varying>,
 }
 
 /// The kernels that compute a region, in order.
@@ -54,10 +57,14 @@ pub struct Kernel {
     pub wgsl: String,
     /// The storage buffers of group 0, in order. Each must be padded to 16 bytes.
     pub bindings: Vec<Binding>,
+    /// The words of the uniform buffer that is bound after those. Without any, there is none.
+    pub sizes: Vec<u32>,
     /// Workgroups along x and y.
     pub grid: [u32; 2],
     /// What a dispatch of it does.
     pub effort: Effort,
+    /// What [`Templates`](crate::Templates) need to give it a source that other shapes have too.
+    pub(crate) pattern: Option<Pattern>,
 }
 
 /// One storage buffer of a kernel.

@@ -21,12 +21,14 @@
 //! | line | The terms of one result of a reduction. In a product, a row of A or a column of B. |
 //! | turn | One pass of a team over its next elements |
 //! | split-K | Cutting a sum among workgroups, whose partial sums a second kernel adds |
+//! | size class | The lengths above one power of two and up to the next, which get one tiling if they vary |
 //! | place | A position that has been clamped into range, with whether it was there already |
 
 mod evaluate;
 mod families;
 mod kernel;
 mod shader;
+mod sharing;
 pub mod stablehlo;
 mod target;
 mod work;
@@ -34,5 +36,6 @@ mod work;
 pub use families::{Family, suits_delta, suits_flash, suits_flash_gradients};
 pub use kernel::{Binding, Job, Kernel, Lowered, Refusal, Slot};
 pub use shader::{Effort, WARP};
+pub use sharing::{Templates, Varying};
 pub use target::Target;
 pub use work::CORES;

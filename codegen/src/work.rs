@@ -2,9 +2,10 @@
 
 use crate::evaluate::{Evaluator, move_floats_as_words};
 use crate::kernel::require;
-use crate::shader::{Index, Shader, Strided};
-use crate::{Job, Kernel, Lowered, Refusal, Slot, Target};
-use gradloom_ir::{Composite, DType, Graph, Id, Node};
+use crate::shader::{Index, Length, Shader, Source, Strided};
+use crate::sharing::Forecast;
+use crate::{Job, Kernel, Lowered, Refusal, Slot, Target, Varying};
+use gradloom_ir::{Composite, DType, Graph, Id, Node, Shape};
 use std::cell::RefCell;
 
 /// The threads in a workgroup that every device allows.
@@ -86,6 +87,46 @@ impl<'a> Work<'a> {
         match (self.job.target.matrix, self.job.target.subgroup) {
             (Some(side), Some(subgroup)) => Ok(MatrixUnits { side, subgroup }),
             _ => Err(Refusal::Unsupported("the device has no matrix units".into())),
+        }
+    }
+
+    /// The length of some axes together, such as a product's rows, which costs little to guard. It
+    /// varies if one of them may.
+    pub fn outer_length(
+        &self,
+        name: &'static str,
+        axes: impl IntoIterator<Item = usize>,
+    ) -> Length {
+        self.length(name, axes, Varying::may_vary)
+    }
+
+    /// The same for axes along which a kernel loads vectors or unrolls. It varies only if one must.
+    pub fn inner_length(
+        &self,
+        name: &'static str,
+        axes: impl IntoIterator<Item = usize>,
+    ) -> Length {
+        self.length(name, axes, Varying::must_vary)
+    }
+
+    /// How many items a kernel has, such as elements or rows. It varies if any length does.
+    pub fn item_count(&self, name: &'static str, count: usize) -> Length {
+        self.length(name, [count], |_, _| true)
+    }
+
+    fn length(
+        &self,
+        name: &'static str,
+        axes: impl IntoIterator<Item = usize>,
+        varies: fn(&Varying, usize) -> bool,
+    ) -> Length {
+        let axes = Shape::from_iter(axes);
+        let length = axes.iter().product();
+        match self.job.varying {
+            Some(varying) if axes.iter().any(|&axis| varies(varying, axis)) => {
+                Length::varying(name, length)
+            }
+            _ => length.into(),
         }
     }
 
@@ -187,10 +228,12 @@ impl<'a> Work<'a> {
         );
 
         let shader = if self.is_printed { Shader::default() } else { Shader::sketch() };
-        let [x, y] = shader.workgroup(grid);
+        // A shader that is shared reads its workgroup's number even if this shape has only one.
+        let least = if self.job.varying.is_some() { 2 } else { 1 };
+        let [x, y] = shader.workgroup([grid[0].max(least), height]);
         body(
             &Evaluator::new(&shader, &self.graph, self.job),
-            shader.only_below("group", y * grid[0] + x, groups),
+            shader.only_below("group", y * grid[0] + x, groups.max(least)),
             shader.thread(threads),
         );
 
@@ -212,18 +255,22 @@ impl<'a> Work<'a> {
             "one thread would loop {} times, and the device is trusted with {MOST_TRIPS}",
             shader.trips()
         );
-        let mut wgsl = String::new();
+        let mut source = Source::default();
         if self.is_printed {
             let region: String =
                 self.job.region.to_string().lines().flat_map(|line| ["\n  ", line]).collect();
-            wgsl = shader.print(&format!("{name}: {summary}.\n{region}"), threads, target)?;
+            let header = format!("{name}: {summary}.\n{region}");
+            source = shader.print(&header, threads, target, Forecast::of(self.job))?;
         }
+        let Source { wgsl, sizes, pattern } = source;
         self.lowered.borrow_mut().kernels.push(Kernel {
             name,
             wgsl,
             bindings,
+            sizes,
             grid: grid.map(|count| count as u32),
             effort: shader.effort(grid, threads),
+            pattern,
         });
         Ok(())
     }
@@ -238,6 +285,7 @@ impl<'a> Work<'a> {
         body: impl for<'s> FnOnce(&Evaluator<'s>, Index<'s>),
     ) -> Result<(), Refusal> {
         let launch = Launch { name, summary, groups: count.div_ceil(THREADS), threads: THREADS };
+        let count = self.item_count("items", count);
         self.kernel(launch, |values, group, thread| {
             body(values, values.shader.only_below("item", group * THREADS + thread, count));
         })

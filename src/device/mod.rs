@@ -10,7 +10,7 @@ use crate::backend::cpu::Simd;
 use crate::backend::gpu::{Counters, Gpu, Runs, adapter};
 use crate::backend::threads::Threads;
 use crate::backend::waiting::{IS_BROWSER, block};
-use crate::plan::{Entry, LINKS, Link, Purpose, Residence, Setting};
+use crate::plan::{Entry, LINKS, Link, Purpose, Residence, Setting, Sharing};
 use crate::sync::lock;
 use crate::tune::LateTuner;
 use crate::{Error, Graph, Numerics, Plan, Result, Tensor};
@@ -78,7 +78,7 @@ impl Device {
 
     /// The plan that compiling `graph` would make, before tuning. Nothing is allocated.
     pub fn plan(&self, graph: &Graph, numerics: Numerics) -> Result<Plan> {
-        self.plan_for(graph, numerics, Residence::Host, None, Purpose::Inspection)
+        self.plan_for(graph, numerics, Residence::Host, None, None, Purpose::Inspection)
     }
 
     /// The same tensor, held on the GPU too if there is one, so that runs need not upload it.
@@ -121,6 +121,7 @@ impl Device {
         numerics: Numerics,
         inputs: Residence,
         shunned: Option<&str>,
+        sharing: Option<&Sharing>,
         purpose: Purpose,
     ) -> Result<Plan> {
         let gpu = self.gpu().and_then(|gpu| shunned.map_or(Ok(gpu.target.clone()), Err));
@@ -137,9 +138,16 @@ impl Device {
                 is_strict: self.is_strict() && self.0.options.binding_limit.is_none(),
                 choices: self.0.options.choices.clone(),
                 purpose,
+                sharing: sharing.cloned(),
             };
             Plan::new(&graph.ir, numerics, &setting)
         })
+    }
+
+    /// Whether the user has asked for each kernel's layout to be chosen for its very shape.
+    pub(crate) fn tunes_up_front(&self) -> bool {
+        let options = &self.0.options;
+        options.layout.is_some() || options.tuning.is_some_and(|budget| !budget.is_zero())
     }
 
     /// Chooses the layouts of a new plan, and gives the tuner for any that are left until it has

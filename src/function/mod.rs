@@ -1,33 +1,38 @@
 //! A traced function that compiles itself for each shape of its inputs.
 
+mod slot;
 mod turns;
 
 use crate::backend::waiting::block;
+use crate::plan::Shapes;
 use crate::program::Workspace;
 use crate::sync::lock;
-use crate::{Device, Error, Named, Numerics, Outputs, Program, Result, Tensor, Tracer, trace};
+use crate::{
+    Device, Error, Graph, Named, Numerics, Outputs, Program, Result, Tensor, Tracer, trace,
+};
 use gradloom_ir::Type;
+use slot::Slot;
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::{Arc, Mutex};
 use turns::Turns;
 
 type Signature = BTreeMap<String, Type>;
-/// Locked while its program compiles, which then holds up no run of another shape.
-type Slot = Arc<Mutex<Option<Arc<Program>>>>;
 type Body<'f> = dyn for<'t> Fn(&'t Tracer, &Named<'t>) + Send + Sync + 'f;
 
 /// A [`Program`] for each shape of the inputs, compiled on its first use. All of them share their
 /// parameters.
 ///
 /// They also share their constants and their scratch memory, so their buffers are about what the
-/// largest needs. Only those that were used lately keep their compiled shaders. The others compile
-/// the same ones again when they next run.
+/// largest needs. The first shape gets shaders of its own, as does any that [`Function::program`]
+/// compiles ahead. All others share shaders that take their lengths as data, so a new length seldom
+/// compiles any. A shape keeps the plan that it first ran with, and so its bits.
 pub struct Function<'f> {
     device: Device,
     numerics: Numerics,
     body: Box<Body<'f>>,
-    programs: Mutex<HashMap<Signature, Slot>>,
+    programs: Mutex<HashMap<Signature, Arc<Slot>>>,
+    shapes: Shapes,
     turns: Mutex<Turns>,
     workspace: Arc<Workspace>,
 }
@@ -44,6 +49,7 @@ impl<'f> Function<'f> {
             numerics,
             body: Box::new(body),
             programs: Mutex::default(),
+            shapes: Shapes::default(),
             turns: Mutex::default(),
             workspace: Arc::default(),
         }
@@ -60,6 +66,8 @@ impl<'f> Function<'f> {
 
     /// The program for inputs like these, to inspect or to compile ahead. It keeps its shaders for
     /// as long as the caller holds it.
+    ///
+    /// A shape that has not run before gets shaders of its own, as from [`Graph::compile`].
     pub fn program<'a>(
         &self,
         inputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
@@ -80,17 +88,18 @@ impl<'f> Function<'f> {
             }
         }
         let slot = lock(&self.programs).entry(signature.clone()).or_default().clone();
-        let mut slot = lock(&slot);
-        let program = match &*slot {
-            Some(program) => program.clone(),
-            None => slot.insert(Arc::new(self.compile(&signature)?)).clone(),
-        };
-        drop(slot);
-        lock(&self.turns).take(signature, &program, is_ahead);
+        let program = slot.program(|earlier| {
+            let graph =
+                earlier.map_or_else(|| self.trace(&signature), |graph| Ok(graph.clone()))?;
+            // Only a shape that shares shaders is ever compiled again.
+            let sharing = self.shapes.sharing(&graph.ir).filter(|_| earlier.is_some() || !is_ahead);
+            block(Program::new(graph, &self.device, self.numerics, self.workspace.clone(), sharing))
+        })?;
+        lock(&self.turns).take(&slot, &program, is_ahead);
         Ok(program)
     }
 
-    fn compile(&self, signature: &Signature) -> Result<Program> {
+    fn trace(&self, signature: &Signature) -> Result<Graph> {
         let mut unasked = None;
         let mut graph = trace(|tracer| {
             let values = signature
@@ -106,7 +115,7 @@ impl<'f> Function<'f> {
             )));
         }
         self.workspace.share_constants(&mut graph.ir);
-        block(Program::new(graph, &self.device, self.numerics, self.workspace.clone()))
+        Ok(graph)
     }
 }
 

@@ -24,7 +24,7 @@ use super::place::Estimate;
 use super::{Declined, Purpose, Setting};
 use crate::backend::cpu::Routine;
 use crate::{Error, Processor, Result};
-use gradloom_codegen::{Job, Refusal};
+use gradloom_codegen::Refusal;
 use gradloom_ir::{DType, Graph};
 use gradloom_passes::partition::Region;
 use std::sync::Arc;
@@ -205,14 +205,7 @@ fn compile(link: &Link, region: &Region, in_place: &[(usize, usize)], setting: &
                 Ok(target) => target,
                 Err(absence) => return Answer::Ineligible(absence.clone()),
             };
-            let job = Job {
-                region: &region.graph,
-                has_outliers: region.has_outliers,
-                target,
-                in_place,
-                choice: 0,
-            };
-            let mut lowered = family.lower(job);
+            let mut lowered = family.lower(setting.job(region, target, in_place));
             if setting.purpose == Purpose::Inspection {
                 lowered = lowered.and_then(|own| own.validate(target).map(|()| own));
             }

@@ -2,7 +2,7 @@
 
 use crate::backend::cpu::{self, Recurrence};
 use crate::{Error, Numerics, Processor, Result};
-use gradloom_codegen::{Family, Target, suits_delta, suits_flash};
+use gradloom_codegen::{Family, Target, Varying, suits_delta, suits_flash};
 use gradloom_ir::{Composite, Formula, Graph, Node, Op};
 use gradloom_passes::rewrite::ROUNDED_ERROR;
 
@@ -105,6 +105,7 @@ pub(super) fn takes_whole(
     graph: &Graph,
     node: &Node,
     target: Option<&Target>,
+    varying: Option<&Varying>,
     numerics: Numerics,
 ) -> bool {
     let owner = graph.owner(node);
@@ -112,7 +113,7 @@ pub(super) fn takes_whole(
         (Op::Composite(op), Some(target), posture)
             if op.attention().is_some() && posture.admits(GPU_ERROR) =>
         {
-            posture.admits(FLASH_ERROR) && suits_flash(graph, node, target)
+            posture.admits(FLASH_ERROR) && suits_flash(graph, node, target, varying)
         }
         (Op::Composite(Composite::Delta), ..) => {
             suits_delta(graph, node) && Recurrence::suits(&graph[owner.args[1]].ty)

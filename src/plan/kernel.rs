@@ -142,7 +142,8 @@ impl Kernel {
         let Region { graph, has_outliers, .. } = &self.region;
         let in_place = &pairs(&self.overwrites);
         let region = &rebase(graph).graph;
-        family.lower(Job { region, has_outliers: *has_outliers, target, in_place, choice }).ok()
+        let has_outliers = *has_outliers;
+        family.lower(Job { region, has_outliers, target, in_place, choice, varying: None }).ok()
     }
 
     pub(crate) fn shaders(&self) -> &[codegen::Kernel] {

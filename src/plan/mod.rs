@@ -15,6 +15,7 @@ mod preparation;
 mod pricing;
 mod route;
 mod schedule;
+mod sharing;
 
 pub(crate) use chain::{Entry, LINKS, Link, entries};
 pub(crate) use choices::Choices;
@@ -28,6 +29,7 @@ pub(crate) use offsets::rebase;
 pub use place::Estimate;
 pub(crate) use place::Residence;
 pub(crate) use schedule::{Block, Instruction, Passes, Schedule, Window};
+pub(crate) use sharing::{Shapes, Sharing};
 
 use crate::backend::cpu::Simd;
 use crate::{Error, Graph, Numerics, Result};
@@ -36,9 +38,9 @@ use gradloom_ir::{self as ir, Node};
 use gradloom_passes::cut::cut;
 use gradloom_passes::effects::{Assertion, WithoutEffects, lower_effects};
 use gradloom_passes::expand::{expand, separate_outputs, separate_outputs_fusibly};
-use gradloom_passes::fuse::{Fused, fuse};
+use gradloom_passes::fuse::{CostModel, Fused, fuse};
 use gradloom_passes::indexing::{by_rows, known_scatters, selections, sparse_updates};
-use gradloom_passes::partition::Constraints;
+use gradloom_passes::partition::{Constraints, Region};
 use gradloom_passes::rewrite::{Rewritten, attention_gradients, rewrite_priced};
 use gradloom_passes::windows::recompute_windows;
 use memory::Memory;
@@ -76,6 +78,48 @@ pub(crate) struct Setting {
     pub is_strict: bool,
     pub choices: Choices,
     pub purpose: Purpose,
+    /// How its shaders are shared with other shapes, if they are.
+    pub sharing: Option<Sharing>,
+}
+
+impl Setting {
+    /// All of a described GPU, and one thread of the host.
+    fn describing(target: Target) -> Result<Setting> {
+        let gpu = Ok(match target {
+            Target::WebGpu => codegen::Target::WEBGPU,
+            Target::Subgroups => codegen::Target::SUBGROUPS,
+            Target::Matrix16 => codegen::Target::MATRIX16,
+        });
+        Ok(Setting {
+            chain: entries(None, &[])?,
+            gpu,
+            simd: Ok(Simd::best()),
+            threads: 1,
+            inputs: Residence::Host,
+            has_thresholds: false,
+            is_strict: false,
+            choices: Choices::default(),
+            purpose: Purpose::Inspection,
+            sharing: None,
+        })
+    }
+
+    /// What a GPU link is asked for, to compute `region` in its default layout.
+    fn job<'a>(
+        &'a self,
+        region: &'a Region,
+        target: &'a codegen::Target,
+        in_place: &'a [(usize, usize)],
+    ) -> codegen::Job<'a> {
+        codegen::Job {
+            region: &region.graph,
+            has_outliers: region.has_outliers,
+            target,
+            in_place,
+            choice: 0,
+            varying: self.sharing.as_ref().and_then(|sharing| sharing.varying_in(region)),
+        }
+    }
 }
 
 /// What a plan is made for, which decides who validates its shaders. That takes about as long as
@@ -117,26 +161,23 @@ impl Graph {
     /// The plan for a described GPU, which gets all the work that the posture allows, however
     /// small.
     pub fn plan(&self, target: Target, numerics: Numerics) -> Result<Plan> {
-        let gpu = Ok(match target {
-            Target::WebGpu => codegen::Target::WEBGPU,
-            Target::Subgroups => codegen::Target::SUBGROUPS,
-            Target::Matrix16 => codegen::Target::MATRIX16,
-        });
-        let chain = entries(None, &[])?;
-        let simd = Ok(Simd::best());
-        let inputs = Residence::Host;
-        let setting = Setting {
-            chain,
-            gpu,
-            simd,
-            threads: 1,
-            inputs,
-            has_thresholds: false,
-            is_strict: false,
-            choices: Choices::default(),
-            purpose: Purpose::Inspection,
-        };
-        Plan::new(&self.ir, numerics, &setting)
+        Plan::new(&self.ir, numerics, &Setting::describing(target)?)
+    }
+
+    /// For Gradloom's own tests: the plans that a [`Function`](crate::Function) would make for a
+    /// described GPU, if it traced these graphs in turn. Their shaders are not validated.
+    #[doc(hidden)]
+    pub fn plan_in_turn(
+        graphs: impl IntoIterator<Item = Graph>,
+        target: Target,
+        numerics: Numerics,
+    ) -> impl Iterator<Item = Result<Plan>> {
+        let shapes = Shapes::default();
+        graphs.into_iter().map(move |Graph { ir, .. }| {
+            let sharing = shapes.sharing(&ir);
+            let purpose = Purpose::Compilation;
+            Plan::new(&ir, numerics, &Setting { sharing, purpose, ..Setting::describing(target)? })
+        })
     }
 }
 
@@ -177,7 +218,9 @@ fn fused(
     let target = setting.gpu.as_ref().ok();
     let rewritten = rewrite_for(graph, numerics, setting);
     let buffers = target.map_or(HOST_BUFFERS, codegen::Target::region_buffers);
-    let keep = |graph: &ir::Graph, node: &Node| chain::takes_whole(graph, node, target, numerics);
+    let varying = setting.sharing.as_ref().map(|sharing| &sharing.varying);
+    let keep =
+        |graph: &ir::Graph, node: &Node| chain::takes_whole(graph, node, target, varying, numerics);
     let expanded = expand(&rewritten.graph, keep);
     let mut graph = expanded.and_then(recompute_windows).map_err(Error::graph)?;
     if let Some(target) = target {
@@ -192,9 +235,12 @@ fn fused(
     let may_prepare = may_prepare && setting.choices.allows(choices::PREPARATION);
     let constraints = Constraints { numerics, buffers, may_prepare };
     let pricing = Pricing::new(&graph, setting);
-    let mut fused = fuse(&graph, constraints, &setting.choices.rules(), &|regions| {
-        pricing.nanoseconds(regions)
-    });
+    let rules = setting.choices.rules();
+    let model: CostModel = &|regions| pricing.nanoseconds(regions);
+    let mut fused = match setting.sharing.as_ref().filter(|_| pricing.is_for_gpu()) {
+        Some(sharing) => sharing.fuse(&graph, constraints, &rules, model),
+        None => fuse(&graph, constraints, &rules, model),
+    };
     fused.fired.splice(..0, rewritten.fired);
     Ok(fused)
 }

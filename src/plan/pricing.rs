@@ -7,7 +7,7 @@ use super::ask::ineligibility;
 use super::chain::{Engine, GPU_ERROR};
 use super::cost::{self, Load, ROUND_TRIP};
 use super::{HOST_BUFFERS, Setting};
-use gradloom_codegen::{Job, Target};
+use gradloom_codegen::Target;
 use gradloom_ir::{Graph, Numerics};
 use gradloom_passes::partition::{Constraints, Placement, Region, partition};
 use rayon::prelude::*;
@@ -27,6 +27,10 @@ impl<'s> Pricing<'s> {
     pub fn new(graph: &Graph, setting: &'s Setting) -> Pricing<'s> {
         let is_small = setting.has_thresholds && graph.total_flops() < FEW_FLOPS;
         Pricing { setting, gpu: setting.gpu.as_ref().ok().filter(|_| !is_small) }
+    }
+
+    pub fn is_for_gpu(&self) -> bool {
+        self.gpu.is_some()
     }
 
     pub fn nanoseconds(&self, regions: &[&Region]) -> Vec<u64> {
@@ -49,14 +53,8 @@ impl<'s> Pricing<'s> {
 
     /// Its time on the first GPU link that accepts it, if one does.
     fn on_gpu(&self, region: &Region) -> Option<f64> {
-        let Region { graph, has_outliers, .. } = region;
-        let job = Job {
-            region: graph,
-            has_outliers: *has_outliers,
-            target: self.gpu?,
-            in_place: &[],
-            choice: 0,
-        };
+        let graph = &region.graph;
+        let job = self.setting.job(region, self.gpu?, &[]);
         let formula = graph.formula();
         let serving = self.setting.chain.iter().filter(|entry| entry.link.serves(formula));
         let mut eligible =

@@ -115,12 +115,16 @@ fn offers(
 
     let offer = |((.., in_place), region): ((_, _, _, Vec<_>), &Region)| {
         let region = Region { graph: form(&region.graph).into_owned(), ..region.clone() };
-        Offer::new(&region, &in_place, setting).map(Arc::new)
+        Offer::new(&region, &in_place, setting)
     };
     // Some take a hundred times as long as others, so each is a task of its own.
     let offers: Vec<_> =
         Vec::from_iter(distinct).into_par_iter().with_max_len(1).map(offer).collect();
-    let offers: Vec<Arc<Offer>> = offers.into_iter().collect::<Result<_>>()?;
+    let mut offers: Vec<Offer> = offers.into_iter().collect::<Result<_>>()?;
+    if let Some(sharing) = &setting.sharing {
+        sharing.share(offers.iter_mut().map(|offer| &mut offer.preferred.code));
+    }
+    let offers = Vec::from_iter(offers.into_iter().map(Arc::new));
     Ok(kinds.into_iter().map(|kind| offers[kind].clone()).collect())
 }
 

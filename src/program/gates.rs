@@ -44,7 +44,8 @@ pub(super) fn gates(plan: &Plan, target: &Target) -> Vec<Gate> {
             return None;
         }
         let region = &chosen_grids(&grids);
-        let job = Job { region, has_outliers: false, target, in_place: &[], choice: 0 };
+        let job =
+            Job { region, has_outliers: false, target, in_place: &[], choice: 0, varying: None };
         let shader = Family::Map.lower(job).ok()?.kernels.pop()?;
         Some(Gate { block: at, condition, steps: first.steps.start..second.steps.end, shader })
     };

@@ -52,9 +52,9 @@ pub(super) async fn load(
             let idle = workspace.gpu.clone();
             Executable::new(gpu, &steps(&plan), plan.memory.overlaps, needs, idle, &pipelines)
         });
-        CompiledPlan::new(device, plan, executable, leaves, workspace)
+        Result::<_>::Ok(CompiledPlan::new(device, plan, executable.transpose()?, leaves, workspace))
     };
-    let mut compiled = assemble(plan.clone(), leaves, workspace);
+    let mut compiled = assemble(plan.clone(), leaves, workspace)?;
     if let Some(executable) = &mut compiled.executable {
         for Gate { block, condition, steps, shader } in &gates {
             let condition = plan.memory.gpu.values[condition];
@@ -62,7 +62,7 @@ pub(super) async fn load(
         }
     }
     if let Some((preparation, leaves)) = plan.preparation.clone().zip(prepared_leaves) {
-        compiled = compiled.prepared_by(assemble(preparation, leaves, &Arc::default()), device);
+        compiled = compiled.prepared_by(assemble(preparation, leaves, &Arc::default())?, device);
     }
     if let Some(gpu) = gpu {
         // A browser tells only now whether the parameters fit.

@@ -17,11 +17,12 @@ mod workspace;
 
 use crate::backend::gpu::Runs;
 use crate::backend::waiting::block;
+use crate::plan::Sharing;
 use crate::sync::lock;
 use crate::{Device, Element, Error, Graph, Numerics, Plan, Result, Tensor};
 use gradloom_ir::Type;
 use indexmap::IndexMap;
-use replanning::PlanCache;
+use replanning::{PlanCache, Request};
 use std::fmt;
 use std::sync::{Arc, Mutex};
 pub(crate) use stepper::{Destination, Stepper};
@@ -35,6 +36,8 @@ pub struct Program {
     inputs: IndexMap<Arc<str>, Type>,
     plans: Mutex<PlanCache>,
     workspace: Arc<Workspace>,
+    /// How it shares shaders with the programs for other shapes, if it does.
+    sharing: Option<Sharing>,
 }
 
 /// The results of a run, by name.
@@ -54,7 +57,7 @@ impl Graph {
     /// [`Graph::compile`] for a browser, where compiling a shader is a wait. Elsewhere it is this
     /// thread's work.
     pub async fn compile_async(&self, device: &Device, numerics: Numerics) -> Result<Program> {
-        Program::new(self.clone(), device, numerics, Arc::default()).await
+        Program::new(self.clone(), device, numerics, Arc::default(), None).await
     }
 }
 
@@ -65,14 +68,24 @@ impl Program {
         device: &Device,
         numerics: Numerics,
         workspace: Arc<Workspace>,
+        sharing: Option<Sharing>,
     ) -> Result<Program> {
+        let sharing = sharing.filter(|_| !device.tunes_up_front());
+        let request = Request {
+            graph: &graph,
+            device,
+            numerics,
+            workspace: &workspace,
+            sharing: sharing.as_ref(),
+        };
         Ok(Program {
-            plans: Mutex::new(PlanCache::new(&graph, device, numerics, &workspace).await?),
+            plans: Mutex::new(PlanCache::new(request).await?),
             inputs: graph.ir.inputs().map(|(_, name, ty)| (name.clone(), ty.clone())).collect(),
             graph,
             device: device.clone(),
             numerics,
             workspace,
+            sharing,
         })
     }
 

@@ -4,7 +4,7 @@
 use super::compiled_plan::CompiledPlan;
 use super::loading::{Failure, load};
 use super::{Program, Workspace};
-use crate::plan::{Purpose, Residence};
+use crate::plan::{Purpose, Residence, Sharing};
 use crate::sync::lock;
 use crate::{Device, Error, Graph, Kernel, Numerics, Plan, Result, Tensor};
 use std::sync::Arc;
@@ -22,18 +22,20 @@ pub(super) struct PlanCache {
     shunned: Option<String>,
 }
 
+/// What all of a program's plans are made from.
+#[derive(Clone, Copy)]
+pub(super) struct Request<'p> {
+    pub graph: &'p Graph,
+    pub device: &'p Device,
+    pub numerics: Numerics,
+    pub workspace: &'p Arc<Workspace>,
+    pub sharing: Option<&'p Sharing>,
+}
+
 impl PlanCache {
-    pub async fn new(
-        graph: &Graph,
-        device: &Device,
-        numerics: Numerics,
-        workspace: &Arc<Workspace>,
-    ) -> Result<PlanCache> {
+    pub async fn new(request: Request<'_>) -> Result<PlanCache> {
         let mut shunned = None;
-        let first = Arc::new(
-            compile(graph, device, numerics, Residence::Host, None, workspace, &mut shunned)
-                .await?,
-        );
+        let first = Arc::new(compile(request, Residence::Host, None, &mut shunned).await?);
         Ok(PlanCache {
             latest: first.plan.clone(),
             ready: vec![first],
@@ -55,18 +57,11 @@ impl Program {
         let mut shunned = lock(&self.plans).shunned.clone();
         let suits = |plan: &Arc<Plan>| plan.suits.contains(&residence);
         let unloaded = lock(&self.plans).unloaded.iter().find(|plan| suits(plan)).cloned();
-        let new = Arc::new(
-            compile(
-                &self.graph,
-                &self.device,
-                self.numerics,
-                residence,
-                unloaded.filter(|_| shunned.is_none()),
-                &self.workspace,
-                &mut shunned,
-            )
-            .await?,
-        );
+        let unloaded = unloaded.filter(|_| shunned.is_none());
+        let Program { graph, device, numerics, workspace, sharing, .. } = self;
+        let request =
+            Request { graph, device, numerics: *numerics, workspace, sharing: sharing.as_ref() };
+        let new = Arc::new(compile(request, residence, unloaded, &mut shunned).await?);
         let cache = &mut *lock(&self.plans);
         cache.shunned = cache.shunned.take().or(shunned);
         cache.unloaded.retain(|plan| !suits(plan));
@@ -75,6 +70,11 @@ impl Program {
             cache.ready.push(new.clone());
             new
         }))
+    }
+
+    /// Whether its shaders serve other shapes too.
+    pub(crate) fn shares_shaders(&self) -> bool {
+        self.sharing.is_some()
     }
 
     /// Frees its compiled shaders, which take far more of the host's memory than all else that it
@@ -140,12 +140,9 @@ impl Program {
 /// Plans and compiles until that succeeds. Each failure takes a link or the whole GPU out of the
 /// next plan. The first try is with the `unloaded` plan, if there is one.
 async fn compile(
-    graph: &Graph,
-    device: &Device,
-    numerics: Numerics,
+    Request { graph, device, numerics, workspace, sharing }: Request<'_>,
     inputs: Residence,
     mut unloaded: Option<Arc<Plan>>,
-    workspace: &Arc<Workspace>,
     shunned: &mut Option<String>,
 ) -> Result<CompiledPlan> {
     loop {
@@ -159,6 +156,7 @@ async fn compile(
                     numerics,
                     inputs,
                     shunned.as_deref(),
+                    sharing,
                     Purpose::Compilation,
                 )?;
                 tracing::debug!(
@@ -170,7 +168,9 @@ async fn compile(
                 if let Some(preparation) = &mut plan.preparation {
                     workspace.share_constants(&mut Arc::make_mut(preparation).graph);
                 }
-                if let Some(gpu) = device.gpu().ok().filter(|_| plan.uses_gpu()) {
+                // A tuned layout suits one shape.
+                let may_tune = plan.uses_gpu() && sharing.is_none();
+                if let Some(gpu) = device.gpu().ok().filter(|_| may_tune) {
                     tuner = device.threads().run(|| Ok(device.tune(&mut plan, gpu)))?;
                 }
                 Arc::new(plan)

@@ -9,7 +9,7 @@ pub use crate::backend::waiting::block;
 pub use crate::plan::choice_groups;
 pub use crate::report::ceilings::ceilings;
 pub use crate::report::measurements::measurements;
-pub use bench::{ROWS, Row, Steady, Timing, time_runs};
+pub use bench::{Compared, Lengths, Memory, ROWS, Row, Steady, Timing, time_runs};
 pub use check::{Passed, Trial};
 pub use inputs::{Inputs, named, seeded};
 

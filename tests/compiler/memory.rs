@@ -266,7 +266,7 @@ fn a_smaller_shape_takes_over_the_gpu_memory_of_a_larger_one() {
     assert_eq!(shapes.map(allocations), [1; 3]);
 }
 
-/// A function with one shader for each length, and how many shaders a run of it compiles.
+/// A function of one kernel, and how many shaders a run of it compiles.
 fn doubling(
     device: &gradloom::Device,
 ) -> (Function<'static>, impl Fn(&Function<'_>, usize) -> u64 + use<>) {
@@ -285,7 +285,10 @@ fn doubling(
 
 #[test]
 fn a_function_frees_the_shaders_of_shapes_that_pass_and_keeps_those_that_take_turns() {
-    let (function, compilations) = doubling(&gpu().open().unwrap());
+    // On a device that tunes, each shape has shaders of its own.
+    let cache = tempfile::tempdir().unwrap();
+    let tuning = gpu().tuning(std::time::Duration::from_secs(1)).cache(cache.path());
+    let (function, compilations) = doubling(&tuning.open().unwrap());
     let round = |lengths: std::ops::Range<usize>| -> u64 {
         lengths
             .map(|length| compilations(&function, length) + compilations(&function, length))

@@ -21,6 +21,7 @@ mod placement;
 mod preparation;
 mod reports;
 mod runtime;
+mod shapes;
 mod snapshots;
 mod streaming;
 mod strips;

@@ -1,7 +1,7 @@
 //! Ops that move elements: where each position of the result is read from.
 
 use super::{Evaluator, constant};
-use crate::shader::{I32, Index, Kind, Place, Strided, Val};
+use crate::shader::{I32, Index, Kind, Length, Place, Strided, Val};
 use gradloom_ir::{DType, Id, Op, Scalar, Type, strides};
 
 /// A row-major position as its parts before, along and after `axis`.
@@ -65,8 +65,8 @@ impl<'s> Evaluator<'s> {
                     }
                     let [outer, along, inner] = split(at, &padded, axis);
                     let span = edge.span(from.shape[axis]);
-                    let Place { inside: is_within, at: offset } =
-                        along.within(span.start, span.end() - span.start);
+                    let Place { inside: is_within, at: offset } = along
+                        .among(span.start, self.axis_length(span.end() - span.start, from, axis));
                     padded.shape[axis] = span.length;
                     inside = inside & is_within & (offset % span.step).is_zero();
                     at = join([outer, offset / span.step, inner], &padded, axis);
@@ -79,7 +79,8 @@ impl<'s> Evaluator<'s> {
                 let mut value = None;
                 for &part in &node.args {
                     let length = graph[part].ty.shape[axis];
-                    let Place { inside, at: offset } = along.within(start, length);
+                    let Place { inside, at: offset } =
+                        along.among(start, self.axis_length(length, ty, axis));
                     start += length;
                     if inside.bits() != Some(0) {
                         let own =
@@ -115,6 +116,13 @@ impl<'s> Evaluator<'s> {
         let wrapped =
             index.compare("<", index.like(0)).select(index + index.like(length as i32), index);
         wrapped.bitcast(Kind::U32).hint("index").any_position().clamped(length)
+    }
+
+    /// The `length` of a stretch of an axis of `ty`. If it varies, its guard keeps quads whole.
+    fn axis_length(&self, length: usize, ty: &Type, axis: usize) -> Length {
+        let varies = self.job.varying.is_some_and(|varying| varying.must_vary(length));
+        let length = if varies { Length::varying("part", length) } else { length.into() };
+        if ty.around(axis)[2] == 1 { length.in_quads() } else { length }
     }
 
     fn broadcast(&self, x: Id, ty: &Type, at: Index<'s>) -> Val<'s> {

@@ -122,8 +122,8 @@ impl Scan {
             name: "block_sums",
             reduction: Reduction::Sum,
             dtype,
-            lines: self.all_blocks(),
-            length: self.block(),
+            lines: work.item_count("blocks", self.all_blocks()),
+            length: self.block().into(),
             is_interleaved: inner > 1,
         };
         block_sums.reduce(

@@ -62,23 +62,25 @@ impl Transpose {
     fn lower(self, work: &Work<'_>) -> Result<(), Refusal> {
         const QUADS: usize = TILE / 4;
         let Transpose { outer, rows, between, columns } = self;
-        let tiles_down = rows.div_ceil(TILE);
-        let tiles_across = columns.div_ceil(TILE);
+        let row_count = work.inner_length("rows", [rows]);
+        let column_count = work.inner_length("columns", [columns]);
+        let tiles_down = row_count.div_ceil(TILE);
+        let tiles_across = column_count.div_ceil(TILE);
         let launch = Launch {
             name: "transpose",
             summary: "a square of 16 elements a thread".into(),
-            groups: outer * between * tiles_down * tiles_across,
+            groups: outer * between * tiles_down.get() * tiles_across.get(),
             threads: THREADS,
         };
         work.kernel(launch, |values, group, thread| {
-            let matrix = group / (tiles_down * tiles_across);
+            let matrix = group / tiles_across / tiles_down;
             let row_quad =
                 group / tiles_across % tiles_down * QUADS + thread / THREADS_ACROSS % QUADS;
-            let own_rows = quad(row_quad.hint("row_quad"), rows);
+            let own_rows = quad(row_quad.hint("row_quad"), row_count);
             let column_quad = group % tiles_across * QUADS
                 + thread / (THREADS_ACROSS * QUADS) * THREADS_ACROSS
                 + thread % THREADS_ACROSS;
-            let own_columns = quad(column_quad.hint("column_quad"), columns);
+            let own_columns = quad(column_quad.hint("column_quad"), column_count);
             for row in own_rows {
                 let start = (matrix / between * rows + row.at) * (between * columns)
                     + matrix % between * columns;
@@ -107,13 +109,13 @@ pub fn each(
     }
     // Without aligned quads, loads coalesce only if neighbouring threads have neighbouring
     // elements.
-    let count = elements.div_ceil(THREADS).clamp(1, 4);
+    let length = work.item_count("elements", elements).in_class_from(4 * THREADS);
+    let count = length.nominal().div_ceil(THREADS).clamp(1, 4);
     let summary = format!("{count} elements a thread, a workgroup apart");
     let groups = elements.div_ceil(count * THREADS);
     work.kernel(Launch { name, summary, groups, threads: THREADS }, |values, group, thread| {
-        let place = |turn: usize| {
-            ((group * count + turn) * THREADS + thread).hint("item").clamped(elements)
-        };
+        let place =
+            |turn: usize| ((group * count + turn) * THREADS + thread).hint("item").clamped(length);
         visit(values, &Vec::from_iter((0..count).map(place)));
     })
 }

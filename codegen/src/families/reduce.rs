@@ -18,7 +18,7 @@ use super::accumulator::{LONGEST_CHAIN, hide_short_sum, identity};
 use super::places::{lanes, width};
 use super::team::{Team, tree};
 use crate::evaluate::{Evaluator, binary, register_dtype};
-use crate::shader::{Index, Place, Strided, Val};
+use crate::shader::{Index, Length, Place, Strided, Val};
 use crate::work::{ENOUGH_GROUPS, Launch, THREADS, Work};
 use crate::{Refusal, Slot};
 use gradloom_ir::{DType, Id, Op, Reduction};
@@ -53,8 +53,8 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
         name: "reduce",
         reduction: *reduction,
         dtype: register_dtype(ty.dtype),
-        lines: kept.length(),
-        length: reduced.length(),
+        lines: work.inner_length("lines", ty.other_axes(axes).iter().map(|&axis| ty.shape[axis])),
+        length: work.inner_length("terms", axes.iter().map(|&axis| ty.shape[axis])),
         is_interleaved: work.runs_along(x, &kept, &reduced),
     };
     let alike = work.graph.iter().filter(|(_, other)| other.op == node.op);
@@ -80,8 +80,8 @@ pub fn add_parts(work: &Work<'_>, dot: Id, slot: Slot, parts: usize) -> Result<(
         name: "combine",
         reduction: Reduction::Sum,
         dtype: DType::F32,
-        lines: work.graph[dot].ty.elements(),
-        length: parts,
+        lines: work.item_count("lines", work.graph[dot].ty.elements()),
+        length: parts.into(),
         is_interleaved: true,
     };
     elements.combine(work, 1, slot, parts, &|values, places, sums| values.finish(dot, places, sums))
@@ -94,8 +94,8 @@ pub struct Lines {
     pub reduction: Reduction,
     /// The accumulator's dtype.
     pub dtype: DType,
-    pub lines: usize,
-    pub length: usize,
+    pub lines: Length,
+    pub length: Length,
     /// Whether neighbours in memory belong to neighbouring lines, and not to the same one.
     pub is_interleaved: bool,
 }
@@ -110,9 +110,9 @@ struct LineMapping {
     run: usize,
     team_size: usize,
     /// The turns of a thread within one part.
-    turns: usize,
+    turns: Length,
     /// The workgroups that cover the lines once.
-    line_blocks: usize,
+    line_blocks: Length,
     parts: usize,
 }
 
@@ -126,11 +126,12 @@ struct Share<'a, 's> {
 impl LineMapping {
     fn new(&Lines { lines, length, is_interleaved, .. }: &Lines) -> LineMapping {
         // A short line, such as a pooling window, is not worth sharing out.
-        let is_interleaved = is_interleaved || (length <= SHORTEST_CHAIN && lines > 1);
-        let team_lines = if is_interleaved { width(lines) } else { 1 };
-        let run = if is_interleaved { 1 } else { width(length) };
-        let all_teams = lines / team_lines;
-        let runs = length / run;
+        let is_interleaved =
+            is_interleaved || (length.nominal() <= SHORTEST_CHAIN && lines.get() > 1);
+        let team_lines = if is_interleaved { width(lines.get()) } else { 1 };
+        let run = if is_interleaved { 1 } else { width(length.get()) };
+        let all_teams = lines.nominal() / team_lines;
+        let runs = length.nominal() / run;
 
         let mut largest_team = THREADS;
         if is_interleaved {
@@ -143,13 +144,17 @@ impl LineMapping {
             largest_team = to_fill_device.max(to_need_one_part).min(THREADS / teams_beside);
         }
         let team_size = runs.div_ceil(FEWEST_TURNS).next_power_of_two().min(largest_team);
-        let line_blocks = all_teams.div_ceil(THREADS / team_size);
+        let line_blocks = lines.div_ceil(team_lines * THREADS / team_size);
 
         let all_turns = runs.div_ceil(team_size);
-        let for_speed = ENOUGH_GROUPS.div_ceil(line_blocks.max(1)).min(all_turns / SHORTEST_CHAIN);
+        let to_fill_device = ENOUGH_GROUPS.div_ceil(line_blocks.nominal().max(1));
+        let for_speed = to_fill_device.min(all_turns / SHORTEST_CHAIN);
         let for_accuracy = all_turns.div_ceil(LONGEST_CHAIN);
         let turns = all_turns.div_ceil(for_speed.max(for_accuracy).max(1));
         let parts = runs.div_ceil((turns * team_size).max(1)).max(1);
+        let is_counted = length.varies() && turns > UNROLLED;
+        let turns =
+            if is_counted { length.div_ceil(run * team_size * parts) } else { turns.into() };
         LineMapping { is_interleaved, team_lines, run, team_size, turns, line_blocks, parts }
     }
 }
@@ -173,7 +178,8 @@ impl Lines {
         sources: Sources<'_>,
         sink: Sink<'_>,
     ) -> Result<(), Refusal> {
-        let Lines { name, dtype, lines, length, .. } = self;
+        let Lines { name, dtype, .. } = self;
+        let [lines, length] = [self.lines, self.length].map(Length::get);
         let mapping = LineMapping::new(&self);
         let LineMapping { team_size, line_blocks, parts, .. } = mapping;
         let partials =
@@ -181,14 +187,15 @@ impl Lines {
 
         let cut = if parts > 1 { format!(" in {parts} parts") } else { String::new() };
         let summary = format!("{lines} lines of {length} terms{cut}, {team_size} threads each");
-        let launch = Launch { name, summary, groups: line_blocks * parts, threads: THREADS };
+        let launch = Launch { name, summary, groups: line_blocks.get() * parts, threads: THREADS };
         work.kernel(launch, |values, group, thread| {
             let teams = THREADS / team_size;
             let stride = if mapping.is_interleaved { teams } else { 1 };
             let team = Team::strided(thread, team_size, stride, work.job.target.subgroup);
-            let team_number = (group % line_blocks * teams + team.number()).hint("team");
-            let own_lines = lanes(team_number, mapping.team_lines, lines);
-            let part = group / line_blocks;
+            let line_block = if parts > 1 { group % line_blocks } else { group };
+            let team_number = (line_block * teams + team.number()).hint("team");
+            let own_lines = lanes(team_number, mapping.team_lines, self.lines);
+            let part = if parts > 1 { group / line_blocks } else { values.shader.index(0) };
             let share = Share { team: &team, lines: &own_lines, part };
             let totals = self.totals(values, &mapping, share, count, sources);
 
@@ -202,7 +209,8 @@ impl Lines {
                         values.store(slot, dtype, &Vec::from_iter(in_part), totals);
                     }
                 } else {
-                    let totals = totals.iter().map(|&total| hide_short_sum(total, length));
+                    let totals =
+                        totals.iter().map(|&total| hide_short_sum(total, self.length.nominal()));
                     sink(values, &own_lines, &Vec::from_iter(totals));
                 }
             });
@@ -220,25 +228,37 @@ impl Lines {
         sources: Sources<'_>,
     ) -> Vec<Val<'s>> {
         let shader = values.shader;
-        let &LineMapping { team_lines, run, team_size, turns, .. } = mapping;
-        let identity = identity(shader, self.reduction, self.dtype, self.length).hint("identity");
+        let &LineMapping { team_lines, run, team_size, turns, parts, .. } = mapping;
+        let identity =
+            identity(shader, self.reduction, self.dtype, self.length.get()).hint("identity");
         let op = |a, b| binary(self.reduction.binary(), self.dtype, a, b).hint("combined");
 
         shader.comment("Combine this thread's terms.");
         // The lanes are either lines or the terms of a run.
         let new_partial = |_| shader.vars("partial", &vec![identity; team_lines * run]);
         let partials = Vec::from_iter((0..count).map(new_partial));
-        shader.repeat_or_unroll("turn", turns, turns <= UNROLLED, |turn| {
-            let run_number = (part * turns + turn) * team_size + team.member();
-            let terms = lanes(run_number.hint("term"), run, self.length);
-            for (which, partial) in partials.iter().enumerate() {
-                partial.update(|lane, old| {
-                    let line = own_lines[lane % team_lines];
-                    let term = terms[lane % run];
-                    op(old, term.inside.select(sources(values, which, line.at, term.at), identity))
-                });
-            }
-        });
+        shader.repeat_or_unroll(
+            "turn",
+            turns,
+            !turns.varies() && turns.get() <= UNROLLED,
+            |turn| {
+                // If the turns vary, the parts take them by turns, so that none depends on their number.
+                let in_line =
+                    if turns.varies() { turn * parts + part } else { part * turns.get() + turn };
+                let run_number = in_line * team_size + team.member();
+                let terms = lanes(run_number.hint("term"), run, self.length);
+                for (which, partial) in partials.iter().enumerate() {
+                    partial.update(|lane, old| {
+                        let line = own_lines[lane % team_lines];
+                        let term = terms[lane % run];
+                        op(
+                            old,
+                            term.inside.select(sources(values, which, line.at, term.at), identity),
+                        )
+                    });
+                }
+            },
+        );
         shader.comment("Combine the team's results.");
         let mut totals = Vec::new();
         for partial in partials {
@@ -261,9 +281,11 @@ impl Lines {
         parts: usize,
         sink: Sink<'_>,
     ) -> Result<(), Refusal> {
-        let rest = Lines { name: "combine", length: parts, is_interleaved: self.lines > 1, ..self };
+        let lines = self.lines.get();
+        let rest =
+            Lines { name: "combine", length: parts.into(), is_interleaved: lines > 1, ..self };
         let sources: Sources<'_> = &|values, which, line, part| {
-            values.load(slot, self.dtype, (part + which * parts) * self.lines + line)
+            values.load(slot, self.dtype, (part + which * parts) * lines + line)
         };
         rest.reduce_several(work, count, sources, sink)
     }

@@ -19,7 +19,7 @@ use super::places::{lanes, width};
 use super::team::{Team, tree};
 use crate::Refusal;
 use crate::evaluate::{Evaluator, binary, cast, register_dtype};
-use crate::shader::{Index, Place};
+use crate::shader::{Index, Length, Place};
 use crate::work::{ENOUGH_GROUPS, Launch, SMALLEST_WORKGROUP, THREADS, Work};
 use gradloom_ir::{Formula, Id, Op};
 
@@ -29,6 +29,10 @@ const FITS_REGISTERS: usize = 32;
 const MAY_SPILL: usize = 64;
 /// Otherwise, how many it asks for at once.
 const IN_FLIGHT: usize = 8;
+/// A kernel with up to so many rows of up to so many elements takes no longer than its dispatch. So
+/// if their length varies, they all get one mapping.
+const FEW_ROWS: usize = 16;
+const SHORT_ROW: usize = 4 * THREADS;
 
 #[derive(Clone, Copy, PartialEq)]
 struct RowMapping {
@@ -38,8 +42,7 @@ struct RowMapping {
 }
 
 /// The mappings that the tuner times. The first is the default.
-fn candidates(work: &Work<'_>, rows: usize, columns: usize) -> Vec<RowMapping> {
-    let width = width(columns);
+fn candidates(work: &Work<'_>, rows: usize, columns: usize, width: usize) -> Vec<RowMapping> {
     let vectors = columns / width;
     // A thread takes four vectors if there are enough to fill the device twice over.
     let usual_turns = if rows * vectors >= 2 * ENOUGH_GROUPS * THREADS { 4 } else { 1 };
@@ -64,23 +67,44 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
     let Formula::Rows { rows, columns } = work.graph.formula() else {
         return Err(Refusal::Unsupported("the region has no rows".into()));
     };
-    let RowMapping { team_size, is_resident } = work.choose(candidates(work, rows, columns))?;
+    let row_count = work.item_count("rows", rows);
+    let (length, width) = row_length(work, rows, columns);
+    let RowMapping { team_size, is_resident } =
+        work.choose(candidates(work, row_count.nominal(), length.nominal(), width))?;
     let threads = team_size.max(SMALLEST_WORKGROUP);
     let teams = threads / team_size;
-    let turns = (columns / width(columns)).div_ceil(team_size);
-    let unrolled_turns = if is_resident { turns.max(1) } else { IN_FLIGHT / width(columns) };
+    let turns = (length.nominal() / width).div_ceil(team_size);
+    let unrolled_turns = if is_resident { turns.max(1) } else { IN_FLIGHT / width };
     let passes = if is_resident { "" } else { ", read in every pass" };
     let summary = format!("{rows} rows of {columns}, {team_size} threads a row{passes}");
     let launch = Launch { name: "rows", summary, groups: rows.div_ceil(teams), threads };
 
     work.kernel(launch, |values, group, thread| {
         let team = Team::consecutive(thread, team_size, work.job.target.subgroup);
-        let number = (group * teams + team.number()).hint("row").clamped(rows);
-        let row = Row { team: &team, number: number.at, rows, columns, unrolled_turns };
+        let number = (group * teams + team.number()).hint("row").clamped(row_count);
+        let row =
+            Row { team: &team, number: number.at, rows, columns: length, width, unrolled_turns };
         let values = row.reduced(work, values);
         values.shader.comment("Store this thread's part of the row.");
         values.shader.when(number.inside, || row.write(work, &values, |_| true));
     })
+}
+
+/// The length of a row, and how many neighbours in it a thread takes at once.
+fn row_length(work: &Work<'_>, rows: usize, columns: usize) -> (Length, usize) {
+    let short = work.outer_length("columns", [columns]).in_class_from(SHORT_ROW);
+    if short.varies() && rows <= FEW_ROWS && columns <= SHORT_ROW {
+        return (short, 1);
+    }
+    // The row may be several axes.
+    let reduced = work.graph.nodes.iter().find_map(|node| match &node.op {
+        Op::Reduce(_, axes) => {
+            let shape = &work.graph[node.args[0]].ty.shape;
+            Some(work.inner_length("columns", axes.iter().map(|&axis| shape[axis])))
+        }
+        _ => None,
+    });
+    (reduced.filter(|own| own.get() == columns).unwrap_or(columns.into()), width(columns))
 }
 
 /// One row, whose elements a team shares out.
@@ -88,7 +112,9 @@ pub struct Row<'a, 's> {
     pub team: &'a Team<'s>,
     pub number: Index<'s>,
     pub rows: usize,
-    pub columns: usize,
+    pub columns: Length,
+    /// The neighbouring elements in a turn, which divide the row.
+    pub width: usize,
     /// How many turns one trip of a loop takes.
     pub unrolled_turns: usize,
 }
@@ -96,16 +122,16 @@ pub struct Row<'a, 's> {
 impl<'s> Row<'_, 's> {
     /// Visits the thread's elements, a few neighbours at a time.
     fn pass(&self, visit: impl Fn(&[Place<'s>])) {
-        let width = width(self.columns);
+        let width = self.width;
         let team_size = self.team.size();
         let member = self.team.member();
-        let rounds = (self.columns / width).div_ceil(team_size * self.unrolled_turns);
-        member.shader().repeat("round", rounds, |round| {
+        let rounds = self.columns.div_ceil(width * team_size * self.unrolled_turns);
+        member.shader().repeat("round", rounds.unless_single(), |round| {
             for turn in 0..self.unrolled_turns {
                 let vector = member + (round * self.unrolled_turns + turn) * team_size;
                 let columns = lanes(vector.hint("column"), width, self.columns).into_iter();
                 let in_row = |column: Place<'s>| Place {
-                    at: self.number * self.columns + column.at,
+                    at: self.number * self.columns.get() + column.at,
                     ..column
                 };
                 visit(&Vec::from_iter(columns.map(in_row)));
@@ -120,10 +146,10 @@ impl<'s> Row<'_, 's> {
         for (id, node) in work.graph.iter() {
             let Op::Reduce(reduction, _) = node.op else { continue };
             let wide = register_dtype(node.ty.dtype);
-            let identity = identity(shader, reduction, wide, self.columns).hint("identity");
+            let identity = identity(shader, reduction, wide, self.columns.get()).hint("identity");
             let op = |a, b| binary(reduction.binary(), wide, a, b).hint("combined");
             shader.comment(format!("The row's {}.", reduction.name()));
-            let partial = shader.vars("partial", &vec![identity; width(self.columns)]);
+            let partial = shader.vars("partial", &vec![identity; self.width]);
             self.pass(|places| {
                 partial.update(|lane, old| {
                     let term = values.widened(node.args[0], places[lane].at);
@@ -131,7 +157,7 @@ impl<'s> Row<'_, 's> {
                 });
             });
             let total = self.team.combine(reduction.name(), tree(&partial.get(), &op), op);
-            let total = hide_short_sum(total, self.columns);
+            let total = hide_short_sum(total, self.columns.nominal());
             values = values.with(id, cast(total, wide, node.ty.dtype));
         }
         values

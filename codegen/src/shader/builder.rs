@@ -1,7 +1,7 @@
 //! A shader under construction: its arena, statements and functions.
 
 use super::memory::Declaration;
-use super::{BOOL, Expr, Facts, Id, Index, Operator, Statement, Ty, U32, Val};
+use super::{BOOL, Expr, Facts, Id, Index, Length, Operator, Statement, Ty, U32, Val};
 use indexmap::{IndexMap, IndexSet};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use std::cell::{Cell, RefCell};
@@ -219,35 +219,41 @@ impl Shader {
         &'s self,
         stem: &'static str,
         position: Index<'s>,
-        bound: usize,
+        bound: impl Into<Length>,
     ) -> Index<'s> {
         if position.constant().is_some() {
             return position;
         }
+        let bound = bound.into();
         let named = self.define(stem, position.val());
-        if position.bound() > bound {
-            self.when(named.compare(">=", self.index(bound).val()), || {
+        if bound.varies() || position.bound() > bound.get() {
+            self.when(named.compare(">=", self.length(bound).val()), || {
                 self.push(Statement::Return(None))
             });
         }
-        named.assume_below(bound.min(position.bound()))
+        named.assume_below(bound.get().min(position.bound()))
     }
 
     /// A loop of `count` trips.
-    pub fn repeat<'s>(&'s self, stem: &'static str, count: usize, body: impl FnOnce(Index<'s>)) {
-        self.repeat_until(stem, self.index(count), body);
+    pub fn repeat<'s>(
+        &'s self,
+        stem: &'static str,
+        count: impl Into<Length>,
+        body: impl FnOnce(Index<'s>),
+    ) {
+        self.repeat_until(stem, self.length(count.into()), body);
     }
 
     /// A loop, or its body once for each trip.
     pub fn repeat_or_unroll<'s>(
         &'s self,
         stem: &'static str,
-        count: usize,
+        count: impl Into<Length>,
         unroll: bool,
         body: impl Fn(Index<'s>),
     ) {
         if unroll {
-            (0..count).for_each(|trip| body(self.index(trip)))
+            (0..count.into().get()).for_each(|trip| body(self.index(trip)))
         } else {
             self.repeat(stem, count, body)
         }

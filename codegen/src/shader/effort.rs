@@ -174,6 +174,7 @@ impl Counter<'_> {
         let changing = Known::data(self.times);
         let known = match self.shader.expr(id) {
             Expr::Literal(bits) => Known::certain(1.0, [bits; WARP]),
+            Expr::Length(length) => Known::certain(1.0, [length.get() as u32; WARP]),
             Expr::Named(name, _) => self.names.get(&name).copied().unwrap_or(changing),
             Expr::Affine(sum) => {
                 let atoms = Vec::from_iter(sum.terms.iter().map(|term| self.value(term.atom)));

@@ -8,6 +8,7 @@ mod builder;
 mod cancellation;
 mod effort;
 mod index;
+mod length;
 mod library;
 mod memory;
 mod pack;
@@ -20,8 +21,10 @@ mod value;
 pub use builder::{Function, Shader, Var};
 pub use effort::Effort;
 pub use index::{Index, Place};
+pub use length::Length;
 pub use memory::Memory;
 pub use pack::{Lanes, pack, quad_of, splat, try_pack, vector, vectorised};
+pub use print::{Source, literal, wrapped};
 pub use sample::WARP;
 pub use strided::Strided;
 pub use types::{BOOL, F32, I32, Kind, LONG, QUAD_BYTES, Role, Ty, U32, VEC4};
@@ -36,6 +39,8 @@ type Id = usize;
 enum Expr {
     /// A scalar's bits.
     Literal(u32),
+    /// A length that varies.
+    Length(Length),
     /// A built-in, a parameter, a variable or a `let`. The number keeps reads at different times
     /// apart.
     Named(String, usize),

@@ -22,9 +22,11 @@
 mod forms;
 mod fusion;
 mod moves;
+mod recipe;
 mod rules;
 mod trials;
 
+pub use recipe::Recipe;
 pub use rules::{RULES, Rule};
 pub use trials::Verdict;
 
@@ -62,6 +64,17 @@ pub struct Fused {
 
 /// The cheapest kernels for `graph` that the search finds with `rules`.
 pub fn fuse(graph: &Graph, constraints: Constraints, rules: &[&Rule], model: CostModel) -> Fused {
+    search(graph, constraints, rules, model).0
+}
+
+/// The same, with the moves that lead there.
+pub fn search(
+    graph: &Graph,
+    constraints: Constraints,
+    rules: &[&Rule],
+    model: CostModel,
+) -> (Fused, Recipe) {
+    let mut recipe = Recipe::default();
     let mut forms = Forms::new(graph, constraints);
     let mut prices = Prices::new(model);
     let mut trials = Trials::default();
@@ -87,6 +100,7 @@ pub fn fuse(graph: &Graph, constraints: Constraints, rules: &[&Rule], model: Cos
             lost.extend(winners.iter().map(by_class));
             break;
         }
+        recipe.add_round(&moves, winners.iter().map(|&(own, _)| own));
         for (change, (_, verdict)) in changes.into_iter().zip(winners) {
             forms.choose(&change);
             made.push((change, verdict));
@@ -101,7 +115,7 @@ pub fn fuse(graph: &Graph, constraints: Constraints, rules: &[&Rule], model: Cos
     let verdicts = verdicts(&fusion, &made, &lost);
     let Fusion { graph, mut regions, .. } = fusion;
     regions.iter_mut().zip(verdicts).for_each(|(region, own)| region.verdicts = own);
-    Fused { graph, regions, fired: fired.into_iter().collect() }
+    (Fused { graph, regions, fired: fired.into_iter().collect() }, recipe)
 }
 
 /// The moves to make, the best first, and the others that have been judged.

@@ -4,6 +4,7 @@ use super::commands::{Command, MovedGroups, Recorder};
 use super::gates::Gates;
 use super::pipelines::{Pipeline, Pipelines};
 use super::queue::Submission;
+use super::sizes::Sizes;
 use super::status::Request;
 use super::{Buffer, Decode, Gpu, Status};
 use crate::Result;
@@ -77,6 +78,8 @@ impl IdleFrames {
 pub(super) struct Dispatch {
     pub pipeline: Pipeline,
     pub arguments: Vec<Argument>,
+    /// The uniform buffer that is bound after them, if the shader has one.
+    pub sizes: Option<wgpu::Buffer>,
     pub grid: [u32; 2],
 }
 
@@ -105,21 +108,25 @@ impl Executable {
         needs: Arc<[Need]>,
         idle: IdleFrames,
         pipelines: &Pipelines<'_>,
-    ) -> Executable {
+    ) -> Result<Executable> {
+        let mut sizes = Sizes::default();
         let mut dispatches = Vec::new();
         let mut starts = vec![0];
         let mut weights = Vec::new();
         for Step { calls, weight } in steps {
-            dispatches.extend(calls.iter().map(|Call { shader, arguments }| Dispatch {
-                pipeline: pipelines.get(shader),
-                arguments: arguments.clone(),
-                grid: shader.grid,
-            }));
+            for Call { shader, arguments } in calls {
+                dispatches.push(Dispatch {
+                    pipeline: pipelines.get(shader),
+                    arguments: arguments.clone(),
+                    sizes: sizes.of(gpu, shader)?,
+                    grid: shader.grid,
+                });
+            }
             starts.push(dispatches.len());
             weights.resize(dispatches.len(), weight / calls.len().max(1) as u64);
         }
         let (gpu, gates) = (gpu.clone(), Gates::default());
-        Executable { gpu, dispatches, starts, weights, overlaps, gates, needs, idle }
+        Ok(Executable { gpu, dispatches, starts, weights, overlaps, gates, needs, idle })
     }
 
     /// Waits until the next run would not be too far ahead of the GPU.
@@ -389,7 +396,11 @@ impl Dispatch {
                 size: None,
             }),
         };
-        let entries: Vec<_> = (0..).zip(arguments).map(entry).collect();
+        let mut entries: Vec<_> = (0..).zip(arguments).map(entry).collect();
+        entries.extend(self.sizes.as_ref().map(|sizes| wgpu::BindGroupEntry {
+            binding: arguments.len() as u32,
+            resource: sizes.as_entire_binding(),
+        }));
         gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
             label: None,
             layout: &self.pipeline.layout,

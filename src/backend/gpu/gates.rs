@@ -52,6 +52,7 @@ impl Executable {
         self.dispatches.push(Dispatch {
             pipeline: pipelines.get(shader),
             arguments,
+            sizes: None,
             grid: shader.grid,
         });
     }

@@ -14,6 +14,7 @@ mod gates;
 mod pipeline_files;
 mod pipelines;
 mod queue;
+mod sizes;
 mod staging;
 mod status;
 mod timing;
@@ -137,6 +138,12 @@ impl Gpu {
     /// How long kernels of this `weight` take on a slow adapter of its kind.
     pub fn longest_time(&self, weight: u64) -> Duration {
         adapter::LONGEST_SUBMIT.mul_f64(weight as f64 / self.heaviest_submit as f64)
+    }
+
+    /// The bytes of all that has been allocated and not freed, where the driver tells.
+    #[cfg(feature = "suite")]
+    pub fn allocated_bytes(&self) -> Option<u64> {
+        self.device.generate_allocator_report().map(|report| report.total_allocated_bytes)
     }
 
     pub fn counters(&self) -> MutexGuard<'_, Counters> {

@@ -141,24 +141,27 @@ impl Gpu {
         };
         // SAFETY: every loop that the generators write has a bounded count. Every position is in
         // range of a buffer that the plan has sized, by construction or by a clamp where it comes
-        // from data. Integer division goes through functions that guard the divisor.
+        // from data. Integer division goes through functions that guard the divisor. A shader that
+        // shapes share is, with the sizes that its dispatch binds, the one generated for that shape.
         let module = unsafe {
             self.device.create_shader_module_trusted(source, wgpu::ShaderRuntimeChecks::unchecked())
         };
 
         // A derived layout would lack any buffer that the shader turns out not to use.
-        let entry =
-            |(binding, &Binding { writes, .. }): (u32, &Binding)| wgpu::BindGroupLayoutEntry {
-                binding,
-                visibility: wgpu::ShaderStages::COMPUTE,
-                ty: wgpu::BindingType::Buffer {
-                    ty: wgpu::BufferBindingType::Storage { read_only: !writes },
-                    has_dynamic_offset: false,
-                    min_binding_size: wgpu::BufferSize::new(16),
-                },
-                count: None,
-            };
-        let entries: Vec<_> = (0..).zip(&kernel.bindings).map(entry).collect();
+        let storage = |own: &Binding| wgpu::BufferBindingType::Storage { read_only: !own.writes };
+        let uniform = (!kernel.sizes.is_empty()).then_some(wgpu::BufferBindingType::Uniform);
+        let entry = |(binding, ty)| wgpu::BindGroupLayoutEntry {
+            binding,
+            visibility: wgpu::ShaderStages::COMPUTE,
+            ty: wgpu::BindingType::Buffer {
+                ty,
+                has_dynamic_offset: false,
+                min_binding_size: wgpu::BufferSize::new(least_bytes(kernel, ty)),
+            },
+            count: None,
+        };
+        let entries: Vec<_> =
+            (0..).zip(kernel.bindings.iter().map(storage).chain(uniform)).map(entry).collect();
         let layout = self.device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
             label,
             entries: &entries,
@@ -188,6 +191,14 @@ impl Gpu {
             None => create(None),
         };
         Pipeline { pipeline, layout, clones: Arc::default() }
+    }
+}
+
+/// The least that a binding of `kernel` takes: all its sizes, or one quad of an array.
+fn least_bytes(kernel: &Kernel, ty: wgpu::BufferBindingType) -> u64 {
+    match ty {
+        wgpu::BufferBindingType::Uniform => size_of_val(&kernel.sizes[..]) as u64,
+        wgpu::BufferBindingType::Storage { .. } => 16,
     }
 }
 

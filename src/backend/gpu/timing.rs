@@ -2,6 +2,7 @@
 //! program.
 
 use super::executable::{Argument, Dispatch};
+use super::sizes::Sizes;
 use super::{Buffer, Gpu};
 use crate::backend::waiting::block;
 use crate::{Error, Result};
@@ -94,6 +95,7 @@ impl<'g> Trial<'g> {
             let dispatch = Dispatch {
                 pipeline: gpu.pipeline(kernel)?,
                 arguments: kernel.bindings.iter().enumerate().map(argument).collect(),
+                sizes: Sizes::default().of(gpu, kernel)?,
                 grid: kernel.grid,
             };
             bound.push((

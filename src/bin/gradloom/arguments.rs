@@ -324,7 +324,9 @@ impl Bench {
         let Sample { input, dims } = &self.sample;
         let has_sample = input.is_some() || !dims.is_empty();
         let needs_model = self.train || self.ablate || self.output.is_some() || has_sample;
-        if has_model {
+        if self.subjects.len() > 1 && self.subjects.contains(&Subject::Lengths) {
+            Some("minilm_lengths is timed alone, as it measures the whole process's memory")
+        } else if has_model {
             (self.subjects.len() > 1).then_some("a MODEL is timed alone, with no other and no row")
         } else {
             needs_model.then_some("--train, --ablate, --input, --dim and --output go with a MODEL")

@@ -6,7 +6,7 @@ use crate::inputs::{Inputs, named};
 use crate::model::Model;
 use crate::{Outcome, note, say};
 use gradloom::files::write_tensors;
-use gradloom::suite::{ROWS, Timing, block, measurements, time_runs};
+use gradloom::suite::{Compared, Lengths, Memory, ROWS, Timing, block, measurements, time_runs};
 use gradloom::{Plan, Processor, Profile};
 use serde::Serialize;
 use std::path::{Path, PathBuf};
@@ -16,6 +16,8 @@ use std::time::Instant;
 #[derive(Clone, PartialEq)]
 pub enum Subject {
     Row(&'static str),
+    /// One model at every length, which is timed only if it is named.
+    Lengths,
     Model(PathBuf),
 }
 
@@ -24,6 +26,8 @@ impl Subject {
     pub fn parse(word: &str) -> Result<Subject, String> {
         if let Some(row) = ROWS.iter().find(|row| row.name == word) {
             Ok(Subject::Row(row.name))
+        } else if word == Lengths::NAME {
+            Ok(Subject::Lengths)
         } else if word.contains(['/', '.']) || Path::new(word).exists() {
             Ok(Subject::Model(word.into()))
         } else {
@@ -33,12 +37,14 @@ impl Subject {
 }
 
 pub fn list_of_rows() -> String {
-    format!("Rows: {}", Vec::from_iter(ROWS.iter().map(|row| row.name)).join(", "))
+    let rows = Vec::from_iter(ROWS.iter().map(|row| row.name)).join(", ");
+    format!("Rows: {rows}\n\nAlone: {}", Lengths::NAME)
 }
 
 pub fn bench(request: &Bench, options: &Options) -> Outcome {
     match &request.subjects[..] {
         [Subject::Model(path)] => model(path, request, options),
+        [Subject::Lengths] => lengths(request, options),
         _ => rows(request, options),
     }
 }
@@ -116,6 +122,34 @@ fn model(path: &Path, request: &Bench, options: &Options) -> Outcome {
     timing.ablations.iter().try_for_each(|&Ablation { without, slowdown, planned_bytes }| {
         let memory = mebibytes(planned_bytes);
         say(format!("without {without:13}{slowdown:.2} times as long, in {memory:.1} MiB"))
+    })
+}
+
+fn lengths(request: &Bench, options: &Options) -> Outcome {
+    let lengths = Lengths::measure(&Lengths::minilm(), || options.device(), options.numerics)?;
+    if request.json {
+        return say(serde_json::to_string_pretty(&[lengths])?);
+    }
+    let Lengths { longest, shaders, pass_seconds, peak, alone, in_the_end, compared } = lengths;
+    say(format!("shaders       {shaders}, for the lengths from 1 to {longest}"))?;
+    for (number, seconds) in (1..).zip(pass_seconds) {
+        say(format!("pass {number}        {seconds:.2} s"))?;
+    }
+    let sides =
+        |memory: Memory| [memory.gpu, memory.host].map(|bytes| Some(mebibytes(bytes? as usize)));
+    let [peak, alone, in_the_end] = [peak, alone, in_the_end].map(sides);
+    for (side, name) in ["GPU memory", "host memory"].into_iter().enumerate() {
+        if let [Some(peak), Some(alone), Some(end)] = [peak[side], alone[side], in_the_end[side]] {
+            say(format!(
+                "{name:14}{peak:.0} MiB in pass 1, {:.2} times the longest alone; {end:.0} MiB in the end",
+                peak / alone
+            ))?;
+        }
+    }
+    compared.iter().try_for_each(|&Compared { length, shared_ms, own_ms }| {
+        say(format!(
+            "length {length:<7}{shared_ms:.3} ms shared, {own_ms:.3} ms with its own shaders"
+        ))
     })
 }
 

@@ -9,6 +9,7 @@ use super::need::{Findings, Need};
 use super::network::Network;
 use super::segment::{Content, LastUses, Segment, Signature, Slot, State};
 use crate::backend::waiting::block;
+use crate::plan::{Shapes, Sharing};
 use crate::program::Workspace;
 use crate::sync::lock;
 use crate::{Device, Error, Graph, Numerics, Outputs, Program, Result, Tensor};
@@ -19,7 +20,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 
 /// How many segments that start at one step are kept. Data can ask for any number of shapes, and
-/// each holds its shaders. This is as many as a [`Function`](crate::Function) keeps loaded.
+/// each holds its graph and its plan.
 const MOST_SEGMENTS: usize = 64;
 
 /// An ONNX model that is ready to run on one device, whatever its shapes depend on. Threads can
@@ -35,15 +36,18 @@ pub struct OnnxFunction {
     variants: Mutex<HashMap<usize, Variants>>,
 }
 
-/// The segments that start at one step. They share their scratch memory and their constants.
+/// The segments that start at one step. They share their shaders, their scratch memory and their
+/// constants.
 #[derive(Default)]
 struct Variants {
     segments: HashMap<Signature, Arc<Variant>>,
+    shapes: Shapes,
     workspace: Arc<Workspace>,
 }
 
 struct Variant {
     segment: Segment,
+    sharing: Option<Sharing>,
     workspace: Arc<Workspace>,
     /// Compiled on its first run.
     program: Mutex<Option<Arc<Program>>>,
@@ -172,13 +176,15 @@ impl OnnxFunction {
         };
         if variants.segments.values().filter(|one| counts(&one.segment)).count() >= MOST_SEGMENTS {
             // The workspace goes too, since it keeps every constant that it has seen.
-            *variants = Variants::default();
+            variants.segments.clear();
+            variants.workspace = Arc::default();
         }
         let workspace = variants.workspace.clone();
         if let Some(graph) = &mut segment.graph {
             workspace.share_constants(&mut graph.ir);
         }
-        let variant = Arc::new(Variant { segment, workspace, program: Mutex::default() });
+        let sharing = segment.graph.as_ref().and_then(|graph| variants.shapes.sharing(&graph.ir));
+        let variant = Arc::new(Variant { segment, sharing, workspace, program: Mutex::default() });
         Ok(variants.segments.entry(signature).or_insert(variant).clone())
     }
 
@@ -190,7 +196,9 @@ impl OnnxFunction {
             Some(program) => program.clone(),
             None => {
                 let workspace = variant.workspace.clone();
-                let new = Program::new(graph.clone(), &self.device, self.numerics, workspace);
+                let sharing = variant.sharing.clone();
+                let new =
+                    Program::new(graph.clone(), &self.device, self.numerics, workspace, sharing);
                 compiled.insert(Arc::new(block(new)?)).clone()
             }
         };

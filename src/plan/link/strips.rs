@@ -14,7 +14,8 @@ pub(super) fn is_one_kernel(body: &Graph, numerics: Numerics, setting: &Setting)
             && entry.failure.is_none()
             && numerics.admits(entry.link.error_on(body))
     });
-    let job = Job { region: body, has_outliers: false, target, in_place: &[], choice: 0 };
+    let job =
+        Job { region: body, has_outliers: false, target, in_place: &[], choice: 0, varying: None };
     is_offered
         && body.nested_nodes().iter().all(|node| node.numerics.is_none_or(|own| own == numerics))
         && Family::Strip.sketch(job).is_ok()

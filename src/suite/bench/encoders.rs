@@ -8,16 +8,19 @@ use crate::suite::inputs::{Inputs, named};
 use serde_json::{Value as Json, json};
 
 /// The architecture of all-MiniLM-L6-v2.
-pub fn minilm(size: &[usize]) -> Outcome<Workload> {
-    let [batch, length, layers, vocabulary] = size.try_into()?;
-    let config = json!({
+pub fn minilm_config(layers: usize, vocabulary: usize) -> Json {
+    json!({
         "model_type": "bert", "hidden_size": 384, "num_attention_heads": 12,
         "intermediate_size": 1536, "num_hidden_layers": layers, "vocab_size": vocabulary,
-    });
-    on_tokens(&config, [batch, length])
+    })
 }
 
-/// That of DeBERTa-v3-xsmall.
+pub fn minilm(size: &[usize]) -> Outcome<Workload> {
+    let [batch, length, layers, vocabulary] = size.try_into()?;
+    on_tokens(&minilm_config(layers, vocabulary), [batch, length])
+}
+
+/// The architecture of DeBERTa-v3-xsmall.
 pub fn deberta(size: &[usize]) -> Outcome<Workload> {
     let [length, layers, vocabulary] = size.try_into()?;
     let config = json!({

@@ -7,6 +7,8 @@ use std::cell::Cell;
 pub struct Dice {
     throws: Vec<i32>,
     used: Cell<usize>,
+    /// What [`Dice::stretched`] adds.
+    stretch: usize,
 }
 
 impl Dice {
@@ -14,7 +16,18 @@ impl Dice {
         Dice {
             throws: Tensor::integers([4093], 0..i32::MAX, seed).unwrap().to_vec().unwrap(),
             used: Cell::new(0),
+            stretch: 0,
         }
+    }
+
+    /// Dice that throw from the start what these do, but whose long axes are longer by `stretch`.
+    pub fn again(&self, stretch: usize) -> Dice {
+        Dice { throws: self.throws.clone(), used: Cell::new(0), stretch }
+    }
+
+    /// An axis's length, which is stretched if it is over four.
+    pub fn stretched(&self, length: usize) -> usize {
+        if length > 4 { length + self.stretch } else { length }
     }
 
     pub fn below(&self, count: usize) -> usize {

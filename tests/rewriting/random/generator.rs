@@ -55,13 +55,14 @@ impl<'b> Generator<'b> {
         if self.kind == Kind::Any && self.dice.one_in(100) {
             0
         } else {
-            self.dice.pick(&[1, 2, 3, 4, 4, 5, 8, 13])
+            self.dice.stretched(self.dice.pick(&[1, 2, 3, 4, 4, 5, 8, 13]))
         }
     }
 
     fn shape(&self) -> Shape {
         match self.dice.below(8) {
-            0 => [self.length().min(3), self.dice.pick(&[64, 257, 300])][..].into(),
+            0 => [self.length().min(3), self.dice.stretched(self.dice.pick(&[64, 257, 300]))][..]
+                .into(),
             _ => (0..self.dice.pick(&[1, 2, 2, 3, 3])).map(|_| self.length()).collect(),
         }
     }

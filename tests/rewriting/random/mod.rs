@@ -9,6 +9,7 @@ mod generator;
 mod gradients;
 mod loops;
 mod networks;
+mod shapes;
 mod steps;
 
 use super::{parse, run};

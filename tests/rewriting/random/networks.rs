@@ -19,7 +19,8 @@ struct Network<'a, 't> {
 pub fn network(dice: &Dice) -> Graph {
     let graph = trace(|t| {
         let leaves = Leaves { t, count: Cell::new(0) };
-        let image = leaves.x([1 + dice.below(2), dice.pick(&[4, 5, 8]), 5, 4 + dice.below(3)]);
+        let [batch, channels] = [1 + dice.below(2), dice.pick(&[4, 5, 8])];
+        let image = leaves.x([batch, channels, dice.stretched(5), 4 + dice.below(3)]);
         let network = Network { dice, leaves, trained: RefCell::default() };
         let y = (0..2 + dice.below(2)).fold(image, |x, _| network.layer(x));
         t.output("y", y);

@@ -8,7 +8,7 @@
 //! NaN in each feature that is not finite there. They call that *poison*.
 
 use super::problem::Problem;
-use crate::shader::{Index, Kind};
+use crate::shader::{Index, Kind, Length};
 
 /// Consecutive blocks of streamed rows.
 #[derive(Clone, Copy)]
@@ -30,8 +30,7 @@ pub struct Blocks<'s> {
 /// short ones fill the end of the dispatch.
 pub fn first_row_of_tile<'s>(problem: &Problem, tile: Index<'s>, tile_rows: usize) -> Index<'s> {
     if problem.queries_are_resident() {
-        let last_tile = problem.resident_rows().div_ceil(tile_rows) - 1;
-        tile.subtracted_from(last_tile) * tile_rows
+        tile.mirrored(problem.resident_rows().div_ceil(tile_rows)) * tile_rows
     } else {
         tile * tile_rows
     }
@@ -49,18 +48,18 @@ impl<'s> Blocks<'s> {
         let zero = shader.index(0);
         let blocks = problem.streamed_rows().div_ceil(block_rows);
         let Some(offset) = problem.attention.causal else {
-            let visible = BlockRange { first: zero, count: shader.index(blocks) };
+            let visible = BlockRange { first: zero, count: shader.length(blocks) };
             return Blocks { visible, skipped: None };
         };
         // A greater offset hides or shows no more, and could overflow an i32 in the shader.
-        let reach = (problem.resident_rows() + problem.streamed_rows()) as i64;
+        let reach = (problem.resident_rows().get() + problem.streamed_rows().get()) as i64;
         let offset = i64::from(offset).clamp(-reach, reach);
 
         // The blocks before and after the diagonal, which is `shift` rows past `first_row`.
         let split_at = |shift: i64| {
-            let edge = shifted_row(first_row, shift, blocks * block_rows) / block_rows;
+            let edge = shifted_block(first_row, shift, block_rows, blocks);
             let before = BlockRange { first: zero, count: edge.hint("diagonal_block") };
-            let after = BlockRange { first: edge, count: edge.subtracted_from(blocks) };
+            let after = BlockRange { first: edge, count: edge.short_of(blocks) };
             (before, after)
         };
         if problem.queries_are_resident() {
@@ -73,6 +72,16 @@ impl<'s> Blocks<'s> {
             Blocks { visible: after, skipped: Some(before) }
         }
     }
+}
+
+/// The block in which `row + shift` lies, clamped to `0..=blocks`.
+fn shifted_block(row: Index<'_>, shift: i64, block_rows: usize, blocks: Length) -> Index<'_> {
+    let block = shifted_row(row, shift, blocks.nominal() * block_rows) / block_rows;
+    if !blocks.varies() {
+        return block;
+    }
+    let last = row.shader().length(blocks);
+    block.val().builtin("min", &[last.val()]).assume_below(last.bound())
 }
 
 /// `row + shift`, clamped to `0..=most`.

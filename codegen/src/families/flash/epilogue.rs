@@ -28,10 +28,10 @@ impl<'s> Epilogue<'s> {
         let parameters = [("batch", U32), ("row", U32), ("quad", U32), ("sums", VEC4)];
         let function = shader.function("finish", &parameters, |args| {
             let [batch, row, number, sums] = [0, 1, 2, 3].map(|position| args[position]);
-            let batch = batch.assume_below(problem.batch);
+            let batch = batch.assume_below(problem.batch.get());
             let row = shader.only_below("row", row.any_position(), rows);
             let number = shader.only_below("quad", number.any_position(), width.div_ceil(4));
-            let row_start = (batch * rows + row) * width;
+            let row_start = (batch * rows.get() + row) * width;
             let places: Vec<Place<'s>> = quad(number, width)
                 .into_iter()
                 .map(|feature| Place { at: row_start + feature.at, inside: feature.inside })

@@ -54,7 +54,7 @@ pub mod registers;
 mod scores;
 mod softmax;
 
-use crate::Target;
+use crate::{Target, Varying};
 use gradloom_ir::{Attention, AttentionPart, Graph, Node, Type};
 
 /// With fewer queries or keys, a block would be mostly padding, and the scores are small anyway.
@@ -68,7 +68,9 @@ const MOST_FEATURES: usize = 256;
 const MOST_RECOMPUTED_FEATURES: usize = 64;
 
 /// Whether one kernel should compute a node of attention. If not, its decomposition does better.
-pub fn suits_flash(graph: &Graph, node: &Node, target: &Target) -> bool {
+///
+/// A few rows go to the kernel too if their number varies, as it has their shader already.
+pub fn suits_flash(graph: &Graph, node: &Node, target: &Target, varying: Option<&Varying>) -> bool {
     let Some((_, part)) = graph.as_attention(node) else { return false };
     let args = &graph.owner(node).args;
     let [queries, keys, values] = [0, 1, 2].map(|operand| &graph[args[operand]].ty);
@@ -77,7 +79,9 @@ pub fn suits_flash(graph: &Graph, node: &Node, target: &Target) -> bool {
     let is_decoding = part == AttentionPart::Output
         && (1..=Attention::FEW_QUERIES).contains(&rows(queries))
         && rows(keys) > 0;
-    let fills_tiles = has_enough_rows(queries) && has_enough_rows(keys);
+    let varies = |ty: &Type| varying.is_some_and(|varying| varying.may_vary(rows(ty)));
+    let is_taken = |ty: &Type| has_enough_rows(ty) || (rows(ty) < FEWEST_ROWS && varies(ty));
+    let fills_tiles = is_taken(queries) && is_taken(keys);
     let leaves_a_binding_for_the_result = args.len() < target.storage_buffers;
     part != AttentionPart::Tangent
         && (is_decoding || fills_tiles)

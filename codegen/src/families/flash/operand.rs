@@ -1,7 +1,7 @@
 //! An operand of attention, and loads from it that stay in bounds.
 
 use crate::evaluate::Evaluator;
-use crate::shader::{Index, Val};
+use crate::shader::{Index, Length, Val};
 use crate::work::Work;
 use gradloom_ir::{DType, Id};
 
@@ -11,8 +11,10 @@ use gradloom_ir::{DType, Id};
 #[derive(Clone, Copy, PartialEq)]
 pub struct Operand {
     id: Id,
-    pub rows: usize,
+    pub rows: Length,
     pub width: usize,
+    /// The same, which varies in a bias or a mask if the keys do.
+    columns: Length,
     /// Whether neighbours in a row lie closer in memory than neighbours in a column.
     pub is_row_major: bool,
     pub dtype: DType,
@@ -34,7 +36,14 @@ impl Operand {
         let spread_along_row = work.spread(id, width, |column| column);
         let spread_along_column = work.spread(id, rows, |row| row * width);
         let is_row_major = spread_along_row <= spread_along_column;
-        Operand { id, rows, width, is_row_major, dtype: ty.dtype }
+        let rows = work.outer_length("rows", [rows]);
+        let rows = if is_row_major { rows } else { rows.in_quads() };
+        Operand { id, rows, width, columns: width.into(), is_row_major, dtype: ty.dtype }
+    }
+
+    /// The same as a bias or a mask, which has a column for each of `keys`.
+    pub fn over(self, keys: Operand) -> Operand {
+        Operand { columns: keys.rows, ..self }
     }
 
     /// An element as an f32. Out of range, it gives some other element.
@@ -45,7 +54,7 @@ impl Operand {
     /// An element as an f32. Out of range, it gives zero.
     pub fn load_or_zero<'s>(self, values: &Evaluator<'s>, element: Element<'s>) -> Val<'s> {
         let row = element.row.clamped(self.rows);
-        let column = element.column.clamped(self.width);
+        let column = element.column.clamped(self.columns);
         let inside = (row.inside & column.inside).hint("inside");
         inside.select(self.load_clamped(values, element), values.shader.float(0.0)).hint("padded")
     }
@@ -57,7 +66,7 @@ impl Operand {
 
     fn position<'s>(self, Element { batch, row, column }: Element<'s>) -> Index<'s> {
         let row = row.hint("row").clamped(self.rows).at.hint("row");
-        let column = column.hint("column").clamped(self.width).at.hint("column");
-        (batch * self.rows + row) * self.width + column
+        let column = column.hint("column").clamped(self.columns).at.hint("column");
+        (batch * self.rows.get() + row) * self.width + column
     }
 }

@@ -19,6 +19,7 @@
 use super::operand::Operand;
 use crate::Refusal;
 use crate::kernel::require;
+use crate::shader::Length;
 use crate::work::Work;
 use gradloom_ir::{Attention, AttentionPart, Formula, Graph, Id};
 use std::fmt;
@@ -51,7 +52,7 @@ pub struct Problem {
     part: AttentionPart,
     /// What refusals call it.
     pub name: &'static str,
-    pub batch: usize,
+    pub batch: Length,
     pub key_width: usize,
     pub value_width: usize,
     pub scores: Factors,
@@ -133,14 +134,15 @@ impl Problem {
             outputs: outputs_from(&work.graph, anchor),
             part,
             name,
-            batch: node.ty.around(node.ty.rank() - 2)[0],
+            batch: work
+                .inner_length("batches", node.ty.shape[..node.ty.rank() - 2].iter().copied()),
             key_width: key.width,
             value_width: value.width,
             scores,
             cotangents,
             summed,
-            bias: attention.bias.then(|| attention_args[3]),
-            mask: attention.mask.then(|| attention_args[attention.arity() - 1]),
+            bias: attention.bias.then(|| attention_args[3].over(key)),
+            mask: attention.mask.then(|| attention_args[attention.arity() - 1].over(key)),
             saved,
             attention: attention.clone(),
         })
@@ -151,11 +153,11 @@ impl Problem {
         [self.scores].into_iter().chain(self.cotangents)
     }
 
-    pub fn resident_rows(&self) -> usize {
+    pub fn resident_rows(&self) -> Length {
         self.scores.resident.rows
     }
 
-    pub fn streamed_rows(&self) -> usize {
+    pub fn streamed_rows(&self) -> Length {
         self.scores.streamed.rows
     }
 
@@ -184,9 +186,9 @@ fn outputs_from(region: &Graph, anchor: Id) -> Vec<Id> {
 
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let batch = self.batch;
-        let resident = self.resident_rows();
-        let streamed = self.streamed_rows();
+        let batch = self.batch.get();
+        let resident = self.resident_rows().get();
+        let streamed = self.streamed_rows().get();
         match self.queries_are_resident() {
             true => write!(f, "{batch} x {resident} queries over {streamed} keys"),
             false => write!(f, "{batch} x {resident} keys over {streamed} queries"),

@@ -4,7 +4,8 @@
 //! writes them to scratch memory, and a second kernel adds the slices and runs the epilogue.
 //! Split-K fills a device that has more cores than C has tiles, and keeps long sums accurate.
 
-use super::product::{Element, Extent, Factor, Operand, Product};
+use super::product::{Element, Extent, Factor, Lengths, Operand, Product};
+use super::runs::Steps;
 use crate::evaluate::Evaluator;
 use crate::families::places::quad;
 use crate::families::reduce::add_parts;
@@ -24,6 +25,8 @@ const TALLEST_BAND: usize = 8;
 const SLICE_OPTIONS: usize = 8;
 /// A slice grows to whole runs if that adds at most one step in so many. Whole runs gain more.
 const STEPS_PER_PADDING_STEP: usize = 10;
+/// An operand of up to so many elements stays in the L2 cache while the other passes through.
+const CACHED_ELEMENTS: usize = 1 << 21;
 
 /// How a kernel wants its product divided.
 pub struct Division {
@@ -42,7 +45,7 @@ pub struct TileGrid<'p> {
     tile: Extent,
     step_depth: usize,
     /// The steps of the main loop in each slice. Past the product's depth, terms are zero.
-    pub steps: usize,
+    pub steps: Steps,
     k_slices: usize,
     /// Where each slice's sums go, if there are several.
     partials: Option<Slot>,
@@ -56,8 +59,6 @@ pub struct WorkgroupTile<'s> {
     first_row: Index<'s>,
     first_column: Index<'s>,
     first_k: Index<'s>,
-    /// The terms in the slice.
-    pub depth: usize,
 }
 
 /// Where a quad of sums lies, from the first of those that the epilogue takes at once.
@@ -82,7 +83,8 @@ pub fn k_slice_options(
     tiles: usize,
     deepest: usize,
 ) -> impl Iterator<Item = usize> + use<> {
-    let slice_bytes = DType::F32.size() * product.elements();
+    let Lengths { batch, rows, columns, .. } = product.lengths;
+    let slice_bytes = DType::F32.size() * batch.get() * rows.get() * columns.get();
     let most = (work.scratch_limit() / slice_bytes).max(1);
     let fewest = product.depth.div_ceil(deepest);
     let a_few_more = (0..SLICE_OPTIONS).map(move |more| fewest + more);
@@ -98,12 +100,14 @@ impl<'p> TileGrid<'p> {
         division: Division,
     ) -> Result<TileGrid<'p>, Refusal> {
         let Division { tile, step_depth, steps_multiple, k_slices } = division;
-        let needed = product.depth.div_ceil(step_depth * k_slices);
+        let depth = product.lengths.depth;
+        let needed = depth.nominal().div_ceil(step_depth * k_slices);
         let whole_runs = needed.next_multiple_of(steps_multiple);
         let is_worth_padding = whole_runs - needed <= needed / STEPS_PER_PADDING_STEP;
         let steps = if is_worth_padding { whole_runs } else { needed };
         // Rounding up may have left the last slices with nothing to do.
-        let k_slices = product.depth.div_ceil(step_depth * steps);
+        let k_slices = depth.nominal().div_ceil(step_depth * steps);
+        let steps = Steps::new(steps, depth.div_ceil(step_depth * k_slices), steps_multiple > 1);
         let scratch = || work.scratch(DType::F32, k_slices * product.elements());
         let partials = (k_slices > 1).then(scratch).transpose()?;
         Ok(TileGrid { product, tile, step_depth, steps, k_slices, partials })
@@ -111,7 +115,7 @@ impl<'p> TileGrid<'p> {
 
     /// The depth of all slices, with the zeros that fill the last.
     pub fn padded_depth(&self) -> usize {
-        self.k_slices * self.steps * self.step_depth
+        self.k_slices * self.steps.count.nominal() * self.step_depth
     }
 
     pub fn workgroups(&self) -> usize {
@@ -119,10 +123,23 @@ impl<'p> TileGrid<'p> {
     }
 
     /// The tile of a workgroup.
+    pub fn tile_of<'s>(&self, group: Index<'s>) -> WorkgroupTile<'s> {
+        let Lengths { batch, rows, columns, .. } = self.product.lengths;
+        let is_fixed = !rows.varies() && !columns.varies();
+        let [matrix, tile_row, tile_column] =
+            if is_fixed { self.in_bands(group) } else { self.in_lines(group) };
+        let first_row = tile_row * self.tile.rows;
+        let first_column = tile_column * self.tile.columns;
+        let first_k = (matrix / batch).hint("k_slice") * self.steps.count * self.step_depth;
+        let batch = (matrix % batch).hint("batch");
+        WorkgroupTile { matrix, batch, first_row, first_column, first_k }
+    }
+
+    /// A workgroup's matrix of sums, and the row and the column of its tile there.
     ///
     /// Workgroups go down a band of a few tiles before they go across. Those that run together
     /// then share rows of A and columns of B in the L2 cache. CUTLASS calls this a swizzle.
-    pub fn tile_of<'s>(&self, group: Index<'s>) -> WorkgroupTile<'s> {
+    fn in_bands<'s>(&self, group: Index<'s>) -> [Index<'s>; 3] {
         let tiles = self.product.tiles(self.tile);
         let divides_the_rows = |&band: &usize| tiles.rows.is_multiple_of(band);
         let band = (1..=TALLEST_BAND).rev().find(divides_the_rows).unwrap_or(1);
@@ -130,13 +147,20 @@ impl<'p> TileGrid<'p> {
         let number = group % tiles.area();
         let band_number = (number / (band * tiles.columns)).hint("band");
         let tile_row = band_number * band + (number % band).hint("row_in_band");
-        let first_row = tile_row * self.tile.rows;
-        let tile_column = (number / band % tiles.columns).hint("tile_column");
-        let first_column = tile_column * self.tile.columns;
-        let depth = self.steps * self.step_depth;
-        let batch = (matrix % self.product.batch).hint("batch");
-        let first_k = (matrix / self.product.batch).hint("k_slice") * depth;
-        WorkgroupTile { matrix, batch, first_row, first_column, first_k, depth }
+        [matrix, tile_row, (number / band % tiles.columns).hint("tile_column")]
+    }
+
+    /// The same where no band divides every number of tiles. Workgroups go all the way down if the
+    /// cache holds A, or else all the way along the smaller operand.
+    fn in_lines<'s>(&self, group: Index<'s>) -> [Index<'s>; 3] {
+        let Lengths { rows, columns, depth, .. } = self.product.lengths;
+        let [down, across] = [rows.div_ceil(self.tile.rows), columns.div_ceil(self.tile.columns)];
+        let cached_rows = CACHED_ELEMENTS / depth.nominal();
+        let (row, column) = match rows.nominal() <= cached_rows.max(columns.nominal()) {
+            true => (group % down, group / down % across),
+            false => (group / across % down, group % across),
+        };
+        [group / down / across, row.hint("tile_row"), column.hint("tile_column")]
     }
 
     /// The WGSL function for [`WorkgroupTile::finish`]. It stores the outputs, or a slice's sums.
@@ -156,10 +180,11 @@ impl<'p> TileGrid<'p> {
                 args[2].assume_below(tiles.columns * self.tile.columns / 4 - last.quads);
             let mut places = Vec::new();
             for offset in offsets {
-                let row = (first_row + offset.rows).clamped(product.rows);
-                for column in quad(first_quad + offset.quads, product.columns) {
-                    let at = product.result_offset(matrix % product.batch, row.at, column.at);
-                    let at = matrix / product.batch * product.elements() + at;
+                let row = (first_row + offset.rows).clamped(product.lengths.rows);
+                for column in quad(first_quad + offset.quads, product.lengths.columns) {
+                    let at =
+                        product.result_offset(matrix % product.lengths.batch, row.at, column.at);
+                    let at = matrix / product.lengths.batch * product.elements() + at;
                     places.push(Place { at, inside: row.inside & column.inside });
                 }
             }
@@ -199,7 +224,7 @@ impl<'s> WorkgroupTile<'s> {
             Factor::A => self.first_row,
             Factor::B => self.first_column,
         };
-        let line = (first_line + line).clamped(operand.lines()).at;
+        let line = (first_line + line).clamped(operand.line_count).at;
         Element { batch: self.batch, line, k: self.first_k + k }
     }
 
@@ -229,7 +254,14 @@ fn a_product_whose_slices_cannot_be_held_is_refused_and_not_summed_less_accurate
         });
         let region = &region.unwrap();
         let target = &Target::WEBGPU;
-        Family::Tiles.lower(Job { region, has_outliers: false, target, in_place: &[], choice: 0 })
+        Family::Tiles.lower(Job {
+            region,
+            has_outliers: false,
+            target,
+            in_place: &[],
+            choice: 0,
+            varying: None,
+        })
     };
     // One binding holds two slices of the first result, and only one of the second.
     assert_eq!(lower(4000).unwrap().scratch, [2 * 4000 * 4000 * 4]);

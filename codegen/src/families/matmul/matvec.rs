@@ -59,8 +59,8 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
         name: "matvec",
         reduction: Reduction::Sum,
         dtype,
-        lines: product.elements(),
-        length: product.depth,
+        lines: work.inner_length("elements", node.ty.shape.iter().copied()),
+        length: product.lengths.depth,
         is_interleaved: !work.runs_along(larger.id, &larger.by_term, &larger.by_element),
     };
     sums.reduce(

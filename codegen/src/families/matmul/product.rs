@@ -3,9 +3,9 @@
 use crate::Refusal;
 use crate::evaluate::Evaluator;
 use crate::kernel::require;
-use crate::shader::{Index, Strided, Val};
+use crate::shader::{Index, Length, Strided, Val};
 use crate::work::Work;
-use gradloom_ir::{Axes, DType, Elementwise, Graph, Id, Op};
+use gradloom_ir::{Axes, DType, Elementwise, Graph, Id, Op, Shape};
 use std::fmt;
 
 /// With fewer rows or columns than this, a tile would be mostly padding.
@@ -58,6 +58,7 @@ impl Extent {
     }
 }
 
+#[derive(Clone)]
 pub struct Product {
     /// The dot's node.
     pub anchor: Id,
@@ -68,22 +69,37 @@ pub struct Product {
     pub rows: usize,
     pub columns: usize,
     pub depth: usize,
+    /// The same four, as lengths that may vary.
+    pub lengths: Lengths,
     result: ResultAxes,
 }
 
+#[derive(Clone, Copy)]
+pub struct Lengths {
+    pub batch: Length,
+    pub rows: Length,
+    pub columns: Length,
+    pub depth: Length,
+}
+
 /// Where each batch, row and column lies in the result.
+#[derive(Clone)]
 struct ResultAxes {
     batch: Strided,
     rows: Strided,
     columns: Strided,
 }
 
+#[derive(Clone)]
 pub struct Operand {
     pub factor: Factor,
     pub id: Id,
     batch: Strided,
     lines: Strided,
     depth: Strided,
+    /// The lengths of those two, whose guards keep the quads whole that lie along its memory.
+    pub line_count: Length,
+    term_count: Length,
     /// Whether its memory runs along the depth, and not across the lines.
     pub is_k_major: bool,
     /// The dtype that it is cast from, if it is a cast, as half-precision weights are.
@@ -110,7 +126,7 @@ impl Operand {
 
     /// An element in f32. Past the end of the depth it is zero.
     pub fn value<'s>(&self, values: &Evaluator<'s>, at: Element<'s>) -> Val<'s> {
-        let k = at.k.clamped(self.depth.length());
+        let k = at.k.clamped(self.term_count);
         let offset =
             self.batch.offset(at.batch) + self.lines.offset(at.line) + self.depth.offset(k.at);
         k.inside.select(values.widened(self.id, offset), values.shader.float(0.0))
@@ -142,7 +158,16 @@ impl Product {
         labelled.sort_by_key(|operand| operand.lines.iter().copied().filter(is_long).max());
         let [a, b] = labelled;
 
-        let operand = |factor: Factor, own: &Labelled<'_>| {
+        let space = contraction.space(&work.graph[node.args[0]].ty, &work.graph[node.args[1]].ty);
+        let axes = |labels: &Axes| Shape::from_iter(labels.iter().map(|&label| space.shape[label]));
+        let lengths = Lengths {
+            batch: work.inner_length("batches", axes(&labels.batch)),
+            rows: work.outer_length("rows", axes(a.lines)),
+            columns: work.inner_length("columns", axes(b.lines)),
+            depth: work.inner_length("depth", axes(&labels.summed)),
+        };
+
+        let operand = |factor: Factor, own: &Labelled<'_>, line_count: Length| {
             let axis_of = |label: &usize| own.axes.iter().take_while(|&axis| axis != label).count();
             let shape = &work.graph[own.id].ty.shape;
             let strided = |labels: &Axes| Strided::of(shape, labels.iter().map(axis_of));
@@ -155,11 +180,14 @@ impl Product {
                 batch: strided(&labels.batch),
                 lines,
                 depth,
+                line_count: if is_k_major { line_count } else { line_count.in_quads() },
+                term_count: if is_k_major { lengths.depth.in_quads() } else { lengths.depth },
                 is_k_major,
                 widened_from: widened_from(&work.graph, own.id),
             }
         };
-        let operands = [operand(Factor::A, &a), operand(Factor::B, &b)];
+        let operands =
+            [operand(Factor::A, &a, lengths.rows), operand(Factor::B, &b, lengths.columns)];
         let in_result = |labels: &Axes| Strided::of(&node.ty.shape, labels.iter().copied());
         let result = ResultAxes {
             batch: in_result(&labels.batch),
@@ -174,8 +202,17 @@ impl Product {
             columns: result.columns.length(),
             depth: operands[0].depth.length(),
             operands,
+            lengths,
             result,
         })
+    }
+
+    /// The product to choose a family and a tiling for: the largest of its size class. No position
+    /// may be taken from it.
+    pub fn nominal(&self) -> Product {
+        let Lengths { batch, rows, columns, depth } = self.lengths;
+        let [batch, rows, columns, depth] = [batch, rows, columns, depth].map(Length::nominal);
+        Product { batch, rows, columns, depth, ..self.clone() }
     }
 
     /// The elements of the result.

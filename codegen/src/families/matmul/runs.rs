@@ -11,21 +11,53 @@
 //! sums = totals
 //! ```
 
-use crate::shader::{Index, Val, Var};
+use crate::shader::{Index, Length, Val, Var};
+
+/// The trips of a main loop.
+#[derive(Clone, Copy)]
+pub struct Steps {
+    pub count: Length,
+    /// A count that varies is a multiple of this, so that a driver can still unroll the loop.
+    granule: usize,
+}
+
+impl Steps {
+    /// The steps where the largest of a size class takes `nominal`, and this shape `needed`.
+    ///
+    /// They are all of those, unless granules are short enough to save much. Steps that are summed
+    /// in runs `may_grow` to a whole granule, which costs no accuracy.
+    pub fn new(nominal: usize, needed: Length, may_grow: bool) -> Steps {
+        let whole = if may_grow { nominal.next_multiple_of(2) } else { nominal };
+        let pays = |&granule: &usize| whole.is_multiple_of(granule) && whole >= granule * granule;
+        match [4, 2].into_iter().find(pays).filter(|_| needed.varies()) {
+            Some(granule) => Steps { count: needed.div_ceil(granule).times(granule), granule },
+            None => Steps { count: nominal.into(), granule: 1 },
+        }
+    }
+
+    pub fn are_several(self) -> bool {
+        self.count.nominal() > 1
+    }
+}
 
 /// Has `take_step` add each of `steps` to `sums`, which start at `zero`, in runs of `run_steps`.
+///
+/// Runs and granules are powers of two, so one divides the other.
 ///
 /// The loops are nested because in one loop with a test, a driver would issue the additions to
 /// the totals in every step. A driver unrolls a run to so many `copies` of a step, or as it likes.
 pub fn sum_in_runs<'s>(
     sums: &[Var<'s>],
     zero: Val<'s>,
-    steps: usize,
+    steps: Steps,
     run_steps: usize,
     copies: Option<usize>,
     take_step: impl FnOnce(Index<'s>),
 ) {
     let shader = zero.shader;
+    let Steps { count: steps, granule } = steps;
+    let copies = copies.map(|copies| if steps.varies() { copies.min(granule) } else { copies });
+    let all_steps = shader.length(steps.div_ceil(granule)) * granule;
     let take_steps = |first: Index<'s>, count: Index<'s>| {
         let body = |step| take_step(first + step);
         match copies {
@@ -33,17 +65,20 @@ pub fn sum_in_runs<'s>(
             None => shader.repeat_until("step", count, body),
         }
     };
-    if steps <= run_steps {
-        return take_steps(shader.index(0), shader.index(steps));
+    if steps.nominal() <= run_steps {
+        return take_steps(shader.index(0), all_steps);
     }
     let totals = Vec::from_iter(sums.iter().map(|_| shader.var("total", zero)));
     shader.repeat("run", steps.div_ceil(run_steps), |run| {
         // With a constant count, a driver unrolls the run and overlaps its steps.
-        let count = if steps.is_multiple_of(run_steps) {
+        let whole = if steps.varies() { granule } else { steps.get() };
+        let count = if whole.is_multiple_of(run_steps) {
             shader.index(run_steps)
         } else {
-            let remaining = (run * run_steps).subtracted_from(steps).val();
-            remaining.builtin("min", &[shader.word(run_steps as u32)]).assume_below(run_steps + 1)
+            let granules = run_steps / granule;
+            let remaining = (run * granules).short_of(steps.div_ceil(granule)).val();
+            remaining.builtin("min", &[shader.word(granules as u32)]).assume_below(granules + 1)
+                * granule
         };
         take_steps(run * run_steps, count);
         shader.comment("Set this run's sums aside, which bounds their rounding error.");

@@ -95,8 +95,9 @@ impl RegisterTiling {
 
 pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
     let product = Product::of(work)?;
-    product.require_tiles()?;
-    let RegisterTiling { shape, k_slices } = work.choose(candidates(work, &product))?;
+    let nominal = product.nominal();
+    nominal.require_tiles()?;
+    let RegisterTiling { shape, k_slices } = work.choose(candidates(work, &nominal))?;
     let division = Division {
         tile: shape.workgroup,
         step_depth: shape.step_depth,
@@ -164,10 +165,10 @@ fn generate<'s>(
             loader.panel.put(loader.operand.is_k_major, quads.iter().map(Var::get));
         }
         shader.barrier();
-        if steps > 1 {
+        if steps.are_several() {
             shader.comment("The next step's loads run while this one's products are summed.");
             for (loader, variables) in loaders.iter().zip(&prefetched) {
-                let quads = loader.fetch((step + 1).clamped(steps).at * shape.step_depth);
+                let quads = loader.fetch((step + 1).clamped(steps.count).at * shape.step_depth);
                 variables.iter().zip(quads).for_each(|(variable, quad)| variable.set(quad));
             }
         }

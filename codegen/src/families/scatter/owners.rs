@@ -16,7 +16,7 @@ use super::Scatter;
 use crate::evaluate::{Evaluator, binary, join, register_dtype};
 use crate::families::accumulator::LONGEST_CHAIN;
 use crate::families::map;
-use crate::shader::{Index, Place, Val};
+use crate::shader::{Index, Length, Place, Val};
 use crate::work::{ENOUGH_GROUPS, THREADS, Work};
 use crate::{Refusal, Slot};
 use gradloom_ir::Reduction;
@@ -26,10 +26,15 @@ const MOST_ADDED_FIRST: usize = 16;
 
 /// Whether a scatter's updates are few enough.
 pub fn suits(work: &Work<'_>, scatter: Scatter<'_>) -> bool {
-    let count = scatter.updates_ty.shape[scatter.axis];
+    let count = update_count(work, scatter).nominal();
     // An owner may have to add up all updates, one after another.
     count <= LONGEST_CHAIN
-        && (!adds_up_first(work, scatter) || count <= MOST_ADDED_FIRST * most_owners(scatter))
+        && (!adds_up_first(work, scatter) || count <= MOST_ADDED_FIRST * most_owners(work, scatter))
+}
+
+/// The updates along the axis.
+fn update_count(work: &Work<'_>, scatter: Scatter<'_>) -> Length {
+    work.inner_length("updates", [scatter.updates_ty.shape[scatter.axis]])
 }
 
 fn adds_up_first(work: &Work<'_>, scatter: Scatter<'_>) -> bool {
@@ -38,9 +43,9 @@ fn adds_up_first(work: &Work<'_>, scatter: Scatter<'_>) -> bool {
 }
 
 /// More owners of one line than fill the device would only add work.
-fn most_owners(scatter: Scatter<'_>) -> usize {
+fn most_owners(work: &Work<'_>, scatter: Scatter<'_>) -> usize {
     let [outer, length, inner] = scatter.ty.around(scatter.axis);
-    let count = scatter.updates_ty.shape[scatter.axis];
+    let count = update_count(work, scatter).nominal();
     (ENOUGH_GROUPS * THREADS).div_ceil(outer * inner).min(count.max(1)).min(length)
 }
 
@@ -60,7 +65,7 @@ pub fn lower(work: &Work<'_>, scatter: Scatter<'_>) -> Result<(), Refusal> {
         })?;
     }
 
-    let run = length.div_ceil(most_owners(scatter));
+    let run = length.div_ceil(most_owners(work, scatter));
     let owners = length.div_ceil(run);
     let threads = if count == 0 { 0 } else { outer * owners * inner };
     let summary = format!("{count} updates, a thread for each run of {run} positions");
@@ -70,7 +75,7 @@ pub fn lower(work: &Work<'_>, scatter: Scatter<'_>) -> Result<(), Refusal> {
         let owner = (item / inner % owners).hint("owner");
         let after = item % inner;
         shader.comment("Apply, in order, the updates that fall in this thread's run.");
-        shader.repeat("update", count, |update| {
+        shader.repeat("update", update_count(work, scatter), |update| {
             let from = join([before, update, after], updates_ty, axis);
             let position = values.index(indices, updates_ty, from, length);
             if owners == 1 {

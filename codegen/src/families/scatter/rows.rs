@@ -7,7 +7,7 @@
 use super::Scatter;
 use crate::evaluate::{Evaluator, join, split};
 use crate::families::places::width;
-use crate::shader::{Index, Place, Strided, Val};
+use crate::shader::{Index, Length, Place, Strided, Val};
 
 pub struct Rows<'a> {
     scatter: Scatter<'a>,
@@ -58,7 +58,8 @@ impl<'a> Rows<'a> {
     }
 
     /// The task of one of those threads, and its share of the rows.
-    pub fn share<'s>(&self, tasks: usize, thread: Index<'s>) -> (Index<'s>, Share<'s>) {
+    pub fn share<'s>(&self, tasks: impl Into<Length>, thread: Index<'s>) -> (Index<'s>, Share<'s>) {
+        let tasks = tasks.into();
         let lanes = width(self.columns);
         let across = self.columns / lanes;
         let columns = (0..lanes).map(|lane| thread % across * lanes + lane).collect();

@@ -19,7 +19,7 @@ use super::rows::{Rows, Share};
 use crate::evaluate::{Evaluator, binary, register_dtype};
 use crate::families::accumulator::identity;
 use crate::families::sort::{Pairs, Radix, Unsorted};
-use crate::shader::{Index, Kind, Place, Val};
+use crate::shader::{Index, Kind, Length, Place, Val};
 use crate::work::Work;
 use crate::{Refusal, Slot};
 use gradloom_ir::{DType, Reduction};
@@ -34,7 +34,8 @@ pub fn lower(work: &Work<'_>, scatter: Scatter<'_>, reduction: Reduction) -> Res
     let dtype = register_dtype(scatter.ty.dtype);
     let row_size = rows.planes * rows.columns;
     let sorts_updates = row_size == 1 && dtype != DType::I64;
-    let sorted = Radix::new(work, 1, rows.entries)?.sort(Unsorted {
+    let entries = work.outer_length("entries", scatter.indices_ty.shape.iter().copied());
+    let sorted = Radix::new(work, 1, entries)?.sort(Unsorted {
         bits: rows.destinations.ilog2() as usize + 1,
         key: &|values, _, entry| {
             let Place { at, inside } = rows.destination(values, entry);
@@ -49,11 +50,12 @@ pub fn lower(work: &Work<'_>, scatter: Scatter<'_>, reduction: Reduction) -> Res
         },
     })?;
 
-    let mut levels = vec![Level { length: rows.entries, partials: None }];
-    let mut length = rows.entries;
-    while length > CHUNK {
-        length = 2 * length.div_ceil(CHUNK);
-        levels.push(Level { length, partials: Some(work.scratch(dtype, length * row_size)?) });
+    let mut levels = vec![Level { length: entries, partials: None }];
+    let mut length = entries;
+    while length.nominal() > CHUNK {
+        length = length.div_ceil(CHUNK).times(2);
+        levels
+            .push(Level { length, partials: Some(work.scratch(dtype, length.get() * row_size)?) });
     }
     let segments = Segments { rows, reduction, dtype, sorted, sorts_updates, levels };
     (0..segments.levels.len()).try_for_each(|level| segments.combine(work, level))
@@ -73,7 +75,7 @@ struct Segments<'a> {
 
 /// Rows in the order of their destinations.
 struct Level {
-    length: usize,
+    length: Length,
     /// The first and the last run of each chunk of the level below. The lowest has the updates.
     partials: Option<Slot>,
 }
@@ -93,60 +95,69 @@ impl Segments<'_> {
         let length = self.levels[level].length;
         let above = self.levels.get(level + 1);
         let chunks = length.div_ceil(CHUNK);
-        let batches = length.min(CHUNK).div_ceil(BATCH);
-        let summary = format!("{length} sorted rows, a thread for each chunk of {CHUNK}");
-        work.kernel_for_each("segments", summary, self.rows.threads(chunks), |values, thread| {
-            let shader = values.shader;
-            let (chunk, share) = self.rows.share(chunks, thread);
-            let op = |a, b| binary(self.reduction.binary(), self.dtype, a, b).hint("combined");
-            let identity = identity(shader, self.reduction, self.dtype, length).hint("identity");
-            let identities = vec![identity; share.columns.len()];
-            let run = shader.vars("run", &identities);
-            let first_run = shader.vars("first_run", &identities);
-            let first_key = shader.keep(self.key(values, level, chunk * CHUNK));
+        let batches = length.nominal().min(CHUNK).div_ceil(BATCH);
+        let summary = format!("{} sorted rows, a thread for each chunk of {CHUNK}", length.get());
+        work.kernel_for_each(
+            "segments",
+            summary,
+            self.rows.threads(chunks.get()),
+            |values, thread| {
+                let shader = values.shader;
+                let (chunk, share) = self.rows.share(chunks, thread);
+                let op = |a, b| binary(self.reduction.binary(), self.dtype, a, b).hint("combined");
+                let identity =
+                    identity(shader, self.reduction, self.dtype, length.get()).hint("identity");
+                let identities = vec![identity; share.columns.len()];
+                let run = shader.vars("run", &identities);
+                let first_run = shader.vars("first_run", &identities);
+                let first_key = shader.keep(self.key(values, level, chunk * CHUNK));
 
-            shader.repeat("batch", batches, |batch| {
-                shader.comment("Load a batch of rows, and the key after them.");
-                let start = chunk * CHUNK + batch * BATCH;
-                let loaded = (0..BATCH).map(|row| self.row(values, level, start + row, &share));
-                let loaded = Vec::from_iter(loaded);
-                let mut key_after = self.key(values, level, start + BATCH);
-                if above.is_some() {
-                    // The last run does not end here, so it is what is left after the loop.
-                    let is_last_batch = batch.within(batches - 1, 1).inside;
-                    key_after = is_last_batch.select(loaded[BATCH - 1].key, key_after);
-                }
-                let keys = Vec::from_iter(loaded.iter().map(|row| row.key).chain([key_after]));
-                let numbers = loaded.iter().flat_map(|row| row.terms.iter().chain(&row.old_values));
-                shader.keep_loads(keys.iter().chain(numbers).copied());
+                shader.repeat("batch", batches, |batch| {
+                    shader.comment("Load a batch of rows, and the key after them.");
+                    let start = chunk * CHUNK + batch * BATCH;
+                    let loaded = (0..BATCH).map(|row| self.row(values, level, start + row, &share));
+                    let loaded = Vec::from_iter(loaded);
+                    let mut key_after = self.key(values, level, start + BATCH);
+                    if above.is_some() {
+                        // The last run does not end here, so it is what is left after the loop.
+                        let is_last_batch = batch.within(batches - 1, 1).inside;
+                        key_after = is_last_batch.select(loaded[BATCH - 1].key, key_after);
+                    }
+                    let keys = Vec::from_iter(loaded.iter().map(|row| row.key).chain([key_after]));
+                    let numbers =
+                        loaded.iter().flat_map(|row| row.terms.iter().chain(&row.old_values));
+                    shader.keep_loads(keys.iter().chain(numbers).copied());
 
-                shader.comment("Add each to its run, and apply the runs that end.");
-                for (row, &next_key) in loaded.iter().zip(&keys[1..]) {
-                    run.update(|lane, sum| op(sum, row.terms[lane]));
-                    shader.when(row.key.compare("!=", next_key), || {
-                        let sums = run.get();
-                        let is_passed_on =
-                            shader.truth(above.is_some()) & row.key.compare("==", first_key);
-                        shader.when(is_passed_on, || first_run.update(|lane, _| sums[lane]));
-                        shader.when(!is_passed_on & row.destination.inside, || {
-                            let results = row.old_values.iter().zip(&sums);
-                            let results = Vec::from_iter(results.map(|(&old, &sum)| op(old, sum)));
-                            self.rows.store(values, row.destination.at, &share, &results);
+                    shader.comment("Add each to its run, and apply the runs that end.");
+                    for (row, &next_key) in loaded.iter().zip(&keys[1..]) {
+                        run.update(|lane, sum| op(sum, row.terms[lane]));
+                        shader.when(row.key.compare("!=", next_key), || {
+                            let sums = run.get();
+                            let is_passed_on =
+                                shader.truth(above.is_some()) & row.key.compare("==", first_key);
+                            shader.when(is_passed_on, || first_run.update(|lane, _| sums[lane]));
+                            shader.when(!is_passed_on & row.destination.inside, || {
+                                let results = row.old_values.iter().zip(&sums);
+                                let results =
+                                    Vec::from_iter(results.map(|(&old, &sum)| op(old, sum)));
+                                self.rows.store(values, row.destination.at, &share, &results);
+                            });
+                            run.update(|_, _| identity);
                         });
-                        run.update(|_, _| identity);
-                    });
-                }
-            });
+                    }
+                });
 
-            if let Some(above @ &Level { partials: Some(slot), .. }) = above {
-                shader.comment("Pass on the first and the last run. A lone run counts as last.");
-                for (end, sums) in [first_run, run].into_iter().enumerate() {
-                    let positions = self.positions(above, chunk * 2 + end, &share);
-                    let places = Vec::from_iter(positions.into_iter().map(Place::at));
-                    values.store(slot, self.dtype, &places, &sums.get());
+                if let Some(above @ &Level { partials: Some(slot), .. }) = above {
+                    shader
+                        .comment("Pass on the first and the last run. A lone run counts as last.");
+                    for (end, sums) in [first_run, run].into_iter().enumerate() {
+                        let positions = self.positions(above, chunk * 2 + end, &share);
+                        let places = Vec::from_iter(positions.into_iter().map(Place::at));
+                        values.store(slot, self.dtype, &places, &sums.get());
+                    }
                 }
-            }
-        })
+            },
+        )
     }
 
     /// The key of any row of a level. Those past the end are dropped.
@@ -189,7 +200,7 @@ impl Segments<'_> {
         }
         let payload = self.sorted.payload(values, shader.index(0), row);
         if self.sorts_updates {
-            let kind = identity(shader, self.reduction, self.dtype, level.length).ty().kind();
+            let kind = identity(shader, self.reduction, self.dtype, level.length.get()).ty().kind();
             vec![payload.bitcast(kind)]
         } else {
             self.rows.updates(values, payload.assume_below(self.rows.entries), share)
@@ -198,7 +209,7 @@ impl Segments<'_> {
 
     /// Where a thread's share of a row lies among a level's partials.
     fn positions<'s>(&self, level: &Level, row: Index<'s>, share: &Share<'s>) -> Vec<Index<'s>> {
-        let start = (share.plane * level.length + row) * self.rows.columns;
+        let start = (share.plane * level.length.get() + row) * self.rows.columns;
         share.columns.iter().map(|&column| start + column).collect()
     }
 }

@@ -142,7 +142,8 @@ impl Sort<'_> {
     /// Sorts by each word of the keys in turn, from the least significant.
     fn by_radix(&self, work: &Work<'_>) -> Result<(), Refusal> {
         let bits = self.key_bits();
-        let mut radix = Radix::new(work, self.lines(), self.length())?;
+        let length = work.inner_length("keys", [self.length()]);
+        let mut radix = Radix::new(work, self.lines(), length)?;
         let low_words = Unsorted {
             bits,
             key: &|values, line, at| self.item(values, line, at).0[1],

@@ -17,7 +17,7 @@
 
 use crate::evaluate::Evaluator;
 use crate::families::prefix::{Prefix, Sums};
-use crate::shader::{Index, Kind, Memory, Place, U32, Val};
+use crate::shader::{Index, Kind, Length, Memory, Place, U32, Val};
 use crate::work::{Launch, THREADS, Work};
 use crate::{Refusal, Slot};
 use gradloom_ir::DType;
@@ -49,7 +49,7 @@ pub struct Pair<'s> {
 #[derive(Clone, Copy)]
 pub struct Tiling {
     pub lines: usize,
-    pub length: usize,
+    pub length: Length,
     /// The most bits in a digit.
     pub widest_digit: usize,
     /// The pairs of a thread.
@@ -62,17 +62,17 @@ pub struct Tiling {
 }
 
 impl Tiling {
-    pub fn new(work: &Work<'_>, lines: usize, length: usize) -> Result<Tiling, Refusal> {
+    pub fn new(work: &Work<'_>, lines: usize, length: Length) -> Result<Tiling, Refusal> {
         let is_ample = work.job.target.workgroup_bytes >= AMPLE_BYTES;
         let widest_digit = if is_ample { 8 } else { 7 };
         // On an H100, 12 is faster than 8 or 16, unless 16 makes one tile of the line.
-        let most_turns = match length.div_ceil(THREADS) {
+        let most_turns = match length.nominal().div_ceil(THREADS) {
             _ if !is_ample => 8,
             ..=16 => 16,
             _ => 12,
         };
-        let tiles = length.div_ceil(most_turns * THREADS);
-        let turns = length.div_ceil(tiles * THREADS);
+        let tiles = length.nominal().div_ceil(most_turns * THREADS);
+        let turns = length.nominal().div_ceil(tiles * THREADS);
         let all_counts = (lines << widest_digit) * (tiles + 1);
         let counts = (tiles > 1).then(|| work.scratch(DType::U32, all_counts)).transpose()?;
         Ok(Tiling { lines, length, widest_digit, turns, tiles, counts })
@@ -123,7 +123,8 @@ impl Pass {
     fn launch(self, name: &'static str) -> Launch {
         let Pass { tiling: Tiling { lines, length, tiles, .. }, shift, bits } = self;
         let summary = format!(
-            "{lines} lines of {length} in tiles of {}, by {bits} bits from bit {shift}",
+            "{lines} lines of {} in tiles of {}, by {bits} bits from bit {shift}",
+            length.get(),
             self.tile_size()
         );
         Launch { name, summary, groups: lines * tiles, threads: THREADS }

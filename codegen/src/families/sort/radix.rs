@@ -8,7 +8,7 @@
 
 use super::pass::{Pair, Pass, Sink, Source, Tiling};
 use crate::evaluate::Evaluator;
-use crate::shader::{Index, Place, Val};
+use crate::shader::{Index, Length, Place, Val};
 use crate::work::Work;
 use crate::{Refusal, Slot};
 use gradloom_ir::DType;
@@ -57,7 +57,7 @@ pub struct Radix<'w> {
 }
 
 impl<'w> Radix<'w> {
-    pub fn new(work: &'w Work<'w>, lines: usize, length: usize) -> Result<Radix<'w>, Refusal> {
+    pub fn new(work: &'w Work<'w>, lines: usize, length: Length) -> Result<Radix<'w>, Refusal> {
         Ok(Radix { work, tiling: Tiling::new(work, lines, length)?, buffers: Vec::new() })
     }
 
@@ -112,7 +112,7 @@ impl<'w> Radix<'w> {
         number: usize,
         so_far: Option<Pairs>,
     ) -> Result<Pairs, Refusal> {
-        let Tiling { lines, length, .. } = self.tiling;
+        let (lines, length) = (self.tiling.lines, self.tiling.length.get());
         let to = if self.buffers.len() == 2 {
             self.buffers.remove(0)
         } else {

@@ -41,16 +41,16 @@ const THREADS: usize = SMALLEST_WORKGROUP;
 
 pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
     let stencil = Stencil::of(work)?;
-    let tiling = Tiling::new(&stencil, &work.choose(extents::candidates(&stencil))?);
+    let tiling = Tiling::new(work, &stencil, &work.choose(extents::candidates(&stencil))?);
     let elements = stencil.elements();
     let parts = tiling.parts;
     let partials = (parts > 1).then(|| work.scratch(DType::F32, parts * elements)).transpose()?;
 
     let teams = THREADS / tiling.team_size;
-    let groups_in_part = tiling.results.count().div_ceil(teams);
+    let groups_in_part = tiling.results.count.div_ceil(teams);
     let summary = tiling.to_string();
     let launch =
-        Launch { name: "stencil", summary, groups: groups_in_part * parts, threads: THREADS };
+        Launch { name: "stencil", summary, groups: groups_in_part.get() * parts, threads: THREADS };
     work.kernel(launch, |values, group, thread| {
         let stride = if tiling.is_interleaved { teams } else { 1 };
         let team = Team::strided(thread, tiling.team_size, stride, work.job.target.subgroup);

@@ -2,6 +2,7 @@
 
 use crate::Refusal;
 use crate::kernel::require;
+use crate::shader::Length;
 use crate::work::Work;
 use gradloom_ir::{Axes, Id, Op, Shape, strides};
 use std::cmp::Reverse;
@@ -59,12 +60,17 @@ impl Stencil {
         operands.sort_by_key(|operand| Reverse((operand.slides.len(), size(operand))));
         let image = &operands[0];
         require!(!lengths.contains(&0), "it needs operands with elements");
-        let own_lines = |other: &Operand| -> usize {
+        let own_lines = |other: &Operand| {
             let unmoved = (0..contraction.rank).filter(|&label| other.steps[label] == 0);
-            unmoved.map(|label| lengths[label]).product()
+            work.outer_length("lines", unmoved.map(|label| lengths[label]))
         };
-        let [rows, columns] = operands.each_ref().map(own_lines);
+        let sides = operands.each_ref().map(own_lines);
+        let [rows, columns] = sides.map(Length::get);
         if image.slides.is_empty() {
+            require!(
+                !sides.iter().any(|side| side.varies() && side.get() <= NARROW),
+                "it would need a shader for each number of rows"
+            );
             require!(
                 rows.max(columns) <= NARROW || rows.min(columns) <= NARROW / 2,
                 "without windows it takes up to {} rows or columns, or {NARROW} of both",

@@ -3,8 +3,8 @@
 use super::THREADS;
 use super::problem::Stencil;
 use crate::families::accumulator::LONGEST_CHAIN;
-use crate::shader::{Index, Place, Val};
-use crate::work::ENOUGH_GROUPS;
+use crate::shader::{Index, Length, Place, Val};
+use crate::work::{ENOUGH_GROUPS, Work};
 use std::fmt;
 
 /// The threads that keep a large GPU busy.
@@ -28,6 +28,8 @@ pub struct Tiling {
 pub struct Tiles {
     /// In the order of the labels.
     axes: Vec<TiledAxis>,
+    /// How many tiles there are.
+    pub count: Length,
 }
 
 struct TiledAxis {
@@ -41,29 +43,30 @@ struct TiledAxis {
 
 impl Tiling {
     /// The tiling whose tile has these `extents` along the labels.
-    pub fn new(stencil: &Stencil, extents: &[usize]) -> Tiling {
+    pub fn new(work: &Work<'_>, stencil: &Stencil, extents: &[usize]) -> Tiling {
         let axis = |label: usize| TiledAxis {
             label,
             length: stencil.lengths[label],
             extent: extents[label],
             spread: stencil.spreads[label],
         };
-        let results = Tiles { axes: (0..stencil.rank).map(axis).collect() };
-        let terms = Tiles { axes: (stencil.rank..extents.len()).map(axis).collect() };
+        let results = Tiles::new(work, "results", (0..stencil.rank).map(axis).collect());
+        let terms = Tiles::new(work, "terms", (stencil.rank..extents.len()).map(axis).collect());
+        let [result_tiles, term_tiles] = [results.count, terms.count].map(Length::nominal);
 
         let is_interleaved = results.least_spread() <= terms.least_spread();
-        let to_fill_device = ENOUGH_THREADS.div_ceil(results.count());
-        let for_accuracy = terms.count().div_ceil(LONGEST_CHAIN);
-        let threads_of_a_sum = to_fill_device.max(for_accuracy).min(terms.count());
+        let to_fill_device = ENOUGH_THREADS.div_ceil(result_tiles);
+        let for_accuracy = term_tiles.div_ceil(LONGEST_CHAIN);
+        let threads_of_a_sum = to_fill_device.max(for_accuracy).min(term_tiles);
         let team_size = match is_interleaved {
             true => {
-                let teams_beside = results.count().next_power_of_two().min(WARP);
+                let teams_beside = result_tiles.next_power_of_two().min(WARP);
                 threads_of_a_sum.next_power_of_two().min(THREADS / teams_beside)
             }
-            false => terms.count().next_power_of_two().min(WARP),
+            false => term_tiles.next_power_of_two().min(WARP),
         };
-        let turns = terms.count().div_ceil(threads_of_a_sum.next_multiple_of(team_size));
-        let parts = terms.count().div_ceil(turns * team_size);
+        let turns = term_tiles.div_ceil(threads_of_a_sum.next_multiple_of(team_size));
+        let parts = term_tiles.div_ceil(turns * team_size);
         Tiling { results, terms, is_interleaved, team_size, turns, parts }
     }
 }
@@ -91,9 +94,10 @@ impl TiledAxis {
 }
 
 impl Tiles {
-    /// How many tiles there are.
-    pub fn count(&self) -> usize {
-        self.axes.iter().map(TiledAxis::tiles).product()
+    fn new(work: &Work<'_>, name: &'static str, axes: Vec<TiledAxis>) -> Tiles {
+        let count = axes.iter().map(TiledAxis::tiles).product();
+        let varies = work.inner_length(name, axes.iter().map(|axis| axis.length)).varies();
+        Tiles { axes, count: if varies { Length::varying(name, count) } else { count.into() } }
     }
 
     /// The positions in one.
@@ -110,7 +114,7 @@ impl Tiles {
     /// Where a tile lies. Tiles with neighbouring numbers are neighbours in the image's buffer.
     pub fn corner<'s>(&self, number: Index<'s>) -> Corner<'_, 's> {
         let shader = number.shader();
-        let Place { at: mut rest, inside: exists } = number.hint("tile").clamped(self.count());
+        let Place { at: mut rest, inside: exists } = number.hint("tile").clamped(self.count);
         let mut order = Vec::from_iter(0..self.axes.len());
         order.sort_by_key(|&axis| self.axes[axis].spread);
         let mut numbers = vec![shader.index(0); self.axes.len()];

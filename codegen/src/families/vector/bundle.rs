@@ -62,7 +62,8 @@ pub fn prologue_row<'a, 's>(team: &'a Team<'s>, bundle: &Bundle) -> Row<'a, 's> 
         team,
         number: team.member().shader().index(0),
         rows: 1,
-        columns: bundle.depth,
+        columns: bundle.depth.into(),
+        width: width(bundle.depth),
         unrolled_turns: turns.min(MOST_UNROLLED_TURNS),
     }
 }

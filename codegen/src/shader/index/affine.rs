@@ -34,7 +34,7 @@ pub struct Interval {
 }
 
 impl Affine {
-    pub(super) fn constant(constant: i64) -> Affine {
+    pub fn constant(constant: i64) -> Affine {
         Affine { terms: SmallVec::new(), constant }
     }
 

@@ -40,10 +40,10 @@ struct Operands<'s> {
 }
 
 /// A position as `high * unit + low`, where `low < unit`.
-struct Factored<'s> {
-    unit: usize,
-    high: Index<'s>,
-    low: Index<'s>,
+pub(super) struct Factored<'s> {
+    pub unit: usize,
+    pub high: Index<'s>,
+    pub low: Index<'s>,
 }
 
 impl<'s> Place<'s> {
@@ -132,11 +132,6 @@ impl<'s> Index<'s> {
         self.shader().affine(self.sum().scaled(-1)) + last
     }
 
-    /// The position if it is below `length`, and otherwise some position that is.
-    pub fn clamped(self, length: usize) -> Place<'s> {
-        self.within(0, length)
-    }
-
     /// The position's place among the `length` from `start`. If it is not among them, some place
     /// there.
     pub fn within(self, start: usize, length: usize) -> Place<'s> {
@@ -184,7 +179,7 @@ impl<'s> Index<'s> {
         })
     }
 
-    fn plus(self, other: Affine) -> Index<'s> {
+    pub(super) fn plus(self, other: Affine) -> Index<'s> {
         if other == Affine::constant(0) {
             return self;
         }
@@ -199,7 +194,7 @@ impl<'s> Index<'s> {
     }
 
     /// Factors the position by a large unit that divides `length`. A unit of one always works.
-    fn factored(self, length: usize) -> Factored<'s> {
+    pub(super) fn factored(self, length: usize) -> Factored<'s> {
         let shader = self.shader();
         let sum = self.sum();
         let mut unit = length as i64;

@@ -2,8 +2,10 @@
 
 use super::names::stem;
 use super::{LANES, Printer, list};
+use crate::Slot;
 use crate::shader::index::Affine;
 use crate::shader::{Expr, Id, Kind, Operator, Ty};
+use crate::sharing::Hole;
 
 /// An expression longer than this gets a name, which also bounds the parser's depth.
 const LONGEST: usize = 64;
@@ -34,7 +36,7 @@ impl Printer<'_> {
     }
 
     fn define(&mut self, id: Id, text: &str) -> String {
-        let name = self.shader.fresh(&stem(self.shader, id));
+        let name = self.shader.fresh(&stem(self.shader, id, self.forecast.is_none()));
         self.line(&format!("let {name} = {text};"));
         self.scope.insert(id, name.clone());
         name
@@ -88,14 +90,41 @@ impl Printer<'_> {
     pub(super) fn spelled(&mut self, id: Id) -> String {
         let ty = self.shader.ty(id);
         match self.shader.expr(id) {
-            Expr::Literal(bits) => literal(ty.kind(), bits),
+            Expr::Literal(bits) => self.number(ty.kind(), bits, false),
+            Expr::Length(length) => self.number(Kind::U32, length.get() as u32, true),
             Expr::Named(name, _) => name,
-            Expr::Affine(sum) => self.affine(&sum),
+            Expr::Affine(sum) => self.affine(&sum, self.uses.addresses.get(&id).copied()),
             Expr::Apply(operator, args) => self.applied(operator, ty, &args),
             Expr::Pointer(memory, at) => {
                 format!("&{}[{}]", self.shader.memories.borrow()[memory].name, self.value(at))
             }
             Expr::Load(memory, at) => self.load(memory, ty, at),
+        }
+    }
+
+    /// A literal, or in a shader that is shared a hole, which knows if the number likely `varies`.
+    fn number(&self, kind: Kind, bits: u32, varies: bool) -> String {
+        match self.forecast.is_some() && Hole::takes(kind) {
+            true => Hole { kind, bits, varies }.to_string(),
+            false => literal(kind, bits),
+        }
+    }
+
+    /// The magnitude of a factor or a constant in a sum, which may be an address in a `buffer`.
+    fn coefficient(&self, number: i64, buffer: Option<Slot>) -> String {
+        let bits = number.unsigned_abs() as u32;
+        let Some(forecast) = self.forecast else { return format!("{bits}u") };
+        self.number(Kind::U32, bits, buffer.is_some_and(|slot| forecast.stride_varies(slot, bits)))
+    }
+
+    /// The right operand of `/` or `%`.
+    fn divisor(&mut self, id: Id) -> String {
+        let is_word = self.shader.ty(id).kind() == Kind::U32;
+        match (self.forecast, self.shader.val(id).bits().filter(|_| is_word)) {
+            (Some(forecast), Some(bits)) => {
+                self.number(Kind::U32, bits, forecast.divisor_varies(bits))
+            }
+            _ => self.operand(id),
         }
     }
 
@@ -119,19 +148,22 @@ impl Printer<'_> {
     }
 
     /// The largest factor first, as in a row-major position, and what is subtracted last.
-    fn affine(&mut self, sum: &Affine) -> String {
+    fn affine(&mut self, sum: &Affine, buffer: Option<Slot>) -> String {
         let mut terms = sum.terms.clone();
-        terms.sort_by_key(|term| -term.factor);
+        // Among shapes, the factors may come in different orders.
+        if self.forecast.is_none() {
+            terms.sort_by_key(|term| -term.factor);
+        }
         let mut added = Vec::new();
         let mut subtracted = Vec::new();
         for term in terms {
             let mut text = self.operand(term.atom);
             if term.factor.abs() != 1 {
-                text += &format!(" * {}u", term.factor.unsigned_abs() as u32);
+                text += &format!(" * {}", self.coefficient(term.factor, buffer));
             }
             if term.factor > 0 { added.push(text) } else { subtracted.push(text) }
         }
-        let constant = format!("{}u", sum.constant.unsigned_abs() as u32);
+        let constant = self.coefficient(sum.constant, buffer);
         match sum.constant {
             1.. => added.push(constant),
             ..0 => subtracted.push(constant),
@@ -147,6 +179,7 @@ impl Printer<'_> {
                 format!("{} > {}", self.operand(right), self.operand(left))
             }
             "&" | "|" | "^" => format!("{} {symbol} {}", self.mask(left), self.mask(right)),
+            "/" | "%" => format!("{} {symbol} {}", self.operand(left), self.divisor(right)),
             "<<" => format!("{} << {}", self.mask(left), self.operand(right)),
             _ => format!("{} {symbol} {}", self.operand(left), self.operand(right)),
         }
@@ -187,7 +220,8 @@ impl Printer<'_> {
     }
 }
 
-fn literal(kind: Kind, bits: u32) -> String {
+/// A scalar with these bits.
+pub fn literal(kind: Kind, bits: u32) -> String {
     let float = f32::from_bits(bits);
     match kind {
         // The shortest decimal for the largest float lies above it, and browsers refuse that.

@@ -13,24 +13,43 @@ use super::builder::Definition;
 use super::memory::{AddressSpace, Declaration};
 use super::{Expr, Id, Kind, Operator, Shader, Ty, library};
 use crate::kernel::require;
+use crate::sharing::{Forecast, Pattern};
 use crate::{Refusal, Target};
 use indexmap::{IndexMap, IndexSet};
 use rustc_hash::FxBuildHasher;
 use uses::Uses;
 
+pub use expressions::literal;
+pub use wrap::wrapped;
+
 const LANES: [&str; 4] = ["x", "y", "z", "w"];
 const INDENT: &str = "    ";
 
+/// A printed shader.
+#[derive(Default)]
+pub struct Source {
+    pub wgsl: String,
+    /// The words of its uniform buffer, and what it was filled in from, if lengths vary.
+    pub sizes: Vec<u32>,
+    pub pattern: Option<Pattern>,
+}
+
 impl Shader {
     /// The source, under `header` as a comment.
-    pub fn print(&self, header: &str, threads: usize, target: &Target) -> Result<String, Refusal> {
+    pub fn print(
+        &self,
+        header: &str,
+        threads: usize,
+        target: &Target,
+        forecast: Option<Forecast<'_>>,
+    ) -> Result<Source, Refusal> {
         let uses = Uses::of(self);
         let greatest = uses.greatest_position;
         require!(
             greatest <= u32::MAX.into(),
             "it needs positions that fit in 32 bits, and got one up to {greatest}"
         );
-        let mut printer = Printer::new(self, target, uses);
+        let mut printer = Printer::new(self, target, forecast, uses);
 
         let functions = self.functions.borrow();
         let functions = Vec::from_iter(functions.iter().map(|own| printer.function(own)));
@@ -39,15 +58,22 @@ impl Shader {
         let uses_opaque = library.iter().any(|item| item.name == "hidden_zero");
 
         let header = header.lines().map(|line| format!("// {line}").trim_end().to_owned());
-        let mut parts = vec![Vec::from_iter(header).join("\n")];
-        parts.push(printer.extensions());
+        let header = Vec::from_iter(header).join("\n");
+        let mut parts = vec![printer.extensions()];
         parts.push(declarations(&self.memories.borrow()));
         parts.extend(functions);
         parts.push(entry_point(threads, &body, uses_opaque));
         parts.extend(library.iter().map(|item| item.text.into()));
         parts.extend(printer.wrappers.into_values());
         parts.retain(|part| !part.is_empty());
-        Ok(wrap::wrapped(&parts.join("\n\n")))
+        let code = parts.join("\n\n");
+        if forecast.is_none() {
+            let wgsl = wrapped(&format!("{header}\n\n{code}"));
+            return Ok(Source { wgsl, ..Source::default() });
+        }
+        let pattern = Pattern::new(header, &code, self.bindings().len());
+        let (wgsl, sizes) = pattern.fill(&pattern.expected());
+        Ok(Source { wgsl, sizes, pattern: Some(pattern) })
     }
 }
 
@@ -93,6 +119,8 @@ fn list(items: impl IntoIterator<Item = String>) -> String {
 struct Printer<'s> {
     shader: &'s Shader,
     target: &'s Target,
+    /// With this, each number is printed as a hole.
+    forecast: Option<Forecast<'s>>,
     uses: Uses,
     /// The names of the expressions that are in scope.
     scope: IndexMap<Id, String, FxBuildHasher>,
@@ -106,10 +134,16 @@ struct Printer<'s> {
 }
 
 impl<'s> Printer<'s> {
-    fn new(shader: &'s Shader, target: &'s Target, uses: Uses) -> Printer<'s> {
+    fn new(
+        shader: &'s Shader,
+        target: &'s Target,
+        forecast: Option<Forecast<'s>>,
+        uses: Uses,
+    ) -> Printer<'s> {
         Printer {
             shader,
             target,
+            forecast,
             uses,
             scope: IndexMap::default(),
             called: IndexSet::new(),

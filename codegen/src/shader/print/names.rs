@@ -3,15 +3,19 @@
 use crate::shader::{Expr, Id, Kind, Operator, Shader};
 
 /// The name of an expression, before the number that makes it unique.
-pub fn stem(shader: &Shader, id: Id) -> String {
+///
+/// It may quote a literal only if the shader `is_fixed`, and so serves no shape with another.
+pub fn stem(shader: &Shader, id: Id, is_fixed: bool) -> String {
     if let Some(name) = given_name(shader, id) {
         return name;
     }
     match shader.expr(id) {
         Expr::Affine(_) => "at".into(),
+        Expr::Length(length) => length.name().into(),
         Expr::Literal(_) | Expr::Named(..) => "constant".into(),
         Expr::Load(..) | Expr::Pointer(..) => "loaded".into(),
         Expr::Apply(operator, args) => derived_position(shader, id, operator, &args)
+            .filter(|_| is_fixed)
             .unwrap_or_else(|| result_of(shader, id, operator, &args)),
     }
 }

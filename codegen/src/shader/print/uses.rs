@@ -1,5 +1,7 @@
 //! How often each expression is used, which decides whether it gets a name.
 
+use crate::Slot;
+use crate::shader::memory::AddressSpace;
 use crate::shader::{Expr, Id, Shader, Statement};
 use rustc_hash::FxHashMap;
 
@@ -9,6 +11,8 @@ pub struct Uses {
     pub counts: FxHashMap<Id, usize>,
     /// The greatest value that any sum of positions can take.
     pub greatest_position: i64,
+    /// The positions at which a buffer is read or written, each with the first such buffer.
+    pub addresses: FxHashMap<Id, Slot>,
 }
 
 impl Uses {
@@ -31,7 +35,8 @@ impl Uses {
                 | Statement::Keep(id)
                 | Statement::Effect(id)
                 | Statement::Return(Some(id)) => self.add(shader, *id),
-                &Statement::Store { index, value, .. } => {
+                &Statement::Store { memory, index, value } => {
+                    self.note_access(shader, memory, index);
                     self.add(shader, index);
                     self.add(shader, value);
                 }
@@ -40,6 +45,12 @@ impl Uses {
                     self.add_block(shader, body);
                 }
             }
+        }
+    }
+
+    fn note_access(&mut self, shader: &Shader, memory: usize, at: Id) {
+        if let AddressSpace::Storage(slot) = shader.memories.borrow()[memory].space {
+            self.addresses.entry(at).or_insert(slot);
         }
     }
 
@@ -53,13 +64,16 @@ impl Uses {
                 continue;
             }
             match shader.expr(id) {
-                Expr::Literal(_) | Expr::Named(..) => {}
+                Expr::Literal(_) | Expr::Length(_) | Expr::Named(..) => {}
                 Expr::Affine(sum) => {
                     self.greatest_position = self.greatest_position.max(shader.facts(id).max);
                     pending.extend(sum.terms.iter().map(|term| term.atom));
                 }
                 Expr::Apply(_, args) => pending.extend(args),
-                Expr::Load(_, at) | Expr::Pointer(_, at) => pending.push(at),
+                Expr::Load(memory, at) | Expr::Pointer(memory, at) => {
+                    self.note_access(shader, memory, at);
+                    pending.push(at);
+                }
             }
         }
     }

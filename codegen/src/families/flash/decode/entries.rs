@@ -6,7 +6,7 @@ use crate::families::flash::problem::Problem;
 use crate::families::flash::scores::{RowPair, score};
 use crate::families::places::quad;
 use crate::families::team::tree;
-use crate::shader::{Index, Kind, Place, Val, vectorised};
+use crate::shader::{Index, Kind, Length, Place, Val, vectorised};
 use crate::work::Work;
 use crate::{Refusal, Slot};
 use gradloom_ir::DType;
@@ -18,7 +18,7 @@ const HEADER_FLOATS: usize = 4;
 #[derive(Clone, Copy)]
 pub struct Partials {
     slot: Slot,
-    pub per_query: usize,
+    pub per_query: Length,
     /// A header, and then the block's weighted sums of values, in whole quads.
     record_floats: usize,
 }
@@ -34,8 +34,8 @@ pub struct Header<'s> {
 }
 
 impl Partials {
-    pub fn new(work: &Work<'_>, problem: &Problem, per_query: usize) -> Result<Partials, Refusal> {
-        let records = problem.batch * problem.resident_rows() * per_query;
+    pub fn new(work: &Work<'_>, problem: &Problem, per_query: Length) -> Result<Partials, Refusal> {
+        let records = problem.batch.get() * problem.resident_rows().get() * per_query.get();
         let record_floats = HEADER_FLOATS + problem.value_width.next_multiple_of(4);
         let slot = work.scratch(DType::F32, records * record_floats)?;
         Ok(Partials { slot, per_query, record_floats })

@@ -47,7 +47,7 @@ use pass::Pass;
 
 pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
     let problem = &Problem::of(work)?;
-    let queries = problem.resident_rows();
+    let queries = problem.resident_rows().get();
     let keys = problem.streamed_rows();
     require!(
         problem.summed.is_some() && !problem.is_gradient(),
@@ -59,23 +59,27 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
         "it needs at most {} queries in each head, and got {queries}",
         Attention::FEW_QUERIES
     );
-    require!(keys > 0, "it needs at least one key, and got none");
+    require!(
+        !problem.resident_rows().varies(),
+        "it would need a shader for each number of queries"
+    );
+    require!(keys.get() > 0, "it needs at least one key, and got none");
     let target = work.job.target;
     let limits = work.choose(pass::candidates(problem, target))?;
 
-    let all_queries = problem.batch * queries;
+    let all_queries = problem.batch.get() * queries;
     let mut input: Option<Partials> = None;
     loop {
         let pass = Pass::new(problem, limits, input.map_or(keys, |partials| partials.per_query));
         let blocks = pass.blocks();
-        let output = match blocks {
+        let output = match blocks.nominal() {
             1 => None,
             _ => Some(Partials::new(work, problem, blocks)?),
         };
         let launch = Launch {
             name: if input.is_some() { "combine" } else { "flash_decode" },
             summary: format!("{problem}, {pass}"),
-            groups: all_queries * blocks,
+            groups: all_queries * blocks.get(),
             threads: pass.threads,
         };
         work.kernel(launch, |values, group, thread| {

@@ -5,6 +5,7 @@
 
 use crate::Target;
 use crate::families::flash::problem::Problem;
+use crate::shader::Length;
 use crate::work::THREADS;
 use std::fmt;
 
@@ -53,7 +54,7 @@ fn team_size(problem: &Problem) -> usize {
 #[derive(Clone, Copy)]
 pub struct Pass {
     /// The entries of each query.
-    pub entries: usize,
+    pub entries: Length,
     /// The threads in a workgroup.
     pub threads: usize,
     /// The threads that share the features of an entry.
@@ -63,10 +64,10 @@ pub struct Pass {
 }
 
 impl Pass {
-    pub fn new(problem: &Problem, limits: BlockLimits, entries: usize) -> Pass {
+    pub fn new(problem: &Problem, limits: BlockLimits, entries: Length) -> Pass {
         let team_size = team_size(problem);
-        let threads = (entries.next_power_of_two() * team_size).min(limits.threads);
-        let team_entries = entries.div_ceil(threads / team_size).min(limits.team_entries);
+        let threads = (entries.nominal().next_power_of_two() * team_size).min(limits.threads);
+        let team_entries = entries.nominal().div_ceil(threads / team_size).min(limits.team_entries);
         Pass { entries, threads, team_size, team_entries }
     }
 
@@ -80,14 +81,14 @@ impl Pass {
     }
 
     /// The workgroups for each query.
-    pub fn blocks(self) -> usize {
-        self.entries.div_ceil(self.block_entries())
+    pub fn blocks(self) -> Length {
+        self.entries.div_ceil(self.block_entries()).unless_single()
     }
 }
 
 impl fmt::Display for Pass {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let blocks = self.blocks();
+        let blocks = self.blocks().get();
         let block_entries = self.block_entries();
         write!(f, "in {blocks} blocks of {block_entries}, {} threads for each", self.team_size)
     }

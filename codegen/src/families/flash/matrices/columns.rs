@@ -14,7 +14,7 @@ use super::tiling::SubgroupTiling;
 use crate::evaluate::Evaluator;
 use crate::families::flash::operand::Operand;
 use crate::families::flash::problem::Problem;
-use crate::shader::{Index, Kind, Memory, U32, Val, pack, quad_of, splat};
+use crate::shader::{Index, Kind, Length, Memory, U32, Val, pack, quad_of, splat};
 use crate::work::{Launch, Work};
 use crate::{Refusal, Slot};
 use gradloom_ir::DType;
@@ -40,7 +40,7 @@ pub struct Measurement {
     /// The maxima of each chunk, by operand, batch, chunk and feature, if a kernel has found them.
     chunk_maxima: Option<Slot>,
     batch: usize,
-    rows: usize,
+    rows: Length,
 }
 
 impl Measurement {
@@ -53,8 +53,9 @@ impl Measurement {
     ) -> Result<Measurement, Refusal> {
         let rows = problem.streamed_rows();
         let mut this =
-            Measurement { operands, tiling, chunk_maxima: None, batch: problem.batch, rows };
-        let is_short = rows <= CHUNK_ROWS || tiling.tiles(problem) <= MOST_TILES_THAT_MEASURE;
+            Measurement { operands, tiling, chunk_maxima: None, batch: problem.batch.get(), rows };
+        let is_short = rows.nominal() <= CHUNK_ROWS
+            || tiling.tiles(problem).nominal() <= MOST_TILES_THAT_MEASURE;
         if this.operands.is_empty() || is_short {
             return Ok(this);
         }
@@ -63,8 +64,9 @@ impl Measurement {
         let launch = Launch {
             name: "measure",
             summary: format!(
-                "the features of {} x {rows} rows, in chunks of {CHUNK_ROWS}",
-                this.batch
+                "the features of {} x {} rows, in chunks of {CHUNK_ROWS}",
+                this.batch,
+                rows.get()
             ),
             groups: this.batch * this.chunks(),
             threads: tiling.threads(),
@@ -93,7 +95,7 @@ impl Measurement {
             None => self.greatest(thread, self.rows, |number, copying, row| {
                 magnitudes(copying.load(values, self.operands[number], batch, row))
             }),
-            Some(slot) => self.greatest(thread, self.chunks(), |number, copying, chunk| {
+            Some(slot) => self.greatest(thread, self.chunks().into(), |number, copying, chunk| {
                 let memory = shader.storage(slot, Kind::U32);
                 let start = self.chunk_start(number, batch * self.chunks() + chunk);
                 let load = |&quad: &Index<'s>| quad_of(|lane| memory.load(start + quad * 4 + lane));
@@ -103,8 +105,9 @@ impl Measurement {
         Measured(self.operands.iter().copied().zip(maxima).collect())
     }
 
+    /// Those of the whole size class. A chunk past the last row reads that row again.
     fn chunks(&self) -> usize {
-        self.rows.div_ceil(CHUNK_ROWS)
+        self.rows.nominal().div_ceil(CHUNK_ROWS)
     }
 
     fn width(&self, number: usize) -> usize {
@@ -133,7 +136,7 @@ impl Measurement {
         let batch = (group / self.chunks()).hint("batch");
         let first_row = (group % self.chunks()).hint("chunk") * CHUNK_ROWS;
         shader.comment("Find the greatest magnitude of each feature in this chunk.");
-        let maxima = self.greatest(thread, CHUNK_ROWS, |number, copying, row| {
+        let maxima = self.greatest(thread, CHUNK_ROWS.into(), |number, copying, row| {
             magnitudes(copying.load(values, self.operands[number], batch, first_row + row))
         });
         shader.comment("Store them.");
@@ -150,7 +153,7 @@ impl Measurement {
     fn greatest<'s>(
         &self,
         thread: Index<'s>,
-        rows: usize,
+        rows: Length,
         load: impl Fn(usize, &Copying<'s>, Index<'s>) -> Vec<Val<'s>>,
     ) -> Vec<ColumnMaxima<'s>> {
         let shader = thread.shader();
@@ -170,7 +173,8 @@ impl Measurement {
             let zeros = splat(shader.word(0));
             let own = Vec::from_iter(copying.quads.iter().map(|_| shader.var("greatest", zeros)));
             let turns = rows.div_ceil(copying.teams);
-            let at_once = turns.min(ROWS_IN_FLIGHT);
+            let at_once =
+                if turns.varies() { ROWS_IN_FLIGHT } else { turns.get().min(ROWS_IN_FLIGHT) };
             shader.repeat("round", turns.div_ceil(at_once), |round| {
                 for turn in 0..at_once {
                     let row = (round * at_once + turn) * copying.teams + copying.team.number();

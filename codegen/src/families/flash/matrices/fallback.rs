@@ -37,7 +37,7 @@ impl<'s> CheckedEpilogue<'s> {
                 let at = ResultQuad {
                     row: row.any_position().clamped(problem.resident_rows()).at.hint("row"),
                     quad: quad.any_position().clamped(all_quads).at.hint("quad"),
-                    batch: batch.assume_below(problem.batch),
+                    batch: batch.assume_below(problem.batch.get()),
                 };
                 let plain = recompute(&values.fork(), problem, at).hint("recomputed");
                 checked.set(quad_of(|lane| {

@@ -120,11 +120,12 @@ impl<'a, 's> MainLoop<'a, 's> {
 
         shader.comment("The main loop, over the blocks of streamed rows that the tile can see.");
         // Were the count constant, a driver could tell that a next block follows; see `stream`.
-        let count = if all_blocks > 1 { blocks.count.afresh() } else { blocks.count };
+        let is_single = !all_blocks.varies() && all_blocks.get() <= 1;
+        let count = if is_single { blocks.count } else { blocks.count.afresh() };
         shader.repeat_in_copies("block", count.likely(), 1, |trip| {
-            let inside = match all_blocks {
-                1 => shader.truth(false),
-                _ => (trip + 1).val().compare("<", count.val()),
+            let inside = match is_single {
+                true => shader.truth(false),
+                false => (trip + 1).val().compare("<", count.val()),
             };
             let next = Place { at: block_start(trip + 1), inside };
             stream.bring_factors(next, &self.scales);

@@ -61,6 +61,7 @@ mod weights;
 
 use super::problem::Problem;
 use crate::kernel::require;
+use crate::shader::Length;
 use crate::work::{Launch, MatrixUnits, Work};
 use crate::{Refusal, Target};
 use columns::Measurement;
@@ -115,7 +116,7 @@ fn add_kernel(
     let launch = Launch {
         name: if tiling.halves == 1 { "flash_rounded" } else { "flash_split" },
         summary: format!("{problem}, {tiling}"),
-        groups: tiling.workgroups(problem),
+        groups: tiling.workgroups(problem, Length::get),
         threads: tiling.threads(),
     };
     work.kernel(launch, |values, group, thread| {

@@ -86,9 +86,10 @@ impl<'s> Sums<'s> {
         let side = tiling.units.side;
         let columns = problem.summed.map_or(0, |summed| tiling.padded_width(summed) / side);
         let row = |_| (0..columns).map(|_| zero.shader.var("sum", zero)).collect();
+        let rows = problem.streamed_rows().nominal();
         let adds_outside = match tiling.halves {
-            1 => problem.streamed_rows() > DEEPEST_ROUNDED_SUM,
-            _ => SPLIT_PRODUCTS * problem.streamed_rows().div_ceil(side) > LONGEST_CHAIN,
+            1 => rows > DEEPEST_ROUNDED_SUM,
+            _ => SPLIT_PRODUCTS * rows.div_ceil(side) > LONGEST_CHAIN,
         };
         Sums {
             multiplier,

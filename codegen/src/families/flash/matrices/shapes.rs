@@ -11,6 +11,7 @@ use super::stream::Stream;
 use super::tiling::{SubgroupTiling, TileShape};
 use crate::Target;
 use crate::families::flash::problem::Problem;
+use crate::shader::Length;
 use crate::work::{CORES, MatrixUnits};
 
 /// The fastest come first.
@@ -100,13 +101,13 @@ pub fn candidates(
 /// which idle cores, rows of padding and the hidden half of a causal block soon outweigh.
 fn is_too_tall(tiling: SubgroupTiling, problem: &Problem) -> bool {
     let short = SHORT_TILE_FRAGMENTS * tiling.units.side;
-    let rows = problem.resident_rows();
+    let rows = problem.resident_rows().nominal();
     let more_padding =
         rows.next_multiple_of(tiling.tile_rows()).saturating_sub(rows.next_multiple_of(short));
     let pays = !problem.is_gradient()
         && is_plain(problem)
         && problem.attention.causal.is_none()
-        && tiling.workgroups(problem) >= TALL_TILES_A_CORE * CORES
+        && tiling.workgroups(problem, Length::nominal) >= TALL_TILES_A_CORE * CORES
         && more_padding <= rows / ROWS_PER_PADDING_ROW;
     tiling.tile_rows() > short && !pays
 }
@@ -116,7 +117,7 @@ fn is_too_tall(tiling: SubgroupTiling, problem: &Problem) -> bool {
 fn is_too_long(tiling: SubgroupTiling, problem: &Problem) -> bool {
     let short = SHORT_BLOCK_FRAGMENTS * tiling.units.side;
     let has_room = is_narrow(tiling, problem) || tiling.halves == 1 || is_plain(problem);
-    let pays = !problem.is_gradient() && has_room && problem.streamed_rows() > short;
+    let pays = !problem.is_gradient() && has_room && problem.streamed_rows().nominal() > short;
     tiling.block_rows() > short && !pays
 }
 

@@ -38,7 +38,10 @@ pub const SKIPPING_BYTES: usize = 16;
 /// Whether a kernel looks for blocks to skip.
 pub fn searches(problem: &Problem, is_software: bool) -> bool {
     let fewest = if is_software { FEWEST_EMULATED_ROWS } else { FEWEST_ROWS };
-    (problem.bias.is_some() || problem.mask.is_some()) && problem.streamed_rows() >= fewest
+    // A size class searches only if all its lengths would.
+    let rows = problem.streamed_rows();
+    let least = if rows.varies() { rows.nominal() / 2 } else { rows.get() };
+    (problem.bias.is_some() || problem.mask.is_some()) && least >= fewest
 }
 
 /// One thread's part in the search. It tests the scores that it would compute.
@@ -84,9 +87,12 @@ impl<'s> Search<'_, 's> {
 
         let left = shader.var("left", blocks.count.val());
         shader.repeat_until("tested", blocks.count, |tested| {
-            let last = (left.get() - shader.word(1)).assume_below(all_blocks);
-            let block =
-                (blocks.first + if from_the_end { last } else { tested }).at_most(all_blocks - 1);
+            let last = (left.get() - shader.word(1)).assume_below(all_blocks.bound());
+            let block = blocks.first + if from_the_end { last } else { tested };
+            let block = match all_blocks.varies() {
+                true => block.clamped(all_blocks).at,
+                false => block.at_most(all_blocks.get() - 1),
+            };
             let counts = |row: usize, pair: RowPair<'s>| {
                 let Score { value: bias, is_visible } = bias_alone(self.values, self.problem, pair);
                 let Some(reaches) = &reaches else { return is_visible };
@@ -102,9 +108,9 @@ impl<'s> Search<'_, 's> {
         });
         shader.barrier();
         most.raise(only, left.get());
-        let count = most.read_uniformly("needed", only).assume_below(all_blocks + 1);
+        let count = most.read_uniformly("needed", only).assume_below(all_blocks.bound() + 1);
         // The blocks of queries that a tile of keys sees always reach to the last.
-        let first = if from_the_end { blocks.first } else { count.subtracted_from(all_blocks) };
+        let first = if from_the_end { blocks.first } else { count.short_of(all_blocks) };
         BlockRange { first, count }
     }
 

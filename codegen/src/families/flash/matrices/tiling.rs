@@ -2,6 +2,7 @@
 
 use crate::families::flash::operand::Operand;
 use crate::families::flash::problem::Problem;
+use crate::shader::Length;
 use crate::work::MatrixUnits;
 use std::fmt;
 
@@ -54,12 +55,13 @@ impl SubgroupTiling {
     }
 
     /// The tiles in each entry of the batch.
-    pub fn tiles(self, problem: &Problem) -> usize {
+    pub fn tiles(self, problem: &Problem) -> Length {
         problem.resident_rows().div_ceil(self.tile_rows())
     }
 
-    pub fn workgroups(self, problem: &Problem) -> usize {
-        self.tiles(problem) * problem.batch
+    /// The workgroups, with each length taken by `size`.
+    pub fn workgroups(self, problem: &Problem, size: fn(Length) -> usize) -> usize {
+        size(self.tiles(problem)) * size(problem.batch)
     }
 
     /// An f16 has all the digits of a 16-bit operand.

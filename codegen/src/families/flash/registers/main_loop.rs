@@ -41,7 +41,8 @@ pub fn generate(tile: &ThreadTile<'_, '_>, problem: &Problem) {
     let all_blocks = problem.streamed_rows().div_ceil(block_rows);
     shader.comment("The main loop, over the blocks of streamed rows that the tile can see.");
     shader.repeat_until("block", blocks.visible.count.likely(), |trip| {
-        let block_start = (blocks.visible.first + trip).val().assume_below(all_blocks) * block_rows;
+        let block_start =
+            (blocks.visible.first + trip).val().assume_below(all_blocks.bound()) * block_rows;
         shader.comment("The dots of queries and keys.");
         let products = tile.dots("product", problem.scores, block_start);
         let weights = match problem.is_gradient() {

@@ -35,6 +35,7 @@ mod tiling;
 
 use super::problem::Problem;
 use crate::Refusal;
+use crate::shader::Length;
 use crate::work::{Launch, Work};
 use thread_tile::ThreadTile;
 use tiling::TeamTiling;
@@ -52,7 +53,7 @@ fn add_kernel(work: &Work<'_>, problem: &Problem, tiling: TeamTiling) -> Result<
     let launch = Launch {
         name: "flash",
         summary: format!("{problem}, {tiling}"),
-        groups: tiling.workgroups(problem),
+        groups: tiling.workgroups(problem, Length::get),
         threads: tiling.shape.threads,
     };
     work.kernel(launch, |values, group, thread| {

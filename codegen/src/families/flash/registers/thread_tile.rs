@@ -50,7 +50,7 @@ impl<'a, 's> ThreadTile<'a, 's> {
     ) -> Self {
         let slices = tiling.feature_slices;
         let step_depth = tiling.shape.step_depth;
-        let tile = (group / (problem.batch * slices)).hint("tile");
+        let tile = (group / slices / problem.batch).hint("tile");
         let first_row = causal::first_row_of_tile(problem, tile, tiling.tile_rows());
         let batch = (group / slices % problem.batch).hint("batch");
         let first_feature = (group % slices).hint("feature_slice") * tiling.features;
@@ -130,7 +130,7 @@ impl<'a, 's> ThreadTile<'a, 's> {
         let shader = self.values.shader;
         let TileShape { block_rows, step_depth, .. } = self.tiling.shape;
         let features = self.columns(self.tiling.features);
-        let is_long = summed.rows > LONGEST_CHAIN;
+        let is_long = summed.rows.nominal() > LONGEST_CHAIN;
         let block_sums = is_long.then(|| shader.zero_quads("block_sum", sums.len()));
         // This product sums over the operand's rows, and the first over its columns.
         let is_k_major = !summed.is_row_major;

@@ -7,6 +7,7 @@
 use crate::Target;
 use crate::families::flash::problem::Problem;
 use crate::families::panel::Panel;
+use crate::shader::Length;
 use crate::work::CORES;
 use std::fmt;
 
@@ -69,8 +70,10 @@ impl TeamTiling {
         self.shape.block_rows.max(self.features)
     }
 
-    pub fn workgroups(self, problem: &Problem) -> usize {
-        problem.resident_rows().div_ceil(self.tile_rows()) * problem.batch * self.feature_slices
+    /// The workgroups, with each length taken by `size`.
+    pub fn workgroups(self, problem: &Problem, size: fn(Length) -> usize) -> usize {
+        let tiles = problem.resident_rows().div_ceil(self.tile_rows());
+        size(tiles) * size(problem.batch) * self.feature_slices
     }
 
     fn fits(self, target: &Target) -> bool {
@@ -109,7 +112,8 @@ pub fn candidates(problem: &Problem, target: &Target) -> Vec<TeamTiling> {
         .filter(|tiling| tiling.fits(target))
         .collect();
     let leaves_cores_idle = |tiling: &TeamTiling| {
-        tiling.shape.threads > SMALL_WORKGROUP && tiling.workgroups(problem) < CORES
+        tiling.shape.threads > SMALL_WORKGROUP
+            && tiling.workgroups(problem, Length::nominal) < CORES
     };
     tilings.sort_by_key(leaves_cores_idle);
     tilings

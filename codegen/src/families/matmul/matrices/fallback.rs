@@ -28,7 +28,7 @@ pub fn in_f32<'s>(
         let row = number / row_quads;
         let quad = number % row_quads;
         let total = shader.var("total", shader.zero_quad());
-        shader.repeat("run", tile.depth / step_depth, |run| {
+        shader.repeat("run", grid.steps.count, |run| {
             let sum = shader.var("sum", shader.zero_quad());
             shader.repeat("k", step_depth, |k| {
                 let value = |operand: &Operand, line| {

@@ -67,14 +67,15 @@ const MOST_EMULATED: usize = 1 << 24;
 pub fn lower(work: &Work<'_>, may_round: bool) -> Result<(), Refusal> {
     let units = work.matrix_units()?;
     let product = Product::of(work)?;
-    product.require_tiles()?;
+    let nominal = product.nominal();
+    nominal.require_tiles()?;
     require!(
-        product.depth >= SHALLOWEST,
+        nominal.depth >= SHALLOWEST,
         "it needs a depth of {SHALLOWEST} or more to repay converting its operands, and got {}",
         product.depth
     );
     require!(
-        !work.job.target.is_software || product.elements() * product.depth <= MOST_EMULATED,
+        !work.job.target.is_software || nominal.elements() * nominal.depth <= MOST_EMULATED,
         "on emulated matrix units it takes up to {MOST_EMULATED} multiply-adds, and got {product}"
     );
     let is_f16 = |operand: &Operand| operand.widened_from == Some(DType::F16);
@@ -84,7 +85,7 @@ pub fn lower(work: &Work<'_>, may_round: bool) -> Result<(), Refusal> {
         _ if product.operands.iter().all(is_f16) => (Encoding::Native, "matmul_f16"),
         _ => (Encoding::Rounded, "matmul_rounded"),
     };
-    let tiling = work.choose(selection::candidates(work, &product, encoding, units))?;
+    let tiling = work.choose(selection::candidates(work, &nominal, encoding, units))?;
     let division = Division {
         tile: tiling.tile(),
         step_depth: tiling.step_depth(),

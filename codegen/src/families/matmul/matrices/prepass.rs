@@ -106,9 +106,9 @@ impl<'p> Prepared<'p> {
 
     fn add_kernel(&self, work: &Work<'_>, operand: &Operand) -> Result<(), Refusal> {
         let target = work.job.target;
-        let line_quads = operand.lines().div_ceil(4);
-        let has_many_lines =
-            self.product.batch * line_quads >= TEAMS_IN_A_CACHE_LINE * ENOUGH_GROUPS;
+        let line_quads = operand.line_count.div_ceil(4);
+        let has_many_lines = self.product.lengths.batch.nominal() * line_quads.nominal()
+            >= TEAMS_IN_A_CACHE_LINE * ENOUGH_GROUPS;
         let interleaved = match operand.is_k_major {
             true => 1,
             false if has_many_lines => TEAMS_IN_A_CACHE_LINE,
@@ -123,7 +123,7 @@ impl<'p> Prepared<'p> {
         let launch = Launch {
             name: if self.converted.is_some() { "convert" } else { "measure" },
             summary: format!("the {lines_name} of {}, {team_size} threads for four", self.product),
-            groups: groups * self.product.batch,
+            groups: groups.get() * self.product.batch,
             threads,
         };
         work.kernel(launch, |values, group, thread| {
@@ -131,7 +131,7 @@ impl<'p> Prepared<'p> {
             let batch = group / groups;
             let quad = group % groups * teams + team.number();
             // A line past the last repeats another, and so stores the same values again.
-            let lines = from_fn(|lane| (quad * 4 + lane).clamped(operand.lines()).at);
+            let lines = from_fn(|lane| (quad * 4 + lane).clamped(operand.line_count).at);
             self.generate(values, operand, &team, batch, lines);
         })
     }

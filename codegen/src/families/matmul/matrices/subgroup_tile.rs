@@ -7,7 +7,7 @@ use super::tiling::{FragmentTiling, Prepass};
 use crate::evaluate::Evaluator;
 use crate::families::halves;
 use crate::families::matmul::grid::{EPILOGUE_QUADS, QuadOffset, TileGrid, WorkgroupTile};
-use crate::families::matmul::runs::sum_in_runs;
+use crate::families::matmul::runs::{Steps, sum_in_runs};
 use crate::shader::{Index, Kind, Role, Ty, VEC4, Val, Var};
 use crate::work::MatrixUnits;
 use std::ops::Range;
@@ -47,7 +47,7 @@ impl<'a, 's> SubgroupTile<'a, 's> {
     /// One trip loads the next step, multiplies the present one, and stores the next. If the store
     /// were left to the following trip, a driver would issue the loads too late to hide their
     /// latency. The last trip loads its own step again, which spares a branch.
-    pub fn accumulate(&self, steps: usize, scales: Option<&LineScales<'s>>) {
+    pub fn accumulate(&self, steps: Steps, scales: Option<&LineScales<'s>>) {
         let shader = self.zero.shader;
         shader.comment("Store the first step in workgroup memory, as f16.");
         // Converted operands are scaled already.
@@ -64,16 +64,16 @@ impl<'a, 's> SubgroupTile<'a, 's> {
         store(encode());
 
         // Runs of one step need no second set of sums; see `multiply`.
-        let run_steps = self.tiling.run_steps.filter(|&steps| steps > 1).unwrap_or(steps);
-        let copies = self.tiling.step_copies(steps);
+        let run_steps = self.tiling.run_steps.filter(|&steps| steps > 1).unwrap_or(usize::MAX);
+        let copies = self.tiling.step_copies(steps.count.nominal());
         sum_in_runs(&self.sums, self.zero, steps, run_steps, copies, |step| {
             shader.barrier();
-            if steps == 1 {
+            if !steps.are_several() {
                 return self.multiply();
             }
             shader.comment("Load the next step into registers.");
             for loader in self.loaders {
-                loader.fetch((step + 1).clamped(steps).at);
+                loader.fetch((step + 1).clamped(steps.count).at);
             }
             self.multiply();
             shader.comment("Encode the next step, and store it once all have read this one.");

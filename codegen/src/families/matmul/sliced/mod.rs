@@ -25,14 +25,15 @@ use crate::evaluate::Evaluator;
 use crate::families::panel::{Panel, multiply_slice};
 use crate::families::places::quad;
 use crate::families::team::tree;
-use crate::shader::{Index, Memory, Place, QUAD_BYTES, VEC4, Val, Var, quad_of, splat};
+use crate::shader::{Index, Length, Memory, Place, QUAD_BYTES, VEC4, Val, Var, quad_of, splat};
 use crate::work::{Launch, Work};
 use tiling::SlicedTiling;
 
 pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
     let product = &Product::of(work)?;
-    product.require_tiles()?;
-    let tiling = work.choose(tiling::candidates(work, product)?)?;
+    let nominal = &product.nominal();
+    nominal.require_tiles()?;
+    let tiling = work.choose(tiling::candidates(work, nominal)?)?;
     let launch = Launch {
         name: "matmul_sliced",
         summary: format!("{product} in {tiling}"),
@@ -81,18 +82,23 @@ impl<'a, 's> Tile<'a, 's> {
         group: Index<'s>,
         thread: Index<'s>,
     ) -> Tile<'a, 's> {
-        let tiles = product.tiles(tiling.tile);
-        let tile_column = (group / tiles.rows % tiles.columns).hint("tile_column");
+        let down = product.lengths.rows.div_ceil(tiling.tile.rows);
+        let across = product.lengths.columns.div_ceil(tiling.tile.columns);
+        let tile_column = (group / down % across).hint("tile_column");
         Tile {
             values,
             product,
             tiling,
-            batch: (group / tiles.area()).hint("batch"),
-            first_row: (group % tiles.rows).hint("tile_row") * tiling.tile.rows,
+            batch: (group / down / across).hint("batch"),
+            first_row: (group % down).hint("tile_row") * tiling.tile.rows,
             first_column: tile_column * tiling.tile.columns,
             thread,
             shared: values.shader.shared("shared", VEC4, tiling.shared_bytes() / QUAD_BYTES),
         }
+    }
+
+    fn steps(&self) -> Length {
+        self.product.lengths.depth.div_ceil(self.tiling.step_depth).unless_single()
     }
 
     fn quads(&self) -> usize {
@@ -107,7 +113,7 @@ impl<'a, 's> Tile<'a, 's> {
             Factor::A => self.first_row,
             Factor::B => self.first_column,
         };
-        let line = (first_line + line).clamped(operand.lines()).at;
+        let line = (first_line + line).clamped(operand.line_count).at;
         operand.value(self.values, Element { batch: self.batch, line, k })
     }
 
@@ -115,12 +121,12 @@ impl<'a, 's> Tile<'a, 's> {
     fn places(&self, number: Index<'s>) -> Vec<Place<'s>> {
         let Tile { product, batch, .. } = *self;
         let across = self.tiling.tile.columns / 4;
-        let row = (self.first_row + number / across).clamped(product.rows);
+        let row = (self.first_row + number / across).clamped(product.lengths.rows);
         let place = |column: Place<'s>| Place {
             at: product.result_offset(batch, row.at, column.at),
             inside: row.inside & column.inside,
         };
-        quad(self.first_column / 4 + number % across, product.columns)
+        quad(self.first_column / 4 + number % across, product.lengths.columns)
             .into_iter()
             .map(place)
             .collect()
@@ -164,14 +170,14 @@ impl<'a, 's> Tile<'a, 's> {
 
         let own_rows = panels[0].quads(thread_row, threads.rows);
         let own_columns = panels[1].quads(quad, threads.columns);
-        let steps = tiling.steps(product);
+        let steps = self.steps();
         shader.repeat("step", steps, |step| {
             shader.comment("Store this step in workgroup memory.");
             for ((operand, panel), quads) in loaders().zip(&prefetched) {
                 panel.put(operand.is_k_major, quads.iter().map(Var::get));
             }
             shader.barrier();
-            if steps > 1 {
+            if steps.nominal() > 1 {
                 shader.comment("The next step's loads run while this one's products are summed.");
                 for (loader, variables) in loaders().zip(&prefetched) {
                     let quads = fetch(loader, (step + 1).clamped(steps).at);
@@ -220,7 +226,7 @@ impl<'a, 's> Tile<'a, 's> {
         let prefetched = Vec::from_iter(first.into_iter().map(|quad| shader.var("next", quad)));
         let take =
             || Vec::from_iter(prefetched.iter().map(|next| shader.define("now", next.get())));
-        shader.repeat("step", tiling.steps(product) - 1, |step| {
+        shader.repeat_until("step", shader.index(1).short_of(self.steps()), |step| {
             shader.comment("The next step's loads run while this one's products are summed.");
             let now = take();
             prefetched.iter().zip(fetch(step + 1)).for_each(|(next, quad)| next.set(quad));
