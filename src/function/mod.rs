@@ -95,7 +95,9 @@ impl<'f> Function<'f> {
             let sharing = self.shapes.sharing(&graph.ir).filter(|_| earlier.is_some() || !is_ahead);
             block(Program::new(graph, &self.device, self.numerics, self.workspace.clone(), sharing))
         })?;
-        lock(&self.turns).take(&slot, &program, is_ahead);
+        if lock(&self.turns).take(&slot, &program, is_ahead) {
+            self.workspace.free_idle_constants();
+        }
         Ok(program)
     }
 

@@ -11,12 +11,14 @@ use std::sync::Arc;
 /// How many programs stay among those that have had one turn. A shape that passes by must cost
 /// little.
 const MOST_PASSING: usize = 8;
-/// How many stay among those that have had more, if they have shaders of their own. A shader takes
-/// over half a megabyte of the host's memory.
+/// How many stay among those that have had more, if they have shaders or large tensors of their own.
+/// A shader takes over half a megabyte of the host's memory.
 const MOST_RECURRING: usize = 64;
-/// How many if they share shaders, and so hold only a plan. It covers every length of a text
+/// How many if they are light, and hold little but a plan. It covers every length of a text
 /// encoder's usual context, with as many to spare.
-const MOST_RECURRING_SHARED: usize = 1024;
+const MOST_RECURRING_LIGHT: usize = 1024;
+/// The most bytes of a light program's own tensors, such as a few rows of positions.
+const MOST_LIGHT_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
 pub(super) struct Turns {
@@ -38,7 +40,7 @@ enum Standing {
     Passing,
     /// Its shape has come back after another, or it was compiled ahead.
     Recurring {
-        shares_shaders: bool,
+        is_light: bool,
     },
 }
 
@@ -47,24 +49,26 @@ impl Standing {
     fn places(self) -> usize {
         match self {
             Standing::Passing => MOST_PASSING,
-            Standing::Recurring { shares_shaders: false } => MOST_RECURRING,
-            Standing::Recurring { shares_shaders: true } => MOST_RECURRING_SHARED,
+            Standing::Recurring { is_light: false } => MOST_RECURRING,
+            Standing::Recurring { is_light: true } => MOST_RECURRING_LIGHT,
         }
     }
 }
 
 impl Turns {
     /// Makes the `program` in `slot` the most recently used, and unloads any that are then too many.
-    pub fn take(&mut self, slot: &Arc<Slot>, program: &Arc<Program>, is_ahead: bool) {
+    /// Gives whether it has unloaded any.
+    pub fn take(&mut self, slot: &Arc<Slot>, program: &Arc<Program>, is_ahead: bool) -> bool {
         let is_same = |entry: &Loaded| Arc::ptr_eq(&entry.program, program);
         if !is_ahead && self.loaded.last().is_some_and(is_same) {
-            return;
+            return false;
         }
         self.count += 1;
         let previous = slot.take_turn(self.count);
         self.loaded.retain(|entry| !Arc::ptr_eq(&entry.slot, slot));
 
-        let recurring = Standing::Recurring { shares_shaders: program.shares_shaders() };
+        let is_light = program.own_bytes().is_some_and(|bytes| bytes <= MOST_LIGHT_BYTES);
+        let recurring = Standing::Recurring { is_light };
         let mut rivals = self.loaded.iter().filter(|entry| entry.standing == recurring);
         let displaced = rivals.nth_back(recurring.places() - 1);
         let earns_a_place = |previous: u64| displaced.is_none_or(|entry| entry.turn < previous);
@@ -72,7 +76,9 @@ impl Turns {
         let standing = if recurs { recurring } else { Standing::Passing };
         let (slot, program) = (slot.clone(), program.clone());
         self.loaded.push(Loaded { slot, program, turn: self.count, standing });
+        let count = self.loaded.len();
         self.unload_oldest(standing);
+        self.loaded.len() < count
     }
 
     /// Unloads the programs of a standing that have lost their places.

@@ -6,10 +6,10 @@
 //!
 //! What is remembered is never changed, so a shape that is planned again gets the same plan.
 
-use super::Code;
+use super::{Code, Plan};
 use crate::sync::lock;
 use gradloom_codegen::{Templates, Varying};
-use gradloom_ir::Graph;
+use gradloom_ir::{Graph, Op};
 use gradloom_passes::fuse::{CostModel, Fused, Recipe, Rule, search};
 use gradloom_passes::partition::{Constraints, Region};
 use std::collections::HashMap;
@@ -78,6 +78,14 @@ impl Sharing {
         let varies = if region.is_prepared { Varying::must_vary } else { Varying::may_vary };
         let mut lengths = region.graph.nodes.iter().flat_map(|node| &node.ty.shape);
         lengths.any(|&length| varies(&self.varying, length)).then_some(&self.varying)
+    }
+
+    /// The bytes of the constants and prepared values of `plan` that other shapes have no use for.
+    pub fn own_bytes(&self, plan: &Plan) -> usize {
+        let constants = plan.graph.nodes.iter().filter(|node| matches!(node.op, Op::Constant(_)));
+        let types = constants.chain(plan.kept().map(|id| &plan.graph[id])).map(|node| &node.ty);
+        let own = types.filter(|ty| ty.shape.iter().any(|&length| self.varying.must_vary(length)));
+        own.map(|ty| ty.bytes()).sum()
     }
 
     /// Gives the shaders in one plan's distinct `codes` the sources that other shapes have too.

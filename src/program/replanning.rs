@@ -77,6 +77,11 @@ impl Program {
         self.sharing.is_some()
     }
 
+    /// The bytes of the tensors that it keeps for its shape alone, if it shares its shaders.
+    pub(crate) fn own_bytes(&self) -> Option<usize> {
+        Some(self.sharing.as_ref()?.own_bytes(&self.plan()))
+    }
+
     /// Frees its compiled shaders, which take far more of the host's memory than all else that it
     /// holds. The next run compiles the same ones again.
     pub(crate) fn unload(&self) {

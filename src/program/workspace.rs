@@ -42,6 +42,14 @@ impl Workspace {
         }
     }
 
+    /// Takes off the GPU the constants that no loaded program reads, such as one length's mask.
+    pub fn free_idle_constants(&self) {
+        let mut constants = lock(&self.constants);
+        for (array, tensor) in constants.iter_mut().filter(|(_, own)| !own.is_held_elsewhere()) {
+            *tensor = Tensor::host(array.clone());
+        }
+    }
+
     /// Frees the memory that no run is using.
     pub(super) fn free_scratch(&self) {
         self.gpu.clear();

@@ -340,6 +340,11 @@ impl Tensor {
         })))
     }
 
+    /// Whether it has a clone.
+    pub(crate) fn is_held_elsewhere(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+
     /// The same value with no memory on a GPU, unless that is its only copy.
     pub(crate) fn off_device(&self) -> Option<Tensor> {
         (self.on_host().is_some() || self.0.source.is_some()).then(|| self.with(None))

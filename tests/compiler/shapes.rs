@@ -148,6 +148,25 @@ fn a_new_length_compiles_nothing_and_one_that_comes_back_keeps_its_bits() {
 }
 
 #[test]
+fn the_constants_of_a_length_that_has_passed_leave_the_gpu() {
+    let device = gpu().open().unwrap();
+    let function = Function::new(&device, Numerics::default(), |t, inputs| {
+        let x = inputs.get("x");
+        t.output("y", x + &Tensor::normal(x.shape(), 1.0, 1).unwrap());
+    });
+    let uploads = |rows: usize| {
+        let before = device.counters().uploads;
+        let y = run(&function, &device, rows).0;
+        (y, device.counters().uploads - before)
+    };
+    let [_, (first, _), ..] = [33, 34, 35].map(uploads);
+    // While it is loaded, only the input goes up.
+    assert_eq!(uploads(35).1, 1);
+    (36..50).for_each(|rows| drop(uploads(rows)));
+    assert!(uploads(34) == (first, 2));
+}
+
+#[test]
 fn the_first_shape_and_one_compiled_ahead_get_the_shaders_of_a_plain_program() {
     let device = gpu().open().unwrap();
     let function = normalising(&device);
