@@ -21,7 +21,7 @@
 //! | line | The terms of one result of a reduction. In a product, a row of A or a column of B. |
 //! | turn | One pass of a team over its next elements |
 //! | split-K | Cutting a sum among workgroups, whose partial sums a second kernel adds |
-//! | size class | The lengths above one power of two and up to the next, which get one tiling if they vary |
+//! | size class | Neighbouring lengths, such as 257 to 384, which get one tiling if they vary |
 //! | place | A position that has been clamped into range, with whether it was there already |
 
 mod evaluate;

@@ -1,11 +1,12 @@
 //! The shapes of a `Function`, which share their shaders.
 
-use super::{cpu, gpu, gpus};
+use super::{cpu, gpu, gpus, unsliced};
 use gradloom::DType::{F32, I32};
 use gradloom::models::{Model, Tokens};
 use gradloom::optim::Optimiser;
 use gradloom::{
-    Attention, Device, Function, Graph, Numerics, Target, Tensor, Tracer, Value, grad, trace,
+    Attention, Device, Function, Graph, Limits, Numerics, Target, Tensor, Tracer, Value, grad,
+    trace,
 };
 use serde_json::json;
 use std::collections::HashSet;
@@ -73,7 +74,7 @@ fn all_lengths_together_take_little_more_of_the_gpu_than_the_longest() {
         "model_type": "bert", "hidden_size": 16, "num_attention_heads": 1, "intermediate_size": 256,
         "num_hidden_layers": 1, "vocab_size": 16, "max_position_embeddings": 32,
     });
-    let open = || gpu().limits(gradloom::Limits::WebGpu).open();
+    let open = || gpu().limits(Limits::WebGpu).open();
     let lengths =
         gradloom::suite::Lengths::measure(&config.to_string(), open, Numerics::default()).unwrap();
     assert!(lengths.shaders < 2 * 32, "{} shaders", lengths.shaders);
@@ -116,6 +117,49 @@ fn ragged_lengths_keep_their_bounds_on_shared_shaders() {
             assert!(check.passed(), "at a length of {length}\n{check}");
         }
     }
+}
+
+/// Holds each kernel of `body` to its bound, on an `x` of each number of `rows` by 12.
+fn assert_bounded(device: &Device, rows: &[usize], body: fn(Value<'_>) -> Value<'_>) {
+    let function = Function::new(device, Numerics::default(), |t, inputs| {
+        t.output("y", body(inputs.get("x")));
+    });
+    for &rows in [1].iter().chain(rows) {
+        let x = Tensor::normal([rows, 12], 1.0, rows as u64).unwrap();
+        function.run([("x", &x)]).unwrap();
+        let check = function.program([("x", &x)]).unwrap().check([("x", &x)]).unwrap();
+        assert!(check.passed(), "for {rows} rows\n{check}");
+    }
+}
+
+#[test]
+fn a_product_sums_a_depth_that_varies() {
+    // Each pair of depths has the two ends of a size class, and so the fewest and the most steps.
+    let depths = [193, 256, 4097, 6144];
+    for builder in [gpu(), unsliced(), unsliced().limits(Limits::WebGpu)] {
+        assert_bounded(&builder.open().unwrap(), &depths, |x| {
+            let wide = x.tracer().concat(&[x, x.sin()], 1);
+            wide.transpose(0, 1).matmul(wide)
+        });
+    }
+}
+
+#[test]
+fn one_query_attends_to_a_context_that_grows() {
+    assert_bounded(&gpu().open().unwrap(), &[5, 6, 1025, 1290, 1536], |x| {
+        let query = x.slice(0, 0..1) * 0.5;
+        let keys = x.tracer().concat(&[x, query], 0);
+        query.attention(keys, keys, Attention::new())
+    });
+}
+
+#[test]
+fn a_table_gets_the_gradient_of_any_number_of_lookups() {
+    assert_bounded(&gpu().open().unwrap(), &[20, 31, 130, 192, 513, 700], |x| {
+        let ids = (x.slice(1, 0..1).squeeze(1).abs() * 9.0).cast(I32) % 30;
+        let table = x.slice(0, 0..1) + x.tracer().arange(30).cast(F32).unsqueeze(1);
+        grad((table.take(0, ids) * x).sum(..), table)
+    });
 }
 
 fn normalising(device: &Device) -> Function<'static> {

@@ -10,6 +10,16 @@ use std::ops;
 
 /// Shorter lengths share the size class of this one, as a tile is rarely smaller.
 const SMALLEST_CLASS: usize = 16;
+/// Above this, a size class ends halfway between two powers of two as well. Below it, kernels take
+/// little longer than their dispatch, so a tiling for twice the length costs little.
+const LARGEST_WIDE_CLASS: usize = 64;
+
+/// The greatest length in the size class of `length`.
+pub fn size_class(length: usize) -> usize {
+    let power = length.next_power_of_two().max(SMALLEST_CLASS);
+    let halfway = power / 4 * 3;
+    if power > LARGEST_WIDE_CLASS && length <= halfway { halfway } else { power }
+}
 
 /// How many elements, tiles or trips there are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -39,9 +49,11 @@ impl From<usize> for Length {
 impl Length {
     /// A length that varies, if it is one that a shader could take as data.
     pub fn varying(name: &'static str, value: usize) -> Length {
-        let variation = (2..=i32::MAX as usize).contains(&value).then(|| {
-            let nominal = value.next_power_of_two().max(SMALLEST_CLASS);
-            Variation { name, unit: 1, nominal, alignment: 1 }
+        let variation = (2..=i32::MAX as usize).contains(&value).then(|| Variation {
+            name,
+            unit: 1,
+            nominal: size_class(value),
+            alignment: 1,
         });
         Length { value, variation }
     }

@@ -21,7 +21,7 @@ mod value;
 pub use builder::{Function, Shader, Var};
 pub use effort::Effort;
 pub use index::{Index, Place};
-pub use length::Length;
+pub use length::{Length, size_class};
 pub use memory::Memory;
 pub use pack::{Lanes, pack, quad_of, splat, try_pack, vector, vectorised};
 pub use print::{Source, literal, wrapped};

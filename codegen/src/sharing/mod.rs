@@ -21,7 +21,7 @@ pub(crate) use forecast::Forecast;
 pub(crate) use pattern::{Hole, Pattern};
 pub use templates::Templates;
 
-use crate::shader::Length;
+use crate::shader::size_class;
 use gradloom_ir::Graph;
 use std::collections::BTreeSet;
 
@@ -63,7 +63,7 @@ impl Varying {
     /// The size classes of the lengths that may vary, each by its greatest length.
     pub fn size_classes(&self) -> BTreeSet<usize> {
         let all = self.new.iter().chain(&self.changed);
-        all.map(|&length| Length::varying("", length).nominal()).collect()
+        all.map(|&length| size_class(length)).collect()
     }
 
     /// Whether a length that may vary divides `number`.

@@ -105,9 +105,11 @@ impl Measurement {
         Measured(self.operands.iter().copied().zip(maxima).collect())
     }
 
-    /// Those of the whole size class. A chunk past the last row reads that row again.
+    /// If the rows vary, they are a power of two, so that size classes with one tiling share the
+    /// main kernel. A chunk past the last row reads that row again.
     fn chunks(&self) -> usize {
-        self.rows.nominal().div_ceil(CHUNK_ROWS)
+        let chunks = self.rows.nominal().div_ceil(CHUNK_ROWS);
+        if self.rows.varies() { chunks.next_power_of_two() } else { chunks }
     }
 
     fn width(&self, number: usize) -> usize {

@@ -38,10 +38,10 @@ pub const SKIPPING_BYTES: usize = 16;
 /// Whether a kernel looks for blocks to skip.
 pub fn searches(problem: &Problem, is_software: bool) -> bool {
     let fewest = if is_software { FEWEST_EMULATED_ROWS } else { FEWEST_ROWS };
-    // A size class searches only if all its lengths would.
+    // The size class that ends at the threshold is almost all below it.
     let rows = problem.streamed_rows();
-    let least = if rows.varies() { rows.nominal() / 2 } else { rows.get() };
-    (problem.bias.is_some() || problem.mask.is_some()) && least >= fewest
+    let length = if rows.varies() { rows.nominal() - 1 } else { rows.get() };
+    (problem.bias.is_some() || problem.mask.is_some()) && length >= fewest
 }
 
 /// One thread's part in the search. It tests the scores that it would compute.
