@@ -112,6 +112,7 @@ pub fn search(
         }
     }
 
+    recipe.kept_bytes = fusion.kept_bytes();
     let verdicts = verdicts(&fusion, &made, &lost);
     let Fusion { graph, mut regions, .. } = fusion;
     regions.iter_mut().zip(verdicts).for_each(|(region, own)| region.verdicts = own);

@@ -13,9 +13,14 @@ use gradloom_ir::{Graph, Id};
 use indexmap::IndexMap;
 use rustc_hash::FxHashMap;
 
-/// The moves of each round, in order.
+/// What a search has decided.
 #[derive(Clone, Debug, Default)]
-pub struct Recipe(Vec<Vec<Choice>>);
+pub struct Recipe {
+    /// The moves of each round, in order.
+    rounds: Vec<Vec<Choice>>,
+    /// What was prepared in the end. The search keeps that to the budget only by its estimates.
+    pub(super) kept_bytes: usize,
+}
 
 /// A move, in terms that no length changes.
 #[derive(Clone, Debug)]
@@ -50,7 +55,7 @@ impl Recipe {
             let variant = alike.iter().take_while(|&&other| !std::ptr::eq(other, own)).count();
             Choice { rule: own.rule, switched: own.switched.clone(), variant }
         };
-        self.0.push(made.map(choice).collect());
+        self.rounds.push(made.map(choice).collect());
     }
 
     /// The kernels of `graph` after these moves, if a search could have made them all.
@@ -65,7 +70,7 @@ impl Recipe {
         let mut forms = Forms::new(graph, constraints);
         let mut fusion = Fusion::new(forms.greedy(), constraints);
         let mut fired: IndexMap<&'static str, usize> = IndexMap::new();
-        for round in &self.0 {
+        for round in &self.rounds {
             let is_needed = |rule: &&Rule| round.iter().any(|choice| choice.rule == rule.name);
             let needed = Vec::from_iter(rules.iter().copied().filter(is_needed));
             let proposed = rules::propose(&needed, &fusion);
@@ -88,7 +93,8 @@ impl Recipe {
             fusion = Fusion::new(forms.extract(&fusion, &changes), constraints);
             changes.iter().for_each(|change| forms.choose(change));
         }
-        let is_within_budget = fusion.kept_bytes() <= prepare::budget(&fusion.graph);
+        let budget = prepare::budget(&fusion.graph).max(self.kept_bytes);
+        let is_within_budget = fusion.kept_bytes() <= budget;
         let Fusion { graph, regions, .. } = fusion;
         is_within_budget.then(|| Fused { graph, regions, fired: fired.into_iter().collect() })
     }
