@@ -1,10 +1,12 @@
 //! Building graphs, from nothing or from other graphs.
 
+use crate::graph::{MAX_NODES, check_count};
 use crate::{
     DType, Error, Expr, Graph, Id, Node, Numerics, Op, Origin, Output, Port, Scalar, Type,
 };
 use smallvec::SmallVec;
-use std::cell::{Ref, RefCell};
+use std::cell::{Cell, Ref, RefCell};
+use std::collections::BTreeMap;
 
 /// What new nodes inherit.
 #[derive(Clone, Debug, Default)]
@@ -31,6 +33,8 @@ pub struct Builder {
     graph: RefCell<Graph>,
     context: RefCell<Context>,
     error: RefCell<Option<Error>>,
+    /// How many nodes it may hold beyond the limit.
+    spare: Cell<usize>,
 }
 
 impl Builder {
@@ -46,7 +50,34 @@ impl Builder {
 
     /// Whether it may go on growing. Call it wherever a short input can ask for many nodes.
     pub fn check_size(&self) -> Result<(), String> {
-        self.graph().check_size()
+        check_count(self.graph().nodes.len().saturating_sub(self.spare.get()))
+    }
+
+    /// Whether it holds more nodes than a graph may.
+    pub fn is_full(&self) -> bool {
+        self.graph().check_size().is_err()
+    }
+
+    /// Lets it hold a whole graph's worth of dead nodes besides. The caller then checks the size of
+    /// the pruned graph.
+    pub fn allow_dead_nodes(&self) {
+        self.spare.set(MAX_NODES);
+    }
+
+    /// Drops the nodes from `start` on, which nothing may read.
+    pub fn truncate(&self, start: Id) {
+        self.graph.borrow_mut().nodes.truncate(start.index());
+    }
+
+    /// Makes all nodes and outputs that read a key of `replacements` read its value, which is an
+    /// earlier node of the same type.
+    pub fn replace_uses(&self, replacements: &BTreeMap<Id, Id>) {
+        let Some(first) = replacements.keys().next() else { return };
+        let Graph { nodes, outputs } = &mut *self.graph.borrow_mut();
+        let operands = nodes[first.index()..].iter_mut().flat_map(|node| &mut node.args);
+        for id in operands.chain(outputs.iter_mut().map(|output| &mut output.value)) {
+            *id = replacements.get(id).copied().unwrap_or(*id);
+        }
     }
 
     /// A handle to an existing node.

@@ -32,23 +32,34 @@ impl Delta {
     pub(crate) fn decompose<'b>(self, args: &[Expr<'b>]) -> Expr<'b> {
         let wide = Vec::from_iter(args.iter().map(|arg| arg.cast(arg.dtype().accumulator())));
         let axis = args[0].rank() - 2;
-        let upright =
-            |row: Expr<'b>| row.reshape(&wide[Self::STATE].ty().with_length(axis + 1, 1).shape);
         let mut state = wide[Self::STATE];
         let mut outputs = Vec::new();
         for step in 0..args[0].shape()[axis] {
             let now = |operand: usize| wide[operand].slice(axis, Span::new(step, 1));
-            let key = upright(now(1));
-            let faded = state * now(3);
-            state = faded + key * ((now(2) - (faded * key).sum(&[axis])) * now(4));
-            outputs
-                .extend((self == Delta::Outputs).then(|| (state * upright(now(0))).sum(&[axis])));
+            let (next, output) = self.step(state, now);
+            state = next;
+            outputs.extend(output);
         }
         match (self, &outputs[..]) {
             (Delta::State, _) => state,
             (Delta::Outputs, &[only]) => only,
             (Delta::Outputs, all) => state.builder.add(Op::Concat(axis), all),
         }
+    }
+
+    /// The next state, and the step's output if this result needs it. `now` gives an operand's part
+    /// for the step, in which the axis of steps has length one.
+    pub fn step<'b>(
+        self,
+        state: Expr<'b>,
+        now: impl Fn(usize) -> Expr<'b>,
+    ) -> (Expr<'b>, Option<Expr<'b>>) {
+        let axis = state.rank() - 2;
+        let upright = |row: Expr<'b>| row.reshape(&state.ty().with_length(axis + 1, 1).shape);
+        let key = upright(now(1));
+        let faded = state * now(3);
+        let next = faded + key * ((now(2) - (faded * key).sum(&[axis])) * now(4));
+        (next, (self == Delta::Outputs).then(|| (next * upright(now(0))).sum(&[axis])))
     }
 
     pub(crate) fn infer(

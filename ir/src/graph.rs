@@ -14,6 +14,11 @@ use std::sync::Arc;
 /// 4,000.
 pub(crate) const MAX_NODES: usize = 1 << 20;
 
+pub(crate) fn check_count(nodes: usize) -> Result<(), String> {
+    require!(nodes <= MAX_NODES, "the graph has more than the limit of {MAX_NODES} nodes");
+    Ok(())
+}
+
 /// A node's position in its graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Id(u32);
@@ -238,11 +243,7 @@ impl Graph {
 
     /// Checks the limit on nodes.
     pub fn check_size(&self) -> Result<(), String> {
-        require!(
-            self.nodes.len() <= MAX_NODES,
-            "the graph has more than the limit of {MAX_NODES} nodes"
-        );
-        Ok(())
+        check_count(self.nodes.len())
     }
 
     /// Checks that operands come first, that each node has the type its op gives, and that names

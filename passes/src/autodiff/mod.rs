@@ -12,6 +12,7 @@ mod path;
 mod recompute;
 mod reverse;
 mod sources;
+mod sweep;
 mod transpose;
 mod vmap;
 

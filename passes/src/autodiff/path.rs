@@ -1,10 +1,9 @@
-//! The nodes that a transform visits, and the two directions in which it can.
+//! The nodes that a transform visits, and the sweep over them from first to last.
 //!
 //! Each result of a composite is transformed by itself, as a function of the composite's operands.
 //! That fixes the order in which their cotangents add up, which is part of Exact's bits.
 
 use super::Seeds;
-use super::cotangents::Cotangent;
 use gradloom_ir::{Builder, Control, Expr, Id, Node, Op};
 use std::collections::{HashMap, HashSet};
 
@@ -24,7 +23,12 @@ pub(crate) const DERIVATIVE: Passes = |node, operand| match node.op {
 };
 
 /// The nodes that depend on a source and that a result depends on, in order.
-fn between(builder: &Builder, sources: &[Id], results: &[Id], passes: Passes) -> Vec<Id> {
+pub(super) fn between(
+    builder: &Builder,
+    sources: &[Id],
+    results: &[Id],
+    passes: Passes,
+) -> Vec<Id> {
     let graph = builder.graph();
     let (Some(first), Some(last)) = (sources.iter().min(), results.iter().max()) else {
         return Vec::new();
@@ -54,7 +58,7 @@ fn between(builder: &Builder, sources: &[Id], results: &[Id], passes: Passes) ->
     path
 }
 
-fn ids<'b>(values: impl IntoIterator<Item = Expr<'b>>) -> Vec<Id> {
+pub(super) fn ids<'b>(values: impl IntoIterator<Item = Expr<'b>>) -> Vec<Id> {
     values.into_iter().map(|value| value.id).collect()
 }
 
@@ -104,76 +108,4 @@ pub(super) fn forward<'b>(
         }
     }
     results.iter().map(|result| carried.get(&result.id).copied()).collect()
-}
-
-/// Carries cotangents back to `sources`. `rule` gets a node, its cotangent and which operands want
-/// one, and gives theirs. `control_rule` gets a cotangent for each result of a loop or a branch.
-pub(super) fn backward<'b>(
-    seeds: Seeds<'_, 'b>,
-    sources: &[Expr<'b>],
-    passes: Passes,
-    rule: impl Fn(Expr<'b>, Expr<'b>, &[bool]) -> Vec<Option<Expr<'b>>>,
-    control_rule: impl Fn(Expr<'b>, &Control, Carried<'_, 'b>, &[bool]) -> Vec<Option<Expr<'b>>>,
-) -> Vec<Option<Expr<'b>>> {
-    let Some(builder) = sources.first().map(|source| source.builder) else { return Vec::new() };
-    let path = between(
-        builder,
-        &ids(sources.iter().copied()),
-        &ids(seeds.iter().map(|seed| seed.0)),
-        passes,
-    );
-    let mut cotangents: HashMap<Id, Cotangent<'b>> =
-        path.iter().map(|&id| (id, Cotangent::default())).collect();
-    for &(result, seed) in seeds {
-        cotangents.entry(result.id).and_modify(|cotangent| cotangent.add(seed));
-    }
-    let mut totals: HashMap<Id, Expr<'b>> = HashMap::new();
-    let mut of_results: HashMap<Id, Vec<(usize, Expr<'b>)>> = HashMap::new();
-    for id in path.into_iter().rev().take_while(|_| builder.error().is_none()) {
-        let total = cotangents.remove(&id).and_then(Cotangent::total);
-        let given = of_results.remove(&id);
-        if total.is_none() && given.is_none() {
-            continue;
-        }
-        totals.extend(total.map(|total| (id, total)));
-        let y = builder.expr(id);
-        let node = y.owner().node();
-        let wants =
-            |(position, arg): (usize, &Id)| passes(&node, position) && cotangents.contains_key(arg);
-        let wanted: Vec<bool> = node.args.iter().enumerate().map(wants).collect();
-        if !wanted.contains(&true) {
-            continue;
-        }
-        builder.within(node.context(), || {
-            let terms = match (&node.op, total) {
-                (Op::Control(control), _) => control_rule(
-                    y,
-                    control,
-                    &by_result(control, given.unwrap_or_default()),
-                    &wanted,
-                ),
-                (&Op::Result(index, _), Some(total)) => {
-                    return of_results.entry(node.args[0]).or_default().push((index, total));
-                }
-                (_, total) => total.map_or(Vec::new(), |total| rule(y, total, &wanted)),
-            };
-            for ((arg, term), &is_wanted) in node.args.iter().zip(terms).zip(&wanted) {
-                if let (Some(cotangent), Some(term), true) =
-                    (cotangents.get_mut(arg), term, is_wanted)
-                {
-                    cotangent.add(term);
-                }
-            }
-        });
-    }
-    sources.iter().map(|source| totals.get(&source.id).copied()).collect()
-}
-
-/// The sum of the terms for each result of `control`. Several nodes may take the same one.
-fn by_result<'b>(control: &Control, terms: Vec<(usize, Expr<'b>)>) -> Vec<Option<Expr<'b>>> {
-    let mut sums: Vec<Option<Expr<'b>>> = vec![None; control.bodies()[0].outputs.len()];
-    for (index, term) in terms {
-        sums[index] = Some(sums[index].map_or(term, |sum| sum + term));
-    }
-    sums
 }

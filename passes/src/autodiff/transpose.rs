@@ -1,6 +1,7 @@
 //! The transpose of each linear op.
 
-use super::path::{self, ALWAYS};
+use super::path::ALWAYS;
+use super::sweep::Rules;
 use super::{alias, control};
 use gradloom_ir::{
     Binary, Compare, Composite, Contraction, Edge, Elementwise, Expr, Int4, Node, Op, Reduction,
@@ -15,8 +16,8 @@ pub(super) fn transpose<'b>(
     unknowns: &[Option<Expr<'b>>],
 ) -> Vec<Option<Expr<'b>>> {
     let present = Vec::from_iter(unknowns.iter().flatten().copied());
-    let mut cotangents =
-        path::backward(&[(y, c)], &present, ALWAYS, rule, control::transposed).into_iter();
+    let rules = Rules { passes: ALWAYS, node: rule, control: control::transposed };
+    let mut cotangents = rules.backward(&[(y, c)], &present).into_iter();
     unknowns.iter().map(|unknown| unknown.and_then(|_| cotangents.next()?)).collect()
 }
 

@@ -4,6 +4,10 @@ use super::{Recorded, Scope};
 use gradloom_ir::{Body, Builder, Control, Expr, Op, Scan, Span, Type};
 use std::collections::BTreeSet;
 
+/// Where steps may be unrolled or a scan, fewer than this stay unrolled. They plan quickly, and
+/// their kernels can fuse across steps.
+pub const SHORTEST_LOOP: usize = 32;
+
 /// The steps of a scan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Steps {

@@ -18,7 +18,7 @@ mod sink;
 mod strips;
 mod whiles;
 
-pub use build::{Steps, cond, scan, while_loop};
+pub use build::{SHORTEST_LOOP, Steps, cond, scan, while_loop};
 pub(crate) use build::{like, looped};
 pub(crate) use dependence::Dependence;
 pub use fixed_point::{Convergence, fixed_point};

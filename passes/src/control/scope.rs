@@ -91,7 +91,13 @@ impl<'b> Scope<'b> {
     }
 }
 
-impl Recorded<'_> {
+impl<'b> Recorded<'b> {
+    /// The body, and the values that it takes after its own inputs.
+    pub(crate) fn into_function(self) -> Result<(Body, Vec<Expr<'b>>), String> {
+        let shared = super::build::captured(&[&self]);
+        Ok((super::build::unwatched(&self, &shared)?, shared))
+    }
+
     /// The type of each output.
     pub(super) fn output_types(&self) -> Vec<Type> {
         self.outputs.iter().map(|&id| self.builder.expr(id).ty()).collect()

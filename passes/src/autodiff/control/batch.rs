@@ -4,10 +4,13 @@
 //! and the others discard its results. Those others compute on the operands of a live example. So
 //! they cannot keep an inner loop from ending, and add no NaN to a gradient.
 
+use super::steady::{Sparse, Step, joined, take_steps};
 use super::{Carried, presence};
 use crate::autodiff::{ALWAYS, placeholder, vmap};
 use crate::control::{Dependence, cond, inline_with, like, looped, while_loop};
-use gradloom_ir::{Binary, Body, Builder, Control, DType, Expr, Graph, Op, Reduction, Type, Unary};
+use gradloom_ir::{
+    Binary, Body, Builder, Control, DType, Expr, Graph, Op, Reduction, Scan, Span, Type, Unary,
+};
 
 /// An operand or a result.
 #[derive(Clone, Copy)]
@@ -23,6 +26,15 @@ use Value::{Batch, Single};
 impl<'b> Value<'b> {
     fn new(x: Expr<'b>, is_batch: bool) -> Value<'b> {
         if is_batch { Batch(x) } else { Single(x) }
+    }
+
+    fn is_batch(self) -> bool {
+        matches!(self, Batch(_))
+    }
+
+    fn expr(self) -> Expr<'b> {
+        let (Single(x) | Batch(x)) = self;
+        x
     }
 
     fn batch(self, size: usize) -> Expr<'b> {
@@ -56,6 +68,7 @@ pub(in crate::autodiff) fn batches<'b>(
     let operands = Vec::from_iter(y.args().into_iter().zip(batches).map(operand));
     let differs = Dependence::of(control, ALWAYS).reached_from(&presence(batches));
     let results = match (control, operands.first()) {
+        (Control::Scan(scan, body), _) => of_scan(size, y.builder, (*scan, body), &operands),
         (Control::Cond(branches), Some(&Batch(predicate))) => {
             both_branches(size, branches, predicate, &operands)
         }
@@ -67,7 +80,55 @@ pub(in crate::autodiff) fn batches<'b>(
     results.into_iter().map(Some).collect()
 }
 
-/// All examples take the same steps. `differs` marks the results that are not the same for all.
+/// A scan's state is a batch only from the step on in which the examples differ in it. A gradient
+/// then sums over the examples where that of the unrolled steps does.
+fn of_scan<'b>(
+    size: usize,
+    builder: &'b Builder,
+    (scan, body): (Scan, &Body),
+    operands: &[Value<'b>],
+) -> Vec<Expr<'b>> {
+    // Each value goes by its position, and by whether it is a batch.
+    let sparse = |values: &[Value<'b>]| -> Sparse<'b, (usize, bool)> {
+        values.iter().enumerate().map(|(at, x)| ((at, x.is_batch()), x.expr())).collect()
+    };
+    let dense = |values: &Sparse<'b, (usize, bool)>| {
+        Vec::from_iter(values.iter().map(|(&(_, is_batch), &x)| Value::new(x, is_batch)))
+    };
+    let control = Control::Scan(scan, body.clone());
+    let [start, sequences, shared] = control.split(operands);
+    let steps_first = sequences.iter().map(|&sequence| match sequence {
+        Single(x) => x,
+        Batch(x) => first_axes_swapped(x),
+    });
+    let steps_first = Vec::from_iter(steps_first);
+
+    let mut state = sparse(start);
+    let steps = (Span::new(0, scan.length), scan.is_reversed);
+    let taken = take_steps(builder, steps, &mut state, |scope, state| {
+        let slices = scope.slices(&steps_first);
+        let sliced =
+            slices.iter().zip(sequences).map(|(&x, whole)| Value::new(x, whole.is_batch()));
+        let inputs = [dense(state), sliced.collect(), shared.to_vec()].concat();
+        let outputs = call(size, builder, body, &inputs, None);
+        let (next, rows) = outputs.split_at(scan.carried);
+        Step {
+            slices: slices.into_iter().zip(steps_first.iter().copied()).collect(),
+            next: sparse(next),
+            rows: rows.iter().map(|row| row.batch(size)).enumerate().collect(),
+            fillable: Default::default(),
+        }
+    });
+    let stack = |(at, ty): (usize, &Type)| match joined(&taken, at) {
+        Some(stack) => first_axes_swapped(stack),
+        None => builder.fill(0.0, &ty.stacked(size)),
+    };
+    let last = dense(&state).into_iter().map(|x| x.batch(size));
+    last.chain(control.results()[scan.carried..].iter().enumerate().map(stack)).collect()
+}
+
+/// A while loop or a branch whose condition the examples share. `differs` marks the results that
+/// are not the same for all.
 fn in_step<'b>(
     size: usize,
     y: Expr<'b>,
@@ -79,26 +140,14 @@ fn in_step<'b>(
     let conformed = |values: &[Value<'b>]| {
         Vec::from_iter(values.iter().zip(differs).map(|(x, &is_batch)| x.to(is_batch, size)))
     };
-    let [start, sequences, shared] = control.split(operands);
-    let steps_first = sequences.iter().map(|&sequence| match sequence {
-        Single(x) => x,
-        Batch(x) => first_axes_swapped(x),
-    });
-    let steps_first = Vec::from_iter(steps_first);
-    let old = (control, &y.args()[..]);
-    let results = like(builder, old, &conformed(start), &steps_first, |body, state, slices| {
+    let [start, _, shared] = control.split(operands);
+    let results = like(builder, (control, &y.args()), &conformed(start), &[], |body, state, _| {
         let state = state.iter().zip(differs).map(|(&x, &is_batch)| Value::new(x, is_batch));
-        let slices = slices.iter().zip(sequences);
-        let slices = slices.map(|(&x, sequence)| Value::new(x, matches!(sequence, Batch(_))));
-        let inputs = Vec::from_iter(state.chain(slices).chain(shared.iter().copied()));
+        let inputs = Vec::from_iter(state.chain(shared.iter().copied()));
         conformed(&call(size, builder, body, &inputs, None))
     });
-    let is_stack = |index: usize| matches!(control, Control::Scan(..)) && index >= start.len();
-    let batch = |(index, result): (usize, Expr<'b>)| match differs[index] {
-        true if is_stack(index) => first_axes_swapped(result),
-        is_batch => Value::new(result, is_batch).batch(size),
-    };
-    results.into_iter().enumerate().map(batch).collect()
+    let batch = |(result, &is_batch)| Value::new(result, is_batch).batch(size);
+    results.into_iter().zip(differs).map(batch).collect()
 }
 
 /// A while loop that goes on while any example does. Each keeps its state from when it ends.

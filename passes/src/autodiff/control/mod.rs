@@ -3,7 +3,12 @@
 
 mod batch;
 mod forward;
+mod lineage;
+mod residuals;
 mod reverse;
+mod reverse_scan;
+mod reverse_step;
+pub(super) mod steady;
 
 pub(super) use batch::batches;
 pub(super) use forward::tangents;

@@ -1,9 +1,9 @@
 //! Tangents of composites. The forward pass keeps the composite; only the derivative is spelled
 //! out.
 
-use super::{Tangents, jvp};
+use super::{Tangents, delta, jvp};
 use crate::autodiff::alias;
-use gradloom_ir::{Binary, Compare, Composite, Expr, Op, Scalar, Unary};
+use gradloom_ir::{Binary, Compare, Composite, Delta, Expr, Op, Scalar, Unary};
 
 pub(super) fn rule<'b>(
     op: &Composite,
@@ -78,7 +78,12 @@ pub(super) fn rule<'b>(
             let operands: Vec<Expr<'b>> = args.iter().zip(tangents).map(own).collect();
             let seeds: Vec<_> =
                 operands.iter().zip(tangents).filter_map(|(&x, &dx)| Some((x, dx?))).collect();
-            jvp(&seeds, &[op.decompose(index, &with_finite_statistics(op, operands))])[0]?
+            let as_loop = match op {
+                Composite::Delta => delta::as_scan(Delta::RESULTS[index], &operands),
+                _ => None,
+            };
+            let unrolled = || op.decompose(index, &with_finite_statistics(op, operands));
+            jvp(&seeds, &[as_loop.unwrap_or_else(unrolled)])[0]?
         }
     };
     Some(tangent.cast(y.dtype()))

@@ -4,11 +4,13 @@
 
 mod combining;
 mod composite;
+mod custom;
+mod delta;
 mod elementwise;
 
 use super::path::{self, DERIVATIVE};
 use super::{Seeds, control};
-use gradloom_ir::{Expr, Graph, Mode, Op, Reduction, Scalar};
+use gradloom_ir::{Expr, Mode, Op, Reduction, Scalar};
 
 /// The tangent of each operand of a node.
 type Tangents<'a, 'b> = &'a [Option<Expr<'b>>];
@@ -63,7 +65,7 @@ pub(super) fn rule<'b>(y: Expr<'b>, tangents: Tangents<'_, 'b>) -> Option<Expr<'
 
         // A rule gets this node for `y`, so that higher derivatives follow the rule too.
         Op::Custom(Mode::Forward, rule) => {
-            custom(&rule, &[&[y], &args[1..]].concat(), &tangents[1..])?
+            custom::tangent(&rule, &[&[y], &args[1..]].concat(), &tangents[1..])?
         }
         Op::Custom(Mode::Reverse, rule) => {
             let operands = [y]
@@ -99,37 +101,4 @@ pub(super) fn rule<'b>(y: Expr<'b>, tangents: Tangents<'_, 'b>) -> Option<Expr<'
 
 fn sum<'b>(a: Option<Expr<'b>>, b: Option<Expr<'b>>) -> Option<Expr<'b>> {
     a.into_iter().chain(b).reduce(|a, b| a + b)
-}
-
-/// Inlines a linear rule. What only zero tangents reach is zero, even where a factor is infinite or
-/// NaN.
-fn custom<'b>(rule: &Graph, primals: &[Expr<'b>], tangents: Tangents<'_, 'b>) -> Option<Expr<'b>> {
-    #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-    enum Kind {
-        Primal,
-        Zero,
-        Tangent,
-    }
-    let builder = primals[0].builder;
-    let seeds = tangents
-        .iter()
-        .map(|&tangent| (if tangent.is_some() { Kind::Tangent } else { Kind::Zero }, tangent));
-    let mut inputs = primals.iter().map(|&primal| (Kind::Primal, Some(primal))).chain(seeds);
-    let mut kinds: Vec<Kind> = Vec::new();
-    let values = builder.replay(rule, |node, args| {
-        let input = if let Op::Input(..) = node.op { inputs.next() } else { None };
-        let inherited =
-            || (node.args.iter().map(|arg| kinds[arg.index()]).max().unwrap_or(Kind::Primal), None);
-        let (kind, given) = input.unwrap_or_else(inherited);
-        kinds.push(kind);
-        given.unwrap_or_else(|| {
-            if kind == Kind::Zero {
-                builder.fill(0.0, &node.ty)
-            } else {
-                builder.add(node.op.clone(), args)
-            }
-        })
-    });
-    let result = rule.outputs[0].value.index();
-    (kinds[result] != Kind::Zero).then_some(values[result])
 }
