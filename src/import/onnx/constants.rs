@@ -92,7 +92,9 @@ impl<'a> Constants<'a> {
                 Op::Input(name, _) => ("input", name),
                 Op::Parameter(name, _) => ("weight", name),
                 Op::Control(_) => {
-                    return Err(Obstacle::NeedsRun(format!("a loop determines {subject}")));
+                    return Err(Obstacle::NeedsRun(format!(
+                        "a loop or a branch determines {subject}"
+                    )));
                 }
                 _ => continue,
             };

@@ -1,5 +1,6 @@
-//! `Loop` and `Scan` as loops of the trace, and an `If` within one as a branch.
+//! `Loop` and `Scan` as loops of the trace, and `If` as a branch.
 
+use super::constants::Constants;
 use super::need::Stop;
 use super::node::{Node, Outcome, axis};
 use super::ops;
@@ -9,6 +10,7 @@ use crate::DType::{Bool, I64};
 use crate::trace::require;
 use crate::{Tracer, Value};
 use gradloom_ir::MAX_STEPS;
+use indexmap::IndexMap;
 use std::cell::RefCell;
 use std::ops::Range;
 
@@ -57,7 +59,7 @@ impl<'a, 't> Scope<'a, 't> {
         });
         let Some(repetition) = checked? else { return Ok(None) };
 
-        let was_in_loop = std::mem::replace(&mut self.is_in_loop, true);
+        let was_in_body = std::mem::replace(&mut self.is_in_body, true);
         let scope = RefCell::new(&mut *self);
         let body = |inputs: Vec<Value<'t>>| {
             let mut scope = scope.borrow_mut();
@@ -65,18 +67,35 @@ impl<'a, 't> Scope<'a, 't> {
             scope.trace_all(position + 1..step.next, &step.results)
         };
         let results = Scope::at(t, &step.label, || repetition.trace(t, &body));
-        self.is_in_loop = was_in_loop;
+        self.is_in_body = was_in_body;
         let results = self.with_node(position, |_| results)?;
         Ok(results.map(|results| (results, step.next)))
     }
 
-    /// Traces an `If` in a loop's body. Only one on a constant can jump, as the body is traced
-    /// once.
-    pub fn trace_inner_branch(&mut self, position: usize) -> Result<Traced<'t>, Stop> {
-        let (t, steps) = (self.t, &self.network.steps);
-        let step = &steps[position];
-        let otherwise = step.otherwise.expect("an If has two branches");
-        let end = steps[otherwise - 1].next;
+    /// Whether both branches of the `If` at `position` can be traced without data, and give the same
+    /// types. One that does not suit these shapes is no mistake, as a run may never take it. So this
+    /// tries them in a trace of their own.
+    pub fn can_be_cond(&self, position: usize) -> bool {
+        let t = Tracer::new();
+        let nothing_to_hold = IndexMap::new();
+        let constants = RefCell::new(Constants::new(&nothing_to_hold));
+        let mut trial = Scope::new(&t, self.network, &constants);
+        let steps = &self.network.steps[position..self.branches(position)[1].end];
+        for name in steps.iter().flat_map(|step| &step.node.input) {
+            let Some(&value) = self.values.get(&**name) else { continue };
+            let leaf = || match self.constants.borrow_mut().folded(value) {
+                Some(array) => t.array(array),
+                None => t.input(name, value.dtype(), value.shape()),
+            };
+            trial.values.entry(name).or_insert_with(leaf);
+        }
+        trial.trace_cond(position).is_ok() && !t.has_failed()
+    }
+
+    /// Traces an `If` with both its branches, unless its condition is a constant. Then it jumps.
+    pub fn trace_cond(&mut self, position: usize) -> Result<Traced<'t>, Stop> {
+        let (t, step) = (self.t, &self.network.steps[position]);
+        let [if_true, if_false] = self.branches(position);
         let checked = self.with_node(position, |node| {
             ops::apply(node)?;
             let condition = node.input(0)?;
@@ -84,14 +103,24 @@ impl<'a, 't> Scope<'a, 't> {
         });
         let Some((condition, holds)) = checked? else { return Ok(None) };
         if let Some(holds) = holds {
-            return Ok(Some((Vec::new(), if holds { step.next } else { otherwise })));
+            return Ok(Some((Vec::new(), if holds { if_true.start } else { if_false.start })));
         }
-        let scope = RefCell::new(self);
-        let branch = |steps: Range<usize>| scope.borrow_mut().trace_all(steps, &step.results);
+        let was_in_body = std::mem::replace(&mut self.is_in_body, true);
+        let scope = RefCell::new(&mut *self);
+        let branch =
+            |steps: &Range<usize>| scope.borrow_mut().trace_all(steps.clone(), &step.results);
         let results = Scope::at(t, &step.label, || {
-            t.cond(condition, || branch(step.next..otherwise), || branch(otherwise..end))
+            t.cond(condition, || branch(&if_true), || branch(&if_false))
         });
-        Ok(Some((results, end)))
+        self.is_in_body = was_in_body;
+        Ok(Some((results, if_false.end)))
+    }
+
+    /// The steps of each branch of the `If` at `position`.
+    fn branches(&self, position: usize) -> [Range<usize>; 2] {
+        let steps = &self.network.steps;
+        let otherwise = steps[position].otherwise.expect("an If has two branches");
+        [position + 1..otherwise, otherwise..steps[otherwise - 1].next]
     }
 
     /// Traces the steps of a body or a branch, and gives the values called `results`.

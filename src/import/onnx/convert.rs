@@ -100,7 +100,7 @@ fn trace_all(
                 return Some(stop.cause);
             }
         };
-        for name in &step.node.output {
+        for name in step.outputs() {
             if let Some((array, value)) = findings.values.get(name).zip(scope.values.get(&**name)) {
                 constants.borrow_mut().assume(*value, array);
                 // The run computed it, so a plan or a profile of this graph must show that work.

@@ -16,9 +16,9 @@ use std::collections::HashMap;
 pub struct Scope<'a, 't> {
     pub t: &'t Tracer,
     pub network: &'a Network,
-    constants: &'a RefCell<Constants<'a>>,
-    /// Whether the steps are those of a loop's body, in which a run cannot stop.
-    pub is_in_loop: bool,
+    pub constants: &'a RefCell<Constants<'a>>,
+    /// Whether the steps are those of a loop's body or of a `cond`, in which a run cannot stop.
+    pub is_in_body: bool,
     pub values: HashMap<&'a str, Value<'t>>,
     pub statistics: RefCell<Statistics<'a, 't>>,
     /// The results of the searches that a run has made, by the position of their step.
@@ -32,7 +32,7 @@ impl<'a, 't> Scope<'a, 't> {
         constants: &'a RefCell<Constants<'a>>,
     ) -> Scope<'a, 't> {
         let (values, statistics, found) = Default::default();
-        Scope { t, network, constants, is_in_loop: false, values, statistics, found }
+        Scope { t, network, constants, is_in_body: false, values, statistics, found }
     }
 
     /// Traces the step at `position`, and gives the position of the next. After a mistake, which
@@ -40,13 +40,16 @@ impl<'a, 't> Scope<'a, 't> {
     pub fn import(&mut self, position: usize) -> Result<usize, Stop> {
         let steps = &self.network.steps;
         let step = &steps[position];
-        let (traced, names) = match &*step.node.op_type {
-            "Loop" | "Scan" => (self.trace_loop(position)?, &step.node.output),
-            "If" if self.is_in_loop => (self.trace_inner_branch(position)?, &step.results),
-            _ => (self.with_node(position, |node| self.trace(position, node))?, &step.node.output),
+        let traced = match &*step.node.op_type {
+            "Loop" | "Scan" => self.trace_loop(position)?,
+            "If" if self.is_in_body => self.trace_cond(position)?,
+            op => match self.with_node(position, |node| self.trace(position, node)) {
+                Err(_) if op == "If" && self.can_be_cond(position) => self.trace_cond(position)?,
+                traced => traced?,
+            },
         };
         let Some((results, next)) = traced else { return Ok(steps.len()) };
-        let named = names.iter().map(String::as_str).zip(results);
+        let named = step.outputs().iter().map(String::as_str).zip(results);
         self.values.extend(named.filter(|(name, _)| !name.is_empty()));
         Ok(next)
     }

@@ -8,7 +8,7 @@ use super::scope::Scope;
 use super::statistics::Stage;
 use crate::{Error, Graph, Result, Tensor, Tracer, Value};
 use gradloom_ir::{Array, Type};
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -110,7 +110,7 @@ impl Segment {
         restore(&t, &mut scope, state);
 
         let mut end = state.position;
-        let mut computed = Vec::new();
+        let mut computed = IndexSet::new();
         let mut need = None;
         while let Some(step) = network.steps.get(end) {
             match scope.import(end) {
@@ -120,14 +120,14 @@ impl Segment {
                     break;
                 }
             }
-            computed.extend(&step.node.output);
+            computed.extend(step.outputs());
         }
 
         let mut results = Vec::new();
         match &need {
             None => scope.send_outputs(),
             // The run has this value already. It reads it and starts again, so nothing is cut.
-            Some(Need::Elements(name)) if !computed.contains(&name) => {
+            Some(Need::Elements(name)) if !computed.contains(name) => {
                 return Ok(Segment { graph: None, results, end: state.position, need });
             }
             Some(_) => {

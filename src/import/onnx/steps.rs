@@ -25,6 +25,13 @@ pub struct Step {
     pub results: Vec<String>,
 }
 
+impl Step {
+    /// The names of what it gives. For an `If` that jumps, the ends of its branches do so.
+    pub fn outputs(&self) -> &[String] {
+        if self.otherwise.is_some() { &self.results } else { &self.node.output }
+    }
+}
+
 /// Takes the nodes out of `graph`, whose wiring has been checked. The initializers of its branches
 /// and bodies become its own.
 pub fn flatten(graph: &mut proto::Graph) -> Outcome<Vec<Step>> {

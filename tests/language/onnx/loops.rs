@@ -1,4 +1,4 @@
-//! `Loop` and `Scan`, and `If` within them.
+//! `Loop` and `Scan`, and `If` as a branch of the graph.
 
 use super::model::Attribute::{Graph, Integer, Integers};
 use super::model::Model;
@@ -86,6 +86,45 @@ fn a_branch_within_a_loop_follows_each_step_and_has_a_gradient() {
     // The steps make x^4 + x.
     let both = run(&graph.unwrap(), &Device::reference(), Numerics::Exact, &[&floats(&[4.0])]);
     assert_eq!(numbers(&both[0]), [260.0, 257.0]);
+}
+
+#[test]
+fn a_branch_on_data_is_part_of_the_graph_if_both_sides_give_the_same_shapes() {
+    let fork = |otherwise: &str| {
+        let [square, other] =
+            ["Mul(x, x)", otherwise].map(|op| body("", &[&format!("own = {op}")], "own"));
+        let branches = [("then_branch", Graph(&square)), ("else_branch", Graph(&other))];
+        with_x().node("is_small = Less(x, hundred)", &[]).node("y = If(is_small)", &branches)
+    };
+    let onnx = fork("Neg(x)").output("y").open().unwrap();
+    let graph = trace(|t| {
+        let x = t.input("x", F32, [1]);
+        let y = onnx.call(t, [("x", x)]).get("y");
+        t.output("both", t.concat(&[y, grad(y, x)], 0));
+    });
+    let graph = graph.unwrap();
+    for (x, expected) in [(3.0, [9.0, 6.0]), (200.0, [-200.0, -1.0])] {
+        graph_gives(&graph, &[&floats(&[x])], &[&floats(&expected)], 0.0);
+    }
+
+    let first_output = |model: Model| {
+        let function = model.open().unwrap().function(&Device::reference(), Numerics::Exact);
+        numbers(function.run([("x", &floats(&[3.0]))]).unwrap().iter().next().unwrap().1)
+    };
+    // A later segment gets its result, and a shape may depend on that.
+    let counting = fork("Neg(x)")
+        .node("limit = Squeeze(y)", &[])
+        .node("step = Squeeze(x)", &[])
+        .node("range = Range(step, limit, step)", &[])
+        .node("z = Add(range, y)", &[]);
+    assert_eq!(first_output(counting.output("z")), [12.0, 15.0]);
+    // The other branch has another shape, or is wrong for these.
+    for otherwise in ["Squeeze(x)", "MatMul(x, hundred)"] {
+        let model = fork(otherwise).output("y");
+        let refusal = model.open().unwrap().graph([("x", &floats(&[3.0]))]);
+        assert_refused(refusal, "determine a branch");
+        assert_eq!(first_output(model), [9.0]);
+    }
 }
 
 #[test]
