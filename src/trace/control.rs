@@ -1,7 +1,7 @@
 //! Loops and branches whose bodies are traced and planned once.
 
 use super::derivatives::exprs;
-use super::loops::Batch;
+use super::vmap::Batch;
 use super::{Group, Tracer, Value};
 use crate::DType;
 use gradloom_ir::{Expr, Type};
@@ -41,8 +41,8 @@ impl Tracer {
     /// Carries a state through `steps`, and gives the last state and each step's results, stacked.
     ///
     /// `step(state, slices)` gets a slice along the first axis of each of `sequences`, and gives
-    /// the next state and its results. Any of the three may be `()`. It is traced once, so unlike
-    /// with [`scan`](Tracer::scan), the graph and the plan are the same for any number of steps.
+    /// the next state and its results. Any of the three may be `()`. It is traced once, so the
+    /// graph and the plan are the same for any number of steps.
     ///
     /// ```
     /// # use gradloom::{DType::F32, grad};
@@ -69,22 +69,54 @@ impl Tracer {
             require!(given.iter().all(fits), "a sequence needs a first axis of {}", steps.length);
             Ok(())
         });
-        let body = self.open_loop("for_loop", &first, &given);
+        let mut form = None;
+        let all = self.counted_loop("for_loop", steps, &first, &given, |state, slices, _| {
+            let (next, results) = step(
+                self.shaped_like(&start, Some(state.to_vec())),
+                self.shaped_like(&sequences, Some(slices.to_vec())),
+            );
+            [self.members(&next), self.members(form.insert(results))]
+        });
+        let (last, stacks) = all.unzip();
+        let form = form.expect("the step is traced even after a mistake");
+        (self.shaped_like(&start, last), self.shaped_like(&form, stacks))
+    }
+
+    /// The last state and the stacks of a loop. `step` gets the state, the slices and the number of
+    /// random keys so far, and gives the next state and the rows.
+    #[track_caller]
+    pub(super) fn counted_loop<'t>(
+        &'t self,
+        name: &str,
+        steps: control::Steps,
+        first: &[Value<'t>],
+        sequences: &[Value<'t>],
+        step: impl FnOnce(&[Value<'t>], &[Value<'t>], Value<'t>) -> [Vec<Value<'t>>; 2],
+    ) -> Option<(Vec<Value<'t>>, Vec<Value<'t>>)> {
+        let keys_before = self.keys_drawn().expr();
+        let body = self.open_loop(name, first, sequences, Count::Keys);
         let (state, slices) = body.arguments.split_at(first.len());
-        let (next, results) = step(
-            self.shaped_like(&start, Some(state.to_vec())),
-            self.shaped_like(&sequences, Some(slices.to_vec())),
-        );
-        let (next, rows) = (self.members(&next), self.members(&results));
-        let all = self.attempt("for_loop", &operands, || {
-            self.check_state(&first, &next, &rows)?;
-            let (start, recorded) = body.close(&first, &[], [&next, &rows]);
-            Ok(self.values(control::scan(steps, &start, &exprs(&given), recorded)))
+        let ([next, rows], draws) =
+            self.counting_keys(body.count, || step(state, slices, body.count));
+        let all = self.attempt(name, &[first, sequences].concat(), || {
+            self.check_state(first, &next, &rows)?;
+            self.training.skip_keys(u64::from(draws).saturating_mul(steps.length as u64))?;
+            let state = exprs(&body.arguments[..first.len()]);
+            let (start, recorded) = body.close(first, &[], [&next, &rows], (keys_before, draws));
+            let mut last = self.values(control::scan(steps, &start, &exprs(sequences), recorded));
+            let stacks = last.split_off(first.len() + 1);
+            // What would be one value after unrolled steps is one here too.
+            let next = exprs(&next);
+            let value = |at: usize| match next.iter().position(|other| other.id == next[at].id) {
+                _ if steps.length == 0 => last[at],
+                _ if next[at].id == state[at].id => first[at],
+                _ if next[at].id < keys_before.id => self.handle(next[at].id),
+                same => last[same.unwrap_or(at)],
+            };
+            Ok(((0..first.len()).map(value).collect(), stacks))
         });
         self.leave_loop();
-        let last = all.as_ref().map(|all| all[..first.len()].to_vec());
-        let stacks = all.map(|all| all[first.len() + 1..].to_vec());
-        (self.shaped_like(&start, last), self.shaped_like(&results, stacks))
+        all
     }
 
     /// Takes `step`s from `start` while the single bool of `condition` holds, and gives the last
@@ -112,13 +144,14 @@ impl Tracer {
         let first = self.members(&start);
         let shaped = |state: &[Value<'t>]| self.shaped_like(&start, Some(state.to_vec()));
         let starts = condition(shaped(&first));
-        let body = self.open_loop("while_loop", &first, &[]);
+        let none = self.builder.fill(0.0, &Type::new(DType::U32, &[]));
+        let body = self.open_loop("while_loop", &first, &[], Count::Steps);
         let next = self.members(&step(shaped(&body.arguments)));
         self.attempt("while_loop", &first, || self.check_state(&first, &next, &[]));
         let goes_on = condition(shaped(&next));
         let last = self.attempt("while_loop", &first, || {
             let goes_on = self.single_bool(goes_on)?;
-            let (mut start, recorded) = body.close(&first, &[goes_on], [&next, &[]]);
+            let (mut start, recorded) = body.close(&first, &[goes_on], [&next, &[]], (none, 1));
             start.insert(0, self.single_bool(starts)?.expr());
             Ok(self.values(control::while_loop(bound, &start, recorded))[1..=first.len()].to_vec())
         });
@@ -212,6 +245,7 @@ impl Tracer {
         name: &str,
         start: &[Value<'t>],
         sequences: &[Value<'t>],
+        counts: Count,
     ) -> OpenLoop<'t> {
         let scope = Scope::open(&self.builder);
         let operands = [start, sequences].concat();
@@ -220,16 +254,17 @@ impl Tracer {
         });
         let arguments =
             arguments.unwrap_or_else(|| operands.iter().map(|_| self.stand_in()).collect());
-        let number = self.placeholder(Type::new(DType::U32, &[]));
+        let count = self.placeholder(Type::new(DType::U32, &[]));
         let example = |(own, whole): (&Value<'t>, &Value<'t>)| Example {
             placeholder: own.id,
-            batch: Some(whole.id),
+            batch: Some(whole.expr().id),
         };
         let mut values = Vec::from_iter(arguments.iter().zip(&operands).map(example));
-        values.push(Example { placeholder: number.id, batch: None });
-        self.batches.borrow_mut().push(Batch { values, number: number.id });
+        values.push(Example { placeholder: count.id, batch: None });
+        let number = matches!(counts, Count::Steps).then_some(count.id);
+        self.batches.borrow_mut().push(Batch { values, number });
         self.training.enter_body();
-        OpenLoop { scope, arguments, carried: start.len(), number }
+        OpenLoop { scope, arguments, carried: start.len(), count }
     }
 
     fn leave_loop(&self) {
@@ -237,14 +272,20 @@ impl Tracer {
         self.leave_body();
     }
 
-    fn check_state(
+    pub(super) fn check_state(
         &self,
         first: &[Value<'_>],
         next: &[Value<'_>],
         rows: &[Value<'_>],
     ) -> Result<(), String> {
         require!(next.iter().chain(rows).all(|x| std::ptr::eq(x.tracer, self)), "{FOREIGN}");
-        super::loops::check_same_types(first, next)
+        if !same_types(first, next) {
+            let list = |all: &[Value<'_>]| {
+                Vec::from_iter(all.iter().map(|x| x.ty().to_string())).join(", ")
+            };
+            return Err(format!("the state changes from ({}) to ({})", list(first), list(next)));
+        }
+        Ok(())
     }
 
     fn single_bool<'t>(&'t self, condition: Value<'t>) -> Result<Value<'t>, String> {
@@ -264,31 +305,44 @@ impl Tracer {
 
 const FOREIGN: &str = "a value belongs to another trace";
 
-/// A loop whose body is being traced.
-///
-/// It carries the number of its steps so far after the user's state, for their random keys.
+pub(super) fn same_types(these: &[Value<'_>], those: &[Value<'_>]) -> bool {
+    these.iter().map(|x| x.ty()).eq(those.iter().map(|x| x.ty()))
+}
+
+/// What a loop counts, so that its steps get different random keys.
+enum Count {
+    /// The keys of the whole trace.
+    Keys,
+    /// Its own steps. Where their number is open, no range of keys can be set aside for them.
+    Steps,
+}
+
+/// A loop whose body is being traced. It carries its [`Count`] after the user's state.
 struct OpenLoop<'t> {
     scope: Scope<'t>,
     /// The state, and then the slices.
     arguments: Vec<Value<'t>>,
     carried: usize,
-    number: Value<'t>,
+    count: Value<'t>,
 }
 
 impl<'t> OpenLoop<'t> {
     /// Ends the body, and gives it with the loop's start. The state begins with any `conditions`.
+    /// Each step adds `stride` to the count.
     fn close(
         self,
         first: &[Value<'t>],
         conditions: &[Value<'t>],
         [next, rows]: [&[Value<'t>]; 2],
+        (first_count, stride): (Expr<'t>, u32),
     ) -> (Vec<Expr<'t>>, control::Recorded<'t>) {
-        let number = self.number.expr();
+        let count = self.count.expr();
         let (state, slices) = self.arguments.split_at(self.carried);
         let inputs =
-            [self.scope.like(&exprs(conditions)), exprs(state), vec![number], exprs(slices)];
-        let outputs = [exprs(conditions), exprs(next), vec![number + 1.0], exprs(rows)];
+            [self.scope.like(&exprs(conditions)), exprs(state), vec![count], exprs(slices)];
+        let outputs =
+            [exprs(conditions), exprs(next), vec![count + f64::from(stride)], exprs(rows)];
         let recorded = self.scope.close(&inputs.concat(), &outputs.concat());
-        ([exprs(first), vec![number.like(0.0)]].concat(), recorded)
+        ([exprs(first), vec![first_count]].concat(), recorded)
     }
 }

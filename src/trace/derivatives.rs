@@ -157,7 +157,9 @@ impl Tracer {
     }
 
     fn check_sources(&self, sources: &[Value<'_>], results: &[Value<'_>]) -> Result<(), String> {
-        autodiff::check_sources(&exprs(sources), &exprs(results), &self.open_examples())
+        let [sources, results] = [sources, results].map(exprs);
+        self.scans.check_sources(&sources, &results)?;
+        autodiff::check_sources(&sources, &results, &self.open_examples())
     }
 
     /// Each value with its direction, which must be of its type.

@@ -2,7 +2,7 @@
 
 use super::{Operand, Tracer, Value};
 use crate::DType;
-use gradloom_ir::{Expr, Id, Op};
+use gradloom_ir::Op;
 
 impl Tracer {
     /// Makes a run fail with `message` unless every bool of `condition` is true.
@@ -46,34 +46,6 @@ impl Tracer {
     #[track_caller]
     pub(crate) fn assert_in_range<'t>(&'t self, indices: Value<'t>, length: usize, message: &str) {
         self.assert(indices.is_in_range(length), indices, message);
-    }
-
-    /// Stacks what the steps of a loop have watched, where `starts` has each step's first node.
-    ///
-    /// Only the first `length` steps are real. Any other was traced for its types alone.
-    pub(super) fn stack_watches(&self, starts: &[Id], length: usize) {
-        let effects = self.builder.effects_from(starts[0]);
-        let mut steps = vec![Vec::new(); starts.len()];
-        for effect in effects {
-            let step = starts.partition_point(|&start| start <= effect.id) - 1;
-            match effect.op() {
-                Op::Watch(_) => steps[step].push(effect),
-                _ if step >= length => self.builder.cancel_effect(effect.id),
-                _ => {}
-            }
-        }
-        let signature =
-            |step: &[Expr<'_>]| Vec::from_iter(step.iter().map(|watch| (watch.op(), watch.ty())));
-        if steps.iter().any(|step| signature(step) != signature(&steps[0])) {
-            return;
-        }
-        for (position, first) in steps[0].iter().enumerate() {
-            let values =
-                Vec::from_iter(steps.iter().map(|step| self.value(step[position].args()[0])));
-            let stacked = self.stack(&values, 0).slice(0, ..length);
-            self.builder.within(first.node().context(), || stacked.expr().apply(first.op()));
-        }
-        steps.iter().flatten().for_each(|watch| self.builder.cancel_effect(watch.id));
     }
 }
 

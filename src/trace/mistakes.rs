@@ -1,7 +1,7 @@
 //! How an op is recorded, and how its failure is kept for the end of the trace.
 
 use super::{Tracer, Value};
-use gradloom_ir::{Context, DType, Error, Expr, Op, Origin, Type};
+use gradloom_ir::{Context, DType, Error, Expr, Id, Op, Origin, Type};
 use std::panic::Location;
 
 /// An op that the user called, and why it, or one that it is made of, failed.
@@ -117,6 +117,11 @@ impl Tracer {
         } else {
             expr.id
         };
-        Value { tracer: self, id }
+        self.handle(id)
+    }
+
+    /// A handle to this very node.
+    pub(super) fn handle(&self, id: Id) -> Value<'_> {
+        Value { tracer: self, id, epoch: self.scans.epoch() }
     }
 }

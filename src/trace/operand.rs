@@ -83,5 +83,5 @@ fn number(tracer: &Tracer, given: Scalar, dtype: DType) -> Value<'_> {
         require!(fits, "{dtype} cannot hold {given}");
         Ok(tracer.builder.add(Op::Fill(taken, [][..].into()), &[]).id)
     });
-    fill.map_or_else(|| tracer.stand_in(), |id| Value { tracer, id })
+    fill.map_or_else(|| tracer.stand_in(), |id| tracer.handle(id))
 }

@@ -1,8 +1,9 @@
 //! A trace's leaves and outputs.
 
-use super::loops::Batch;
 use super::mistakes::Mistake;
+use super::scan::Scans;
 use super::training::{RANDOM_STATE, Training};
+use super::vmap::Batch;
 use super::{Named, Operand, Value};
 use crate::{DType, Error, Graph, Numerics, Parameter, Result, Tensor};
 use gradloom_ir::{self as ir, Array, Builder, Context, Id, Op, Port, Type};
@@ -46,6 +47,7 @@ pub struct Tracer {
     pub(super) training: Training,
     /// The calls of `vmap` and the loops that are still open, the outermost first.
     pub(super) batches: RefCell<Vec<Batch>>,
+    pub(super) scans: Scans,
 }
 
 impl Tracer {
@@ -185,8 +187,9 @@ impl Tracer {
     }
 
     pub(crate) fn new() -> Tracer {
-        let (builder, mistake, inputs, parameters, ports, training, batches) = Default::default();
-        Tracer { builder, mistake, inputs, parameters, ports, training, batches }
+        let (builder, mistake, inputs, parameters, ports, training, batches, scans) =
+            Default::default();
+        Tracer { builder, mistake, inputs, parameters, ports, training, batches, scans }
     }
 
     /// A constant. A single number becomes a fill, which kernels hold in their code.
@@ -211,6 +214,11 @@ impl Tracer {
         self.ports.borrow().contains(&Port::Update(parameter.name.clone()))
     }
 
+    /// How many inputs and parameters it has so far, and how many outputs and updates.
+    pub(super) fn leaves_and_ports(&self) -> (usize, usize) {
+        (self.inputs.borrow().len() + self.parameters.borrow().len(), self.ports.borrow().len())
+    }
+
     fn send(&self, port: Port, value: Value<'_>) -> Result<(), String> {
         require!(self.ports.borrow_mut().insert(port.clone()), "there is already an {port}");
         self.builder.output(port, value.expr());
@@ -226,6 +234,7 @@ impl Tracer {
         let ports = self.ports.into_inner();
         let mut ir =
             whole.prune(|id| matches!(&whole[id].op, Op::Input(name, _) if inputs.contains(name)));
+        ir.check_size().map_err(ir::Error::new)?;
         if ir.has_control() {
             ir = without_dead_results(&ir)?;
         }

@@ -1,7 +1,7 @@
 //! The part of a trace in which layers behave as in training.
 
-use crate::{Parameter, Tracer, Value};
-use gradloom_ir::Id;
+use crate::{DType, Parameter, Tracer, Value};
+use gradloom_ir::{Id, Type};
 use indexmap::IndexMap;
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
@@ -14,8 +14,8 @@ pub(crate) const RANDOM_STATE: &str = "training/key";
 pub(super) struct Training {
     /// The random state, while a training scope is open.
     key: RefCell<Option<Parameter>>,
-    /// The keys that have been drawn. Number zero is the next run's state.
-    draws: Cell<u32>,
+    pub draws: Cell<Draws>,
+    has_drawn: Cell<bool>,
     /// The random state, from the first draw until the trace has given it its next value. That
     /// waits for the end of any loop or branch, from which no update can come.
     stale: RefCell<Option<Parameter>>,
@@ -25,7 +25,40 @@ pub(super) struct Training {
     revisions: RefCell<IndexMap<Arc<str>, (Parameter, Id)>>,
 }
 
+/// The keys that have been drawn, which is also the number of the last. Number zero is the next
+/// run's state. A counted loop's steps go on counting, so they get the keys of unrolled steps.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Draws {
+    /// Within a step, the u32 count of those before it.
+    before: Option<Id>,
+    /// The others.
+    since: u32,
+}
+
 impl Training {
+    /// Counts so many keys as drawn.
+    pub fn skip_keys(&self, count: u64) -> Result<(), String> {
+        let draws = self.draws.get();
+        let since = u32::try_from(count.saturating_add(draws.since.into()))
+            .map_err(|_| format!("a run draws more than the limit of {} random keys", u32::MAX))?;
+        self.draws.set(Draws { since, ..draws });
+        Ok(())
+    }
+
+    /// The latest value of each buffer, in the order of their first revisions.
+    pub fn revised(&self) -> Vec<Id> {
+        self.revisions.borrow().values().map(|&(_, latest)| latest).collect()
+    }
+
+    /// The buffer at a position in that order.
+    pub fn buffer(&self, position: usize) -> Parameter {
+        self.revisions.borrow()[position].0.clone()
+    }
+
+    pub fn set_revised(&self, position: usize, latest: Id) {
+        self.revisions.borrow_mut()[position].1 = latest;
+    }
+
     pub fn enter_body(&self) {
         self.open_bodies.set(self.open_bodies.get() + 1);
     }
@@ -53,13 +86,29 @@ impl Tracer {
             let state =
                 self.training.key.borrow().clone().ok_or("it is called outside `training`")?;
             let key = self.parameter(&state);
-            let number = self.training.draws.get() + 1;
-            if self.training.draws.replace(number) == 0 {
+            self.training.skip_keys(1)?;
+            let number = self.keys_drawn();
+            if !self.training.has_drawn.replace(true) {
                 self.training.stale.replace(Some(state));
                 self.renew_random_state();
             }
             Ok(self.example_numbers().into_iter().fold(key.fold_in(number), Value::fold_in))
         })
+    }
+
+    /// See [`Draws`].
+    pub(super) fn keys_drawn(&self) -> Value<'_> {
+        let Draws { before, since } = self.training.draws.get();
+        let since = self.builder.fill(since.into(), &Type::new(DType::U32, &[]));
+        self.handle(before.map_or(since, |before| self.builder.expr(before) + since).id)
+    }
+
+    /// Traces a `step`, before which `before` keys are drawn. Also gives how many it draws, which
+    /// the caller must skip.
+    pub(super) fn counting_keys<T>(&self, before: Value<'_>, step: impl FnOnce() -> T) -> (T, u32) {
+        let outer = self.training.draws.replace(Draws { before: Some(before.id), since: 0 });
+        let result = step();
+        (result, self.training.draws.replace(outer).since)
     }
 
     /// Ends what [`Training::enter_body`] began.

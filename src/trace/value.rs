@@ -15,6 +15,8 @@ use std::fmt;
 pub struct Value<'t> {
     pub(super) tracer: &'t Tracer,
     pub(super) id: Id,
+    /// When it was made. A long scan drops nodes, whose ids then serve again.
+    pub(super) epoch: u32,
 }
 
 impl<'t> Value<'t> {
@@ -52,12 +54,17 @@ impl<'t> Value<'t> {
         self.tracer.attempt("dims", &[self], dims).unwrap_or([1; RANK])
     }
 
+    /// Its node. To take that of a value from inside a scan unrolls the scan.
     pub(crate) fn expr(self) -> Expr<'t> {
-        self.tracer.builder.expr(self.id)
+        self.tracer.scans.resolve(self.as_traced())
     }
 
     pub(crate) fn ty(self) -> Type {
-        self.expr().ty()
+        self.as_traced().ty()
+    }
+
+    fn as_traced(self) -> Expr<'t> {
+        self.tracer.scans.find(&self.tracer.builder, self.id, self.epoch)
     }
 
     /// The position of an axis that may count from the last.

@@ -67,6 +67,24 @@ fn a_loop_and_its_gradient_have_the_same_kernels_and_shaders_at_any_length() {
 }
 
 #[test]
+fn a_scan_is_planned_as_that_loop() {
+    let planned = |steps: usize, is_scan: bool| {
+        plan(&function([&[8], &[steps, 8]], |[w, xs]| {
+            let (t, step) = (w.tracer(), |h, x| (Value::sin(h * w + x), ()));
+            let (last, ()) = if is_scan {
+                t.scan(w.cos(), xs, step)
+            } else {
+                t.for_loop(steps, w.cos(), xs, step)
+            };
+            grad(last.sum(..), w)
+        }))
+    };
+    for steps in [100, 2000] {
+        assert_eq!(planned(steps, true).to_wgsl(), planned(steps, false).to_wgsl());
+    }
+}
+
+#[test]
 fn checkpoints_make_memory_grow_as_the_root_of_the_length() {
     let bytes = |steps: Steps| plan(&pendulum(steps, 64)).peak_bytes();
     let row = 64 * 4;

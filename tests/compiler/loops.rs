@@ -9,7 +9,7 @@ fn recurrence(steps: usize, width: usize, axis: usize) -> Graph {
     shape.insert(axis, steps);
     function([&shape, &[3, width], &[width, width]], |[x, start, w]| {
         let x = x.transpose(0, axis as isize);
-        x.tracer().scan(start, x, |h, x| ((h.linear(w) * 0.1 + x).tanh(), ())).0
+        (0..steps as isize).fold(start, |h, step| (h.linear(w) * 0.1 + x.at(0, step)).tanh())
     })
 }
 

@@ -34,8 +34,8 @@ fn failure(graph: &Graph, device: &Device, x: &Tensor) -> Option<String> {
     outcome.err().map(|error| error.to_string())
 }
 
-/// The loss of a recurrent layer with two states, and its gradients. With no `steps` it is
-/// unrolled.
+/// The loss of a recurrent layer with two states, and its gradients. With no `steps` it is a
+/// `scan`, which is unrolled while it is short.
 fn recurrent<'t>(steps: Option<Steps>, [start, xs, w, b]: [Value<'t>; 4]) -> [Value<'t>; 5] {
     let t = start.tracer();
     let step = |(h, c): (Value<'t>, Value<'t>), x: Value<'t>| {
@@ -358,7 +358,7 @@ fn mistakes_name_their_cause() {
     });
     expect("nest more than the limit of 32", &|_, x| {
         fn nested(x: Value<'_>, depth: usize) -> Value<'_> {
-            let step = |x, ()| (if depth == 0 { x } else { nested(x, depth - 1) }, ());
+            let step = |x, ()| (if depth == 0 { Value::sin(x) } else { nested(x, depth - 1) }, ());
             x.tracer().for_loop(1, x, (), step).0
         }
         let _ = nested(x, 32);

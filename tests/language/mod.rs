@@ -9,6 +9,7 @@ pub mod onnx;
 mod ops;
 mod random_keys;
 mod recomputation;
+mod scans;
 pub mod support;
 mod table;
 mod transforms;

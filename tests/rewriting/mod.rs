@@ -57,7 +57,7 @@ fn graph(output: impl for<'t> FnOnce(&Leaves<'t>) -> Value<'t>) -> Graph {
     )
 }
 
-fn parse(text: &str) -> Graph {
+pub fn parse(text: &str) -> Graph {
     text::parse(text, |_| Err("every constant has its values".into())).unwrap()
 }
 
@@ -68,7 +68,7 @@ pub fn public(graph: &Graph) -> gradloom::Graph {
     gradloom::Graph::load(file).unwrap()
 }
 
-fn array(tensor: &Tensor) -> Array {
+pub fn array(tensor: &Tensor) -> Array {
     Array::build(Type::new(tensor.dtype(), tensor.shape()), |bytes: &mut [u8]| {
         bytes.copy_from_slice(&tensor.to_bytes().unwrap())
     })

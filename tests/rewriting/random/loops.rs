@@ -19,7 +19,7 @@ type Finish = for<'b> fn(&[Expr<'b>], Vec<Expr<'b>>, Vec<Expr<'b>>) -> Vec<Expr<
 const AS_IT_IS: Form = |builder, control, operands| builder.control(control.clone(), operands);
 
 /// `x` as a tensor of `ty`, cut or padded to fit. Floats are kept small, so that steps stay smooth.
-fn bent<'b>(x: Expr<'b>, ty: &Type) -> Expr<'b> {
+pub(super) fn bent<'b>(x: Expr<'b>, ty: &Type) -> Expr<'b> {
     let flat = x.reshape(&[x.ty().elements()]).cast(ty.dtype);
     let flat = if ty.dtype.is_float() { flat.unary(gradloom_ir::Unary::Tanh) } else { flat };
     let edge = Edge { after: ty.elements(), ..Edge::default() };

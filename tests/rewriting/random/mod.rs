@@ -9,6 +9,7 @@ mod generator;
 mod gradients;
 mod loops;
 mod networks;
+mod scans;
 mod shapes;
 mod steps;
 
