@@ -7,6 +7,7 @@ use gradloom_codegen::Slot;
 use gradloom_ir::{Graph, Id, Op, Port};
 use gradloom_passes::liveness::{Lifetime, assign};
 use indexmap::IndexMap;
+use rustc_hash::FxHashMap;
 use std::collections::{HashMap, HashSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -53,7 +54,7 @@ pub(crate) struct Side {
     /// Every buffer, with its size.
     pub buffers: IndexMap<Home, usize>,
     /// The position in `buffers` of each value that has one.
-    pub values: HashMap<Id, usize>,
+    pub values: FxHashMap<Id, usize>,
     /// The same for each kernel's scratch.
     scratch: Vec<Vec<usize>>,
 }

@@ -16,6 +16,7 @@ use crate::sync::lock;
 use crate::{Error, Result, Tensor};
 use gradloom_ir::{Array, Graph, Id, Port, Type, interpreter};
 use gradloom_passes::partition::Region;
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use std::collections::HashMap;
 use std::time::Duration;
@@ -258,7 +259,7 @@ impl<'e> Stepper<'e> {
     }
 
     /// The buffer of each value on a block's side, and the places of those buffers.
-    pub(super) fn side(&mut self, block: &plan::Block) -> (&'e HashMap<Id, usize>, &mut Places) {
+    pub(super) fn side(&mut self, block: &plan::Block) -> (&'e FxHashMap<Id, usize>, &mut Places) {
         let plan = &self.compiled.plan;
         match plan.kernels[block.steps.start].is_on_gpu() {
             true => (&plan.memory.gpu.values, &mut running(&mut self.gpu).places),

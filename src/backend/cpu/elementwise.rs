@@ -2,6 +2,7 @@
 //! vectorises.
 
 use super::element::{Wide, cast, each, with_type};
+use super::layout::MemoryLayout;
 use super::{Setting, Simd, exact_functions, functions, strided};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use gradloom_ir::interpreter::threefry;
@@ -71,6 +72,28 @@ pub struct Mixed {
     pub is_flipped: bool,
 }
 
+/// Runs `$body` at a SIMD level, compiled once for each [`Mixed`] op as the function `$op`.
+macro_rules! with_op {
+    ($mixed:expr, $simd:expr, |$op:ident| $body:expr) => {
+        match ($mixed.op, $mixed.is_flipped) {
+            (Binary::Add, _) => with_op!(@ $simd, $op, $body, |a, b| a + b),
+            (Binary::Mul, _) => with_op!(@ $simd, $op, $body, |a, b| a * b),
+            (Binary::Max, _) => with_op!(@ $simd, $op, $body, |a, b| a.combine(Binary::Max, b)),
+            (Binary::Min, _) => with_op!(@ $simd, $op, $body, |a, b| a.combine(Binary::Min, b)),
+            (Binary::Sub, false) => with_op!(@ $simd, $op, $body, |a, b| a - b),
+            (Binary::Sub, true) => with_op!(@ $simd, $op, $body, |a, b| b - a),
+            (_, false) => with_op!(@ $simd, $op, $body, |a, b| a / b),
+            (_, true) => with_op!(@ $simd, $op, $body, |a, b| b / a),
+        }
+    };
+    (@ $simd:expr, $op:ident, $body:expr, |$a:ident, $b:ident| $value:expr) => {
+        $simd.run(#[inline(always)] || {
+            let $op = |$a: f32, $b: f32| $value.canonical();
+            $body
+        })
+    };
+}
+
 impl Mixed {
     /// The op, if it has such a kernel.
     pub fn new(op: Binary, dtype: DType, is_flipped: bool) -> Option<Mixed> {
@@ -79,29 +102,31 @@ impl Mixed {
         has_kernel.then_some(Mixed { op, is_flipped })
     }
 
-    /// `y[i] = op(x[i], other[i * stride])`, for a stride of zero or one.
-    pub fn run(self, simd: Simd, x: &[f32], other: &[f32], stride: isize, y: &mut [f32]) {
-        macro_rules! kernel {
-            (|$a:ident, $b:ident| $value:expr) => {
-                simd.run(
-                    #[inline(always)]
-                    || match stride {
-                        0 => strided::combine::<0>(y, x, other, |$a, $b| $value.canonical()),
-                        _ => strided::combine::<1>(y, x, other, |$a, $b| $value.canonical()),
-                    },
-                )
-            };
-        }
-        match (self.op, self.is_flipped) {
-            (Binary::Add, _) => kernel!(|a, b| a + b),
-            (Binary::Mul, _) => kernel!(|a, b| a * b),
-            (Binary::Max, _) => kernel!(|a, b| a.combine(Binary::Max, b)),
-            (Binary::Min, _) => kernel!(|a, b| a.combine(Binary::Min, b)),
-            (Binary::Sub, false) => kernel!(|a, b| a - b),
-            (Binary::Sub, true) => kernel!(|a, b| b - a),
-            (_, false) => kernel!(|a, b| a / b),
-            (_, true) => kernel!(|a, b| b / a),
-        }
+    /// `y[i] = op(x[i], value)`.
+    pub fn with_value(self, simd: Simd, x: &[f32], value: f32, y: &mut [f32]) {
+        with_op!(self, simd, |op| strided::combine::<0>(y, x, &[value], op))
+    }
+
+    /// The same with the elements of `other` that `layout` has from position `first` on. Its runs
+    /// have a stride of zero or one.
+    pub fn with_view(
+        self,
+        simd: Simd,
+        x: &[f32],
+        (other, layout, first): (&[f32], &MemoryLayout, usize),
+        y: &mut [f32],
+    ) {
+        with_op!(self, simd, |op| layout.runs(
+            first..first + y.len(),
+            #[inline(always)]
+            |places, offset, stride| {
+                let (x, other) = (&x[places.clone()], &other[offset as usize..]);
+                match stride {
+                    0 => strided::combine::<0>(&mut y[places], x, other, op),
+                    _ => strided::combine::<1>(&mut y[places], x, other, op),
+                }
+            },
+        ))
     }
 }
 

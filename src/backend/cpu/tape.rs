@@ -268,22 +268,19 @@ impl Tape {
                 let xs = cast_slice(args[0]).chunks(step.columns);
                 let ys = cast_slice_mut(result).chunks_mut(step.columns);
                 for ((x, y), &value) in xs.zip(ys).zip(cast_slice(args[1])) {
-                    op.run(simd, x, &[value], 0, y);
+                    op.with_value(simd, x, value, y);
                 }
             }
             Action::MapView(op, ref view) => {
                 let source: &[f32] = cast_slice(memory.read(&view.buffer));
                 if view.layout.stride() == Some(0) {
-                    let value = &source[view.layout.start as usize..];
-                    return op.run(simd, cast_slice(args[0]), value, 0, cast_slice_mut(result));
+                    let value = source[view.layout.start as usize];
+                    return op.with_value(simd, cast_slice(args[0]), value, cast_slice_mut(result));
                 }
                 let xs = args[0].chunks(run_bytes).map(cast_slice::<_, f32>);
                 let ys = result.chunks_mut(run_bytes).map(cast_slice_mut::<_, f32>);
                 for ((x, y), positions) in xs.zip(ys).zip(tile.runs(step)) {
-                    view.layout.runs(positions, |places, offset, stride| {
-                        let other = &source[offset as usize..];
-                        op.run(simd, &x[places.clone()], other, stride, &mut y[places]);
-                    });
+                    op.with_view(simd, x, (source, &view.layout, positions.start), y);
                 }
             }
             Action::Reduce(reduction) => {

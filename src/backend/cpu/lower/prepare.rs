@@ -2,8 +2,8 @@
 
 use crate::backend::cpu::element::wide;
 use gradloom_ir::{
-    Axes, Binary, Builder, Compare, Composite, Contraction, DType, Elementwise, Expr, Graph, Id,
-    Node, Op, Reduction, Scalar, Span, Type, Unary, Window, inverse,
+    Axes, Binary, Builder, Compare, Composite, Contraction, DType, Edge, Elementwise, Expr, Graph,
+    Id, Node, Op, Reduction, Scalar, Span, Type, Unary, Window, inverse,
 };
 use indexmap::IndexSet;
 
@@ -84,7 +84,7 @@ fn prepared<'b>(builder: &'b Builder, node: &Node, args: &[Expr<'b>]) -> Expr<'b
             let half = args[0].args()[0];
             cast(half.apply(Op::Pad(edges.clone(), Scalar::integer(half.dtype(), 0))), dtype)
         }
-        Op::Pad(..) => args[0].apply(node.op.clone()),
+        Op::Pad(edges, value) => pad(args[0], edges, *value),
         op if op.is_view()
             && (matches!(op, Op::Slice(_) | Op::Reshape(_)) || widens_half(args[0])) =>
         {
@@ -178,6 +178,21 @@ fn follows_fold(x: Expr<'_>) -> bool {
     match x.op() {
         Op::Slice(_) | Op::Pad(..) | Op::Map(Elementwise::Cast(_)) => follows_fold(x.args()[0]),
         op => matches!(op, Op::Fold(..)),
+    }
+}
+
+/// A pad, merged with one of the same value before it. Each would be a copy of the whole.
+fn pad<'b>(x: Expr<'b>, edges: &[Edge], value: Scalar) -> Expr<'b> {
+    match x.op() {
+        Op::Pad(earlier, own) if own == value && edges.iter().all(|edge| edge.between == 0) => {
+            let merged = |(edge, earlier): (&Edge, &Edge)| Edge {
+                before: edge.before + earlier.before,
+                after: edge.after + earlier.after,
+                between: earlier.between,
+            };
+            x.args()[0].apply(Op::Pad(edges.iter().zip(&earlier).map(merged).collect(), value))
+        }
+        _ => x.apply(Op::Pad(edges.into(), value)),
     }
 }
 

@@ -7,6 +7,7 @@ use crate::backend::cpu::memory::{Memory, carve, carved};
 use crate::backend::cpu::reduce::{merged_levels, stack_height, tree};
 use crate::backend::cpu::simd::Job;
 use crate::backend::cpu::stage::{Crew, Stage, TASK, piece, pieces};
+use crate::backend::cpu::strided::transposed;
 use crate::backend::cpu::tape::TILE;
 use crate::backend::cpu::vector::{MOST_LANES, Vector, prefetch};
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -17,6 +18,8 @@ use gradloom_ir::interpreter::order::BLOCK;
 const STREAMS: usize = 4;
 /// The bytes by which prefetches lead loads.
 const LEAD: usize = 4096;
+/// Up to this depth, adding up a dot's lanes on its own would be a large part of its time.
+const LONGEST_SHORT_DOT: usize = 256;
 
 pub struct Matvec(pub Product);
 
@@ -97,9 +100,17 @@ impl Job for Row<'_> {
             (cast_slice(self.memory.read(&right.buffer)), right.batch.offset(*batch));
         let sums: &mut [T::Wide] = cast_slice_mut(self.sums);
         if self.is_along_depth {
-            for (sum, column) in sums.iter_mut().zip(columns.clone()) {
-                let terms = &matrix
-                    [(start + right.lines.offset(column) + right.depth.start) as usize..][..depth];
+            let start = start + right.depth.start;
+            let terms = |column| &matrix[(start + right.lines.offset(column)) as usize..][..depth];
+            let is_short = depth <= LONGEST_SHORT_DOT && depth.is_multiple_of(V::LANES);
+            let grouped = if is_short { width / V::LANES * V::LANES } else { 0 };
+            let groups = sums[..grouped].chunks_mut(V::LANES);
+            for (sums, first) in groups.zip(columns.clone().step_by(V::LANES)) {
+                // SAFETY: the caller vouches for the instructions, and the depth is whole vectors.
+                unsafe { short_dots::<T, V>(sums, factors, |lane| terms(first + lane)) };
+            }
+            for (sum, column) in sums.iter_mut().zip(columns.clone()).skip(grouped) {
+                let terms = terms(column);
                 // Each lane's chain is as long as one of the reference's.
                 let size = BLOCK * STREAMS * V::LANES;
                 *sum = tree(
@@ -178,32 +189,69 @@ unsafe fn add_lines<T: Element, V: Vector<T::Wide>, const LINES: usize>(
     }
 }
 
+/// Sets a vector of `sums` to the products of `factors` with as many lines of `terms`. One transpose
+/// adds up the lanes of them all.
+///
+/// # Safety
+/// The processor has `V`'s instructions, and `factors` is whole vectors.
+#[inline(always)]
+unsafe fn short_dots<'t, T: Element, V: Vector<T::Wide>>(
+    sums: &mut [T::Wide],
+    factors: &[T::Wide],
+    terms: impl Fn(usize) -> &'t [T],
+) {
+    // SAFETY: the caller vouches for `V`'s instructions. A whole vector lies at `at` in `factors`,
+    // and so in each line, which is cut to that length. `sums` is cut to one vector.
+    unsafe {
+        let mut square = [V::splat(Default::default()); MOST_LANES];
+        for (lane, sum) in square[..V::LANES].iter_mut().enumerate() {
+            let terms = &terms(lane)[..factors.len()];
+            for at in (0..factors.len()).step_by(V::LANES) {
+                *sum =
+                    V::load(factors.as_ptr().add(at)).fused(V::load(terms.as_ptr().add(at)), *sum);
+            }
+        }
+        let square = transposed(square);
+        let mut total = square[0];
+        for &lanes in &square[1..V::LANES] {
+            total = total.add(lanes);
+        }
+        total.store(sums[..V::LANES].as_mut_ptr());
+    }
+}
+
 /// The sum of the products of `factors` and `terms`.
 ///
 /// # Safety
 /// The processor has `V`'s instructions.
 #[inline(always)]
 unsafe fn dot<T: Element, V: Vector<T::Wide>>(factors: &[T::Wide], terms: &[T]) -> T::Wide {
-    let factors = factors.chunks_exact(STREAMS * V::LANES);
-    let terms = terms.chunks_exact(STREAMS * V::LANES);
-    let mut rest = T::Wide::default();
+    let terms = &terms[..factors.len()];
+    let vectors = factors.len() / V::LANES;
     let mut lanes = [T::Wide::default(); MOST_LANES];
-    for (factor, term) in factors.remainder().iter().zip(terms.remainder()) {
-        rest = factor.fused(term.widen(), rest);
-    }
-    // SAFETY: the caller vouches for `V`'s instructions, each chunk holds a vector for each stream,
-    // and `lanes` has room for the widest vector.
+    // SAFETY: the caller vouches for `V`'s instructions, both slices hold so many `vectors`, and
+    // `lanes` has room for the widest one.
     unsafe {
         let mut sums = [V::splat(Default::default()); STREAMS];
-        for (factors, terms) in factors.zip(terms) {
+        let whole = vectors / STREAMS * STREAMS;
+        for first in (0..whole).step_by(STREAMS) {
             for (stream, sum) in sums.iter_mut().enumerate() {
-                let factors = factors.as_ptr().add(stream * V::LANES);
-                let terms = terms.as_ptr().add(stream * V::LANES);
+                let at = (first + stream) * V::LANES;
+                let terms = terms.as_ptr().add(at);
                 prefetch(terms.wrapping_byte_add(LEAD));
-                *sum = V::load(factors).fused(V::load(terms), *sum);
+                *sum = V::load(factors.as_ptr().add(at)).fused(V::load(terms), *sum);
             }
+        }
+        for at in (whole..vectors).map(|vector| vector * V::LANES) {
+            let (factors, terms) = (factors.as_ptr().add(at), terms.as_ptr().add(at));
+            sums[0] = V::load(factors).fused(V::load(terms), sums[0]);
         }
         sums[0].add(sums[1]).add(sums[2].add(sums[3])).store(lanes.as_mut_ptr());
     }
-    lanes[..V::LANES].iter().fold(rest, |sum, &lane| sum.plus(lane))
+    // A tree, as a chain through the lanes would take longer than a short dot itself.
+    for half in (0..V::LANES.ilog2()).rev().map(|level| 1 << level) {
+        (0..half).for_each(|lane| lanes[lane] = lanes[lane].plus(lanes[lane + half]));
+    }
+    let rest = factors.iter().zip(terms).skip(vectors * V::LANES);
+    rest.fold(lanes[0], |sum, (factor, term)| factor.fused(term.widen(), sum))
 }
