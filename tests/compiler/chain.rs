@@ -57,7 +57,8 @@ fn every_link_has_a_kernel_and_accepts_just_when_it_is_available_admitted_and_ab
 {
     let table = Device::links();
     assert_eq!(table.last(), Some(&"reference"));
-    for &link in &table[..table.len() - 1] {
+    // A loop has other kernels around its strips, so `strips.rs` has that link's test.
+    for &link in table[..table.len() - 1].iter().filter(|&&link| link != "gpu strip") {
         let (graph, flops, error) = case(link);
         let open = |builder: DeviceBuilder, threshold| {
             builder.chain([link]).threshold(link, threshold).open().unwrap()

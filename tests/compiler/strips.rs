@@ -1,8 +1,8 @@
 //! Loops whose steps need no exchange between threads, and so run many to a kernel.
 
-use super::{assert_passes, auto, function, gpu, gpus, named, normal};
+use super::{assert_passes, auto, cpu, function, gpu, gpus, named, normal};
 use gradloom::DType::{F16, F32, I32, U8};
-use gradloom::{Device, Graph, Numerics, Plan, Steps, Tensor, Value, grad, trace};
+use gradloom::{Device, DeviceBuilder, Graph, Numerics, Plan, Steps, Tensor, Value, grad, trace};
 
 /// A step of a state and a slice. It may read a shared table of 11 and the step's number.
 type Step = for<'t> fn([Value<'t>; 4]) -> Value<'t>;
@@ -94,4 +94,21 @@ fn a_thousand_elementwise_steps_take_a_few_dispatches() {
     let y = program.run(named(&graph, &normal(&graph))).unwrap().get("y").unwrap().to_vec::<f32>();
     assert!(y.unwrap().iter().all(|y| (y - 0.739_085).abs() < 1e-5));
     assert!(device.counters().dispatches < 20);
+}
+
+#[test]
+fn a_loop_is_cut_into_strips_just_when_their_link_is_available_and_admitted() {
+    let graph = function([&[4]], |[x]| x.tracer().for_loop(100, x, (), |x, ()| (x.cos(), ())).0);
+    let count = |builder: DeviceBuilder, numerics| {
+        strips(&builder.open().unwrap().plan(&graph, numerics).unwrap())
+    };
+    assert_eq!(count(gpu(), Numerics::Envelope(5e-6)), 1);
+    assert_eq!(count(gpu(), Numerics::Envelope(4e-6)), 0);
+    assert_eq!(count(gpu().chain(["gpu map"]), Numerics::default()), 0);
+    assert_eq!(count(cpu(), Numerics::default()), 0);
+
+    let device = auto().threshold("gpu strip", 1e9).open().unwrap();
+    let program = graph.compile(&device, Numerics::default()).unwrap();
+    assert!(program.plan().to_string().contains("under its threshold of 1000000000"));
+    assert_passes(program.check(named(&graph, &normal(&graph))).unwrap());
 }
