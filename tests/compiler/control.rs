@@ -307,3 +307,19 @@ fn a_stack_beyond_all_memory_is_refused_at_once() {
         assert!(matches!(outcome, Err(Error::Memory(_))), "{outcome:?}");
     }
 }
+
+#[test]
+fn the_gradient_of_a_coefficient_that_all_cells_share_stacks_no_terms() {
+    let decay = |steps: usize| {
+        function([&[256], &[]], |[start, rate]| {
+            let step = |x, ()| (x - rate * x * 0.01, ());
+            grad(start.tracer().for_loop(steps, start, (), step).0.sum(..), rate)
+        })
+    };
+    // The states are kept, and nothing else of their size.
+    let stack = 1024 * 256 * 4;
+    assert!((stack..stack * 3 / 2).contains(&plan(&decay(1024)).peak_bytes()));
+    let (graph, device) = (decay(20), gpu().open().unwrap());
+    let inputs = normal(&graph);
+    assert_same(&run(&graph, &device, &inputs), &run(&graph, &Device::reference(), &inputs));
+}

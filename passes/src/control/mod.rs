@@ -11,6 +11,7 @@ mod dependence;
 mod fixed_point;
 mod hoist;
 mod join;
+mod partial_sums;
 mod prune;
 mod rotate;
 mod scope;
@@ -47,6 +48,7 @@ pub fn streamline(
 ) -> Result<Graph, Error> {
     let graph = without_dead_results(&without_rules(graph)?)?;
     let graph = with_controls_replaced(&graph, numerics, &hoist::hoisted)?;
+    let graph = with_controls_replaced(&graph, numerics, &partial_sums::in_partial_sums)?;
     let graph = with_controls_replaced(&graph, numerics, &sink::sunk)?;
     let graph = without_dead_results(&without_bounds(&graph)?)?;
     let Some(takes_strip) = gpu else { return Ok(graph) };

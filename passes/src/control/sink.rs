@@ -16,17 +16,19 @@ use crate::autodiff::{placeholder, vmap};
 use crate::rewrite::Fidelity;
 use crate::rewrite::stacked_sums::{pays_to_stack, summed_along_stacks};
 use crate::sweep::{behind_views, use_counts};
-use gradloom_ir::{Binary, Builder, Control, Elementwise, Expr, Graph, Id, Numerics, Op, Scan};
+use gradloom_ir::{
+    Binary, Builder, Control, Elementwise, Expr, Graph, Id, Node, Numerics, Op, Scan,
+};
 use indexmap::{IndexMap, IndexSet};
 
 /// A term that each step adds to a state.
-struct Term {
+pub(super) struct Term {
     /// The state's position.
-    state: usize,
+    pub state: usize,
     /// The sum before the term, and the term as it is added.
-    operands: [Id; 2],
+    pub operands: [Id; 2],
     /// The dot or the reduction, of which the term is a view.
-    product: Id,
+    pub product: Id,
 }
 
 pub(super) fn sunk<'b>(
@@ -43,10 +45,7 @@ pub(super) fn sunk<'b>(
     let [start, sequences, shared] = control.split(args);
     let mut results = like(builder, (control, args), start, sequences, |body, state, slices| {
         let inputs = [state, slices, shared].concat();
-        let copies = copy_with(builder, body, &inputs, |id, node, args| {
-            let [before, _] = terms.get(&id)?.operands;
-            Some(vec![args[usize::from(node.args[0] != before)]])
-        });
+        let copies = copy_with(builder, body, &inputs, without_terms(&terms));
         let outputs = body.outputs.iter().map(|output| &output.value);
         outputs.chain(&bases).map(|id| copies[id.index()]).collect()
     });
@@ -88,15 +87,25 @@ pub(super) fn sunk<'b>(
     Some(results)
 }
 
+/// For [`copy_with`]: each addition of one of `terms` gives the sum before it.
+pub(super) fn without_terms<'b>(
+    terms: &IndexMap<Id, Term>,
+) -> impl FnMut(Id, &Node, &[Expr<'b>]) -> Option<Vec<Expr<'b>>> {
+    |id, node, args| {
+        let [before, _] = terms.get(&id)?.operands;
+        Some(vec![args[usize::from(node.args[0] != before)]])
+    }
+}
+
 /// The views that lead from `base` to `view`, applied to `x`.
-fn through_views<'b>(body: &Graph, view: Id, base: Id, x: Expr<'b>) -> Expr<'b> {
+pub(super) fn through_views<'b>(body: &Graph, view: Id, base: Id, x: Expr<'b>) -> Expr<'b> {
     let chain = std::iter::successors(Some(view), |&id| body[id].args.first().copied());
     let views = Vec::from_iter(chain.take_while(|&id| id != base));
     views.into_iter().rev().fold(x, |x, id| x.apply(body[id].op.clone()))
 }
 
 /// The products that are added to a state which nothing else reads, each by its addition.
-fn terms(scan: Scan, body: &Graph, numerics: Numerics) -> IndexMap<Id, Term> {
+pub(super) fn terms(scan: Scan, body: &Graph, numerics: Numerics) -> IndexMap<Id, Term> {
     let levels = levels(scan, body);
     let uses = use_counts(body);
     let mut reader = vec![None; body.nodes.len()];
