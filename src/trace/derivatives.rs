@@ -87,6 +87,8 @@ pub fn hvp<'t, G: Group<'t>>(loss: Value<'t>, wrt: G, vectors: G::Values) -> G::
     let vectors = t.members(&vectors);
     // Reverse mode twice, because it passes through both kinds of custom derivative.
     let products = t.attempt("hvp", &[loss], || {
+        // Through a loop that would add its terms in another order, and a scan has its steps' bits.
+        let loss = t.value(t.scans.unroll_behind(loss.expr()));
         let seeds = t.seeds(&grad(loss, &sources), &vectors)?;
         Ok(t.or_zeros(autodiff::vjp(&seeds, &exprs(&sources)), &sources))
     });

@@ -211,6 +211,19 @@ fn a_kept_value_has_a_gradient_after_another_was_taken_but_no_second_one() {
 }
 
 #[test]
+fn hvp_unrolls_the_scans_that_its_loss_needs_and_so_has_their_bits() {
+    fn curvature<'t>(form: Form, w: Value<'t>, xs: Value<'t>) -> Value<'t> {
+        let (last, all) = form.run(w.cos(), xs, |h, x| cell(w, h, x));
+        hvp((last * last).sum(..) + all.sin().sum(..), w, w.sin())
+    }
+    assert!(!is_loop_with_the_unrolled_bits(|form, w, xs| [curvature(form, w, xs)]));
+    assert!(is_loop_with_the_unrolled_bits(|form, w, xs| {
+        let (other, _) = form.run(w, xs, |h, x| cell(w, h, x));
+        [other, curvature(form, w, xs)]
+    }));
+}
+
+#[test]
 fn scans_nest_and_keep_their_bits_with_other_transforms() {
     assert!(is_loop_with_the_unrolled_bits(|form, w, xs| {
         let ys = xs.sin();

@@ -101,6 +101,40 @@ impl Scans {
         }
     }
 
+    /// Unrolls each scan that `x` depends on, if its steps are all there, and gives the node for `x`.
+    pub fn unroll_behind<'b>(&self, mut x: Expr<'b>) -> Expr<'b> {
+        // A round uncovers the scans within those that it unrolls.
+        loop {
+            let steps = self.steps_behind(x);
+            if steps.is_empty() {
+                return x;
+            }
+            steps.into_iter().for_each(|id| _ = self.resolve(x.builder.expr(id)));
+            x = self.resolve(x);
+        }
+    }
+
+    /// A computed node among the steps of each such scan.
+    fn steps_behind(&self, x: Expr<'_>) -> Vec<Id> {
+        let rolled = self.rolled.borrow();
+        let Some(first) = rolled.first().map(|scan| scan.steps.start) else { return Vec::new() };
+        let graph = x.builder.graph();
+        let mut seen = BTreeSet::new();
+        let mut pending = vec![x.id];
+        while let Some(id) = pending.pop() {
+            if id >= first && seen.insert(id) {
+                pending.extend(&graph[id].args);
+            }
+        }
+        let is_reached =
+            |scan: &&Rolled| scan.results.iter().flatten().any(|(own, _)| seen.contains(own));
+        let computed = |Rolled { steps, .. }: &Rolled| {
+            let mut ids = (steps.start.index()..steps.end.index()).map(Id::new);
+            ids.find(|&id| !graph[id].op.is_stored())
+        };
+        rolled.iter().filter(is_reached).filter_map(computed).collect()
+    }
+
     /// A derivative that was taken through a scan while it was a loop reads none of its unrolled
     /// steps. So a second one, by a value of those, would miss its effect.
     pub fn check_sources(&self, sources: &[Expr<'_>], results: &[Expr<'_>]) -> Result<(), String> {
