@@ -9,7 +9,7 @@
 //! then elementwise, and store nothing. Like [`sink`](super::sink), this changes the order of the
 //! additions.
 
-use super::sink::{Term, terms, through_views, without_terms};
+use super::sink::{Term, terms, through_views, unchanged_states, without_terms};
 use super::{copy_with, like};
 use crate::sweep::behind_views;
 use gradloom_ir::{Builder, Control, Expr, Id, Numerics, Op};
@@ -60,6 +60,9 @@ pub(super) fn in_partial_sums<'b>(
             next.chain(body.outputs.iter().map(|output| copies[output.value.index()])).collect()
         });
     let mut results = partials.split_off(terms.len());
+    for position in unchanged_states(*scan, body, &terms) {
+        results[position] = start[position];
+    }
     for (term, partial) in terms.values().zip(partials) {
         let reduction = &body[term.product];
         let mut context = reduction.context();

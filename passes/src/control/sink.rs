@@ -57,15 +57,8 @@ pub(super) fn sunk<'b>(
     let slices = body.inputs().map(|(id, ..)| id).skip(scan.carried).zip(sequences.iter().copied());
     stacks.extend(rows.skip(scan.carried).chain(slices));
 
-    // A state that has lost all its terms stays as it starts.
-    for (position, (input, ..)) in body.inputs().enumerate().take(scan.carried) {
-        let mut next = body.outputs[position].value;
-        while let Some(term) = terms.get(&next) {
-            next = term.operands[0];
-        }
-        if next == input {
-            results[position] = start[position];
-        }
+    for position in unchanged_states(*scan, body, &terms) {
+        results[position] = start[position];
     }
     for (&addition, term) in terms.iter().rev() {
         let product = &body[term.product];
@@ -85,6 +78,16 @@ pub(super) fn sunk<'b>(
         })?;
     }
     Some(results)
+}
+
+/// The positions of the states that stay as they start, once they have lost `terms`.
+pub(super) fn unchanged_states(scan: Scan, body: &Graph, terms: &IndexMap<Id, Term>) -> Vec<usize> {
+    let is_unchanged = |&(position, input): &(usize, Id)| {
+        let before = |sum: &Id| terms.get(sum).map(|term| term.operands[0]);
+        std::iter::successors(Some(body.outputs[position].value), before).last() == Some(input)
+    };
+    let states = body.inputs().take(scan.carried).map(|(id, ..)| id).enumerate();
+    states.filter(is_unchanged).map(|(position, _)| position).collect()
 }
 
 /// For [`copy_with`]: each addition of one of `terms` gives the sum before it.

@@ -18,6 +18,10 @@ const MOST_IDLE: usize = 256;
 /// A shader that takes longer to compile is logged. A first result waits for the slowest.
 const SLOW: Duration = Duration::from_millis(500);
 
+/// The bytes of a long shader. NVIDIA's driver has taken 2 s over a row kernel of 17 KB, whose loads
+/// are unrolled.
+const LONG_SOURCE: usize = 12 << 10;
+
 /// Pipelines by their [`code`], the oldest first.
 pub(super) type Cache = Mutex<IndexMap<String, Pipeline>>;
 
@@ -209,10 +213,11 @@ fn code(kernel: &Kernel) -> &str {
     &kernel.wgsl[header.map(str::len).sum()..]
 }
 
-/// Orders shaders by the time that they are likely to take to compile. Those for matrix units take
-/// ten times as long as others of their length.
-fn slowness(kernel: &Kernel) -> (bool, usize) {
-    (kernel.effort.matrix_products > 0.0, code(kernel).len())
+/// Orders shaders by the time that they may take to compile. Those for matrix units take ten times
+/// as long as most others of their length. But a long one of the others can take longest of all.
+fn slowness(kernel: &Kernel) -> (bool, bool, usize) {
+    let (has_matrices, length) = (kernel.effort.matrix_products > 0.0, code(kernel).len());
+    (!has_matrices && length >= LONG_SOURCE, has_matrices, length)
 }
 
 /// Without this, a device would keep every shader of every dropped program.
