@@ -26,6 +26,7 @@
 
 mod evaluate;
 mod families;
+mod gate;
 mod kernel;
 mod shader;
 mod sharing;
@@ -34,6 +35,7 @@ mod target;
 mod work;
 
 pub use families::{Family, suits_delta, suits_flash, suits_flash_gradients};
+pub use gate::{MOST_GATED, gate};
 pub use kernel::{Binding, Job, Kernel, Lowered, Refusal, Slot};
 pub use shader::{Effort, WARP};
 pub use sharing::{Templates, Varying};

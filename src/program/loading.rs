@@ -40,7 +40,7 @@ pub(super) async fn load(
         tracing::debug!("placed the parameters in {:.2?}", began.elapsed());
         Ok(all)
     };
-    let gates = gpu.map_or(Vec::new(), |gpu| gates(&plan, &gpu.target));
+    let gates = gates(&plan);
     let ((leaves, prepared_leaves), pipelines) = match gpu {
         Some(gpu) => compile_during(device, gpu, &plan, &gates, upload).await?,
         None => (upload()?, Pipelines::default()),
@@ -58,7 +58,7 @@ pub(super) async fn load(
     if let Some(executable) = &mut compiled.executable {
         for Gate { block, condition, steps, shader } in &gates {
             let condition = plan.memory.gpu.values[condition];
-            executable.add_gate(*block, (shader, condition), steps.clone(), &pipelines);
+            executable.add_gate(*block, (shader, condition), steps.clone(), &pipelines)?;
         }
     }
     if let Some((preparation, leaves)) = plan.preparation.clone().zip(prepared_leaves) {

@@ -120,10 +120,11 @@ impl Recorder<'_> {
         pass.dispatch_workgroups_indirect(&self.buffers[self.executable.grids()], offset as u64);
     }
 
-    /// The gates' dispatches follow those of all kernels.
+    /// Only a gate binds the buffer for grids.
     fn is_gate(&self, command: &Command) -> bool {
         let (Command::Dispatch(at) | Command::Moved(at, _)) = command else { return false };
-        self.executable.starts.last().is_some_and(|end| at >= end)
+        let Executable { dispatches, .. } = self.executable;
+        dispatches[*at].arguments.iter().any(|own| own.buffer == self.executable.grids())
     }
 
     fn fill(&self, pass: &mut wgpu::ComputePass<'_>, commands: &[Command]) {

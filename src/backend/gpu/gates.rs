@@ -2,9 +2,10 @@
 
 use super::executable::{Argument, Dispatch, Executable};
 use super::pipelines::Pipelines;
+use super::sizes::Sizes;
 use super::{Buffer, Gpu};
 use crate::Result;
-use gradloom_codegen::{Binding, Kernel as Shader};
+use gradloom_codegen::{Binding, Kernel as Shader, MOST_GATED};
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
@@ -25,9 +26,11 @@ pub(super) struct Gates {
 impl Gates {
     /// A buffer for the grids, if there are any. Gates take it in turn.
     pub fn allocate(&self, gpu: &Gpu) -> Result<Option<Buffer>> {
-        let bytes = self.offsets.values().max().map(|last| last + GRID_BYTES);
-        let buffer = |bytes| gpu.buffer(bytes, BufferUsages::STORAGE | BufferUsages::INDIRECT);
-        Ok(bytes.map(buffer).transpose()?.map(Arc::new))
+        if self.by_number.is_empty() {
+            return Ok(None);
+        }
+        let usage = BufferUsages::STORAGE | BufferUsages::INDIRECT;
+        Ok(Some(Arc::new(gpu.buffer(MOST_GATED * GRID_BYTES, usage)?)))
     }
 }
 
@@ -39,7 +42,7 @@ impl Executable {
         (shader, condition): (&Shader, usize),
         steps: Range<usize>,
         pipelines: &Pipelines<'_>,
-    ) {
+    ) -> Result<()> {
         let gated = self.starts[steps.start]..self.starts[steps.end];
         self.gates.offsets.extend(gated.zip((0..).step_by(GRID_BYTES)));
         self.gates.by_number.insert(number, self.dispatches.len());
@@ -52,9 +55,10 @@ impl Executable {
         self.dispatches.push(Dispatch {
             pipeline: pipelines.get(shader),
             arguments,
-            sizes: None,
+            sizes: Sizes::default().of(&self.gpu, shader)?,
             grid: shader.grid,
         });
+        Ok(())
     }
 
     pub fn has_gate(&self, number: usize) -> bool {
