@@ -277,6 +277,20 @@ fn a_loop_has_the_random_keys_and_the_statistics_of_unrolled_steps() {
 }
 
 #[test]
+fn a_scan_of_no_steps_changes_no_statistics() {
+    let weights = Weights::seeded(0);
+    let norm = BatchNorm::new(&weights, 3).unwrap();
+    let inputs = [&normal(&[4, 3], 1), &normal(&[0, 4, 3], 2)];
+    let graph = graph(inputs, |t, [start, xs]| {
+        t.training(&weights, || [t.scan(start, xs, |h, x| (norm.forward(h + x), ())).0])
+    });
+    let stored = || bits(&Vec::from_iter(graph.parameters().map(|own| own.get().unwrap())));
+    let before = stored();
+    run(&graph, &Device::reference(), Numerics::Exact, &inputs);
+    assert!(!before.is_empty() && stored() == before);
+}
+
+#[test]
 fn nested_scans_and_for_loop_draw_the_same_keys() {
     let [nested, flat] = [true, false].map(|is_nested| {
         let weights = Weights::seeded(0);

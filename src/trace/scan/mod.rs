@@ -160,6 +160,9 @@ impl<'t> OpenScan<'t> {
             let results = Results { rows, watches };
             if self.length == 0 {
                 assertions.iter().for_each(|assertion| t.builder.cancel_effect(assertion.id));
+                for position in 0..t.training.revised().len() {
+                    t.training.set_revised(position, before.buffer(t, position).expr().id);
+                }
                 self.steps.push(results);
                 return Ok(());
             }
@@ -194,10 +197,7 @@ impl<'t> OpenScan<'t> {
         let revised = t.training.revised();
         let is_revised = |&at: &usize| before.revised.get(at) != Some(&revised[at]);
         let buffers = Vec::from_iter((0..revised.len()).filter(is_revised));
-        let old = |&at: &usize| match before.revised.get(at) {
-            Some(&id) => t.handle(id),
-            None => t.parameter(&t.training.buffer(at)),
-        };
+        let old = |&at: &usize| before.buffer(t, at);
         let state = [self.state.clone(), buffers.iter().map(old).collect()].concat();
         let new = Vec::from_iter(buffers.iter().map(|&at| t.handle(revised[at])));
         let ids = |values: &[&[Value<'t>]]| values.concat().iter().map(|x| x.expr().id).collect();
@@ -312,6 +312,16 @@ impl<'t> OpenScan<'t> {
         }
         t.scans.add(&t.builder, dead, replacements);
         Some((last, stacks))
+    }
+}
+
+impl<'t> Before<'t> {
+    /// The value that the buffer at `position` had.
+    fn buffer(&self, t: &'t Tracer, position: usize) -> Value<'t> {
+        match self.revised.get(position) {
+            Some(&id) => t.handle(id),
+            None => t.parameter(&t.training.buffer(position)),
+        }
     }
 }
 
