@@ -73,6 +73,8 @@ pub(crate) enum Passes {
     Counted {
         length: usize,
         is_reversed: bool,
+        /// The steps of the loop in each pass, if that is a strip.
+        strip: Option<usize>,
     },
     /// While a bool holds. If the body `idles` once that has failed, it need not be read each time.
     While {
@@ -267,8 +269,13 @@ impl Schedule {
 impl fmt::Display for Passes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Passes::Counted { length, is_reversed: false } => write!(f, "for {length} steps"),
-            Passes::Counted { length, .. } => write!(f, "for {length} steps, backwards"),
+            &Passes::Counted { length, is_reversed, strip } => {
+                let direction = if is_reversed { ", backwards" } else { "" };
+                match strip {
+                    Some(steps) => write!(f, "for {length} x {steps} steps{direction}"),
+                    None => write!(f, "for {length} steps{direction}"),
+                }
+            }
             Passes::While { .. } => f.write_str("while"),
             Passes::Then { .. } => f.write_str("if"),
             Passes::Else => f.write_str("else"),

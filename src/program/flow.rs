@@ -108,7 +108,7 @@ impl Stepper<'_> {
     fn position(&self, at: usize) -> usize {
         let passes = self.progress[at].passes;
         match self.compiled.plan.schedule.blocks[at].head.passes {
-            Passes::Counted { length, is_reversed: true } => length - 1 - passes,
+            Passes::Counted { length, is_reversed: true, .. } => length - 1 - passes,
             _ => passes,
         }
     }

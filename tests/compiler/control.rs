@@ -63,7 +63,7 @@ fn a_loop_and_its_gradient_have_the_same_kernels_and_shaders_at_any_length() {
     let [short, long] = [100, 1_000_000]
         .map(|steps| pendulum(steps, 8).plan(Target::Subgroups, Numerics::default()).unwrap());
     assert_eq!(short.to_wgsl(), long.to_wgsl());
-    assert!(long.to_string().contains("for 15625 steps, backwards"), "{long}");
+    assert!(long.to_string().contains("for 15625 x 64 steps, backwards"), "{long}");
 }
 
 #[test]

@@ -31,6 +31,8 @@ const MOST_NODES: usize = 512;
 /// The most values in one thread's step. A longer shader takes a driver seconds to compile.
 const MOST_VALUES: usize = 4096;
 
+const UNSUITED: &str = "its steps need an exchange between threads, or are too long for one";
+
 pub fn lower(job: Job<'_>, is_printed: bool) -> Result<Lowered, Refusal> {
     let strip = job.region.as_strip();
     let (scan, body) = strip.ok_or(Refusal::Unsupported("the region is no strip".into()))?;
@@ -52,11 +54,13 @@ pub fn lower(job: Job<'_>, is_printed: bool) -> Result<Lowered, Refusal> {
         .into_iter()
         .filter_map(|lanes| Strip::new(&work, scan, lanes))
         .find(Strip::keeps_to_its_lanes)
-        .ok_or(Refusal::Unsupported("its steps need an exchange between threads".into()))?;
+        .ok_or(Refusal::Unsupported(UNSUITED.into()))?;
     let summary = format!("{} steps in each of {} lanes", scan.length, strip.lanes);
+    let mut is_sound = false;
     work.kernel_for_each("strip", summary, strip.lanes, |values, lane| {
-        strip.take_steps(values, lane);
+        is_sound = strip.take_steps(values, lane);
     })?;
+    require!(is_sound, "{UNSUITED}");
     Ok(work.finish())
 }
 

@@ -14,6 +14,8 @@ use std::collections::HashMap;
 const LEAST_STEPS: usize = 8;
 /// A step of more flops fills a GPU by itself. It takes about as long as two dispatches.
 const MOST_FLOPS: f64 = 2e8;
+/// So does one that reads more bytes, and joining would hold a second copy of them.
+const MOST_BYTES: usize = 16 << 20;
 
 /// The graph with each scan joined to the next, where they are such a pair.
 pub(super) fn joined(graph: &Graph) -> Result<Graph, Error> {
@@ -87,6 +89,7 @@ fn pair(first: &Node, second: &Node) -> bool {
         && scan.length >= LEAST_STEPS
         && !body.is_nested()
         && body.total_flops() <= MOST_FLOPS
+        && body.inputs().map(|(.., ty)| ty.bytes()).sum::<usize>() <= MOST_BYTES
         && body.nodes.iter().any(|node| matches!(node.op, Op::Dot(_)))
         && body.nodes.iter().all(|node| node.ty.rank() + 2 <= MAX_RANK)
         && body == other_body

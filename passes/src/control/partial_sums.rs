@@ -33,8 +33,12 @@ pub(super) fn in_partial_sums<'b>(
     let factors = products.flat_map(|term| body[term.product].args.iter().copied());
     let stacked: HashSet<Id> =
         slices.chain(rows).chain(factors).map(|id| behind_views(body, id)).collect();
+    let state_bytes: usize = body.inputs().take(scan.carried).map(|(.., ty)| ty.bytes()).sum();
     terms.retain(|_, term| {
-        is_reduction(term) && !stacked.contains(&behind_views(body, operand(term)))
+        is_reduction(term)
+            && !stacked.contains(&behind_views(body, operand(term)))
+            // Larger terms, such as all pairs of points, would otherwise never be stored.
+            && body[operand(term)].ty.bytes() <= state_bytes
     });
     if terms.is_empty() {
         return None;

@@ -195,7 +195,9 @@ impl Linker<'_> {
         let is_while = |node: &Node| matches!(node.op, Op::Control(Control::While(..)));
         let mut head = head(match op {
             Control::Scan(scan, _) => {
-                Passes::Counted { length: scan.length, is_reversed: scan.is_reversed }
+                let is_one_kernel = strips::is_one_kernel(&body, numerics, self.setting);
+                let strip = body.as_strip().filter(|_| is_one_kernel).map(|(own, _)| own.length);
+                Passes::Counted { length: scan.length, is_reversed: scan.is_reversed, strip }
             }
             _ => Passes::While {
                 condition: state[0].pages[0],
