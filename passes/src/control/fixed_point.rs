@@ -8,7 +8,7 @@ use super::build::{captured, refuse, unwatched};
 use super::{Recorded, looped, while_loop};
 use crate::autodiff::{alias, vjp};
 use gradloom_ir::{
-    Axes, Body, Compare, DType, Error, Expr, Graph, Mode, Op, Reduction, Type, Unary,
+    Axes, Binary, Body, Compare, DType, Error, Expr, Graph, Mode, Op, Reduction, Type, Unary,
 };
 
 /// When an iteration ends.
@@ -74,9 +74,12 @@ fn iterate<'b>(
     let step = looped(builder, &first, &[], |state, _| {
         let next = apply(state[1]);
         let change = largest(next - state[1]);
-        let allowed = largest(next) * tolerance;
-        // In this form a NaN or an infinity counts as a change, so that the run fails.
-        let is_settled = (change - allowed).compare(Compare::Le, change.like(0.0));
+        let size = largest(next);
+        // An infinite result would allow any change. Its own may be finite, if a device fuses the
+        // step's product with the subtraction.
+        let is_finite = size.compare(Compare::Lt, size.like(f64::INFINITY));
+        let is_settled =
+            change.compare(Compare::Le, size * tolerance).binary(Binary::And, is_finite);
         vec![is_settled.unary(Unary::Not), next, change]
     });
     let last = while_loop(Some(bound), &first, step);
