@@ -7,7 +7,7 @@
 //! An outermost loop or branch is a [`Nest`]. All its kernels run on one side, the GPU or the host,
 //! so values cross only before it and after it.
 
-use gradloom_ir::{Graph, Id, Origin};
+use gradloom_ir::{Graph, Id, Node, Origin};
 use gradloom_passes::partition::Region;
 use std::collections::HashMap;
 use std::fmt;
@@ -112,6 +112,14 @@ pub(super) enum Item {
     Block(Head, Vec<Item>),
     /// With the pages of its results.
     Nest(Vec<Item>, Vec<Id>),
+}
+
+impl Head {
+    /// One for `control` that moves nothing between its passes.
+    pub(super) fn new(passes: Passes, control: &Node) -> Head {
+        let (carries, slices, rows) = Default::default();
+        Head { passes, carries, slices, rows, origin: control.origin.clone() }
+    }
 }
 
 impl Window {

@@ -152,29 +152,48 @@ impl Linker<'_> {
         (node, op): (&Node, &Control),
         stored: &[Vec<Id>],
     ) -> Result<(Vec<Item>, Vec<Held>)> {
-        let numerics = node.numerics.unwrap_or(level.numerics);
-        let [start, sequences, shared] = op.split(&node.args);
-        let ty = |id: &Id| &level.graph[*id].ty;
+        let [_, sequences, shared] = op.split(&node.args);
         let (of_sequences, of_shared) = stored.split_at(sequences.len());
-        let held = |(id, pages): (&Id, &Vec<Id>)| Held { ty: ty(id).clone(), pages: pages.clone() };
-        let shared = Vec::from_iter(shared.iter().zip(of_shared).map(held));
-        let head = |passes: Passes| Head {
-            passes,
-            carries: Vec::new(),
-            slices: Vec::new(),
-            rows: Vec::new(),
-            origin: node.origin.clone(),
+        let held = |(&id, pages): (&Id, &Vec<Id>)| Held {
+            ty: level.graph[id].ty.clone(),
+            pages: pages.clone(),
         };
-        if let Control::Cond(branches) = op {
-            let results = self.values(&op.results(), node);
-            let mut items = Vec::new();
-            let sides = [Passes::Then { condition: shared[0].pages[0] }, Passes::Else];
-            for (body, side) in branches.iter().zip(sides) {
-                let branch = self.body(body, numerics, [&shared, &[]], &results)?;
-                items.push(Item::Block(head(side), branch.items));
-            }
-            return Ok((items, results));
+        let shared = Vec::from_iter(shared.iter().zip(of_shared).map(held));
+        match op {
+            Control::Cond(_) => self.link_branches(level, (node, op), &shared),
+            _ => self.link_loop(level, (node, op), of_sequences, &shared),
         }
+    }
+
+    /// Both branches write the same results. The first of `shared` is the condition.
+    fn link_branches(
+        &mut self,
+        level: &Level<'_>,
+        (node, op): (&Node, &Control),
+        shared: &[Held],
+    ) -> Result<(Vec<Item>, Vec<Held>)> {
+        let numerics = node.numerics.unwrap_or(level.numerics);
+        let results = self.values(&op.results(), node);
+        let mut items = Vec::new();
+        let sides = [Passes::Then { condition: shared[0].pages[0] }, Passes::Else];
+        for (body, side) in op.bodies().iter().zip(sides) {
+            let branch = self.body(body, numerics, [shared, &[]], &results)?;
+            items.push(Item::Block(Head::new(side, node), branch.items));
+        }
+        Ok((items, results))
+    }
+
+    /// `of_sequences` has the pages of each sequence.
+    fn link_loop(
+        &mut self,
+        level: &Level<'_>,
+        (node, op): (&Node, &Control),
+        of_sequences: &[Vec<Id>],
+        shared: &[Held],
+    ) -> Result<(Vec<Item>, Vec<Held>)> {
+        let numerics = node.numerics.unwrap_or(level.numerics);
+        let [start, sequences, _] = op.split(&node.args);
+        let ty = |id: &Id| &level.graph[*id].ty;
 
         // The loop swaps the state's buffers, so it starts from copies that nothing else reads.
         let state = self.values(start.iter().map(ty), node);
@@ -191,19 +210,7 @@ impl Linker<'_> {
         let stacks = self.values(&stacks, node);
 
         let mut body = Graph::clone(&op.bodies()[0]);
-        // An inner while loop might not end on the state of a step too many.
-        let is_while = |node: &Node| matches!(node.op, Op::Control(Control::While(..)));
-        let mut head = head(match op {
-            Control::Scan(scan, _) => {
-                let is_one_kernel = strips::is_one_kernel(&body, numerics, self.setting);
-                let strip = body.as_strip().filter(|_| is_one_kernel).map(|(own, _)| own.length);
-                Passes::Counted { length: scan.length, is_reversed: scan.is_reversed, strip }
-            }
-            _ => Passes::While {
-                condition: state[0].pages[0],
-                idles: self.limit.is_some() && !body.nested_nodes().into_iter().any(is_while),
-            },
-        });
+        let mut head = Head::new(self.passes(op, &state, numerics), node);
         if let Passes::While { idles: true, .. } = head.passes {
             body = idling(&body).map_err(Error::graph)?;
         }
@@ -217,13 +224,27 @@ impl Linker<'_> {
         }
 
         let varying = [&state[..], &slices].concat();
-        let steps = self.body(&body, numerics, [&varying, &shared], &[next, rows].concat())?;
+        let steps = self.body(&body, numerics, [&varying, shared], &[next, rows].concat())?;
         // What a body could prepare runs once in each run of the loop, before its first step.
         let hoisted =
             steps.prepared.into_iter().map(|region| Region { is_prepared: false, ..region });
         entry.items.extend(hoisted.map(|region| Item::Kernel(region.into())));
         entry.items.push(Item::Block(head, steps.items));
         Ok((entry.items, [state, stacks].concat()))
+    }
+
+    /// How often the body of a loop with this `state` runs.
+    fn passes(&self, op: &Control, state: &[Held], numerics: Numerics) -> Passes {
+        let body = &op.bodies()[0];
+        if let Control::Scan(scan, _) = op {
+            let is_one_kernel = strips::is_one_kernel(body, numerics, self.setting);
+            let strip = body.as_strip().filter(|_| is_one_kernel).map(|(own, _)| own.length);
+            return Passes::Counted { length: scan.length, is_reversed: scan.is_reversed, strip };
+        }
+        // An inner while loop might not end on the state of a step too many.
+        let is_while = |node: &Node| matches!(node.op, Op::Control(Control::While(..)));
+        let idles = self.limit.is_some() && !body.nested_nodes().into_iter().any(is_while);
+        Passes::While { condition: state[0].pages[0], idles }
     }
 
     /// Links a body whose inputs are `varying` and then `fixed`.
