@@ -94,11 +94,22 @@ impl<'f> Function<'f> {
             // Only a shape that shares shaders is ever compiled again.
             let sharing = self.shapes.sharing(&graph.ir).filter(|_| earlier.is_some() || !is_ahead);
             block(Program::new(graph, &self.device, self.numerics, self.workspace.clone(), sharing))
-        })?;
+        });
+        let program = program.inspect_err(|_| self.forget(&signature, &slot))?;
         if lock(&self.turns).take(&slot, &program, is_ahead) {
             self.workspace.free_idle_constants();
         }
         Ok(program)
+    }
+
+    /// Drops the slot of a shape that has never compiled, unless another thread is trying it.
+    fn forget(&self, signature: &Signature, slot: &Arc<Slot>) {
+        /// The function and the caller.
+        const OWN_HOLDERS: usize = 2;
+        let programs = &mut *lock(&self.programs);
+        if Arc::strong_count(slot) == OWN_HOLDERS && slot.is_empty() {
+            programs.remove(signature);
+        }
     }
 
     fn trace(&self, signature: &Signature) -> Result<Graph> {

@@ -38,6 +38,10 @@ impl Slot {
         Ok(program)
     }
 
+    pub fn is_empty(&self) -> bool {
+        matches!(*lock(&self.kept), Kept::Nothing)
+    }
+
     /// Notes a turn, and gives the one before it.
     pub fn take_turn(&self, turn: u64) -> Option<u64> {
         Some(self.turn.swap(turn, Ordering::Relaxed)).filter(|&previous| previous > 0)
