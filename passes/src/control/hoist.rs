@@ -31,6 +31,17 @@ pub(super) fn levels(scan: Scan, body: &Graph) -> Vec<Level> {
     levels
 }
 
+/// The inputs for a copy of `body` outside its loop, where the state and the slices are placeholders.
+pub(super) fn inputs_outside<'b>(
+    builder: &'b Builder,
+    scan: Scan,
+    body: &Graph,
+    shared: &[Expr<'b>],
+) -> Vec<Expr<'b>> {
+    let varying = body.inputs().take(scan.carried + scan.scanned);
+    varying.map(|(.., ty)| placeholder(builder, ty.clone())).chain(shared.iter().copied()).collect()
+}
+
 /// The bytes that one step reads from sequences and writes to stacks.
 pub fn streamed_bytes(scan: Scan, body: &Graph) -> usize {
     let slices = body.inputs().skip(scan.carried).take(scan.scanned).map(|(.., ty)| ty);

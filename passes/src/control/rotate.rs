@@ -9,9 +9,8 @@
 //! state' = dot(f(state), w)    becomes    operand' = f(first step ? start : dot(operand, w))
 //! ```
 
-use super::hoist::{Level, levels};
+use super::hoist::{Level, inputs_outside, levels};
 use super::{GROWTH, copy_with, like};
-use crate::autodiff::placeholder;
 use crate::sweep::{behind_views, use_counts};
 use gradloom_ir::{Builder, Compare, Control, Expr, Graph, Id, Numerics, Op, Scan, Span};
 
@@ -31,16 +30,14 @@ pub(super) fn rotated<'b>(
     let (position, operand) = final_product(*scan, body).filter(|_| scan.length > 0)?;
     let [start, sequences, shared] = control.split(args);
     let product = |value: Expr<'b>| {
-        let varying = body.inputs().take(scan.carried + scan.scanned);
-        let unread = Vec::from_iter(varying.map(|(.., ty)| placeholder(builder, ty.clone())));
-        let inputs = [&unread, shared].concat();
+        let inputs = inputs_outside(builder, *scan, body, shared);
         let copies =
             copy_with(builder, body, &inputs, |id, _, _| (id == operand).then(|| vec![value]));
         copies[body.outputs[position].value.index()]
     };
 
     let rows = builder.iota(&[scan.length, MARKS_IN_A_ROW], 0);
-    let first = if scan.is_reversed { scan.length - 1 } else { 0 };
+    let first = scan.position(0);
     let sequences = [sequences, &[rows.compare(Compare::Eq, rows.like(first as f64))]].concat();
     let mut carried = start.to_vec();
     carried[position] = builder.fill(0.0, &body[operand].ty);

@@ -9,9 +9,8 @@
 //! The kernel is then the same for any number of steps, and no dispatch is long enough to meet a
 //! watchdog. The sequences are padded to whole strips, and a step in the padding changes nothing.
 
-use super::hoist::{Level, levels, streamed_bytes};
+use super::hoist::{Level, inputs_outside, levels, streamed_bytes};
 use super::{copy_with, inline_with, looped, scan};
-use crate::autodiff::placeholder;
 use gradloom_ir::{
     Array, Body, Builder, Compare, Control, DType, Edge, Expr, Formula, Graph, MAX_RANK, Numerics,
     Op, Scalar, Scan, Span, Type,
@@ -97,9 +96,8 @@ fn invariants<'b>(
     body: &Graph,
     shared: &[Expr<'b>],
 ) -> Vec<Option<Expr<'b>>> {
-    let varying = body.inputs().take(scan.carried + scan.scanned);
-    let unread = Vec::from_iter(varying.map(|(.., ty)| placeholder(builder, ty.clone())));
-    let copies = copy_with(builder, body, &[&unread, shared].concat(), |_, _, _| None);
+    let inputs = inputs_outside(builder, scan, body, shared);
+    let copies = copy_with(builder, body, &inputs, |_, _, _| None);
     let nodes = body.nodes.iter().zip(levels(scan, body));
     let moves = nodes
         .map(|(node, level)| level == Level::Shared && !node.args.is_empty() && !node.op.is_view());

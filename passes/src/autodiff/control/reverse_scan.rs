@@ -58,7 +58,7 @@ pub(super) fn cotangents<'b>(
         // The last steps' rows are in the last state.
         for (step, &state) in (0..scan.length).rev().zip(states) {
             if let Home::State(at) = homes_in(scan.length)[state] {
-                of_last[at].add(row_of(stack, row_number(scan, step)));
+                of_last[at].add(row_of(stack, scan.position(step)));
             }
         }
         let node = lineage.inputs[states[states.len() - 1]];
@@ -213,11 +213,6 @@ impl<'b> Transpose<'_, 'b> {
             }
         }
     }
-}
-
-/// The row of the step that is taken after `step` others.
-fn row_number(scan: Scan, step: usize) -> usize {
-    if scan.is_reversed { scan.length - 1 - step } else { step }
 }
 
 /// A sequence that gives each step the row of `stack` from `delay` steps before, if any has one.
