@@ -15,6 +15,17 @@ fn three_runs(graph: &Graph, x: &Tensor) -> Vec<Vec<u8>> {
         .collect()
 }
 
+/// Saves `text` as the folder's graph with each `(old, new, cause)` in turn, and expects that cause.
+#[track_caller]
+fn assert_each_is_refused(folder: &Folder, text: &str, damages: &[(&str, &str, &str)]) {
+    for &(old, new, cause) in damages {
+        assert!(text.contains(old), "{old} in {text}");
+        fs::write(folder.path("graph"), text.replacen(old, new, 1)).unwrap();
+        let error = Graph::load(folder.path("graph")).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
 #[test]
 fn a_training_step_resumes_from_where_it_was_saved() {
     let weight = Parameter::new("layer \"one\"/weight", Tensor::normal([3, 4], 1.0, 0).unwrap());
@@ -113,12 +124,7 @@ fn loops_are_saved_as_version_2_and_damaged_ones_are_refused() {
         ("output \"y\" %4", "output \"y\" %3", "has several results"),
         ("= result %3", "= result %2", "%2 has a value, and no results"),
     ];
-    for (old, new, cause) in damages {
-        assert!(text.contains(old), "{old} in {text}");
-        fs::write(folder.path("graph"), text.replacen(old, new, 1)).unwrap();
-        let error = Graph::load(folder.path("graph")).unwrap_err().to_string();
-        assert!(error.contains(cause), "{error}");
-    }
+    assert_each_is_refused(&folder, &text, &damages);
 }
 
 #[test]
@@ -137,12 +143,7 @@ fn a_composite_is_read_only_through_results_that_it_has() {
         ("= attention", "= attention_statistics", "no op called `attention_statistics`"),
         (": results", ": f32[3, 3]", "line 3: %1 has no result 0 of f32[3, 3]"),
     ];
-    for (old, new, cause) in damages {
-        assert!(text.contains(old), "{old} in {text}");
-        fs::write(folder.path("graph"), text.replacen(old, new, 1)).unwrap();
-        let error = Graph::load(folder.path("graph")).unwrap_err().to_string();
-        assert!(error.contains(cause), "{error}");
-    }
+    assert_each_is_refused(&folder, &text, &damages);
 }
 
 #[test]
