@@ -1,5 +1,7 @@
 //! What a device offers, as a plain value.
 
+use crate::DeviceProfile;
+
 /// The features and limits that kernels may rely on.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
@@ -25,6 +27,8 @@ pub struct Target {
     pub threads: usize,
     /// Bytes of workgroup memory.
     pub workgroup_bytes: usize,
+    /// Its size and speeds.
+    pub profile: DeviceProfile,
 }
 
 impl Target {
@@ -40,6 +44,7 @@ impl Target {
         binding_bytes: 128 << 20,
         threads: 256,
         workgroup_bytes: 16 << 10,
+        profile: DeviceProfile::LARGE,
     };
 
     /// A desktop GPU with subgroups of 32 and f16.
@@ -54,6 +59,7 @@ impl Target {
         binding_bytes: 1 << 30,
         threads: 1024,
         workgroup_bytes: 32 << 10,
+        profile: DeviceProfile::LARGE,
     };
 
     /// The same with 16x16 matrix units.

@@ -12,10 +12,6 @@ use std::cell::RefCell;
 pub const THREADS: usize = 256;
 /// Four warps, one for each scheduler of a core.
 pub const SMALLEST_WORKGROUP: usize = 128;
-/// The cores (streaming multiprocessors) of a large GPU: an H100's.
-pub const CORES: usize = 132;
-/// Workgroups that keep a large GPU busy: about four a core, so that they hide each other's waits.
-pub const ENOUGH_GROUPS: usize = 512;
 /// The workgroups that WebGPU allows along one axis of a grid.
 const GRID_LIMIT: usize = 65_535;
 /// Some drivers, none of which has matrix units, silently end a thread's loops after 65,535 trips
@@ -81,6 +77,20 @@ impl<'a> Work<'a> {
     /// The first op that is more than a map.
     pub fn anchor(&self) -> Result<(Id, &Node), Refusal> {
         self.graph.anchor().ok_or_else(|| Refusal::Unsupported("the region is only a map".into()))
+    }
+
+    pub fn cores(&self) -> usize {
+        self.job.target.profile.cores
+    }
+
+    /// Workgroups that keep the device busy.
+    pub fn enough_groups(&self) -> usize {
+        self.job.target.profile.enough_groups()
+    }
+
+    /// Threads that keep the device busy.
+    pub fn enough_threads(&self) -> usize {
+        self.enough_groups() * THREADS
     }
 
     pub fn matrix_units(&self) -> Result<MatrixUnits, Refusal> {

@@ -86,7 +86,7 @@ impl Offer {
     pub fn new(region: &Region, in_place: &[(usize, usize)], setting: &Setting) -> Result<Offer> {
         let formula = region.graph.formula();
         let accept = |link: &'static Link, code: Code, position: usize| {
-            let seconds = cost::seconds(&region.graph, link.engine, &code, setting.threads);
+            let seconds = cost::seconds(&region.graph, link.engine, &code, setting);
             Acceptance { link, code, seconds, position }
         };
 

@@ -120,7 +120,10 @@ impl Kernel {
     #[cfg(feature = "suite")]
     pub(crate) fn estimate_on_gpu(&self) -> Option<(f64, usize)> {
         let (region, lowered) = (&self.region.graph, self.lowered()?);
-        Some((cost::gpu::seconds(region, lowered), cost::gpu::bytes(region, lowered)))
+        Some((
+            cost::gpu::seconds(region, lowered, &codegen::DeviceProfile::LARGE),
+            cost::gpu::bytes(region, lowered),
+        ))
     }
 
     /// Flops, with a byte of traffic counted as the flops that take a GPU as long.

@@ -104,6 +104,11 @@ impl Setting {
         })
     }
 
+    /// The GPU's profile. Without a GPU, no estimate depends on it.
+    fn profile(&self) -> &codegen::DeviceProfile {
+        self.gpu.as_ref().map_or(&codegen::DeviceProfile::LARGE, |target| &target.profile)
+    }
+
     /// What a GPU link is asked for, to compute `region` in its default layout.
     fn job<'a>(
         &'a self,

@@ -5,8 +5,9 @@
 //! GPU if its kernels and transfers are estimated to take less time than its kernels on the host.
 //! The kernels of a loop or a branch are all in one group.
 
-use super::cost::{ROUND_TRIP, download, upload};
+use super::cost::{awaited_download, download, round_trip, upload};
 use super::{Passes, Schedule};
+use gradloom_codegen::DeviceProfile;
 use gradloom_ir::{Graph, Id, Op, Port};
 use gradloom_passes::cut::overwritten;
 use gradloom_passes::partition::Region;
@@ -55,6 +56,7 @@ pub(super) struct Placement {
 /// The regions that the GPU could take, and the values that would cross to and from them.
 pub(super) struct Groups<'g> {
     graph: &'g Graph,
+    profile: DeviceProfile,
     groups: Vec<Group>,
     of_region: Vec<Option<usize>>,
 }
@@ -69,7 +71,12 @@ struct Group {
 }
 
 impl<'g> Groups<'g> {
-    pub fn new(graph: &'g Graph, candidates: &[Candidate<'_>], schedule: &Schedule) -> Groups<'g> {
+    pub fn new(
+        graph: &'g Graph,
+        candidates: &[Candidate<'_>],
+        schedule: &Schedule,
+        profile: DeviceProfile,
+    ) -> Groups<'g> {
         let makers = makers(graph, candidates, schedule);
         let (of_region, count) = connect(candidates, &makers, schedule);
         let mut groups = Vec::from_iter(std::iter::repeat_with(Group::default).take(count));
@@ -97,7 +104,8 @@ impl<'g> Groups<'g> {
                 Passes::Counted { .. } | Passes::While { idles: true, .. }
             );
             if let Some(own) = of_region[block.steps.start].filter(|_| waits) {
-                groups[own].kernels.on_gpu += ROUND_TRIP * schedule.expected_passes(block);
+                groups[own].kernels.on_gpu +=
+                    round_trip(&profile) * schedule.expected_passes(block);
             }
         }
         for output in graph.outputs.iter().filter(|output| matches!(output.port, Port::Result(_))) {
@@ -105,7 +113,7 @@ impl<'g> Groups<'g> {
                 groups[maker].results.insert(output.value);
             }
         }
-        Groups { graph, groups, of_region }
+        Groups { graph, profile, groups, of_region }
     }
 
     pub fn place(&self, inputs: Residence) -> Placement {
@@ -114,7 +122,8 @@ impl<'g> Groups<'g> {
         // The groups that gain by the GPU share the cost of waking it.
         let gain: f64 =
             estimates.iter().map(|estimate| (estimate.on_host - estimate.on_gpu).max(0.0)).sum();
-        let waking = if gain > ROUND_TRIP { 0.0 } else { ROUND_TRIP };
+        let round_trip = round_trip(&self.profile);
+        let waking = if gain > round_trip { 0.0 } else { round_trip };
         let refusal = |group: usize| {
             let estimate =
                 Estimate { on_gpu: estimates[group].on_gpu + waking, ..estimates[group] };
@@ -123,7 +132,7 @@ impl<'g> Groups<'g> {
         Placement {
             refusals: self.of_region.iter().map(|group| group.and_then(refusal)).collect(),
             total: Estimate {
-                on_gpu: ROUND_TRIP + estimates.iter().map(|estimate| estimate.on_gpu).sum::<f64>(),
+                on_gpu: round_trip + estimates.iter().map(|estimate| estimate.on_gpu).sum::<f64>(),
                 on_host: estimates.iter().map(|estimate| estimate.on_host).sum(),
             },
         }
@@ -131,18 +140,17 @@ impl<'g> Groups<'g> {
 
     /// Parameters and constants cost nothing, as they stay wherever they are used.
     fn estimate(&self, group: &Group, inputs: Residence) -> Estimate {
-        let moving = |ids: &IndexSet<Id>, transfer: fn(usize) -> f64| {
-            ids.iter().map(|&id| transfer(self.graph[id].ty.bytes())).sum::<f64>()
+        let moving = |ids: &IndexSet<Id>, transfer: fn(usize, &DeviceProfile) -> f64| {
+            ids.iter().map(|&id| transfer(self.graph[id].ty.bytes(), &self.profile)).sum::<f64>()
         };
-        let awaited = |bytes| ROUND_TRIP + download(bytes);
         let Estimate { mut on_gpu, mut on_host } = group.kernels;
-        on_gpu += moving(&group.from_host, upload) + moving(&group.to_host, awaited);
+        on_gpu += moving(&group.from_host, upload) + moving(&group.to_host, awaited_download);
         match inputs {
             Residence::Host => {
                 on_gpu += moving(&group.inputs, upload) + moving(&group.results, download)
             }
             Residence::Both => {}
-            Residence::Gpu => on_host += moving(&group.inputs, awaited),
+            Residence::Gpu => on_host += moving(&group.inputs, awaited_download),
         }
         Estimate { on_gpu, on_host }
     }

@@ -5,7 +5,7 @@
 
 use super::ask::ineligibility;
 use super::chain::{Engine, GPU_ERROR};
-use super::cost::{self, Load, ROUND_TRIP};
+use super::cost::{self, Load};
 use super::{HOST_BUFFERS, Setting};
 use gradloom_codegen::Target;
 use gradloom_ir::{Graph, Numerics};
@@ -63,7 +63,7 @@ impl<'s> Pricing<'s> {
             Engine::Gpu(family) => family.sketch(job).ok(),
             _ => None,
         })?;
-        Some(cost::gpu::seconds(graph, &sketch))
+        Some(cost::gpu::seconds(graph, &sketch, self.setting.profile()))
     }
 
     /// Its time on the host. Among kernels on the GPU, its values must cross both ways.
@@ -73,7 +73,7 @@ impl<'s> Pricing<'s> {
         let threads = [None, Some(self.setting.threads)];
         let [alone, shared] = threads.map(|threads| load.on_cpu(is_exact, threads));
         let is_stranded = self.gpu.is_some() && region.numerics.admits(GPU_ERROR);
-        let crossing = ROUND_TRIP + cost::download(cost::traffic(&region.graph));
+        let crossing = cost::awaited_download(cost::traffic(&region.graph), self.setting.profile());
         alone.min(shared) + if is_stranded { crossing } else { 0.0 }
     }
 }

@@ -58,7 +58,8 @@ pub(super) fn route(
 
     let candidate =
         |&step: &usize| candidate(&regions[step], &offers[step], schedule.expected_runs(step));
-    let groups = Groups::new(graph, &Vec::from_iter(steps.iter().map(candidate)), schedule);
+    let candidates = Vec::from_iter(steps.iter().map(candidate));
+    let groups = Groups::new(graph, &candidates, schedule, *setting.profile());
     let Placement { refusals, total } = groups.place(setting.inputs);
     let agrees = |&inputs: &Residence| {
         groups

@@ -19,7 +19,7 @@ use super::places::{lanes, width};
 use super::team::{Team, tree};
 use crate::evaluate::{Evaluator, binary, register_dtype};
 use crate::shader::{Index, Length, Place, Strided, Val};
-use crate::work::{ENOUGH_GROUPS, Launch, THREADS, Work};
+use crate::work::{Launch, THREADS, Work};
 use crate::{Refusal, Slot};
 use gradloom_ir::{DType, Id, Op, Reduction};
 
@@ -124,7 +124,7 @@ struct Share<'a, 's> {
 }
 
 impl LineMapping {
-    fn new(&Lines { lines, length, is_interleaved, .. }: &Lines) -> LineMapping {
+    fn new(work: &Work<'_>, &Lines { lines, length, is_interleaved, .. }: &Lines) -> LineMapping {
         // A short line, such as a pooling window, is not worth sharing out.
         let is_interleaved =
             is_interleaved || (length.nominal() <= SHORTEST_CHAIN && lines.get() > 1);
@@ -137,7 +137,7 @@ impl LineMapping {
         if is_interleaved {
             // A team is small if there are lines enough, and leaves a whole cache line to the
             // teams beside it.
-            let to_fill_device = (ENOUGH_GROUPS * THREADS / all_teams.max(1)).next_power_of_two();
+            let to_fill_device = (work.enough_threads() / all_teams.max(1)).next_power_of_two();
             let teams_beside = all_teams.next_power_of_two().min(CACHE_LINE_QUADS);
             // Parts would each need memory as large as the result, as many as a large pool's image.
             let to_need_one_part = runs.div_ceil(LONGEST_CHAIN).next_power_of_two();
@@ -147,7 +147,7 @@ impl LineMapping {
         let line_blocks = lines.div_ceil(team_lines * THREADS / team_size);
 
         let all_turns = runs.div_ceil(team_size);
-        let to_fill_device = ENOUGH_GROUPS.div_ceil(line_blocks.nominal().max(1));
+        let to_fill_device = work.enough_groups().div_ceil(line_blocks.nominal().max(1));
         let for_speed = to_fill_device.min(all_turns / SHORTEST_CHAIN);
         let for_accuracy = all_turns.div_ceil(LONGEST_CHAIN);
         let turns = all_turns.div_ceil(for_speed.max(for_accuracy).max(1));
@@ -180,7 +180,7 @@ impl Lines {
     ) -> Result<(), Refusal> {
         let Lines { name, dtype, .. } = self;
         let [lines, length] = [self.lines, self.length].map(Length::get);
-        let mapping = LineMapping::new(&self);
+        let mapping = LineMapping::new(work, &self);
         let LineMapping { team_size, line_blocks, parts, .. } = mapping;
         let partials =
             (parts > 1).then(|| work.scratch(dtype, count * parts * lines)).transpose()?;

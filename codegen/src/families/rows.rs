@@ -20,7 +20,7 @@ use super::team::{Team, tree};
 use crate::Refusal;
 use crate::evaluate::{Evaluator, binary, cast, register_dtype};
 use crate::shader::{Index, Length, Place};
-use crate::work::{ENOUGH_GROUPS, Launch, SMALLEST_WORKGROUP, THREADS, Work};
+use crate::work::{Launch, SMALLEST_WORKGROUP, THREADS, Work};
 use gradloom_ir::{Formula, Id, Op};
 
 /// The most elements of a row that one thread holds in registers with ease.
@@ -45,7 +45,7 @@ struct RowMapping {
 fn candidates(work: &Work<'_>, rows: usize, columns: usize, width: usize) -> Vec<RowMapping> {
     let vectors = columns / width;
     // A thread takes four vectors if there are enough to fill the device twice over.
-    let usual_turns = if rows * vectors >= 2 * ENOUGH_GROUPS * THREADS { 4 } else { 1 };
+    let usual_turns = if rows * vectors >= 2 * work.enough_threads() { 4 } else { 1 };
     // A row that is too long to hold gets a whole core, so that few rows compete for the cache
     // between its passes.
     let is_long = columns > FITS_REGISTERS * THREADS;

@@ -3,7 +3,6 @@
 use crate::backend::waiting::{IS_BROWSER, block};
 use gradloom_codegen::Target;
 use std::sync::LazyLock;
-use std::time::Duration;
 use wgpu::{Adapter, AdapterInfo, CooperativeScalarType, DeviceType, Features};
 
 /// How much of a GPU to use.
@@ -57,18 +56,6 @@ pub(crate) async fn all() -> Vec<Adapter> {
 
 pub(crate) fn is_software(adapter: &Adapter) -> bool {
     adapter.get_info().device_type == DeviceType::Cpu
-}
-
-/// An operating system may reset a GPU that spends two seconds on one submit.
-pub(super) const LONGEST_SUBMIT: Duration = Duration::from_millis(100);
-
-/// The weight of kernels that a slow adapter of this kind gets through in [`LONGEST_SUBMIT`].
-pub(super) fn heaviest_submit(adapter: &Adapter) -> u64 {
-    match adapter.get_info().device_type {
-        DeviceType::DiscreteGpu => 100_000_000_000,
-        DeviceType::IntegratedGpu | DeviceType::VirtualGpu | DeviceType::Other => 10_000_000_000,
-        DeviceType::Cpu => 500_000_000,
-    }
 }
 
 pub(crate) fn describe(info: &AdapterInfo) -> String {
@@ -132,5 +119,6 @@ pub(super) fn target(adapter: &Adapter, device: &wgpu::Device, limits: Limits) -
                 .ilog2()
                 .min(10),
         workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
+        profile: super::profile::presumed(adapter),
     }
 }

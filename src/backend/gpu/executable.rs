@@ -238,7 +238,7 @@ impl Run<'_> {
     pub fn dispatch(&mut self, step: usize) -> Result<()> {
         let Executable { gpu, starts, weights, .. } = self.executable;
         for (at, weight) in (starts[step]..).zip(&weights[starts[step]..starts[step + 1]]) {
-            if self.weight + weight > gpu.heaviest_submit {
+            if self.weight + weight > gpu.heaviest_submit() {
                 self.submit()?;
             }
             self.pending.push(Command::dispatch(self.executable, at, &self.places));

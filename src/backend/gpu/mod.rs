@@ -13,6 +13,7 @@ mod fault;
 mod gates;
 mod pipeline_files;
 mod pipelines;
+mod profile;
 mod queue;
 mod sizes;
 mod staging;
@@ -39,7 +40,6 @@ use pipeline_files::PipelineFiles;
 use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
-use std::time::Duration;
 
 /// A buffer that is free for other use once nobody else holds it.
 pub(crate) type Buffer = Arc<wgpu::Buffer>;
@@ -50,8 +50,6 @@ pub(crate) struct Gpu {
     /// What the tuner's choices hold for. An application's device may have another kind of queue.
     pub identity: String,
     pub target: Target,
-    /// The weight of kernels after which a submit ends.
-    heaviest_submit: u64,
     /// Whether a thread may sleep to pace the GPU, or to reuse staging memory. A frame and a
     /// browser's task may not.
     may_stall: bool,
@@ -90,7 +88,6 @@ impl Gpu {
             identity: format!("{description}, {}", if is_own { "own" } else { "borrowed" }),
             description,
             target,
-            heaviest_submit: adapter::heaviest_submit(adapter),
             may_stall: is_own && !IS_BROWSER,
             device,
             queue,
@@ -113,7 +110,6 @@ impl Gpu {
             identity: self.identity.clone(),
             description: self.description.clone(),
             target: self.target.clone(),
-            heaviest_submit: self.heaviest_submit,
             may_stall: self.may_stall,
             device: self.device.clone(),
             queue: self.queue.clone(),
@@ -133,11 +129,6 @@ impl Gpu {
     /// own clock, and a queue on which no application's frames wait.
     pub fn can_time_beside_runs(&self) -> bool {
         self.may_stall && self.device.features().contains(wgpu::Features::TIMESTAMP_QUERY)
-    }
-
-    /// How long kernels of this `weight` take on a slow adapter of its kind.
-    pub fn longest_time(&self, weight: u64) -> Duration {
-        adapter::LONGEST_SUBMIT.mul_f64(weight as f64 / self.heaviest_submit as f64)
     }
 
     /// The bytes of all that has been allocated and not freed, where the driver tells.

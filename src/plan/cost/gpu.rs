@@ -4,18 +4,16 @@
 //! Architecture with Memory-level and Thread-level Parallelism Awareness" (2009): the bandwidth of
 //! memory, a core's rate of instructions, that of its cache, and the latency of one warp.
 //!
-//! The constants are fitted to an H200's profiles by `benches/fit_costs.py`, which has the same
-//! formula. `docs/rewriting.md` gives the fit's error.
+//! The constants describe one core. They are fitted to an H200's kernels by `benches/fit_costs.py`,
+//! which has the same formula, and `docs/rewriting.md` gives the fit's error. The number of cores,
+//! their clock, the bandwidth and the cost of a dispatch come from the device's profile.
 
 use super::traffic;
-use gradloom_codegen::{CORES, Effort, Lowered, WARP};
+use gradloom_codegen::{DeviceProfile, Effort, Lowered, WARP};
 use gradloom_ir::Graph;
 
-/// Cycles a second, and bytes a second to and from memory, some of which hit the shared cache.
-const CLOCK: f64 = 1.7e9;
-const BANDWIDTH: f64 = 4700e9;
-/// One dispatch that waits for the last.
-const DISPATCH: f64 = 3.7e-6;
+/// What a core computes in a cycle. A narrower one counts as such a core with a slower clock.
+const FLOPS_A_CYCLE: f64 = 256.0;
 /// The warps that a core holds at once, to hide each other's latency.
 const RESIDENT_WARPS: f64 = 42.0;
 /// A workgroup of more threads has a core's registers to itself.
@@ -35,16 +33,17 @@ const STORE_LATENCY: f64 = 52.0;
 const BARRIER_LATENCY: f64 = 280.0;
 const LOAD_LATENCY: f64 = 84.0;
 
-pub(in crate::plan) fn seconds(region: &Graph, lowered: &Lowered) -> f64 {
-    let streaming = bytes(region, lowered) as f64 / BANDWIDTH;
+pub(in crate::plan) fn seconds(region: &Graph, lowered: &Lowered, profile: &DeviceProfile) -> f64 {
+    let streaming = bytes(region, lowered) as f64 / profile.bandwidth as f64;
     let (mut sharing, mut alone) = (0.0, 0.0);
     for effort in lowered.kernels.iter().map(|kernel| &kernel.effort) {
         let total =
             if effort.threads > MOST_THREADS_THAT_SHARE { &mut alone } else { &mut sharing };
-        *total += cycles(effort) / CLOCK;
+        *total += cycles(effort, profile.cores) / clock(profile);
     }
+    let starting = lowered.kernels.len() as f64 * (profile.dispatch_nanoseconds as f64 / 1e9);
     // While a workgroup that is alone computes, no other one waits for memory.
-    lowered.kernels.len() as f64 * DISPATCH + overlapped(&[streaming, sharing]) + alone
+    starting + overlapped(&[streaming, sharing]) + alone
 }
 
 /// The bytes to and from memory. Scratch is written once and read once.
@@ -52,9 +51,14 @@ pub(in crate::plan) fn bytes(region: &Graph, lowered: &Lowered) -> usize {
     traffic(region) + 2 * lowered.scratch.iter().sum::<usize>()
 }
 
+/// Cycles a second.
+fn clock(profile: &DeviceProfile) -> f64 {
+    profile.flops as f64 / profile.cores as f64 / FLOPS_A_CYCLE
+}
+
 /// The cycles of one dispatch, on the core that gets most workgroups.
-fn cycles(effort: &Effort) -> f64 {
-    let warps = effort.groups.div_ceil(CORES) as f64 * effort.threads.div_ceil(WARP) as f64;
+fn cycles(effort: &Effort, cores: usize) -> f64 {
+    let warps = effort.groups.div_ceil(cores) as f64 * effort.threads.div_ceil(WARP) as f64;
     let issuing = effort.instructions * ISSUE + effort.matrix_products * MATRIX_ISSUE;
     let loading = effort.cache_lines * CACHE_LINE + effort.shared_lines * SHARED_LINE;
     let latency = effort.instructions * INSTRUCTION_LATENCY

@@ -9,34 +9,43 @@ pub(super) mod host;
 
 pub use host::Load;
 
-use super::Code;
 use super::chain::Engine;
+use super::{Code, Setting};
+use gradloom_codegen::DeviceProfile;
 use gradloom_ir::{Graph, Op};
 
-/// Submitting work and waiting for it.
-pub(super) const ROUND_TRIP: f64 = 30e-6;
-/// What each transfer takes to start, and its bytes a second.
-const UPLOAD: (f64, f64) = (8e-6, 8e9);
-const DOWNLOAD: (f64, f64) = (20e-6, 7e9);
+/// The seconds that each transfer takes to start.
+const UPLOAD_START: f64 = 8e-6;
+const DOWNLOAD_START: f64 = 20e-6;
 
 /// The time that `code`, which is `engine`'s, takes over `region`.
-pub(super) fn seconds(region: &Graph, engine: Engine, code: &Code, threads: usize) -> f64 {
+pub(super) fn seconds(region: &Graph, engine: Engine, code: &Code, setting: &Setting) -> f64 {
     match code {
-        Code::Shaders(lowered) => gpu::seconds(region, lowered),
+        Code::Shaders(lowered) => gpu::seconds(region, lowered, setting.profile()),
         Code::Routine(routine) => {
-            let threads = (!routine.is_serial()).then_some(threads);
+            let threads = (!routine.is_serial()).then_some(setting.threads);
             Load::of(region).on_cpu(engine == Engine::Cpu { is_exact: true }, threads)
         }
         Code::Interpreter => Load::of(region).on_reference(),
     }
 }
 
-pub(super) fn upload(bytes: usize) -> f64 {
-    UPLOAD.0 + bytes as f64 / UPLOAD.1
+/// Submitting work and waiting for it.
+pub(super) fn round_trip(profile: &DeviceProfile) -> f64 {
+    profile.round_trip_nanoseconds as f64 / 1e9
 }
 
-pub(super) fn download(bytes: usize) -> f64 {
-    DOWNLOAD.0 + bytes as f64 / DOWNLOAD.1
+pub(super) fn upload(bytes: usize, profile: &DeviceProfile) -> f64 {
+    UPLOAD_START + bytes as f64 / profile.upload as f64
+}
+
+/// A download in the middle of a run, for which the GPU is stopped and started again.
+pub(super) fn awaited_download(bytes: usize, profile: &DeviceProfile) -> f64 {
+    round_trip(profile) + download(bytes, profile)
+}
+
+pub(super) fn download(bytes: usize, profile: &DeviceProfile) -> f64 {
+    DOWNLOAD_START + bytes as f64 / profile.download as f64
 }
 
 /// The bytes of a region's outputs, and of as much of each input as its slices and gathers can

@@ -10,7 +10,7 @@ use crate::evaluate::Evaluator;
 use crate::families::places::quad;
 use crate::families::reduce::add_parts;
 use crate::shader::{Function, Index, Place, U32, VEC4, Val};
-use crate::work::{CORES, Work};
+use crate::work::Work;
 use crate::{Refusal, Slot};
 use gradloom_ir::DType;
 use std::fmt;
@@ -89,7 +89,7 @@ pub fn k_slice_options(
     let fewest = product.depth.div_ceil(deepest);
     let a_few_more = (0..SLICE_OPTIONS).map(move |more| fewest + more);
     let doubled = (1..SLICE_OPTIONS).map(move |doublings| fewest << doublings);
-    let one_wave = (CORES / tiles).max(fewest);
+    let one_wave = (work.cores() / tiles).max(fewest);
     a_few_more.chain(doubled).chain([one_wave]).filter(move |&slices| slices <= most)
 }
 

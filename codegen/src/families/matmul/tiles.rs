@@ -25,7 +25,7 @@ use crate::Refusal;
 use crate::evaluate::Evaluator;
 use crate::families::panel::{Panel, multiply};
 use crate::shader::{Index, Val, Var};
-use crate::work::{CORES, Launch, Work};
+use crate::work::{Launch, Work};
 
 /// The most terms in a run. Where terms are equal, each addition loses up to 2e-8 of the sum.
 const LONGEST_RUN: usize = 256;
@@ -72,24 +72,24 @@ struct RegisterTiling {
 
 impl RegisterTiling {
     /// A guess at the time, in multiply-adds of one core. It only ranks tilings for the tuner.
-    fn cost(self, product: &Product) -> u64 {
+    fn cost(self, work: &Work<'_>, product: &Product) -> u64 {
         /// What loading one element of an operand costs. It makes small tiles dear.
         const LOAD: usize = 32;
         /// The least that a step costs, as it waits for memory and for two barriers. At an H100
-        /// core's
-        /// 128 multiply-adds a cycle, this is about 0.6 µs.
+        /// core's 128 multiply-adds a cycle, this is about 0.6 µs.
         const STEP_LATENCY: u64 = 150_000;
         /// What dispatching split-K's second kernel costs: about 2.4 µs.
-        const DISPATCH: usize = 600_000;
+        const DISPATCH: u64 = 600_000;
 
         let RegisterTiling { shape, k_slices } = self;
         let tile = shape.workgroup;
         let step = (tile.area() + LOAD * tile.lines()) * shape.step_depth;
         // Large tiles are few, and leave cores idle in the last wave.
-        let waves = (product.batch * product.tiles(tile).area() * k_slices).div_ceil(CORES);
+        let waves = (product.batch * product.tiles(tile).area() * k_slices).div_ceil(work.cores());
         let steps = product.depth.div_ceil(shape.step_depth * k_slices);
-        let reducing = if k_slices > 1 { DISPATCH + product.elements() * k_slices / 2 } else { 0 };
-        steps as u64 * (step as u64 * waves as u64).max(STEP_LATENCY) + reducing as u64
+        let adding = work.job.target.profile.streaming_time(product.elements() * k_slices / 2);
+        let reducing = if k_slices > 1 { DISPATCH + adding } else { 0 };
+        steps as u64 * (step as u64 * waves as u64).max(STEP_LATENCY) + reducing
     }
 }
 
@@ -123,10 +123,10 @@ fn candidates(work: &Work<'_>, product: &Product) -> impl Iterator<Item = Regist
         let tiles = product.batch * product.tiles(shape.workgroup).area();
         let options = k_slice_options(work, product, tiles, DEEPEST_SLICE);
         let tilings = options.map(|k_slices| RegisterTiling { shape, k_slices });
-        tilings.min_by_key(|tiling| tiling.cost(product))
+        tilings.min_by_key(|tiling| tiling.cost(work, product))
     };
     let mut tilings = Vec::from_iter(SHAPES.iter().filter_map(with_best_slices));
-    tilings.sort_by_key(|tiling| tiling.cost(product));
+    tilings.sort_by_key(|tiling| tiling.cost(work, product));
     tilings.into_iter().take(CANDIDATES)
 }
 

@@ -17,7 +17,7 @@ use crate::evaluate::{Evaluator, binary, join, register_dtype};
 use crate::families::accumulator::LONGEST_CHAIN;
 use crate::families::map;
 use crate::shader::{Index, Length, Place, Val};
-use crate::work::{ENOUGH_GROUPS, THREADS, Work};
+use crate::work::Work;
 use crate::{Refusal, Slot};
 use gradloom_ir::Reduction;
 
@@ -46,7 +46,7 @@ fn adds_up_first(work: &Work<'_>, scatter: Scatter<'_>) -> bool {
 fn most_owners(work: &Work<'_>, scatter: Scatter<'_>) -> usize {
     let [outer, length, inner] = scatter.ty.around(scatter.axis);
     let count = update_count(work, scatter).nominal();
-    (ENOUGH_GROUPS * THREADS).div_ceil(outer * inner).min(count.max(1)).min(length)
+    work.enough_threads().div_ceil(outer * inner).min(count.max(1)).min(length)
 }
 
 pub fn lower(work: &Work<'_>, scatter: Scatter<'_>) -> Result<(), Refusal> {

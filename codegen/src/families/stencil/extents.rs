@@ -1,8 +1,7 @@
 //! The shape of the tile that a thread writes out: its extent along each label of the dot.
 
 use super::problem::Stencil;
-use super::tiling::ENOUGH_THREADS;
-use crate::work::PROBED_STEPS;
+use crate::work::{PROBED_STEPS, Work};
 
 /// The most sums in a thread's registers.
 const MOST_SUMS: usize = 64;
@@ -39,7 +38,7 @@ const ROW: Patch = Patch { across: 8, down: 2 };
 const PAIRS: Patch = Patch { across: 2, down: 8 };
 
 /// The extents that are worth timing, the likely fastest first.
-pub fn candidates(stencil: &Stencil) -> Vec<Vec<usize>> {
+pub fn candidates(work: &Work<'_>, stencil: &Stencil) -> Vec<Vec<usize>> {
     let Some(innermost) = stencil.slides.first() else { return vec![without_windows(stencil)] };
     let has_quads = stencil.lengths[innermost.windows].is_multiple_of(4);
     let is_channels_last = stencil.spreads[innermost.windows] >= FAR_APART * PROBED_STEPS;
@@ -48,11 +47,11 @@ pub fn candidates(stencil: &Stencil) -> Vec<Vec<usize>> {
         _ if has_quads || is_channels_last => SQUARE,
         _ => COLUMN,
     };
-    [usual, SQUARE, COLUMN, ROW, PAIRS].map(|patch| with_windows(stencil, patch)).into()
+    [usual, SQUARE, COLUMN, ROW, PAIRS].map(|patch| with_windows(work, stencil, patch)).into()
 }
 
 /// The labels that save most loads are served first.
-fn with_windows(stencil: &Stencil, patch: Patch) -> Vec<usize> {
+fn with_windows(work: &Work<'_>, stencil: &Stencil, patch: Patch) -> Vec<usize> {
     let mut tile = Tile::new(stencil);
     let in_a_row = if stencil.slides.len() == 1 { MOST_TAPS } else { MOST_TAPS_IN_A_ROW };
     for slide in &stencil.slides {
@@ -65,7 +64,7 @@ fn with_windows(stencil: &Stencil, patch: Patch) -> Vec<usize> {
     if let Some(slide) = stencil.slides.get(1) {
         // A small problem needs threads more than it needs reuse: a warp for each scheduler.
         let tiles = stencil.elements().saturating_mul(stencil.depth()) / tile.products();
-        tile.widen(slide.windows, patch.down.min(tiles.div_ceil(ENOUGH_THREADS / 4)));
+        tile.widen(slide.windows, patch.down.min(tiles.div_ceil(work.enough_threads() / 4)));
     }
     tile.extents
 }

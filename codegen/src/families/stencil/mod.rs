@@ -41,7 +41,7 @@ const THREADS: usize = SMALLEST_WORKGROUP;
 
 pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
     let stencil = Stencil::of(work)?;
-    let tiling = Tiling::new(work, &stencil, &work.choose(extents::candidates(&stencil))?);
+    let tiling = Tiling::new(work, &stencil, &work.choose(extents::candidates(work, &stencil))?);
     let elements = stencil.elements();
     let parts = tiling.parts;
     let partials = (parts > 1).then(|| work.scratch(DType::F32, parts * elements)).transpose()?;

@@ -4,11 +4,9 @@ use super::THREADS;
 use super::problem::Stencil;
 use crate::families::accumulator::LONGEST_CHAIN;
 use crate::shader::{Index, Length, Place, Val};
-use crate::work::{ENOUGH_GROUPS, Work};
+use crate::work::Work;
 use std::fmt;
 
-/// The threads that keep a large GPU busy.
-pub const ENOUGH_THREADS: usize = ENOUGH_GROUPS * THREADS;
 /// The neighbouring threads whose loads coalesce. A team of so many adds its sums with no barrier.
 const WARP: usize = 32;
 
@@ -55,7 +53,7 @@ impl Tiling {
         let [result_tiles, term_tiles] = [results.count, terms.count].map(Length::nominal);
 
         let is_interleaved = results.least_spread() <= terms.least_spread();
-        let to_fill_device = ENOUGH_THREADS.div_ceil(result_tiles);
+        let to_fill_device = work.enough_threads().div_ceil(result_tiles);
         let for_accuracy = term_tiles.div_ceil(LONGEST_CHAIN);
         let threads_of_a_sum = to_fill_device.max(for_accuracy).min(term_tiles);
         let team_size = match is_interleaved {

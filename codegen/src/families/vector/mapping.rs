@@ -16,7 +16,7 @@
 use super::bundle::Bundle;
 use super::dot::INT4_BITS;
 use crate::families::accumulator::LONGEST_CHAIN;
-use crate::work::{CORES, ENOUGH_GROUPS, THREADS, Work};
+use crate::work::{THREADS, Work};
 use gradloom_ir::Int4;
 use std::fmt;
 
@@ -26,8 +26,6 @@ const MOST_K_SLICES: usize = 32;
 const LOAD_BITS: usize = 128;
 /// The columns that fill a vector of sums.
 const MOST_TEAM_COLUMNS: usize = 4;
-/// Threads that keep a large GPU busy.
-const ENOUGH_THREADS: usize = ENOUGH_GROUPS * THREADS;
 /// The threads that issue their loads together.
 const WARP: usize = 32;
 
@@ -80,7 +78,7 @@ impl GemvMapping {
         let &Bundle { columns, depth, .. } = bundle;
         let weight_bits = bundle.dots[0].weight_bits(work);
         let is_k_major = bundle.dots.iter().all(|dot| dot.is_k_major(work));
-        let loads = loads_a_turn((columns * depth).saturating_mul(weight_bits));
+        let loads = loads_a_turn(work, (columns * depth).saturating_mul(weight_bits));
 
         let team_columns;
         let strip;
@@ -105,23 +103,28 @@ impl GemvMapping {
             team_size: 1,
             k_slices: 1,
         };
-        let whole = GemvMapping { team_size: lone.best_team_size(variation, is_split_k), ..lone };
-        if is_split_k { GemvMapping { k_slices: whole.best_k_slices(), ..whole } } else { whole }
+        let whole =
+            GemvMapping { team_size: lone.best_team_size(work, variation, is_split_k), ..lone };
+        if is_split_k {
+            GemvMapping { k_slices: whole.best_k_slices(work), ..whole }
+        } else {
+            whole
+        }
     }
 
     /// Enough threads to fill the device, and to keep each thread's chain of additions short.
-    fn best_team_size(self, variation: Variation, is_split_k: bool) -> usize {
+    fn best_team_size(self, work: &Work<'_>, variation: Variation, is_split_k: bool) -> usize {
         let teams = self.columns / self.team_columns;
         let strips = self.depth.div_ceil(self.strip);
         // N-major teams this small leave each warp one contiguous stretch of a row.
         let coalesced = THREADS / WARP;
         let usual = if self.is_k_major {
-            (ENOUGH_THREADS / teams).clamp(WARP, THREADS).min(strips)
+            (work.enough_threads() / teams).clamp(WARP, THREADS).min(strips)
         } else if is_split_k {
             coalesced
         } else {
             // Two workgroups a core. Two teams side by side still use a whole 32-byte sector.
-            (2 * CORES * THREADS / teams).clamp(coalesced, THREADS / 2)
+            (2 * work.cores() * THREADS / teams).clamp(coalesced, THREADS / 2)
         };
         let most_slices = if is_split_k { MOST_K_SLICES } else { 1 };
         let fewest = strips.div_ceil(LONGEST_CHAIN * most_slices);
@@ -132,8 +135,8 @@ impl GemvMapping {
     }
 
     /// Enough slices to fill the device twice over, with none of them empty.
-    fn best_k_slices(self) -> usize {
-        let for_speed = (2 * ENOUGH_GROUPS).div_ceil(self.workgroups());
+    fn best_k_slices(self, work: &Work<'_>) -> usize {
+        let for_speed = (2 * work.enough_groups()).div_ceil(self.workgroups());
         let for_accuracy = self.turns().div_ceil(LONGEST_CHAIN);
         let wanted = for_speed.max(for_accuracy).clamp(2, MOST_K_SLICES);
         let turns_a_slice = self.turns().div_ceil(wanted);
@@ -173,10 +176,10 @@ impl GemvMapping {
 ///
 /// Further loads share those of the vector or of the scales, but leave fewer threads. So a thread
 /// takes more only where the device would still be filled four times over.
-fn loads_a_turn(matrix_bits: usize) -> usize {
+fn loads_a_turn(work: &Work<'_>, matrix_bits: usize) -> usize {
     const WAVES: usize = 4;
     const MOST_LOADS: usize = 4;
-    (matrix_bits / LOAD_BITS / (ENOUGH_THREADS * WAVES)).clamp(1, MOST_LOADS)
+    (matrix_bits / LOAD_BITS / (work.enough_threads() * WAVES)).clamp(1, MOST_LOADS)
 }
 
 /// The longest strip up to `most`, a power of two, that all the bundle's dots allow.

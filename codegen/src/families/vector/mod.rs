@@ -45,7 +45,7 @@ use crate::Refusal;
 use crate::evaluate::Evaluator;
 use crate::kernel::require;
 use crate::shader::Index;
-use crate::work::{CORES, Launch, THREADS, Work};
+use crate::work::{Launch, THREADS, Work};
 use bundle::{Bundle, for_own_bundle, prologue_row};
 use gradloom_ir::{Formula, Id};
 use mapping::{GemvMapping, VARIATIONS};
@@ -54,8 +54,6 @@ use sums::TeamSums;
 
 /// With more turns than this, cores that would stand idle are worth split-K's second kernel.
 const MOST_IDLE_TURNS: usize = 16;
-/// With fewer, most cores stand idle.
-const FEWEST_WORKGROUPS: usize = CORES / 2;
 
 pub fn lower(work: &Work<'_>, is_split_k: bool) -> Result<(), Refusal> {
     let Formula::Vector { depth } = work.graph.formula() else {
@@ -71,9 +69,11 @@ pub fn lower(work: &Work<'_>, is_split_k: bool) -> Result<(), Refusal> {
 
     let groups: usize = mappings.iter().map(|mapping| mapping.workgroups()).sum();
     let is_long = mappings.iter().any(|mapping| mapping.turns() > MOST_IDLE_TURNS);
+    // With fewer, most cores stand idle.
+    let fewest = work.cores() / 2;
     require!(
-        is_split_k || !is_long || groups >= FEWEST_WORKGROUPS,
-        "sums of {depth} terms need {FEWEST_WORKGROUPS} workgroups or more to fill the device, \
+        is_split_k || !is_long || groups >= fewest,
+        "sums of {depth} terms need {fewest} workgroups or more to fill the device, \
          and these have {groups}"
     );
 

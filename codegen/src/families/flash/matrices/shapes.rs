@@ -12,7 +12,7 @@ use super::tiling::{SubgroupTiling, TileShape};
 use crate::Target;
 use crate::families::flash::problem::Problem;
 use crate::shader::Length;
-use crate::work::{CORES, MatrixUnits};
+use crate::work::MatrixUnits;
 
 /// The fastest come first.
 const SHAPES: &[TileShape] = &[
@@ -92,14 +92,14 @@ pub fn candidates(
     let mut tilings = Vec::from_iter(shapes.iter().filter_map(fitted));
     tilings.sort_by_key(|&tiling| {
         let spilt = thread_registers(tiling, problems).saturating_sub(MOST_REGISTERS);
-        (spilt, is_too_tall(tiling, problem) || is_too_long(tiling, problem))
+        (spilt, is_too_tall(tiling, problem, target) || is_too_long(tiling, problem))
     });
     tilings
 }
 
 /// A tall tile converts each block for more rows. That gains up to a fifth in a plain forward pass,
 /// which idle cores, rows of padding and the hidden half of a causal block soon outweigh.
-fn is_too_tall(tiling: SubgroupTiling, problem: &Problem) -> bool {
+fn is_too_tall(tiling: SubgroupTiling, problem: &Problem, target: &Target) -> bool {
     let short = SHORT_TILE_FRAGMENTS * tiling.units.side;
     let rows = problem.resident_rows().nominal();
     let more_padding =
@@ -107,7 +107,7 @@ fn is_too_tall(tiling: SubgroupTiling, problem: &Problem) -> bool {
     let pays = !problem.is_gradient()
         && is_plain(problem)
         && problem.attention.causal.is_none()
-        && tiling.workgroups(problem, Length::nominal) >= TALL_TILES_A_CORE * CORES
+        && tiling.workgroups(problem, Length::nominal) >= TALL_TILES_A_CORE * target.profile.cores
         && more_padding <= rows / ROWS_PER_PADDING_ROW;
     tiling.tile_rows() > short && !pays
 }

@@ -8,7 +8,6 @@ use crate::Target;
 use crate::families::flash::problem::Problem;
 use crate::families::panel::Panel;
 use crate::shader::Length;
-use crate::work::CORES;
 use std::fmt;
 
 /// The threads that share a resident row.
@@ -113,7 +112,7 @@ pub fn candidates(problem: &Problem, target: &Target) -> Vec<TeamTiling> {
         .collect();
     let leaves_cores_idle = |tiling: &TeamTiling| {
         tiling.shape.threads > SMALL_WORKGROUP
-            && tiling.workgroups(problem, Length::nominal) < CORES
+            && tiling.workgroups(problem, Length::nominal) < target.profile.cores
     };
     tilings.sort_by_key(leaves_cores_idle);
     tilings

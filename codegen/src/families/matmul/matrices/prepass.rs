@@ -13,7 +13,7 @@ use crate::families::matmul::grid::WorkgroupTile;
 use crate::families::matmul::product::{Element, Factor, Operand, Product};
 use crate::families::team::Team;
 use crate::shader::{F32, Index, Kind, Val, quad_of};
-use crate::work::{ENOUGH_GROUPS, Launch, SMALLEST_WORKGROUP, Work};
+use crate::work::{Launch, SMALLEST_WORKGROUP, Work};
 use crate::{Refusal, Slot};
 use gradloom_ir::DType;
 use std::array::from_fn;
@@ -108,7 +108,7 @@ impl<'p> Prepared<'p> {
         let target = work.job.target;
         let line_quads = operand.line_count.div_ceil(4);
         let has_many_lines = self.product.lengths.batch.nominal() * line_quads.nominal()
-            >= TEAMS_IN_A_CACHE_LINE * ENOUGH_GROUPS;
+            >= TEAMS_IN_A_CACHE_LINE * work.enough_groups();
         let interleaved = match operand.is_k_major {
             true => 1,
             false if has_many_lines => TEAMS_IN_A_CACHE_LINE,

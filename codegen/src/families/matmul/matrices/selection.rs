@@ -7,7 +7,7 @@ use super::tiling::{Encoding, FragmentTiling, Prepass};
 use crate::families::halves::{F16_QUAD_BYTES, LONGEST_CHAIN, SPLIT_PRODUCTS};
 use crate::families::matmul::grid::{EPILOGUE_QUADS, k_slice_options};
 use crate::families::matmul::product::Product;
-use crate::work::{CORES, MatrixUnits, THREADS, Work};
+use crate::work::{MatrixUnits, THREADS, Work};
 use gradloom_ir::DType;
 
 /// How many tilings the tuner gets to try, beside the best one with another prepass.
@@ -88,10 +88,7 @@ fn with_best_slices(
         let run_steps = (is_split && chain > LONGEST_CHAIN).then_some(row.run_steps);
         let tiling =
             FragmentTiling { units, shape: row.shape, encoding, prepass, k_slices, run_steps };
-        Candidate {
-            tiling,
-            nanoseconds: nanoseconds(tiling, product, row.times, work.job.has_outliers),
-        }
+        Candidate { tiling, nanoseconds: nanoseconds(work, tiling, product, row.times) }
     };
     let tiles = product.batch * product.tiles(candidate(1).tiling.tile()).area();
     let options = k_slice_options(work, product, tiles, deepest).map(candidate);
@@ -135,13 +132,9 @@ fn converted_bytes(tiling: FragmentTiling, product: &Product) -> usize {
     }
 }
 
-/// A guess at the time on an H100, from the shape's times on one large product.
-fn nanoseconds(
-    tiling: FragmentTiling,
-    product: &Product,
-    times: Times,
-    has_outliers: bool,
-) -> usize {
+/// A guess at the time, from the shape's times on one large product. It takes each core for an
+/// H100's, and the rates of memory below are an H100's too.
+fn nanoseconds(work: &Work<'_>, tiling: FragmentTiling, product: &Product, times: Times) -> usize {
     /// A core's multiply-adds in a nanosecond if the table's time were one: 4096^3 of them in
     /// 10,000 ns, on the 128 cores that such a product keeps busy.
     const RATE_AT_UNIT_TIME: usize = 53_687;
@@ -160,6 +153,8 @@ fn nanoseconds(
     const PREPASS_LATENCY: usize = 7000;
     const BANDWIDTH: usize = 2400;
 
+    let profile = &work.job.target.profile;
+    let streaming = |on_large: usize| profile.streaming_time(on_large) as usize;
     let time = match (tiling.encoding, tiling.prepass) {
         (Encoding::Native, _) => times.native,
         (Encoding::Rounded, Prepass::Convert) => times.converted,
@@ -168,22 +163,22 @@ fn nanoseconds(
     };
     let steps = product.depth.div_ceil(tiling.step_depth() * tiling.k_slices);
     // Outliers are taken to make half of the tiles guess wrongly, and so repeat their steps.
-    let retries = has_outliers && tiling.is_scaled() && tiling.prepass == Prepass::None;
+    let retries = work.job.has_outliers && tiling.is_scaled() && tiling.prepass == Prepass::None;
     let steps = if retries { steps + steps.div_ceil(2) } else { steps };
     let terms = steps * tiling.step_depth() + TILE_OVERHEAD_TERMS;
     let one_tile = time * tiling.tile().area() * terms / RATE_AT_UNIT_TIME;
     let workgroups = product.batch * product.tiles(tiling.tile()).area() * tiling.k_slices;
-    let waves = workgroups.div_ceil(CORES);
+    let waves = workgroups.div_ceil(profile.cores);
     let multiplying = (one_tile * waves).max(KERNEL_LATENCY + STEP_LATENCY * steps);
 
     let reducing = match tiling.k_slices {
         1 => 0,
-        slices => REDUCTION_LATENCY + product.elements() * slices / PARTIALS_RATE,
+        slices => REDUCTION_LATENCY + streaming(product.elements() * slices / PARTIALS_RATE),
     };
     let moved = DType::F32.size() * product.operand_elements() + converted_bytes(tiling, product);
     let preparing = match tiling.prepass {
         Prepass::None => 0,
-        Prepass::Measure | Prepass::Convert => PREPASS_LATENCY + moved / BANDWIDTH,
+        Prepass::Measure | Prepass::Convert => PREPASS_LATENCY + streaming(moved / BANDWIDTH),
     };
     multiplying + reducing + preparing
 }

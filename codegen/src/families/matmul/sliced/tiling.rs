@@ -5,13 +5,14 @@ use crate::families::matmul::product::{Extent, Operand, Product};
 use crate::families::panel::Panel;
 use crate::kernel::require;
 use crate::shader::QUAD_BYTES;
-use crate::work::{CORES, Work};
+use crate::work::Work;
 use gradloom_ir::{DType, Id, Op};
 use indexmap::IndexSet;
 use std::fmt;
 
-/// The most multiply-adds, which take about 20 µs. Larger products repay larger tiles.
-const LARGEST: usize = 1 << 27;
+/// The most multiply-adds for each of the workgroups that fill the device, which take about 20 µs
+/// in all. Larger products repay larger tiles.
+const LARGEST_SHARE: usize = 1 << 18;
 /// With less depth there is nothing to share out.
 const SHALLOWEST: usize = 32;
 /// The most elementwise ops in an operand. Small tiles compute each element many times.
@@ -103,14 +104,19 @@ impl SlicedTiling {
 
     /// A guess at the time, in multiply-adds of one core, given the cost of loading an element of
     /// each operand. It only ranks tilings.
-    fn cost(self, product: &Product, [row_load, column_load]: [usize; 2]) -> usize {
+    fn cost(
+        self,
+        work: &Work<'_>,
+        product: &Product,
+        [row_load, column_load]: [usize; 2],
+    ) -> usize {
         /// What a step's two barriers cost, and what adding the slices and storing the tile does.
         const STEP: usize = 30_000;
         const TILE: usize = 100_000;
 
         let tile = self.tile;
         let term = tile.area() + row_load * tile.rows + column_load * tile.columns;
-        let waves = self.workgroups(product).div_ceil(CORES);
+        let waves = self.workgroups(product).div_ceil(work.cores());
         waves * (self.steps(product) * (self.step_depth * term + STEP) + TILE)
     }
 }
@@ -130,11 +136,12 @@ pub fn candidates(work: &Work<'_>, product: &Product) -> Result<Vec<SlicedTiling
     let Some(&best) = few.first() else { return Ok(Vec::new()) };
 
     let workgroups = best.workgroups(product);
-    let most_steps = if 2 * workgroups < CORES { MOST_STEPS_OF_FEW_TILES } else { MOST_STEPS };
+    let most_steps =
+        if 2 * workgroups < work.cores() { MOST_STEPS_OF_FEW_TILES } else { MOST_STEPS };
     require!(best.steps(product) <= most_steps, "split-K is faster for one as deep as {product}");
 
     let many = ranked(work, product, &prologues, MANY_THREADS).first().copied();
-    let prefers_many = workgroups <= CORES && best.tile.area() >= SMALLEST_FOR_MANY;
+    let prefers_many = workgroups <= work.cores() && best.tile.area() >= SMALLEST_FOR_MANY;
     let order = [many.filter(|_| prefers_many), Some(best), many, few.get(1).copied()];
     Ok(order.into_iter().flatten().collect())
 }
@@ -153,11 +160,11 @@ fn ranked(
         let tilings =
             STEP_DEPTHS.map(|step_depth| SlicedTiling { tile, threads, step_depth, has_panels });
         let fitting = tilings.into_iter().filter(|tiling| tiling.fits(work, product));
-        fitting.min_by_key(|tiling| tiling.cost(product, loads))
+        fitting.min_by_key(|tiling| tiling.cost(work, product, loads))
     };
     let tiles = TILE_SIDES.map(|rows| TILE_SIDES.map(|columns| Extent::new(rows, columns)));
     let mut tilings = Vec::from_iter(tiles.into_iter().flatten().filter_map(with_best_step));
-    tilings.sort_by_key(|tiling| tiling.cost(product, loads));
+    tilings.sort_by_key(|tiling| tiling.cost(work, product, loads));
     tilings
 }
 
@@ -166,9 +173,10 @@ fn require_small(
     product: &Product,
     prologues: &[Prologue; 2],
 ) -> Result<(), Refusal> {
+    let largest = LARGEST_SHARE * work.enough_groups();
     require!(
-        product.elements().saturating_mul(product.depth) <= LARGEST && product.depth >= SHALLOWEST,
-        "it takes up to {LARGEST} multiply-adds at a depth of {SHALLOWEST} or more, and got \
+        product.elements().saturating_mul(product.depth) <= largest && product.depth >= SHALLOWEST,
+        "it takes up to {largest} multiply-adds at a depth of {SHALLOWEST} or more, and got \
          {product}"
     );
     require!(
@@ -176,7 +184,7 @@ fn require_small(
         "it takes operands of up to {MOST_PROLOGUE_OPS} elementwise ops"
     );
     require!(
-        work.matrix_units().is_err() || !suits_matrix_units(product, prologues),
+        work.matrix_units().is_err() || !suits_matrix_units(work, product, prologues),
         "matrix units are faster for {product}"
     );
     Ok(())
@@ -184,13 +192,14 @@ fn require_small(
 
 /// Whether matrix units need to convert nothing, or else have their best case: whole steps of
 /// plain rows, and tiles for most cores without split-K.
-fn suits_matrix_units(product: &Product, prologues: &[Prologue; 2]) -> bool {
+fn suits_matrix_units(work: &Work<'_>, product: &Product, prologues: &[Prologue; 2]) -> bool {
     const TILE: Extent = Extent::new(32, 64);
     const STEP_DEPTH: usize = 64;
     let is_plain = product.operands.iter().all(|operand| operand.is_k_major)
         && prologues.iter().all(|prologue| !prologue.has_windows)
         && product.depth.is_multiple_of(STEP_DEPTH);
-    product.dtype == DType::F16 || (is_plain && 2 * product.elements() >= CORES * TILE.area())
+    product.dtype == DType::F16
+        || (is_plain && 2 * product.elements() >= work.cores() * TILE.area())
 }
 
 /// What lies between an operand and the region's inputs.
