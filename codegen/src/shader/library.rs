@@ -12,6 +12,12 @@ static ITEMS: LazyLock<IndexMap<&'static str, &'static str>> = LazyLock::new(|| 
         include_str!("integer.wgsl"),
         include_str!("scaling.wgsl"),
         include_str!("fixed.wgsl"),
+        include_str!("exact/word.wgsl"),
+        include_str!("exact/rounded.wgsl"),
+        include_str!("exact/soft.wgsl"),
+        include_str!("exact/arithmetic.wgsl"),
+        include_str!("exact/conversion.wgsl"),
+        include_str!("exact/double.wgsl"),
     ];
     let paragraphs = files.into_iter().flat_map(|file| file.trim_end().split("\n\n"));
     let name = |text| words(text).find(|word| !matches!(*word, "fn" | "const" | "var" | "private"));
@@ -25,6 +31,11 @@ const LOOPS: &[(&str, usize)] = &[
     ("unsigned_power", 32),
     ("long_divide", 64),
     ("long_power", 64),
+    ("exact_add_vec4", 4),
+    ("exact_mul_vec4", 4),
+    ("exact_div_vec4", 4),
+    ("exact_fma_vec4", 4),
+    ("exact_rem", 35),
 ];
 
 /// The most times that one call of `name` loops.
