@@ -103,7 +103,7 @@ impl Device {
     /// [`Device::wait`] without blocking.
     pub async fn wait_async(&self) -> Result<()> {
         match self.gpu() {
-            Ok(gpu) => gpu.reporting_failure(Runs::All, gpu.wait()).await,
+            Ok(gpu) => gpu.reporting_failure(Runs::All, gpu.confirm()).await,
             Err(cause) => self.go_without(cause),
         }
     }

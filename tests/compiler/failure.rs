@@ -131,6 +131,19 @@ fn a_lost_device_gives_the_right_answer_or_says_what_is_gone() {
 }
 
 #[test]
+fn a_killed_step_is_taken_again_or_is_an_error() {
+    // Beside its dispatches, a submit here has a few copies, and a mark or a receipt.
+    let commands = |counters: gradloom::Counters| counters.dispatches + 3 * counters.submits;
+    let outcomes = at_every_point(Fault::Kill, commands, Backend::Auto);
+    // The host sees the first kill within the first step, whose old values it has.
+    assert!(outcomes[0].is_ok() && outcomes[outcomes.len() - 1].is_ok(), "{outcomes:?}");
+    let losses = Vec::from_iter(outcomes.into_iter().filter_map(Result::err));
+    let names_the_kill =
+        |error: &Error| matches!(error, Error::Lost(cause) if cause.contains("killed a submit"));
+    assert!(!losses.is_empty() && losses.iter().all(names_the_kill), "{losses:?}");
+}
+
+#[test]
 fn a_parameter_that_was_lost_serves_again_once_it_is_set() {
     let count = Parameter::new("count", Tensor::full(F32, [4], 0.0).unwrap());
     let graph = trace(|t| t.update(&count, t.parameter(&count) + 1.0)).unwrap();

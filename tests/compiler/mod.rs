@@ -13,6 +13,7 @@ mod infinite_filters;
 #[cfg(feature = "wgpu-31")]
 mod interop;
 mod kernels;
+mod killed;
 mod large;
 mod loops;
 mod memory;

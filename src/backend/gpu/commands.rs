@@ -3,6 +3,7 @@
 //! Outside loops a dispatch has one bind group. In a loop its state changes buffers and its slices
 //! change offsets, so it has a group for each set of places that it meets.
 
+use super::encoder::{Encoder, Watchdog};
 use super::executable::{Argument, Executable};
 use super::{Buffer, waves};
 use crate::backend::places::{Place, Places};
@@ -85,22 +86,23 @@ impl MovedGroups {
 
 impl Recorder<'_> {
     /// Neighbouring dispatches share a pass, which a copy must end.
-    pub fn record(&self, encoder: &mut wgpu::CommandEncoder, commands: &[Command]) {
+    pub fn record(&self, encoder: &mut Encoder<'_>, commands: &[Command]) {
         for alike in commands.chunk_by(|a, b| a.is_dispatch() && b.is_dispatch()) {
             match alike[0] {
-                Command::Copy { from, to, bytes } => encoder.copy_buffer_to_buffer(
-                    &self.buffers[from.buffer],
-                    from.offset as u64,
-                    &self.buffers[to.buffer],
-                    to.offset as u64,
-                    bytes as u64,
-                ),
-                _ => {
+                Command::Copy { from, to, bytes } => encoder.transfer(|raw| {
+                    raw.copy_buffer_to_buffer(
+                        &self.buffers[from.buffer],
+                        from.offset as u64,
+                        &self.buffers[to.buffer],
+                        to.offset as u64,
+                        bytes as u64,
+                    )
+                }),
+                _ => encoder.pass(|pass, watchdog| {
                     // Nothing moves past a gate, as no binding shows which dispatches depend on it.
-                    let pass = &mut encoder.begin_compute_pass(&Default::default());
                     let between_gates = alike.chunk_by(|a, b| !self.is_gate(a) && !self.is_gate(b));
-                    between_gates.for_each(|commands| self.fill(pass, commands));
-                }
+                    between_gates.for_each(|commands| self.fill(pass, watchdog, commands));
+                }),
             }
         }
     }
@@ -127,10 +129,15 @@ impl Recorder<'_> {
         dispatches[*at].arguments.iter().any(|own| own.buffer == self.executable.grids())
     }
 
-    fn fill(&self, pass: &mut wgpu::ComputePass<'_>, commands: &[Command]) {
+    fn fill(
+        &self,
+        pass: &mut wgpu::ComputePass<'_>,
+        watchdog: &Watchdog<'_>,
+        commands: &[Command],
+    ) {
         let Executable { gpu, dispatches, overlaps, .. } = self.executable;
         let encode = |pass: &mut wgpu::ComputePass<'_>, command: &Command| {
-            if !gpu.countdown.omits_dispatch() {
+            if watchdog.spares() && !gpu.countdown.omits_dispatch() {
                 self.dispatch(pass, command);
             }
         };

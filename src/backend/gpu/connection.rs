@@ -33,9 +33,12 @@ impl Connection {
         let (features, limits) = adapter::request(adapter, limits);
         match IS_BROWSER {
             true => Connection::open(adapter, features, limits).await,
-            false => {
-                Connection::get(adapter, features, limits, !matches!(fault, Some(Fault::Loss(_))))
-            }
+            false => Connection::get(
+                adapter,
+                features,
+                limits,
+                !matches!(fault, Some(Fault::Loss(_) | Fault::Kill(_))),
+            ),
         }
     }
 

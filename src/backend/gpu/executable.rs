@@ -1,6 +1,7 @@
 //! A program's shaders, compiled, and one run of them.
 
 use super::commands::{Command, MovedGroups, Recorder};
+use super::encoder::Commands;
 use super::gates::Gates;
 use super::pipelines::{Pipeline, Pipelines};
 use super::queue::Submission;
@@ -96,7 +97,7 @@ struct Frame {
     in_flight: VecDeque<Submission>,
     /// The next run's first submit and its commands, recorded while the GPU was busy with the
     /// last run.
-    ahead: Option<(Vec<Command>, wgpu::CommandBuffer)>,
+    ahead: Option<(Vec<Command>, Commands)>,
 }
 
 impl Executable {
@@ -359,7 +360,7 @@ impl Run<'_> {
         std::mem::take(&mut self.pending)
     }
 
-    fn record(&mut self, due: &[Command], status: Option<Request>) -> wgpu::CommandBuffer {
+    fn record(&mut self, due: &[Command], status: Option<Request>) -> Commands {
         let gpu = &self.executable.gpu;
         self.frame.moved.bind(self.executable, due, &self.buffers);
         gpu.record(|encoder| {

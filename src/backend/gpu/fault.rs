@@ -17,6 +17,8 @@ pub enum Fault {
     Loss(u64),
     /// One dispatch is left out without a word, which only a check can find.
     Omission(u64),
+    /// One command and the rest of its submit are left out without a word, as Metal does.
+    Kill(u64),
 }
 
 impl FromStr for Fault {
@@ -29,7 +31,8 @@ impl FromStr for Fault {
             Some(("memory", Ok(count))) => Ok(Fault::Memory(count)),
             Some(("loss", Ok(count))) => Ok(Fault::Loss(count)),
             Some(("omission", Ok(count))) => Ok(Fault::Omission(count)),
-            _ => Err("write compilation:N, memory:N, loss:N or omission:N".into()),
+            Some(("kill", Ok(count))) => Ok(Fault::Kill(count)),
+            _ => Err("write compilation:N, memory:N, loss:N, omission:N or kill:N".into()),
         }
     }
 }
@@ -58,6 +61,10 @@ impl Countdown {
 
     pub fn omits_dispatch(&self) -> bool {
         matches!(self.fault, Some(Fault::Omission(count)) if self.next() == count)
+    }
+
+    pub fn kills_submit(&self) -> bool {
+        matches!(self.fault, Some(Fault::Kill(count)) if self.next() == count)
     }
 
     fn next(&self) -> u64 {

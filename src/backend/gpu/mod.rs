@@ -2,11 +2,13 @@
 
 pub(crate) mod adapter;
 mod commands;
+mod completion;
 // Where wgpu has Vulkan.
 #[cfg(any(windows, target_os = "linux", target_os = "android", target_os = "freebsd"))]
 mod compute_queue;
 mod connection;
 mod counters;
+mod encoder;
 mod errors;
 mod executable;
 mod fault;
@@ -59,6 +61,8 @@ pub(crate) struct Gpu {
     pipeline_files: Option<Arc<PipelineFiles>>,
     staging: staging::Pool,
     statuses: status::Statuses,
+    /// That no submit was killed, where the driver would not say so.
+    proof: Option<Arc<completion::Proof>>,
     counters: Mutex<Counters>,
     /// How many submits are known to be done.
     finished: AtomicU64,
@@ -98,6 +102,7 @@ impl Gpu {
             counters: Default::default(),
             finished: Default::default(),
             failure,
+            proof: completion::Proof::if_needed(adapter, fault),
             late: Default::default(),
             countdown: Countdown::new(fault),
         }
@@ -120,6 +125,7 @@ impl Gpu {
             counters: Default::default(),
             finished: Default::default(),
             failure: self.failure.clone(),
+            proof: self.proof.as_ref().map(|_| Arc::default()),
             late: Default::default(),
             countdown: Countdown::new(None),
         }

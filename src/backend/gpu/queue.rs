@@ -1,6 +1,7 @@
 //! Submitting work, and waiting for it. Nothing else in the runtime waits for the GPU.
 
 use super::Gpu;
+use super::encoder::Commands;
 use crate::backend::waiting::{IS_BROWSER, block, may_block};
 use crate::{Error, Result};
 use futures_channel::oneshot::{self, Receiver};
@@ -29,25 +30,16 @@ impl Gpu {
         what: &str,
         encode: impl FnOnce(&mut wgpu::CommandEncoder),
     ) -> Result<Submission> {
-        self.send(what, || self.record(encode))
+        self.send(what, || self.record(|encoder| encoder.transfer(encode)))
     }
 
-    pub(super) fn record(
-        &self,
-        encode: impl FnOnce(&mut wgpu::CommandEncoder),
-    ) -> wgpu::CommandBuffer {
-        let mut encoder = self.device.create_command_encoder(&Default::default());
-        encode(&mut encoder);
-        encoder.finish()
-    }
-
-    /// The same for commands that may have been recorded earlier.
+    /// The same for commands from [`Gpu::record`], which may have been recorded earlier.
     pub(super) fn send(
         &self,
         what: &str,
-        commands: impl FnOnce() -> wgpu::CommandBuffer,
+        commands: impl FnOnce() -> Commands,
     ) -> Result<Submission> {
-        let index = self.attempt(|| what.into(), || self.queue.submit([commands()]))?;
+        let index = self.attempt(|| what.into(), || self.enqueue(commands()))?;
         // Only a lost device refuses a submit without reporting an error.
         if index.is_none() && !IS_BROWSER {
             return Err(self.abandon("it takes no more work"));
@@ -66,6 +58,14 @@ impl Gpu {
             true => self.poll_until(None, |status| status.wait_finished()),
             false => self.yield_until(None).await,
         }
+    }
+
+    /// The same, and it is an error if any of that work was killed.
+    pub async fn confirm(&self) -> Result<()> {
+        if !self.is_proven() {
+            self.read_receipt().await?;
+        }
+        self.wait().await
     }
 
     /// Gives the device up once it is idle, which is also when wgpu tells its own reason.

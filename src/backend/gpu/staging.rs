@@ -3,6 +3,8 @@
 //!
 //! A large transfer goes in chunks, so that the host copies one while the GPU copies another.
 
+use super::completion::{RECEIPT_BYTES, Receipt};
+use super::encoder::Encoder;
 use super::queue::Submission;
 use super::{Buffer, Gpu};
 use crate::backend::waiting::block;
@@ -34,7 +36,7 @@ struct Mapping {
     outcome: Receiver<Result<(), BufferAsyncError>>,
 }
 
-/// Bytes that go from an offset in a buffer, through one in a chunk, to their place.
+/// Bytes that go from an offset in a buffer, through one after a chunk's receipt, to their place.
 struct Piece<'a> {
     buffer: &'a Buffer,
     from: usize,
@@ -51,6 +53,11 @@ impl Piece<'_> {
     fn end(&self) -> usize {
         self.through + self.padded()
     }
+}
+
+/// How much of a chunk a download fills.
+fn loaded_bytes(load: &[Piece<'_>]) -> usize {
+    RECEIPT_BYTES + load.last().map_or(0, Piece::end)
 }
 
 impl Gpu {
@@ -100,9 +107,13 @@ impl Gpu {
             .get_mapped_range_mut(..length)
             .map_err(|cause| self.unmappable(cause))?
             .copy_from_slice(bytes);
-        let copy = self.submit("upload a tensor", |encoder| {
+        let copy = self.send("upload a tensor", || {
             chunk.unmap();
-            encoder.copy_buffer_to_buffer(&chunk, 0, buffer, offset as u64, length);
+            self.record(|encoder| {
+                encoder.transfer(|raw| {
+                    raw.copy_buffer_to_buffer(&chunk, 0, buffer, offset as u64, length)
+                })
+            })
         })?;
         let mapping = self.map(chunk, MapMode::Write, CHUNK, Some(copy))?;
         lock(&self.staging.for_writing).push_back(mapping);
@@ -144,8 +155,8 @@ impl Gpu {
             if let Some(meanwhile) = meanwhile.take() {
                 meanwhile();
             }
-            let Some((mapping, load)) = in_flight.pop_front() else { break };
-            self.unload(mapping, load).await?;
+            let Some((download, load)) = in_flight.pop_front() else { break };
+            self.unload(download, load).await?;
         }
         let mut counters = self.counters();
         counters.downloads += count;
@@ -153,28 +164,44 @@ impl Gpu {
         Ok(())
     }
 
-    fn request(&self, load: &[Piece<'_>]) -> Result<Mapping> {
-        let spare = lock(&self.staging.for_reading).pop();
-        let chunk = spare.map_or_else(
-            || self.buffer(CHUNK, BufferUsages::MAP_READ | BufferUsages::COPY_DST),
-            Ok,
-        )?;
-        let copy = self.submit("download a tensor", |encoder| {
-            for piece in load {
-                let [from, through, length] =
-                    [piece.from, piece.through, piece.padded()].map(|bytes| bytes as u64);
-                encoder.copy_buffer_to_buffer(piece.buffer, from, &chunk, through, length);
-            }
-        })?;
-        self.map(chunk, MapMode::Read, load.last().map_or(0, Piece::end), Some(copy))
+    /// Waits for a download of nothing but its receipt.
+    pub(super) async fn read_receipt(&self) -> Result<()> {
+        self.unload(self.request(&[])?, Vec::new()).await
     }
 
-    async fn unload(&self, mapping: Mapping, load: Vec<Piece<'_>>) -> Result<()> {
+    fn request(&self, load: &[Piece<'_>]) -> Result<(Mapping, Receipt)> {
+        let spare = lock(&self.staging.for_reading).pop();
+        let chunk = spare.map_or_else(
+            || self.buffer(RECEIPT_BYTES + CHUNK, BufferUsages::MAP_READ | BufferUsages::COPY_DST),
+            Ok,
+        )?;
+        let receipt = self.receipt();
+        let encode = |encoder: &mut Encoder<'_>| {
+            for piece in load {
+                let [from, through, length] =
+                    [piece.from, RECEIPT_BYTES + piece.through, piece.padded()]
+                        .map(|bytes| bytes as u64);
+                encoder.transfer(|raw| {
+                    raw.copy_buffer_to_buffer(piece.buffer, from, &chunk, through, length)
+                });
+            }
+            encoder.end_with_receipt(&receipt, &chunk);
+        };
+        let copy = self.send("download a tensor", || self.record(encode))?;
+        Ok((self.map(chunk, MapMode::Read, loaded_bytes(load), Some(copy))?, receipt))
+    }
+
+    async fn unload(
+        &self,
+        (mapping, receipt): (Mapping, Receipt),
+        load: Vec<Piece<'_>>,
+    ) -> Result<()> {
         let chunk = self.mapped(mapping).await?;
-        let end = load.last().map_or(0, Piece::end);
-        let view = chunk.get_mapped_range(..end as u64).map_err(|cause| self.unmappable(cause))?;
+        let end = loaded_bytes(&load) as u64;
+        let view = chunk.get_mapped_range(..end).map_err(|cause| self.unmappable(cause))?;
+        let bytes = receipt.check(&view)?;
         for Piece { through, place, .. } in load {
-            place.copy_from_slice(&view[through..][..place.len()]);
+            place.copy_from_slice(&bytes[through..][..place.len()]);
         }
         drop(view);
         self.attempt(|| "download a tensor".into(), || chunk.unmap())?;

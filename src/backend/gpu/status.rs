@@ -6,6 +6,8 @@
 //! holds its [`Status`], and waits for it when it is read. The GPU holds it too, so that a failure
 //! is not lost with outputs that nobody reads.
 
+use super::completion::RECEIPT_BYTES;
+use super::encoder::Encoder;
 use super::queue::Submission;
 use super::{Buffer, Gpu};
 use crate::sync::lock;
@@ -13,7 +15,7 @@ use crate::{Error, Result};
 use futures_channel::oneshot;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
-use wgpu::{BufferUsages, MapMode};
+use wgpu::BufferUsages;
 
 /// The bytes that are read from each buffer of a status: the least that a buffer has, and room for
 /// any one number.
@@ -75,22 +77,25 @@ impl Gpu {
     pub(super) fn request_status(&self, fields: Vec<Buffer>, decode: Decode) -> Result<Request> {
         let spare = lock(&self.statuses.spare).pop();
         let usage = BufferUsages::MAP_READ | BufferUsages::COPY_DST;
-        let staging = spare.map_or_else(|| self.buffer(STATUS_BYTES, usage), Ok)?;
+        let staging = spare.map_or_else(|| self.buffer(RECEIPT_BYTES + STATUS_BYTES, usage), Ok)?;
         Ok(Request { fields, staging, decode, arrival: Arc::default() })
     }
 
     /// Adds the copies and the mapping to a run's last commands.
-    pub(super) fn encode_status(&self, request: Request, encoder: &mut wgpu::CommandEncoder) {
+    pub(super) fn encode_status(&self, request: Request, encoder: &mut Encoder<'_>) {
         let Request { fields, staging, decode, arrival } = request;
         for (number, field) in fields.iter().enumerate() {
-            let offset = (number * STATUS_FIELD_BYTES) as u64;
-            encoder.copy_buffer_to_buffer(field, 0, &staging, offset, STATUS_FIELD_BYTES as u64);
+            let offset = (RECEIPT_BYTES + number * STATUS_FIELD_BYTES) as u64;
+            let length = STATUS_FIELD_BYTES as u64;
+            encoder.transfer(|raw| raw.copy_buffer_to_buffer(field, 0, &staging, offset, length));
         }
+        let receipt = self.receipt();
+        encoder.end_with_receipt(&receipt, &staging);
         let spare = Arc::downgrade(&self.statuses.spare);
         let mapped = staging.clone();
-        encoder.map_buffer_on_submit(&staging, MapMode::Read, .., move |result| {
+        encoder.map_on_submit(&staging, move |result| {
             let view = result.ok().and_then(|()| mapped.get_mapped_range(..).ok());
-            let outcome = view.map(|bytes| decode(&bytes));
+            let outcome = view.map(|bytes| decode(receipt.check(&bytes).map_err(lost)?));
             if let Some(spare) = spare.upgrade().filter(|_| outcome.is_some()) {
                 mapped.unmap();
                 lock(&spare).push(mapped);

@@ -116,18 +116,12 @@ pub(crate) struct Rival<'t> {
 impl Rival<'_> {
     /// The mean time of so many runs.
     pub fn time(&self, runs: u32) -> Result<Duration> {
+        const WHAT: &str = "try a kernel";
         let gpu = self.trial.gpu;
-        let submit = || {
-            let mut encoder = gpu.device.create_command_encoder(&Default::default());
-            let mut pass = encoder.begin_compute_pass(&Default::default());
-            self.encode(&mut pass, runs);
-            drop(pass);
-            let commands = encoder.finish();
-            let start = Instant::now();
-            gpu.queue.submit([commands]);
-            start
-        };
-        let start = gpu.attempt(|| "try a kernel".into(), submit)?;
+        let record = || gpu.record(|encoder| encoder.pass(|pass, _| self.encode(pass, runs)));
+        let commands = gpu.attempt(|| WHAT.into(), record)?;
+        let start = Instant::now();
+        gpu.send(WHAT, || commands)?;
         block(gpu.wait()).map(|()| start.elapsed() / runs)
     }
 
