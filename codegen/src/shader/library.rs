@@ -18,6 +18,15 @@ static ITEMS: LazyLock<IndexMap<&'static str, &'static str>> = LazyLock::new(|| 
         include_str!("exact/arithmetic.wgsl"),
         include_str!("exact/conversion.wgsl"),
         include_str!("exact/double.wgsl"),
+        include_str!("exact/pair.wgsl"),
+        include_str!("exact/exponential.wgsl"),
+        include_str!("exact/logarithm.wgsl"),
+        include_str!("exact/power.wgsl"),
+        include_str!("exact/erf.wgsl"),
+        include_str!("exact/sigmoid.wgsl"),
+        include_str!("exact/angle.wgsl"),
+        include_str!("exact/trigonometry.wgsl"),
+        include_str!("exact/arc.wgsl"),
     ];
     let paragraphs = files.into_iter().flat_map(|file| file.trim_end().split("\n\n"));
     let name = |text| words(text).find(|word| !matches!(*word, "fn" | "const" | "var" | "private"));
@@ -36,6 +45,28 @@ const LOOPS: &[(&str, usize)] = &[
     ("exact_div_vec4", 4),
     ("exact_fma_vec4", 4),
     ("exact_rem", 35),
+    ("double_divide", 57),
+    ("double_root", 57),
+    ("medium_reduction", 4),
+    ("slow_fit", 10),
+    // It divides twice.
+    ("slow_sigmoid", 15 + 57),
+];
+
+/// About how many instructions Exact's functions take on ordinary operands where `fma` is fused:
+/// two for each rounding, with its barrier, and fifteen for a division. Most of their text is for
+/// rare operands.
+const QUICK_PATHS: &[(&[&str], usize)] = &[
+    (&["exact_add", "exact_sub", "exact_mul"], 6),
+    (&["exact_fma"], 12),
+    (&["exact_div"], 20),
+    (&["exact_sqrt"], 35),
+    (&["exact_exp", "exact_log"], 65),
+    (&["exact_atan", "exact_expm1", "exact_log1p", "double_add"], 100),
+    (&["exact_acos", "exact_atanh", "exact_cosh", "exact_sinh", "exact_tanh"], 140),
+    (&["exact_asin", "exact_cos", "exact_sigmoid", "exact_sin"], 170),
+    (&["exact_acosh", "exact_asinh", "exact_tan"], 230),
+    (&["exact_erf", "exact_pow"], 320),
 ];
 
 /// The most times that one call of `name` loops.
@@ -63,7 +94,11 @@ pub(super) fn instructions(name: &str) -> usize {
             code.map(|line| line.matches(['*', '+', '/', '&', '|', '^', '(']).count()).sum()
         };
         let all = |name| closure([name].into_iter()).into_iter().map(within).sum::<usize>();
-        ITEMS.keys().map(|&name| (name, all(name).min(MOST))).collect()
+        let count = |name| {
+            let quick = QUICK_PATHS.iter().find(|(names, _)| names.contains(&name));
+            quick.map_or_else(|| all(name).min(MOST), |&(_, count)| count)
+        };
+        ITEMS.keys().map(|&name| (name, count(name))).collect()
     });
     INSTRUCTIONS.get(name).copied().unwrap_or(1)
 }

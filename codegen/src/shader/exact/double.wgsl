@@ -88,3 +88,80 @@ fn double_sum(a: vec2<u32>, b: vec2<u32>, is_to_odd: bool) -> vec2<u32> {
 fn double_add(a: vec2<u32>, b: vec2<u32>) -> vec2<u32> {
     return double_sum(a, b, false);
 }
+
+const DOUBLE_ZERO = vec2(0u, 0u);
+
+const DOUBLE_ONE = vec2(0u, 0x3ff00000u);
+
+const DOUBLE_TWO = vec2(0u, 0x40000000u);
+
+fn double_negate(d: vec2<u32>) -> vec2<u32> {
+    return vec2(d.x, d.y ^ SIGN_BIT);
+}
+
+// The high 64 bits of the product of two unsigned longs, the last of them sticky.
+fn sticky_high_product(a: vec2<u32>, b: vec2<u32>) -> vec2<u32> {
+    let low = wide_product(a.x, b.x);
+    let first = long_add(wide_product(a.y, b.x), vec2(low.y, 0u));
+    let second = long_add(wide_product(a.x, b.y), vec2(first.x, 0u));
+    let high = long_add(long_add(wide_product(a.y, b.y), vec2(first.y, 0u)), vec2(second.y, 0u));
+    return vec2(high.x | u32((low.x | second.x) != 0u), high.y);
+}
+
+// The product of finite doubles. A zero is positive.
+fn double_multiply(a: vec2<u32>, b: vec2<u32>) -> vec2<u32> {
+    // The unit of the product is at bit 60.
+    let bits = sticky_high_product(double_significand(a), double_significand(b));
+    let exponent = double_exponent(a) + double_exponent(b) - 1023 + (63 - 60);
+    let product = double_round((a.y ^ b.y) & SIGN_BIT, exponent, bits, false);
+    return select(product, DOUBLE_ZERO, min(size_of(a.y), size_of(b.y)) == 0u);
+}
+
+// The product of the first two terms, rounded, plus the third. It is some 200 instructions, and
+// drivers inline every call. So a formula is a loop around one call, in which a `switch` picks each
+// step's terms, and a hidden bound keeps the loop from being unrolled.
+fn double_multiply_add(terms: array<vec2<u32>, 3>) -> vec2<u32> {
+    return double_add(double_multiply(terms[0], terms[1]), terms[2]);
+}
+
+// How many bits of a quotient or root are found, one at a time: 53, and some to round by.
+const DOUBLE_DIGITS = 57u;
+
+// The double for such bits, where the first has this exponent and `rest` is left over.
+fn double_from_digits(sign_bit: u32, exponent: i32, bits: vec2<u32>, rest: vec2<u32>) -> vec2<u32> {
+    let sticky = vec2(bits.x | u32(any(rest != vec2(0u))), bits.y);
+    return double_round(sign_bit, exponent + 64 - i32(DOUBLE_DIGITS), sticky, false);
+}
+
+// The quotient of finite, nonzero doubles.
+fn double_divide(a: vec2<u32>, b: vec2<u32>) -> vec2<u32> {
+    let divisor = double_significand(b);
+    var rest = double_significand(a);
+    var bits = vec2(0u);
+    for (var digit = 0u; digit < opaque(DOUBLE_DIGITS); digit++) {
+        let fits = !long_below(rest, divisor);
+        rest = select(rest, long_subtract(rest, divisor), fits);
+        rest = long_add(rest, rest);
+        bits = long_add(bits, bits) | vec2(u32(fits), 0u);
+    }
+    let exponent = double_exponent(a) - double_exponent(b) + 1023;
+    return double_from_digits((a.y ^ b.y) & SIGN_BIT, exponent, bits, rest);
+}
+
+// The square root of a positive normal word.
+fn double_root(a: u32) -> vec2<u32> {
+    let exponent = (a >> 23u) + 127u;
+    // The operand's bits that are still to come, two at a time.
+    var pending = normal_significand(a) << (7u + (exponent & 1u));
+    var rest = vec2(0u);
+    var bits = vec2(0u);
+    for (var digit = 0u; digit < opaque(DOUBLE_DIGITS); digit++) {
+        rest = long_shift_left(rest, vec2(2u, 0u)) | vec2(pending >> 30u, 0u);
+        pending <<= 2u;
+        let trial = long_shift_left(bits, vec2(2u, 0u)) | vec2(1u, 0u);
+        let fits = !long_below(rest, trial);
+        rest = select(rest, long_subtract(rest, trial), fits);
+        bits = long_add(bits, bits) | vec2(u32(fits), 0u);
+    }
+    return double_from_digits(0u, i32(exponent >> 1u) + DOUBLE_REBIAS, bits, rest);
+}
