@@ -35,7 +35,7 @@ pub mod stablehlo;
 mod target;
 mod work;
 
-pub use families::{Family, suits_delta, suits_flash, suits_flash_gradients};
+pub use families::{ExactFamily, Family, suits_delta, suits_flash, suits_flash_gradients};
 pub use gate::{MOST_GATED, gate};
 pub use kernel::{Binding, Job, Kernel, Lowered, Refusal, Slot};
 pub use profile::DeviceProfile;

@@ -17,6 +17,8 @@ pub struct Target {
     pub is_software: bool,
     /// Whether `exp` may turn a NaN into a number, as some browsers' does.
     pub exp_drops_nan: bool,
+    /// Whether `fma` rounds once. WGSL lets it round the product too.
+    pub fuses_fma: bool,
     /// Whether independent dispatches can run side by side, as Vulkan's barriers let them.
     pub overlaps: bool,
     /// Storage buffers in one kernel.
@@ -39,6 +41,7 @@ impl Target {
         matrix: None,
         is_software: false,
         exp_drops_nan: false,
+        fuses_fma: false,
         overlaps: false,
         storage_buffers: 8,
         binding_bytes: 128 << 20,
@@ -54,6 +57,7 @@ impl Target {
         matrix: None,
         is_software: false,
         exp_drops_nan: false,
+        fuses_fma: true,
         overlaps: true,
         storage_buffers: 16,
         binding_bytes: 1 << 30,

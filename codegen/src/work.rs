@@ -30,6 +30,8 @@ pub struct Work<'a> {
     pub graph: Graph,
     /// Whether its kernels get their source. An estimate needs none, and is quicker without.
     pub is_printed: bool,
+    /// Whether its shaders are [exact](Shader::is_exact).
+    pub is_exact: bool,
     lowered: RefCell<Lowered>,
 }
 
@@ -67,7 +69,7 @@ impl<'a> Work<'a> {
         }
         let graph = move_floats_as_words(graph);
         let lowered = RefCell::new(Lowered { choices: 1, ..Lowered::default() });
-        Ok(Work { job, graph, is_printed: true, lowered })
+        Ok(Work { job, graph, is_printed: true, is_exact: false, lowered })
     }
 
     pub fn finish(self) -> Lowered {
@@ -238,6 +240,7 @@ impl<'a> Work<'a> {
         );
 
         let shader = if self.is_printed { Shader::default() } else { Shader::sketch() };
+        let shader = shader.exact_if(self.is_exact);
         // A shader that is shared reads its workgroup's number even if this shape has only one.
         let least = if self.job.varying.is_some() { 2 } else { 1 };
         let [x, y] = shader.workgroup([grid[0].max(least), height]);

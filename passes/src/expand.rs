@@ -1,7 +1,8 @@
 //! Replacing the ops that no single region can hold. Bits do not change.
 
-use gradloom_ir::{Builder, Error, Expr, Formula, Graph, Id, Node, Op};
-use std::collections::{HashMap, HashSet};
+use crate::slabs::in_slabs;
+use gradloom_ir::{AttentionPart, Builder, Error, Expr, Formula, Graph, Id, Node, Op};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 /// The most operands of one concat. A kernel reads all of them for each element, and each takes a
 /// binding.
@@ -16,9 +17,11 @@ pub fn expand(graph: &Graph, keep: impl Fn(&Graph, &Node) -> bool) -> Result<Gra
     };
     let step = |graph: &Graph| {
         let mut branches = Branches::new();
+        let mut attentions = Attentions::of(graph, must_go);
         graph.rebuild(|builder, node, args| match &node.op {
             Op::Composite(_) | Op::Result(..) if builder.error().is_some() => args[0],
             _ if must_go(graph, node) => match builder.check_size() {
+                Ok(()) if graph.as_attention(node).is_some() => attentions.part(node, args),
                 Ok(()) => graph.decompose(node, args).expect("only a composite must go"),
                 Err(cause) => builder.fail(cause),
             },
@@ -33,6 +36,41 @@ pub fn expand(graph: &Graph, keep: impl Fn(&Graph, &Node) -> bool) -> Result<Gra
         graph = step(&graph)?;
     }
     Ok(graph)
+}
+
+/// Decomposes all the parts of one attention together, so that they share their scores.
+struct Attentions<'g> {
+    graph: &'g Graph,
+    /// For each node with several results, the parts that are to be decomposed, in order.
+    wanted: HashMap<Id, BTreeSet<AttentionPart>>,
+    /// Those that have been, in the new graph.
+    built: HashMap<(Id, AttentionPart), Id>,
+}
+
+impl<'g> Attentions<'g> {
+    fn of(graph: &'g Graph, must_go: impl Fn(&Graph, &Node) -> bool) -> Attentions<'g> {
+        let mut wanted: HashMap<Id, BTreeSet<AttentionPart>> = HashMap::new();
+        for node in graph.nodes.iter().filter(|node| matches!(node.op, Op::Result(..))) {
+            if let Some((_, part)) = graph.as_attention(node).filter(|_| must_go(graph, node)) {
+                wanted.entry(node.args[0]).or_default().insert(part);
+            }
+        }
+        Attentions { graph, wanted, built: HashMap::new() }
+    }
+
+    /// The decomposition of `node`, given what stands for its `args` in the new graph.
+    fn part<'b>(&mut self, node: &Node, args: &[Expr<'b>]) -> Expr<'b> {
+        let (attention, part) = self.graph.as_attention(node).expect("it is a part of attention");
+        if !matches!(node.op, Op::Result(..)) {
+            return in_slabs(attention, &[part], args)[0];
+        }
+        let owner = node.args[0];
+        if let Some(parts) = self.wanted.remove(&owner).map(Vec::from_iter) {
+            let results = parts.iter().zip(in_slabs(attention, &parts, &args[0].args()));
+            self.built.extend(results.map(|(&part, result)| ((owner, part), result.id)));
+        }
+        args[0].builder.expr(self.built[&(owner, part)])
+    }
 }
 
 /// `parts` joined along `axis`, as a tree of narrow concats.

@@ -14,5 +14,6 @@ pub mod partition;
 pub mod positions;
 pub mod prepare;
 pub mod rewrite;
+mod slabs;
 mod sweep;
 pub mod windows;

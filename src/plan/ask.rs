@@ -23,7 +23,7 @@ use super::kernel::Code;
 use super::place::Estimate;
 use super::{Declined, Purpose, Setting};
 use crate::backend::cpu::Routine;
-use crate::{Error, Processor, Result};
+use crate::{Error, Numerics, Processor, Result};
 use gradloom_codegen::Refusal;
 use gradloom_ir::{DType, Graph};
 use gradloom_passes::partition::Region;
@@ -118,10 +118,7 @@ impl Offer {
                 Answer::Superseded => None,
                 Answer::Ineligible(reason) => Some(reason),
                 Answer::Unsupported(reason) => {
-                    // Under Exact a GPU link is eligible only for work that it does without error,
-                    // such as moving data. Tensors are not cut to a buffer's size under Exact, so
-                    // a refusal of that work is expected, even on a strict device.
-                    gpu_lacks_kernel |= is_gpu && region.numerics.admits(link.error);
+                    gpu_lacks_kernel |= is_gpu;
                     Some(reason)
                 }
                 Answer::Faulty(cause) => {
@@ -139,7 +136,7 @@ impl Offer {
             None => Offer { preferred: definite, fallback: None, passed },
         };
         let is_on_host = offer.preferred.link.processor() != Processor::Gpu;
-        if setting.is_strict && gpu_lacks_kernel && is_on_host {
+        if setting.is_strict && gpu_lacks_kernel && is_on_host && !is_uncut_sum(region, setting) {
             return Err(offer.no_gpu_kernel(&region.graph));
         }
         Ok(offer)
@@ -171,6 +168,14 @@ impl Offer {
         let origin = &region[region.outputs[0].value].origin;
         Error::Device(format!("the GPU cannot run the op at {origin} ({reasons})"))
     }
+}
+
+/// Whether `region` has a tensor that is larger than a binding because cutting it would have changed
+/// Exact's order. Like f64, that is work for the host even on a strict device.
+fn is_uncut_sum(region: &Region, setting: &Setting) -> bool {
+    let limit = setting.gpu.as_ref().map_or(usize::MAX, |gpu| gpu.binding_bytes);
+    region.numerics == Numerics::Exact
+        && region.graph.nodes.iter().any(|node| node.ty.bytes() > limit)
 }
 
 /// Why a link may not be asked to compile `region`, or `None` if it may.

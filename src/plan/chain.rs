@@ -2,7 +2,7 @@
 
 use crate::backend::cpu::{self, Recurrence};
 use crate::{Error, Numerics, Processor, Result};
-use gradloom_codegen::{Family, Target, Varying, suits_delta, suits_flash};
+use gradloom_codegen::{ExactFamily, Family, Target, Varying, suits_delta, suits_flash};
 use gradloom_ir::{Composite, Formula, Graph, Node, Op};
 use gradloom_passes::rewrite::ROUNDED_ERROR;
 
@@ -24,13 +24,13 @@ pub(crate) enum Engine {
     Reference,
 }
 
-/// The least error that a GPU link declares.
-pub(super) const GPU_ERROR: f64 = 5e-6;
+/// The least error that a GPU link declares, unless it is exact.
+const GPU_ERROR: f64 = 5e-6;
 pub(super) const FLASH_ERROR: f64 = 8e-6;
 
 macro_rules! links {
     ($($name:literal $formula:pat => $engine:expr, $error:expr;)*) => {{
-        use {Engine::*, Formula::*};
+        use {Engine::*, Family::Exact, Formula::*};
         &[$(Link {
             name: $name,
             serves: |formula| matches!(formula, $formula),
@@ -62,6 +62,16 @@ pub(crate) const LINKS: &[Link] = links! {
     "gpu cumsum"             CumSum      => Gpu(Family::CumSum),               GPU_ERROR;
     "gpu sort"               Sort        => Gpu(Family::Sort),                 GPU_ERROR;
     "gpu strip"              Loop        => Gpu(Family::Strip),                GPU_ERROR;
+    "gpu exact tiles"        Matmul      => Gpu(Exact(ExactFamily::Tiles)),    0.0;
+    "gpu exact chains" Matmul | Vector { .. } => Gpu(Exact(ExactFamily::Chains)), 0.0;
+    "gpu exact delta rule"   Recurrence  => Gpu(Exact(ExactFamily::Delta)),    0.0;
+    "gpu exact map"          Map         => Gpu(Exact(ExactFamily::Map)),      0.0;
+    "gpu exact rows"         Rows { .. } => Gpu(Exact(ExactFamily::Rows)),     0.0;
+    "gpu exact reduce"       Reduce      => Gpu(Exact(ExactFamily::Reduce)),   0.0;
+    "gpu exact scatter"      Scatter     => Gpu(Exact(ExactFamily::Scatter)),  0.0;
+    "gpu exact cumsum"       CumSum      => Gpu(Exact(ExactFamily::CumSum)),   0.0;
+    "gpu exact sort"         Sort        => Gpu(Exact(ExactFamily::Sort)),     0.0;
+    "gpu exact strip"        Loop        => Gpu(Exact(ExactFamily::Strip)),    0.0;
     "cpu simd"               _           => Cpu { is_exact: false },           cpu::ERROR;
     "cpu exact"              _           => Cpu { is_exact: true },            0.0;
     "reference"              _           => Reference,                         0.0;
@@ -110,9 +120,7 @@ pub(super) fn takes_whole(
 ) -> bool {
     let owner = graph.owner(node);
     match (&owner.op, target, node.numerics.unwrap_or(numerics)) {
-        (Op::Composite(op), Some(target), posture)
-            if op.attention().is_some() && posture.admits(GPU_ERROR) =>
-        {
+        (Op::Composite(op), Some(target), posture) if op.attention().is_some() => {
             posture.admits(FLASH_ERROR) && suits_flash(graph, node, target, varying)
         }
         (Op::Composite(Composite::Delta), ..) => {

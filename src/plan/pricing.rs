@@ -4,7 +4,7 @@
 //! shaders.
 
 use super::ask::ineligibility;
-use super::chain::{Engine, GPU_ERROR};
+use super::chain::Engine;
 use super::cost::{self, Load};
 use super::{HOST_BUFFERS, Setting};
 use gradloom_codegen::Target;
@@ -72,8 +72,7 @@ impl<'s> Pricing<'s> {
         let is_exact = !region.numerics.admits(crate::backend::cpu::ERROR);
         let threads = [None, Some(self.setting.threads)];
         let [alone, shared] = threads.map(|threads| load.on_cpu(is_exact, threads));
-        let is_stranded = self.gpu.is_some() && region.numerics.admits(GPU_ERROR);
         let crossing = cost::awaited_download(cost::traffic(&region.graph), self.setting.profile());
-        alone.min(shared) + if is_stranded { crossing } else { 0.0 }
+        alone.min(shared) + if self.gpu.is_some() { crossing } else { 0.0 }
     }
 }

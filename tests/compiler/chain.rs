@@ -16,6 +16,10 @@ fn case(link: &str) -> (Graph, f64, f64) {
         let graph = function([&[64, width]; 3], |[q, k, v]| q.attention(k, v, Attention::new()));
         (graph, (4 * 64 * 64 * width) as f64, error)
     };
+    if let Some(family) = link.strip_prefix("gpu exact ") {
+        let (graph, flops, _) = case(&format!("gpu {}", family.replace("chains", "vector")));
+        return (graph, flops, 0.0);
+    }
     match link {
         "gpu f16 matrices" => (product(32), 65_536.0, 1.1e-3),
         "gpu sliced tiles" | "gpu matrices" | "gpu tiles" => (product(32), 65_536.0, 8e-6),
@@ -57,8 +61,8 @@ fn every_link_has_a_kernel_and_accepts_just_when_it_is_available_admitted_and_ab
 {
     let table = Device::links();
     assert_eq!(table.last(), Some(&"reference"));
-    // A loop has other kernels around its strips, so `strips.rs` has that link's test.
-    for &link in table[..table.len() - 1].iter().filter(|&&link| link != "gpu strip") {
+    // A loop has other kernels around its strips, so `strips.rs` has those links' tests.
+    for &link in table[..table.len() - 1].iter().filter(|&&link| !link.ends_with(" strip")) {
         let (graph, flops, error) = case(link);
         let open = |builder: DeviceBuilder, threshold| {
             builder.chain([link]).threshold(link, threshold).open().unwrap()

@@ -2,33 +2,37 @@
 
 use super::{function, gpu, gpus, is_on_gpu, links, named, normal, reason};
 use gradloom::DType::{BF16, Bool, F16, F32, I8, I32, I64, U8, U32};
-use gradloom::{Combine, Device, Graph, Numerics, Tensor, Value, grad, trace};
+use gradloom::{Combine, Device, Graph, Numerics, Plan, Tensor, Value, grad, trace};
+use std::sync::Arc;
 
-fn bytes(graph: &Graph, device: &Device, numerics: Numerics, inputs: &[Tensor]) -> Vec<Vec<u8>> {
-    let outputs = graph.compile(device, numerics).unwrap().run(named(graph, inputs)).unwrap();
-    outputs.iter().map(|(_, tensor)| tensor.to_bytes().unwrap()).collect()
-}
-
+/// Asserts that the GPU computes all of `graph`, with the reference's bytes on each set of inputs.
 #[track_caller]
-fn assert_exact_on_gpu(graph: &Graph, device: &Device, inputs: &[Tensor]) {
-    let plan = device.plan(graph, Numerics::Exact).unwrap();
+pub(super) fn assert_exact_on_gpu(
+    graph: &Graph,
+    device: &Device,
+    cases: &[Vec<Tensor>],
+) -> Arc<Plan> {
+    let programs = [device, &Device::reference()]
+        .map(|device| graph.compile(device, Numerics::Exact).unwrap());
+    let plan = programs[0].plan();
     assert!(!is_on_gpu(&plan).contains(&false), "{plan}");
-    let [got, expected] =
-        [device, &Device::reference()].map(|device| bytes(graph, device, Numerics::Exact, inputs));
-    assert!(got == expected, "{plan}");
+    for (case, inputs) in cases.iter().enumerate() {
+        let [got, expected] = programs.each_ref().map(|own| own.run(named(graph, inputs)).unwrap());
+        for ((name, got), (_, expected)) in got.iter().zip(expected.iter()) {
+            let [got, expected] = [got, expected].map(|tensor| tensor.to_bytes().unwrap());
+            let differs = got.iter().zip(&expected).position(|(own, others)| own != others);
+            assert_eq!(differs, None, "a byte of {name} differs in case {case} of\n{plan}");
+        }
+    }
+    plan
 }
 
 #[test]
-fn exact_admits_no_float_arithmetic_on_the_gpu() {
+fn exact_gives_floats_to_the_exact_links() {
     let graph = function([&[64, 64]], |[x]| (-x.matmul(x).softmax(-1).sum(0)).cast(F16));
-    let (device, inputs) = (gpu().open().unwrap(), normal(&graph));
-    let plan = device.plan(&graph, Numerics::Exact).unwrap();
-    assert!(links(&plan).iter().all(|&link| link == "cpu exact"), "{plan}");
+    let plan = assert_exact_on_gpu(&graph, &gpu().open().unwrap(), &[normal(&graph)]);
+    assert_eq!(links(&plan), ["gpu exact tiles", "gpu exact rows", "gpu exact reduce"]);
     assert_eq!(reason(&plan, "gpu tiles"), "the posture (exact) does not admit its error of 8e-6");
-    assert_eq!(
-        bytes(&graph, &device, Numerics::Exact, &inputs),
-        bytes(&graph, &Device::reference(), Numerics::Exact, &inputs)
-    );
 }
 
 #[test]
@@ -56,7 +60,7 @@ fn the_gpu_moves_every_float_bit_for_bit() {
         });
         let inputs =
             [Tensor::from_bytes(dtype, [256, 256], patterns).unwrap(), rows.clone(), picks.clone()];
-        assert_exact_on_gpu(&graph.unwrap(), device, &inputs);
+        assert_exact_on_gpu(&graph.unwrap(), device, &[inputs.into()]);
     }
 }
 
@@ -74,7 +78,7 @@ fn the_gpu_computes_integers_under_exact() {
                 .unwrap()
                 .cast(dtype)
                 .unwrap();
-            assert_exact_on_gpu(&graph, &device, &[x]);
+            assert_exact_on_gpu(&graph, &device, &[vec![x]]);
         }
     }
 }
@@ -104,10 +108,7 @@ fn scopes_nest_and_gradients_inherit_them() {
         for kernel in products {
             let is_enveloped =
                 sides.iter().any(|side| kernel.name().ends_with(&format!("[{side}, {side}]")));
-            assert!(
-                kernel.link().starts_with(if is_enveloped { "gpu" } else { "cpu exact" }),
-                "{kernel:?} in {plan}"
-            );
+            assert_eq!(kernel.link() == "gpu exact tiles", !is_enveloped, "{kernel:?} in {plan}");
         }
     }
 }

@@ -1,8 +1,8 @@
-//! Exact's pinned bits, on the reference and at every SIMD level.
+//! Exact's pinned bits, on the reference, at every SIMD level and on the GPU.
 
 use super::CPUS;
 use super::pinned::{PINS, Pin};
-use gradloom::Device;
+use gradloom::{Backend, Device, Limits};
 
 #[track_caller]
 fn assert_pinned(pin: &Pin) {
@@ -11,6 +11,10 @@ fn assert_pinned(pin: &Pin) {
     assert_eq!(digest(&reference), pin.digest, "{} on the reference", pin.name);
     for (name, device) in CPUS.iter() {
         assert_eq!(digest(device), pin.digest, "{} at {name}", pin.name);
+    }
+    for limits in [Limits::Adapter, Limits::WebGpu] {
+        let gpu = Device::builder().backend(Backend::Gpu).limits(limits).open().unwrap();
+        assert_eq!(pollster::block_on(pin.compute(&gpu)).unwrap(), pin.digest, "on {gpu}");
     }
 }
 

@@ -56,6 +56,10 @@ struct Run {
 
 impl Run {
     fn new(seed: u64) -> Run {
+        Run::on(Backend::Cpu, seed)
+    }
+
+    fn on(backend: Backend, seed: u64) -> Run {
         let weights = Weights::seeded(seed);
         let hidden = Linear::without_bias(&weights.at("hidden"), 3, 4).unwrap();
         let norm = BatchNorm::new(&weights.at("norm"), 4).unwrap();
@@ -64,7 +68,7 @@ impl Run {
         let optimiser =
             Optimiser::adamw(rate).clip_norm(1.0).accumulate(2).build(&weights).unwrap();
         let own = (weights.clone(), optimiser.clone());
-        let step = Function::new(&device(Backend::Cpu), Numerics::Exact, move |t, inputs| {
+        let step = Function::new(&device(backend), Numerics::Exact, move |t, inputs| {
             let x = inputs.get("x");
             let y = t.training(&own.0, || {
                 output.forward(dropout(norm.forward(hidden.forward(x)).gelu(), 0.25))

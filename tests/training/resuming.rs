@@ -1,7 +1,7 @@
-//! A process that is killed while it trains.
+//! Training that goes on elsewhere: after its process is killed, or on another processor.
 
 use super::{Run, bits};
-use gradloom::{DType, Tensor};
+use gradloom::{Backend, DType, Tensor};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
@@ -89,4 +89,22 @@ fn a_run_that_is_killed_and_resumed_ends_with_the_same_bits() {
     let (done, end) = (survivor.steps(), survivor.steps() + 5);
     assert_eq!(survivor.until(end), undisturbed.until(end)[done..]);
     assert!(bits(&survivor.weights) == bits(&undisturbed.weights));
+}
+
+#[test]
+fn a_run_that_starts_on_the_gpu_and_resumes_on_the_cpu_ends_with_the_bits_of_one_that_never_moved()
+{
+    let folder = tempfile::tempdir().unwrap();
+    let checkpoint = folder.path().join("checkpoint");
+    let on_gpu = Run::on(Backend::Gpu, 7);
+    let mut losses = on_gpu.until(21);
+    on_gpu.optimiser.save_checkpoint(&checkpoint).unwrap();
+
+    let on_cpu = Run::new(7);
+    on_cpu.optimiser.load_checkpoint(&checkpoint).unwrap();
+    losses.extend(on_cpu.until(40));
+
+    let undisturbed = Run::new(7);
+    assert_eq!(losses, undisturbed.until(40));
+    assert!(bits(&on_cpu.weights) == bits(&undisturbed.weights));
 }

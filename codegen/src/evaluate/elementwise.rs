@@ -1,12 +1,16 @@
 //! Elementwise ops on registers.
 
 use super::casts::{cast, narrow};
+use super::exact;
 use crate::shader::{BOOL, I32, Val};
 use gradloom_ir::{Binary, Compare, DType, Elementwise, Unary};
 
 /// `op` on operands, of which the first is a `dtype`.
 pub(super) fn apply<'s>(op: Elementwise, dtype: DType, args: &[Val<'s>]) -> Val<'s> {
+    let is_exact_float = dtype.is_float() && args[0].shader.is_exact;
     match op {
+        Elementwise::Unary(op) if is_exact_float => narrow(exact::unary(op, args[0]), dtype),
+        Elementwise::Cast(DType::F32) if is_exact_float => args[0].library("exact_canonical", &[]),
         Elementwise::Unary(op) if dtype.is_float() => narrow(float_unary(op, args[0]), dtype),
         Elementwise::Unary(op) => narrow(integer_unary(op, dtype, args[0]), dtype),
         Elementwise::Binary(op) => binary(op, dtype, args[0], args[1]),
@@ -68,6 +72,7 @@ pub fn binary<'s>(op: Binary, dtype: DType, a: Val<'s>, b: Val<'s>) -> Val<'s> {
     let call = |name| a.library(name, &[b]);
     let by_sign = |signed, unsigned| call(if a.ty() == I32 { signed } else { unsigned });
     let result = match (op, dtype) {
+        _ if dtype.is_float() && a.shader.is_exact => exact::binary(op, a, b),
         _ if dtype.is_float() => float_binary(op, a, b),
         (Binary::And, _) | (Binary::Min, DType::Bool) => a & b,
         (Binary::Or, _) | (Binary::Max, DType::Bool) => a | b,
@@ -94,6 +99,14 @@ pub fn binary<'s>(op: Binary, dtype: DType, a: Val<'s>, b: Val<'s>) -> Val<'s> {
         (Binary::Shr, _) => by_sign("signed_shift_right", "unsigned_shift_right"),
     };
     narrow(result, dtype)
+}
+
+/// `a * b + addend` in an accumulator's `dtype`. In an exact shader, floats round once.
+pub fn multiply_add<'s>(dtype: DType, a: Val<'s>, b: Val<'s>, addend: Val<'s>) -> Val<'s> {
+    match dtype {
+        DType::F32 if a.shader.is_exact => a.library("exact_fma", &[b, addend]),
+        _ => binary(Binary::Add, dtype, binary(Binary::Mul, dtype, a, b), addend),
+    }
 }
 
 fn float_binary<'s>(op: Binary, a: Val<'s>, b: Val<'s>) -> Val<'s> {
@@ -123,6 +136,7 @@ pub fn compare<'s>(op: Compare, dtype: DType, a: Val<'s>, b: Val<'s>) -> Val<'s>
     let test = |name| a.shader.library(name, BOOL, &[a, b]);
     match (op, dtype) {
         (Compare::Ne, _) => !compare(Compare::Eq, dtype, a, b),
+        _ if dtype.is_float() && a.shader.is_exact => exact::compare(op, a, b),
         (Compare::Eq, _) if dtype.is_float() => test("equal"),
         (Compare::Lt, _) if dtype.is_float() => test("less"),
         (Compare::Le, _) if dtype.is_float() => test("less_or_equal"),

@@ -31,15 +31,16 @@ impl<'s> Evaluator<'s> {
             return shader.construct(LONG, &[get(memory, at * 2), get(memory, at * 2 + 1)]);
         }
         if per_word == 1 {
-            return get(memory, at).convert(word_kind(dtype));
+            return get(memory, at).convert(word_kind(self.shader, dtype));
         }
         let bits = get(memory, at / per_word) >> (at % per_word * (32 / per_word)).val();
         match dtype {
+            DType::F16 if shader.is_exact => bits.library("exact_decode_f16", &[]),
             DType::F16 => shader.library("decode_f16", F32, &[bits]),
-            DType::BF16 => (bits << shader.word(16)).bitcast(Kind::F32),
+            DType::BF16 => (bits << shader.word(16)).bitcast(shader.float_kind()),
             DType::Bool => !narrow(bits, DType::U8).is(0),
             DType::U32 => bits & shader.word(0xffff),
-            _ => narrow(bits.convert(word_kind(dtype)), dtype),
+            _ => narrow(bits.convert(word_kind(self.shader, dtype)), dtype),
         }
     }
 
@@ -103,16 +104,22 @@ impl<'s> Evaluator<'s> {
             _ => dtype.size(),
         };
         let (kind, per_word) = match size {
-            _ if dtype == DType::F16 && self.job.target.f16 => (Kind::F16, 1),
+            _ if dtype == DType::F16 && self.has_native_f16() => (Kind::F16, 1),
             size @ (1 | 2) => (Kind::U32, 4 / size),
-            _ => (word_kind(dtype), 1),
+            _ => (word_kind(self.shader, dtype), 1),
         };
         (self.shader.storage(slot, kind), per_word)
     }
 
+    /// Whether the device converts f16s. It may flush them or change a NaN, so not in exact shaders.
+    fn has_native_f16(&self) -> bool {
+        self.job.target.f16 && !self.shader.is_exact
+    }
+
     fn encode(&self, value: Val<'s>, dtype: DType) -> Val<'s> {
         match dtype {
-            DType::F16 if self.job.target.f16 => value.convert(Kind::F16),
+            DType::F16 if self.has_native_f16() => value.convert(Kind::F16),
+            DType::F16 if self.shader.is_exact => value.library("exact_encode_f16", &[]),
             DType::F16 => self.shader.library("encode_f16", U32, &[value]),
             DType::BF16 => value.bitcast(Kind::U32) >> self.shader.word(16),
             DType::I8 | DType::Bool => narrow(value.convert(Kind::U32), DType::U8),

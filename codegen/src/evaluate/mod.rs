@@ -6,15 +6,16 @@
 mod bands;
 mod casts;
 mod elementwise;
+mod exact;
 mod fold;
 mod memory;
 mod views;
 
 pub use casts::{cast, constant, move_floats_as_words, register_dtype};
-pub use elementwise::binary;
+pub use elementwise::{binary, multiply_add};
 pub use views::{join, split};
 
-use crate::shader::{Function, Index, Kind, Place, Shader, Val};
+use crate::shader::{F32, Function, Index, Kind, Place, Shader, Val};
 use crate::{Job, Slot};
 use gradloom_ir::{Formula, Graph, Id, Node, Op, Scalar, Type};
 use rustc_hash::FxHashMap;
@@ -148,7 +149,7 @@ impl<'s> Evaluator<'s> {
         let dtype = self.graph[id].ty.dtype;
         let value = cast(self.value(id, at), dtype, register_dtype(dtype));
         // Drivers fold a product with a constant zero, which loses infinities and NaNs.
-        if dtype.is_float() && value.bits().is_some_and(|bits| f32::from_bits(bits) == 0.0) {
+        if value.ty() == F32 && value.bits().is_some_and(|bits| f32::from_bits(bits) == 0.0) {
             value.opaque()
         } else {
             value
@@ -171,12 +172,19 @@ impl<'s> Evaluator<'s> {
         let anchors = Vec::from_iter(anchors.iter().map(real));
         let knowing = |lane: usize| {
             anchors.iter().fold(self.fork(), |values, &(anchor, ref sums)| {
-                let dtype = self.graph[anchor].ty.dtype;
-                values.with(anchor, cast(sums[lane], register_dtype(dtype), dtype))
+                values.with(anchor, self.narrowed(anchor, sums[lane]))
             })
         };
         let lanes = Vec::from_iter((0..places.len()).map(knowing));
         self.store_outputs(places, is_wanted, |lane, id| lanes[lane].value(id, places[lane].at));
+    }
+
+    /// An anchor's accumulator in the anchor's own dtype.
+    fn narrowed(&self, anchor: Id, sum: Val<'s>) -> Val<'s> {
+        let Node { op, ty, .. } = &self.graph[anchor];
+        // A float that has only been moved needs no rounding, which would change a NaN's bits.
+        let is_moved = matches!(op, Op::Scatter(_, None)) && ty.dtype.is_float();
+        if is_moved { sum } else { cast(sum, register_dtype(ty.dtype), ty.dtype) }
     }
 
     /// Stores the outputs that `is_wanted`, at `places`.
@@ -193,12 +201,17 @@ impl<'s> Evaluator<'s> {
         let graph = self.graph;
         let outputs =
             graph.outputs.iter().enumerate().filter(|(_, output)| is_wanted(output.value));
+        let lanes = |output: Id| Vec::from_iter((0..places.len()).map(|lane| value(lane, output)));
+        // Exact operations branch, and a driver moves no load ahead of a branch.
+        let is_exact = self.shader.is_exact;
+        if is_exact {
+            self.shader.keep_loads(outputs.clone().flat_map(|(_, output)| lanes(output.value)));
+        }
         let computed = outputs.map(|(position, output)| {
-            let mut values: Vec<Val<'s>> =
-                (0..places.len()).map(|lane| value(lane, output.value)).collect();
+            let mut values = lanes(output.value);
             // An output may overwrite what another is computed from, and a driver moves no load
             // ahead of a store.
-            if !self.job.in_place.is_empty() || places.len() > 4 {
+            if !self.job.in_place.is_empty() || places.len() > 4 || is_exact {
                 values = values
                     .chunks(4)
                     .flat_map(|quad| self.shader.keep_lanes("result", quad))

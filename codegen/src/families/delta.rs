@@ -9,18 +9,20 @@
 //!
 //! Columns of the state S do not depend on each other. So a team of threads keeps four of them
 //! through all steps, and each member holds a few rows of those. The two products with S are
-//! reductions across the team.
+//! reductions across the team. In an exact shader, a member's rows are one lane of such a reduction.
 //!
 //! The recurrence is from Yang, Kautz and Hatamizadeh, "Gated Delta Networks" (2024).
 
+use super::exact::BlockLanes;
 use super::places::quad;
 use super::team::{Team, tree};
 use crate::Refusal;
-use crate::evaluate::Evaluator;
+use crate::evaluate::{Evaluator, binary};
 use crate::kernel::require;
 use crate::shader::{Index, Lanes, Place, Val};
 use crate::work::{Launch, Work};
-use gradloom_ir::{Composite, Delta, Graph, Id, Node};
+use gradloom_ir::interpreter::order::BLOCK;
+use gradloom_ir::{Binary, Composite, DType, Delta, Graph, Id, Node};
 use std::array::from_fn;
 
 /// There are few columns in all, and small workgroups spread them over more cores.
@@ -60,7 +62,8 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
         Recurrence { graph, query, key, value, decay, strength, state, steps, rows, columns };
 
     let team_sizes = THREAD_ROWS.map(|held| rows.div_ceil(held).next_power_of_two().min(THREADS));
-    let team_size = work.choose(team_sizes)?;
+    let lanes = BlockLanes::one_each(rows).threads * rows.div_ceil(BLOCK).next_power_of_two();
+    let team_size = if work.is_exact { lanes } else { work.choose(team_sizes)? };
     let teams = THREADS / team_size;
     let blocks = columns.div_ceil(4 * teams);
     let summary = format!(
@@ -110,6 +113,20 @@ impl Recurrence<'_> {
             .map(|(id, _)| id)
     }
 
+    /// The rows of the state that a member of `team` holds.
+    fn own_rows<'s>(&self, team: &Team<'s>) -> Vec<Place<'s>> {
+        let member = team.member();
+        let shader = member.shader();
+        if shader.is_exact {
+            let lanes = BlockLanes::one_each(self.rows);
+            let (block, member) = (member / lanes.threads, member % lanes.threads);
+            let row = |turn| lanes.term(block, member, 0, shader.index(turn)).clamped(self.rows);
+            return (0..lanes.turns).map(row).collect();
+        }
+        let turns = self.rows.div_ceil(4 * team.size());
+        (0..turns).flat_map(|turn| quad(member + turn * team.size(), self.rows)).collect()
+    }
+
     /// The work of a team, which has some columns of one state.
     fn generate<'s>(
         &self,
@@ -119,9 +136,7 @@ impl Recurrence<'_> {
         columns: &[Place<'s>],
     ) {
         let shader = values.shader;
-        let turns = self.rows.div_ceil(4 * team.size());
-        let row_quads = (0..turns).map(|turn| team.member() + turn * team.size());
-        let rows = Vec::from_iter(row_quads.flat_map(|number| quad(number, self.rows)));
+        let rows = self.own_rows(team);
         let own_columns_of = |line: Place<'s>| {
             let place = |column: &Place<'s>| Place {
                 at: line.at * self.columns + column.at,
@@ -155,13 +170,17 @@ impl Recurrence<'_> {
 
             shader.comment("Decay the state, and correct what it recalls for the key.");
             for row in &state.registers {
-                row.update(|_, old| old * decay);
+                row.update(|_, old| times(old, decay));
             }
             let recalled = state.times("recalled", &keys);
-            let changes: [_; 4] = from_fn(|lane| (targets[lane] - recalled[lane]) * strength);
+            let changes: [_; 4] =
+                from_fn(|lane| times(minus(targets[lane], recalled[lane]), strength));
             let changes = shader.keep_lanes("change", &changes);
             for (row, &key) in state.registers.iter().zip(&keys) {
-                row.update(|lane, old| changes[lane].fma(key, old));
+                row.update(|lane, old| match shader.is_exact {
+                    true => plus(old, times(key, changes[lane])),
+                    false => changes[lane].fma(key, old),
+                });
             }
             if let Some(id) = self.result(Delta::Outputs) {
                 shader.comment("The output is what the state recalls for the query.");
@@ -186,13 +205,27 @@ impl<'s> StateTile<'_, 's> {
     /// `vector . S` for the team's columns, given the vector's elements at this thread's rows.
     fn times(&self, stem: &'static str, vector: &[Val<'s>]) -> Vec<Val<'s>> {
         let state = Vec::from_iter(self.registers.iter().map(Lanes::get));
+        let shader = vector[0].shader;
+        let zero = shader.literal(shader.float_kind(), 0);
+        let add = |a, b| plus(a, b).hint("partial");
         let own: [_; 4] = from_fn(|column| {
             let terms = self.rows.iter().enumerate().map(|(number, row)| {
-                let product = state[number][column] * vector[number];
-                row.inside.select(product, product.shader.float(0.0))
+                row.inside.select(times(state[number][column], vector[number]), zero)
             });
-            tree(&Vec::from_iter(terms), &|a, b| (a + b).hint("partial"))
+            if shader.is_exact { terms.fold(zero, add) } else { tree(&Vec::from_iter(terms), &add) }
         });
-        self.team.combine_lanes(stem, &own, |a, b| (a + b).hint("partial"))
+        self.team.combine_lanes(stem, &own, add)
     }
+}
+
+fn plus<'s>(a: Val<'s>, b: Val<'s>) -> Val<'s> {
+    binary(Binary::Add, DType::F32, a, b)
+}
+
+fn minus<'s>(a: Val<'s>, b: Val<'s>) -> Val<'s> {
+    binary(Binary::Sub, DType::F32, a, b)
+}
+
+fn times<'s>(a: Val<'s>, b: Val<'s>) -> Val<'s> {
+    binary(Binary::Mul, DType::F32, a, b)
 }

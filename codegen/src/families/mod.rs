@@ -3,6 +3,7 @@
 mod accumulator;
 mod cumsum;
 mod delta;
+mod exact;
 mod flash;
 mod halves;
 mod map;
@@ -69,6 +70,30 @@ pub enum Family {
     Sort,
     /// Many steps of a loop, with the state in registers.
     Strip,
+    /// A kernel with the interpreter's bits.
+    Exact(ExactFamily),
+}
+
+/// The families whose floats have the interpreter's bits. Where no other is described, each has the
+/// layout of its namesake in [`Family`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub enum ExactFamily {
+    Map,
+    /// A thread for each lane of Exact's order.
+    Rows,
+    /// The same along any axes.
+    Reduce,
+    /// A dot in register tiles, which takes the steps that have tiny operands more slowly.
+    Tiles,
+    /// A dot with a thread for each block of each sum.
+    Chains,
+    Delta,
+    /// A thread for each destination, which takes its updates in turn.
+    Scatter,
+    CumSum,
+    Sort,
+    Strip,
 }
 
 impl Family {
@@ -82,9 +107,16 @@ impl Family {
         self.generate(job, false)
     }
 
+    /// Whether its regions are strips of a loop.
+    pub fn takes_strips(self) -> bool {
+        matches!(self, Family::Strip | Family::Exact(ExactFamily::Strip))
+    }
+
     fn generate(self, job: Job<'_>, is_printed: bool) -> Result<Lowered, Refusal> {
-        if self == Family::Strip {
-            return strip::lower(job, is_printed);
+        use ExactFamily as Exact;
+        let is_exact = matches!(self, Family::Exact(_));
+        if self.takes_strips() {
+            return strip::lower(job, is_printed, is_exact);
         }
         let mut work = Work::new(job, |op| match op {
             Composite::Int4(int4) => {
@@ -93,9 +125,10 @@ impl Family {
             op => op.attention().is_some() || *op == Composite::Delta,
         })?;
         work.is_printed = is_printed;
+        work.is_exact = is_exact;
         if work.graph.outputs.iter().any(|output| work.graph[output.value].ty.elements() > 0) {
             match self {
-                Family::Map => map::lower(&work),
+                Family::Map | Family::Exact(Exact::Map) => map::lower(&work),
                 Family::Rows => rows::lower(&work),
                 Family::Reduce => reduce::lower(&work),
                 Family::Stencil => stencil::lower(&work),
@@ -103,7 +136,7 @@ impl Family {
                 Family::Vector => vector::lower(&work, false),
                 Family::SplitVector => vector::lower(&work, true),
                 Family::FlashDecode => flash::decode::lower(&work),
-                Family::Delta => delta::lower(&work),
+                Family::Delta | Family::Exact(Exact::Delta) => delta::lower(&work),
                 Family::SlicedTiles => matmul::sliced::lower(&work),
                 Family::Tiles => matmul::tiles::lower(&work),
                 Family::Matrices => matmul::matrices::lower(&work, false),
@@ -111,10 +144,16 @@ impl Family {
                 Family::Flash => flash::registers::lower(&work),
                 Family::FlashMatrices => flash::matrices::lower(&work, false),
                 Family::RoundedFlashMatrices => flash::matrices::lower(&work, true),
-                Family::Scatter => scatter::lower(&work),
-                Family::CumSum => cumsum::lower(&work),
-                Family::Sort => sort::lower(&work),
-                Family::Strip => unreachable!("its work is the body, not the region"),
+                Family::Scatter | Family::Exact(Exact::Scatter) => scatter::lower(&work),
+                Family::CumSum | Family::Exact(Exact::CumSum) => cumsum::lower(&work),
+                Family::Sort | Family::Exact(Exact::Sort) => sort::lower(&work),
+                Family::Exact(Exact::Rows) => exact::rows::lower(&work),
+                Family::Exact(Exact::Reduce) => exact::reduce::lower(&work),
+                Family::Exact(Exact::Tiles) => exact::tiles::lower(&work),
+                Family::Exact(Exact::Chains) => exact::chains::lower(&work),
+                Family::Strip | Family::Exact(Exact::Strip) => {
+                    unreachable!("its work is the body, not the region")
+                }
             }?;
         }
         Ok(work.finish())

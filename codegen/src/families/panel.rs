@@ -9,7 +9,7 @@
 //!
 //! Each k's row is padded by one quad, so that stores down a column fall in different banks.
 
-use crate::shader::{Index, Memory, QUAD_BYTES, VEC4, Val, Var, quad_of, splat};
+use crate::shader::{Index, Kind, Memory, QUAD_BYTES, Val, Var, quad_of, splat};
 
 /// A shallow panel has too little work to pay for a loop. A deep one, written out, takes long to
 /// compile.
@@ -47,7 +47,8 @@ fn stride(lines: usize) -> usize {
 
 impl<'s> Panel<'s> {
     pub fn new(stem: &'static str, lines: usize, depth: usize, thread: Index<'s>) -> Panel<'s> {
-        let memory = thread.shader().shared(stem, VEC4, depth * stride(lines));
+        let quad = thread.shader().float_kind().wide(4);
+        let memory = thread.shader().shared(stem, quad, depth * stride(lines));
         Panel::within(memory, stem, lines, depth, thread)
     }
 
@@ -69,6 +70,10 @@ impl<'s> Panel<'s> {
 
     pub fn bytes(lines: usize, depth: usize) -> usize {
         QUAD_BYTES * depth * stride(lines)
+    }
+
+    pub fn depth(self) -> usize {
+        self.depth
     }
 
     /// The same memory, for fewer lines.
@@ -108,6 +113,10 @@ impl<'s> Panel<'s> {
         }
     }
 
+    pub fn get(self, k: Index<'s>, quad: Index<'s>) -> Val<'s> {
+        self.memory.read(&self.stem[..1], quad + k * stride(self.lines) + self.start)
+    }
+
     pub fn set(self, k: Index<'s>, quad: Index<'s>, value: Val<'s>) {
         self.memory.store(k * stride(self.lines) + quad + self.start, value);
     }
@@ -130,10 +139,13 @@ impl<'s> Panel<'s> {
 }
 
 impl<'s> PanelQuads<'s> {
+    /// The quad whose `number` a loop counts.
+    pub fn quad(&self, number: Index<'s>) -> Index<'s> {
+        self.quads[0] + number * (self.panel.lines / 4 / self.quads.len())
+    }
+
     fn read(&self, k: Index<'s>) -> Vec<Val<'s>> {
-        let Panel { stem, memory, start, lines, .. } = self.panel;
-        let read = |&quad: &Index<'s>| memory.read(&stem[..1], quad + k * stride(lines) + start);
-        self.quads.iter().map(read).collect()
+        self.quads.iter().map(|&quad| self.panel.get(k, quad).bitcast(Kind::F32)).collect()
     }
 }
 

@@ -21,7 +21,7 @@ use crate::evaluate::{Evaluator, binary, register_dtype};
 use crate::shader::{Index, Length, Place, Strided, Val};
 use crate::work::{Launch, THREADS, Work};
 use crate::{Refusal, Slot};
-use gradloom_ir::{DType, Id, Op, Reduction};
+use gradloom_ir::{DType, Graph, Id, Op, Reduction};
 
 /// Fewer terms than this for each thread are not worth a further kernel.
 const SHORTEST_CHAIN: usize = 16;
@@ -31,7 +31,7 @@ const UNROLLED: usize = 9;
 /// The turns that a thread takes before a larger team pays for its longer exchange.
 const FEWEST_TURNS: usize = 4;
 /// The quads of f32s in a 128-byte cache line.
-const CACHE_LINE_QUADS: usize = 8;
+pub const CACHE_LINE_QUADS: usize = 8;
 
 /// The load hook: a term, from the number of its line and its position along that.
 pub type Source<'a> = &'a dyn for<'s> Fn(&Evaluator<'s>, Index<'s>, Index<'s>) -> Val<'s>;
@@ -41,36 +41,69 @@ type Sources<'a> = &'a dyn for<'s> Fn(&Evaluator<'s>, usize, Index<'s>, Index<'s
 pub type Sink<'a> = &'a dyn for<'s> Fn(&Evaluator<'s>, &[Place<'s>], &[Val<'s>]);
 
 pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
-    let (_, node) = work.anchor()?;
-    let Op::Reduce(reduction, axes) = &node.op else {
-        return Err(Refusal::Unsupported("the region has no reduction".into()));
-    };
-    let x = node.args[0];
-    let ty = &work.graph[x].ty;
-    let kept = Strided::of(&ty.shape, ty.other_axes(axes));
-    let reduced = Strided::of(&ty.shape, axes.iter().copied());
-    let lines = Lines {
-        name: "reduce",
-        reduction: *reduction,
-        dtype: register_dtype(ty.dtype),
-        lines: work.inner_length("lines", ty.other_axes(axes).iter().map(|&axis| ty.shape[axis])),
-        length: work.inner_length("terms", axes.iter().map(|&axis| ty.shape[axis])),
-        is_interleaved: work.runs_along(x, &kept, &reduced),
-    };
-    let alike = work.graph.iter().filter(|(_, other)| other.op == node.op);
-    let anchors = Vec::from_iter(alike.map(|(id, _)| id));
-    lines.reduce_several(
+    let reductions = Reductions::of(work)?;
+    reductions.lines.reduce_several(
         work,
-        anchors.len(),
-        &|values, which, line, term| {
-            let x = work.graph[anchors[which]].args[0];
-            values.widened(x, kept.offset(line) + reduced.offset(term))
-        },
-        &|values, places, sums| {
-            let sums = anchors.iter().copied().zip(sums.chunks(places.len()));
-            values.finish_some(places, &Vec::from_iter(sums), |_| true);
-        },
+        reductions.count(),
+        &|values, which, line, term| reductions.term(values, which, line, term),
+        &|values, places, sums| reductions.finish(values, places, sums),
     )
+}
+
+/// The reductions of a region, which all have one shape.
+pub struct Reductions<'w> {
+    graph: &'w Graph,
+    anchors: Vec<Id>,
+    pub lines: Lines,
+    kept: Strided,
+    reduced: Strided,
+}
+
+impl<'w> Reductions<'w> {
+    pub fn of(work: &'w Work<'_>) -> Result<Reductions<'w>, Refusal> {
+        let graph = &work.graph;
+        let (_, node) = work.anchor()?;
+        let Op::Reduce(reduction, axes) = &node.op else {
+            return Err(Refusal::Unsupported("the region has no reduction".into()));
+        };
+        let x = node.args[0];
+        let ty = &graph[x].ty;
+        let kept = Strided::of(&ty.shape, ty.other_axes(axes));
+        let reduced = Strided::of(&ty.shape, axes.iter().copied());
+        let lengths = |axes: &[usize]| Vec::from_iter(axes.iter().map(|&axis| ty.shape[axis]));
+        let lines = Lines {
+            name: "reduce",
+            reduction: *reduction,
+            dtype: register_dtype(ty.dtype),
+            lines: work.inner_length("lines", lengths(&ty.other_axes(axes))),
+            length: work.inner_length("terms", lengths(axes)),
+            is_interleaved: work.runs_along(x, &kept, &reduced),
+        };
+        let alike = graph.iter().filter(|(_, other)| other.op == node.op);
+        Ok(Reductions { graph, anchors: alike.map(|(id, _)| id).collect(), lines, kept, reduced })
+    }
+
+    pub fn count(&self) -> usize {
+        self.anchors.len()
+    }
+
+    /// A term of reduction number `which`, widened.
+    pub fn term<'s>(
+        &self,
+        values: &Evaluator<'s>,
+        which: usize,
+        line: Index<'s>,
+        term: Index<'s>,
+    ) -> Val<'s> {
+        let x = self.graph[self.anchors[which]].args[0];
+        values.widened(x, self.kept.offset(line) + self.reduced.offset(term))
+    }
+
+    /// Runs the epilogue on the results at `places`, of one reduction after another.
+    pub fn finish<'s>(&self, values: &Evaluator<'s>, places: &[Place<'s>], sums: &[Val<'s>]) {
+        let sums = self.anchors.iter().copied().zip(sums.chunks(places.len()));
+        values.finish_some(places, &Vec::from_iter(sums), |_| true);
+    }
 }
 
 /// Adds the kernels that sum `parts` partial f32 results of a dot, which lie part after part in

@@ -68,7 +68,7 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
         return Err(Refusal::Unsupported("the region has no rows".into()));
     };
     let row_count = work.item_count("rows", rows);
-    let (length, width) = row_length(work, rows, columns);
+    let (length, width) = length_and_width(work, rows, columns);
     let RowMapping { team_size, is_resident } =
         work.choose(candidates(work, row_count.nominal(), length.nominal(), width))?;
     let threads = team_size.max(SMALLEST_WORKGROUP);
@@ -91,12 +91,16 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
 }
 
 /// The length of a row, and how many neighbours in it a thread takes at once.
-fn row_length(work: &Work<'_>, rows: usize, columns: usize) -> (Length, usize) {
+fn length_and_width(work: &Work<'_>, rows: usize, columns: usize) -> (Length, usize) {
     let short = work.outer_length("columns", [columns]).in_class_from(SHORT_ROW);
     if short.varies() && rows <= FEW_ROWS && columns <= SHORT_ROW {
         return (short, 1);
     }
-    // The row may be several axes.
+    (row_length(work, columns), width(columns))
+}
+
+/// The length of a row of so many `columns`, which may be several axes.
+pub fn row_length(work: &Work<'_>, columns: usize) -> Length {
     let reduced = work.graph.nodes.iter().find_map(|node| match &node.op {
         Op::Reduce(_, axes) => {
             let shape = &work.graph[node.args[0]].ty.shape;
@@ -104,7 +108,7 @@ fn row_length(work: &Work<'_>, rows: usize, columns: usize) -> (Length, usize) {
         }
         _ => None,
     });
-    (reduced.filter(|own| own.get() == columns).unwrap_or(columns.into()), width(columns))
+    reduced.filter(|own| own.get() == columns).unwrap_or(columns.into())
 }
 
 /// One row, whose elements a team shares out.
@@ -165,15 +169,30 @@ impl<'s> Row<'_, 's> {
 
     /// Stores the row's part of each output that `is_wanted`.
     pub fn write(&self, work: &Work<'_>, values: &Evaluator<'s>, is_wanted: impl Fn(Id) -> bool) {
-        let graph = &work.graph;
-        let is_per_row = |id: Id| is_wanted(id) && graph[id].ty.elements() == self.rows;
-        let is_per_element = |id: Id| is_wanted(id) && graph[id].ty.elements() != self.rows;
-        if graph.outputs.iter().any(|output| is_per_row(output.value)) {
-            let is_first = self.team.member().is_zero();
-            values.shader.when(is_first, || values.write(&[Place::at(self.number)], is_per_row));
-        }
-        if graph.outputs.iter().any(|output| is_per_element(output.value)) {
-            self.pass(|places| values.write(places, is_per_element));
-        }
+        let Row { team, number, rows, .. } = *self;
+        write_row(work, values, team, number, rows, is_wanted, |write| self.pass(write));
+    }
+}
+
+/// Stores the part of each output that `is_wanted` in row `number` of `rows`. `pass` visits this
+/// thread's elements of the row.
+pub fn write_row<'s>(
+    work: &Work<'_>,
+    values: &Evaluator<'s>,
+    team: &Team<'s>,
+    number: Index<'s>,
+    rows: usize,
+    is_wanted: impl Fn(Id) -> bool,
+    pass: impl FnOnce(&dyn Fn(&[Place<'s>])),
+) {
+    let graph = &work.graph;
+    let is_per_row = |id: Id| is_wanted(id) && graph[id].ty.elements() == rows;
+    let is_per_element = |id: Id| is_wanted(id) && graph[id].ty.elements() != rows;
+    if graph.outputs.iter().any(|output| is_per_row(output.value)) {
+        let is_first = team.member().is_zero();
+        values.shader.when(is_first, || values.write(&[Place::at(number)], is_per_row));
+    }
+    if graph.outputs.iter().any(|output| is_per_element(output.value)) {
+        pass(&|places| values.write(places, is_per_element));
     }
 }

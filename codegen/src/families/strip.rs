@@ -33,7 +33,7 @@ const MOST_VALUES: usize = 4096;
 
 const UNSUITED: &str = "its steps need an exchange between threads, or are too long for one";
 
-pub fn lower(job: Job<'_>, is_printed: bool) -> Result<Lowered, Refusal> {
+pub fn lower(job: Job<'_>, is_printed: bool, is_exact: bool) -> Result<Lowered, Refusal> {
     let strip = job.region.as_strip();
     let (scan, body) = strip.ok_or(Refusal::Unsupported("the region is no strip".into()))?;
     require!(body.nodes.len() <= MOST_NODES, "it takes a body of up to {MOST_NODES} nodes");
@@ -50,6 +50,7 @@ pub fn lower(job: Job<'_>, is_printed: bool) -> Result<Lowered, Refusal> {
     // The body's inputs and outputs are in the positions of the region's.
     let mut work = Work::new(Job { region: body, ..job }, |_| false)?;
     work.is_printed = is_printed;
+    work.is_exact = is_exact;
     let strip = lane_counts(&work)
         .into_iter()
         .filter_map(|lanes| Strip::new(&work, scan, lanes))

@@ -64,6 +64,8 @@ impl<'s> Team<'s> {
     }
 
     /// Gives every member the combination of all their values. The whole workgroup must take part.
+    ///
+    /// Neighbouring members pair up first, then neighbouring pairs, and so on. Exact's sums rely on it.
     pub fn combine(
         &self,
         stem: &'static str,

@@ -1,7 +1,7 @@
 //! A shader under construction: its arena, statements and functions.
 
 use super::memory::Declaration;
-use super::{BOOL, Expr, Facts, Id, Index, Length, Operator, Statement, Ty, U32, Val};
+use super::{BOOL, Expr, Facts, Id, Index, Kind, Length, Operator, Statement, Ty, U32, Val};
 use indexmap::{IndexMap, IndexSet};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use std::cell::{Cell, RefCell};
@@ -11,6 +11,9 @@ use std::cell::{Cell, RefCell};
 pub struct Shader {
     /// Whether it is built only to be [counted](Shader::effort), and never printed.
     is_sketch: bool,
+    /// Whether its floats have the interpreter's bits. They are then held as words, which no driver
+    /// flushes or rewrites, and the library's `exact_` functions do their arithmetic.
+    pub is_exact: bool,
     arena: RefCell<IndexMap<(Expr, Ty), Facts, FxBuildHasher>>,
     names: RefCell<FxHashMap<String, usize>>,
     /// An upper bound on the loop trips of one thread, in the current block.
@@ -48,6 +51,16 @@ impl Shader {
     /// paths.
     pub fn sketch() -> Shader {
         Shader { is_sketch: true, ..Shader::default() }
+    }
+
+    /// The same shader, [exact](Shader::is_exact) or not.
+    pub fn exact_if(self, is_exact: bool) -> Shader {
+        Shader { is_exact, ..self }
+    }
+
+    /// What holds a float.
+    pub fn float_kind(&self) -> Kind {
+        if self.is_exact { Kind::U32 } else { Kind::F32 }
     }
 
     pub(super) fn intern(&self, expr: Expr, ty: Ty) -> Val<'_> {

@@ -270,8 +270,9 @@ impl Counter<'_> {
         touched(SECTOR)
     }
 
+    /// Whether a memory is in the core: the workgroup's, or a thread's own, which the same cache holds.
     fn is_shared(&self, memory: usize) -> bool {
-        matches!(self.shader.memories.borrow()[memory].space, AddressSpace::Workgroup { .. })
+        !matches!(self.shader.memories.borrow()[memory].space, AddressSpace::Storage(_))
     }
 }
 

@@ -69,6 +69,11 @@ const QUICK_PATHS: &[(&[&str], usize)] = &[
     (&["exact_erf", "exact_pow"], 320),
 ];
 
+/// The function that does what `name` does in four lanes, if one is written by hand.
+pub(super) fn vector_form(name: &str) -> Option<&'static str> {
+    ITEMS.get_key_value(&*format!("{name}_vec4")).map(|(&own, _)| own)
+}
+
 /// The most times that one call of `name` loops.
 pub(super) fn trips(name: &str) -> usize {
     static TRIPS: LazyLock<IndexMap<&str, usize>> = LazyLock::new(|| {

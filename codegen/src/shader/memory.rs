@@ -1,4 +1,4 @@
-//! Storage buffers and workgroup memory.
+//! Storage buffers, workgroup memory, and a thread's own arrays.
 
 use super::{Expr, Index, Kind, Operator, Shader, Statement, Ty, Val};
 use crate::{Binding, Slot};
@@ -18,6 +18,7 @@ pub(super) struct Declaration {
 pub(super) enum AddressSpace {
     Storage(Slot),
     Workgroup { width: usize, length: usize },
+    Private { width: usize, length: usize },
 }
 
 impl Declaration {
@@ -25,7 +26,7 @@ impl Declaration {
     /// the rest.
     pub fn width(&self) -> usize {
         match self.space {
-            AddressSpace::Workgroup { width, .. } => width,
+            AddressSpace::Workgroup { width, .. } | AddressSpace::Private { width, .. } => width,
             AddressSpace::Storage(_) if self.is_atomic => 1,
             AddressSpace::Storage(_) => {
                 self.stores.unwrap_or(if self.loads_vectors { 4 } else { 1 })
@@ -38,7 +39,7 @@ impl Declaration {
     }
 }
 
-/// An array in a storage buffer or in workgroup memory.
+/// An array in any of those.
 #[derive(Clone, Copy)]
 pub struct Memory<'s> {
     shader: &'s Shader,
@@ -72,6 +73,12 @@ impl Shader {
         )
     }
 
+    /// A new array of one thread. Unlike variables, it can be indexed by a loop's counter.
+    pub fn private(&self, stem: &'static str, element: Ty, length: usize) -> Memory<'_> {
+        let space = AddressSpace::Private { width: element.width(), length };
+        self.declare(self.fresh(stem), element.kind(), space)
+    }
+
     fn declare(&self, name: String, kind: Kind, space: AddressSpace) -> Memory<'_> {
         let mut memories = self.memories.borrow_mut();
         memories.push(Declaration {
@@ -88,14 +95,14 @@ impl Shader {
     pub fn bindings(&self) -> Vec<Binding> {
         let binding = |memory: &Declaration| match memory.space {
             AddressSpace::Storage(slot) => Some(Binding { slot, writes: memory.is_written() }),
-            AddressSpace::Workgroup { .. } => None,
+            AddressSpace::Workgroup { .. } | AddressSpace::Private { .. } => None,
         };
         self.memories.borrow().iter().filter_map(binding).collect()
     }
 
     pub fn workgroup_bytes(&self) -> usize {
         let bytes = |memory: &Declaration| match memory.space {
-            AddressSpace::Storage(_) => 0,
+            AddressSpace::Storage(_) | AddressSpace::Private { .. } => 0,
             AddressSpace::Workgroup { width, length } => length * width * memory.kind.bytes(),
         };
         self.memories.borrow().iter().map(bytes).sum()
@@ -117,10 +124,10 @@ impl<'s> Memory<'s> {
         }
     }
 
-    /// What an element of workgroup memory, or a scalar of a buffer, holds now.
+    /// What an element of an array, or a scalar of a buffer, holds now.
     pub fn read(self, stem: &'static str, at: Index<'s>) -> Val<'s> {
         let width = match self.shader.memories.borrow()[self.at].space {
-            AddressSpace::Workgroup { width, .. } => width,
+            AddressSpace::Workgroup { width, .. } | AddressSpace::Private { width, .. } => width,
             AddressSpace::Storage(_) => 1,
         };
         self.shader

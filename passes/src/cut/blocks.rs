@@ -3,6 +3,7 @@
 use super::Value;
 use super::pages::{Block, capacity, halves, lengths, whole, with};
 use crate::expand::concat;
+use gradloom_ir::interpreter::order;
 use gradloom_ir::{
     Axes, Binary, Builder, Compare, Composite, Edge, Expr, Int4, Node, Op, Reduction, Span, Window,
     inverse, strides,
@@ -16,6 +17,8 @@ pub(super) struct Cutter<'a, 'b> {
     pub node: &'a Node,
     pub args: &'a [&'a Value<'b>],
     pub limit: usize,
+    /// Whether sums and products must keep Exact's order.
+    pub keeps_order: bool,
 }
 
 impl<'b> Cutter<'_, 'b> {
@@ -88,7 +91,7 @@ impl<'b> Cutter<'_, 'b> {
                     let labels = [(0..from.len()).collect()];
                     self.regrouped(&space, &labels, axes, *reduction, &|_, args| {
                         args[0].reduce(*reduction, axes)
-                    })
+                    })?
                 }
                 Op::Dot(dot) => {
                     let all = whole(&dot.space(&x.ty(), &self.args[1].ty()).shape);
@@ -97,12 +100,12 @@ impl<'b> Cutter<'_, 'b> {
                     let product = |part: &Block, args: &[Expr<'b>]| {
                         args[0].dot(dot.of_block(|label| part[label].start), args[1])
                     };
-                    self.regrouped(&space, &labels, &dot.labels().summed, Reduction::Sum, &product)
+                    self.regrouped(&space, &labels, &dot.labels().summed, Reduction::Sum, &product)?
                 }
                 &Op::Composite(Composite::Int4(int4)) => {
                     self.int4(&whole(&self.args[1].ty().shape), int4)
                 }
-                &Op::CumSum(axis) => self.cumsum(block, axis),
+                &Op::CumSum(axis) => self.cumsum(block, axis)?,
                 &Op::Gather(axis) => {
                     self.gather(&with(block, axis, Span::new(0, from[axis])), block[axis], axis)
                 }
@@ -131,31 +134,32 @@ impl<'b> Cutter<'_, 'b> {
         reduced: &[usize],
         reduction: Reduction,
         compute: &dyn Fn(&Block, &[Expr<'b>]) -> Expr<'b>,
-    ) -> Expr<'b> {
+    ) -> Option<Expr<'b>> {
         let blocks: Vec<Block> =
             labels.iter().map(|axes| axes.iter().map(|&label| space[label]).collect()).collect();
-        let excess = blocks.iter().enumerate().find_map(|(operand, block)| {
-            self.excess(operand, block).map(|(axis, at)| (labels[operand][axis], at))
-        });
-        let Some((label, at)) = excess else {
+        let excess = |(operand, block)| Some((operand, self.excess(operand, block)?));
+        let Some((operand, (axis, at))) = blocks.iter().enumerate().find_map(excess) else {
             let wide = self.node.ty.dtype.accumulator();
-            return compute(
-                space,
-                &self
-                    .args
-                    .iter()
-                    .zip(&blocks)
-                    .map(|(arg, block)| arg.read(block).cast(wide))
-                    .collect::<Vec<_>>(),
-            );
+            let args = self.args.iter().zip(&blocks).map(|(arg, block)| arg.read(block).cast(wide));
+            return Some(compute(space, &Vec::from_iter(args)));
         };
+        let (mut label, mut at) = (labels[operand][axis], at);
+        if self.is_ordered(reduction) && reduced.contains(&label) {
+            let kept = labels[operand].iter().copied().filter(|own| !reduced.contains(own));
+            (label, at) = between_subtrees(space, reduced).or_else(|| in_half(space, kept))?;
+        }
         let [a, b] = halves(space, label, at)
             .map(|half| self.regrouped(&half, labels, reduced, reduction, compute));
-        if reduced.contains(&label) {
-            a.binary(reduction.binary(), b)
+        Some(if reduced.contains(&label) {
+            a?.binary(reduction.binary(), b?)
         } else {
-            concat(self.builder, label, &[a, b])
-        }
+            concat(self.builder, label, &[a?, b?])
+        })
+    }
+
+    /// Whether regrouping a reduction's terms would change bits that must be kept.
+    fn is_ordered(&self, reduction: Reduction) -> bool {
+        self.keeps_order && matches!(reduction, Reduction::Sum | Reduction::Product)
     }
 
     /// The product with some whole rows of the words, which are the only large operand. Half types
@@ -186,20 +190,20 @@ impl<'b> Cutter<'_, 'b> {
     }
 
     /// The running sums within the block, plus the total of everything before it.
-    fn cumsum(&self, block: &Block, axis: usize) -> Expr<'b> {
+    fn cumsum(&self, block: &Block, axis: usize) -> Option<Expr<'b>> {
+        if self.keeps_order && block[axis].start > 0 {
+            return self.lines(block, axis);
+        }
         let own =
             self.args[0].read(block).cast(self.node.ty.dtype.accumulator()).apply(Op::CumSum(axis));
         if block[axis].start == 0 {
-            return own;
+            return Some(own);
         }
         let before = with(block, axis, Span::new(0, block[axis].start));
-        own + self.regrouped(
-            &before,
-            &[(0..block.len()).collect()],
-            &[axis],
-            Reduction::Sum,
-            &|_, x| x[0].sum(&[axis]),
-        )
+        let labels = [(0..block.len()).collect()];
+        let total =
+            self.regrouped(&before, &labels, &[axis], Reduction::Sum, &|_, x| x[0].sum(&[axis]));
+        Some(own + total?)
     }
 
     /// The results at `picks` along `axis`, as far as they come from `source`, and otherwise zero.
@@ -229,11 +233,19 @@ impl<'b> Cutter<'_, 'b> {
         reduction: Option<Reduction>,
     ) -> Option<Expr<'b>> {
         let indices = self.args[1].ty();
-        let wide = self.node.ty.dtype.accumulator();
         let across: usize = lengths(&with(block, axis, Span::new(0, 1))).iter().product();
         let step = (capacity(&indices, self.limit).min(capacity(&self.node.ty, self.limit))
             / across)
             .max(1);
+        // Exact's sum is kept in f64 and rounds once, so it must take all its updates together.
+        let is_one_sum = self.keeps_order && reduction == Some(Reduction::Sum);
+        if is_one_sum && indices.shape[axis] > step {
+            let (other, at) = in_half(block, (0..block.len()).filter(|&other| other != axis))?;
+            let [a, b] = halves(block, other, at).map(|half| self.scatter(&half, axis, reduction));
+            return Some(concat(self.builder, other, &[a?, b?]));
+        }
+        let dtype = self.node.ty.dtype;
+        let wide = if is_one_sum || reduction.is_none() { dtype } else { dtype.accumulator() };
         let starts = Some((0..indices.shape[axis]).step_by(step))
             .filter(|starts| starts.len() <= MOST_TERMS)?;
         Some(starts.fold(self.args[0].read(block).cast(wide), |target, start| {
@@ -264,8 +276,8 @@ impl<'b> Cutter<'_, 'b> {
                 self.args[0].read(&lines).apply(self.node.op.clone()).slice(axis, block[axis]),
             );
         }
-        let other = (0..block.len()).find(|&other| other != axis && block[other].length > 1)?;
-        let [a, b] = halves(block, other, block[other].start + block[other].length / 2);
+        let (other, at) = in_half(block, (0..block.len()).filter(|&other| other != axis))?;
+        let [a, b] = halves(block, other, at);
         Some(concat(self.builder, other, &[self.lines(&a, axis)?, self.lines(&b, axis)?]))
     }
 
@@ -311,6 +323,22 @@ impl<'b> Cutter<'_, 'b> {
             )
         })
     }
+}
+
+/// The first of `axes` along which `block` can be halved, and its middle there.
+fn in_half(block: &Block, mut axes: impl Iterator<Item = usize>) -> Option<(usize, usize)> {
+    let axis = axes.find(|&axis| block[axis].length > 1)?;
+    Some((axis, block[axis].start + block[axis].length / 2))
+}
+
+/// The axis and the position that part the terms of `space` as the root of Exact's tree does, if a
+/// cut along one axis can.
+fn between_subtrees(space: &Block, reduced: &[usize]) -> Option<(usize, usize)> {
+    let terms: usize = reduced.iter().map(|&axis| space[axis].length).product();
+    let left = (terms > order::BLOCK).then(|| terms.next_power_of_two() / 2)?;
+    let &outermost = reduced.iter().find(|&&axis| space[axis].length > 1)?;
+    let inner = terms / space[outermost].length;
+    left.is_multiple_of(inner).then(|| (outermost, space[outermost].start + left / inner))
 }
 
 /// `block` on a tensor of `shape` whose axes of length one repeat.

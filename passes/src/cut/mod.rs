@@ -1,7 +1,10 @@
 //! Cutting tensors that are larger than one buffer into [`Pages`].
 //!
 //! Afterwards a large leaf is read through an [`Op::Page`] for each page, and a large output's port
-//! appears once for each page. Sums may be regrouped, so ops under Exact stay whole, for the host.
+//! appears once for each page.
+//!
+//! Under Exact, a sum is cut only where that keeps its order. One that cannot be stays whole, for the
+//! host.
 
 mod blocks;
 mod pages;
@@ -37,13 +40,15 @@ pub fn cut(
     if !graph.nodes.iter().any(|node| is_large(&node.ty)) {
         return Ok(graph.clone());
     }
+    let is_exact = |node: &Node| node.numerics.unwrap_or(numerics) == Numerics::Exact;
     // A composite reads through a large view as well as through a small one.
     let is_stored_large = |graph: &Graph, id: Id| is_large(&graph[behind_views(graph, id)].ty);
     let is_cuttable = |graph: &Graph, node: &Node| {
         // Words are cut along the depth, as they would take eight times the memory once they were
-        // unpacked.
+        // unpacked. That regroups the sum.
         let has_words =
             matches!(node.op, Op::Composite(Composite::Int4(Int4 { transposed: false, .. })))
+                && !is_exact(node)
                 && Pages::of(&graph[node.args[1]].ty, limit).is_some_and(|pages| pages.axis == 0);
         let mut operands = graph
             .owner(node)
@@ -60,10 +65,9 @@ pub fn cut(
     let is_unstored = unstored(&graph, numerics, buffers, is_large);
     for (id, node) in graph.iter() {
         let args: Vec<&Value<'_>> = node.args.iter().map(|arg| &values[arg.index()]).collect();
-        let is_exact = node.numerics.unwrap_or(numerics) == Numerics::Exact;
         let value = builder.within(node.context(), || match is_unstored[id.index()] {
             true => Ok(Value::Whole(uncut(&builder, node, &args))),
-            false => cut_node(&builder, node, &args, limit, is_exact),
+            false => cut_node(&builder, node, &args, limit, is_exact(node)),
         });
         values.push(value.map_err(|message| Error { message, origin: node.origin.clone() })?);
     }
@@ -134,10 +138,10 @@ fn cut_node<'b>(
             blocks.iter().map(|block| page(pages.range(block)).reshape(&lengths(block))).collect()
         }
         _ => {
-            let cutter = blocks::Cutter { builder, node, args, limit };
-            let cut = (!is_exact || node.op.is_view())
-                .then(|| blocks.iter().map(|block| cutter.block(block)).collect());
-            cut.flatten().unwrap_or_else(|| {
+            let keeps_order = is_exact && node.ty.dtype.is_float();
+            let cutter = blocks::Cutter { builder, node, args, limit, keeps_order };
+            let cut: Option<_> = blocks.iter().map(|block| cutter.block(block)).collect();
+            cut.unwrap_or_else(|| {
                 let value = Value::Whole(uncut());
                 blocks.iter().map(|block| value.read(block).apply(Op::Barrier)).collect()
             })

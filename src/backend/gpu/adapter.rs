@@ -109,6 +109,7 @@ pub(super) fn target(adapter: &Adapter, device: &wgpu::Device, limits: Limits) -
         matrix: sides.max(),
         is_software: is_software(adapter),
         exp_drops_nan: info.backend != wgpu::Backend::Vulkan,
+        fuses_fma: features.contains(MATRICES),
         overlaps: info.backend == wgpu::Backend::Vulkan,
         storage_buffers: limits.max_storage_buffers_per_shader_stage as usize,
         binding_bytes: binding_bytes as usize / 256 * 256,

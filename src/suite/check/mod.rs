@@ -75,7 +75,7 @@ impl Trial {
 async fn on_every_link(family: &Family, device: &Device, numerics: Numerics) -> Outcome<Passed> {
     const SLICED: &str = "gpu sliced tiles";
     let graph = family.graph()?;
-    let cases = Operands::ALL.into_iter().map(|kind| Ok((kind, kind.inputs(&graph)?)));
+    let cases = Operands::under(numerics).into_iter().map(|kind| Ok((kind, kind.inputs(&graph)?)));
     let cases: Vec<(Operands, Inputs)> = cases.collect::<Outcome<_>>()?;
     let first = on_every_operand(&graph, &cases, device, numerics).await?;
     if !first.links.contains(SLICED) {

@@ -2,7 +2,7 @@
 
 use crate::suite::Outcome;
 use crate::suite::inputs::Inputs;
-use crate::{DType, Graph, Tensor};
+use crate::{DType, Graph, Numerics, Tensor};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Operands {
@@ -21,13 +21,21 @@ pub enum Operands {
     UnevenColumns,
     /// A few infinities and NaNs.
     NonFinite,
+    /// Near 1e-21, so that products are subnormal.
+    Vanishing,
+    /// Ordinary ones, with runs of subnormals and of zeros of both signs.
+    Speckled,
 }
 
 use Operands::*;
 
 impl Operands {
-    pub const ALL: [Operands; 8] =
-        [Normal, Positive, Equal, Tiny, Huge, UnevenRows, UnevenColumns, NonFinite];
+    /// The kinds on which a posture promises something. An envelope lets subnormals flush.
+    pub fn under(numerics: Numerics) -> Vec<Operands> {
+        let common = [Normal, Positive, Equal, Tiny, Huge, UnevenRows, UnevenColumns, NonFinite];
+        let subnormal = [Vanishing, Speckled].into_iter().filter(|_| numerics == Numerics::Exact);
+        common.into_iter().chain(subnormal).collect()
+    }
 
     /// Seeded inputs for `graph`. Its integers include indices that are negative, repeated and out
     /// of range.
@@ -56,6 +64,9 @@ impl Operands {
                 Equal => 0.1,
                 Tiny => *value * 1e-12,
                 Huge => *value * 1e6,
+                Vanishing => *value * 1e-21,
+                Speckled if at % 97 < 9 => *value * [1e-40, 1e-40, 0.0][at % 3],
+                Speckled => *value,
                 UnevenRows => *value * uneven(at / columns),
                 UnevenColumns => *value * uneven(at % columns),
             };

@@ -2,8 +2,8 @@
 
 use super::dice::Dice;
 use super::{assert_complete, assert_within, each_seed, sample};
-use crate::rewriting::{array, public};
-use gradloom::{Backend, Device, Limits, Numerics, Plan, Processor, Tensor};
+use crate::rewriting::{array, public, run};
+use gradloom::{Backend, Declined, Device, Kernel, Limits, Numerics, Plan, Processor, Tensor};
 use gradloom_ir::{Array, Graph};
 use std::sync::Arc;
 
@@ -47,6 +47,10 @@ pub(super) fn assert_faithful(
         Vec::from_iter(program.run(inputs()).unwrap().iter().map(|(_, tensor)| array(tensor)));
     let error = if let Numerics::Envelope(tolerance) = numerics { tolerance } else { 0.0 };
     assert_within(graph, leaves, &got, error);
+    assert!(
+        numerics != Numerics::Exact || got == run(graph, leaves),
+        "a NaN differs in\n{graph:#}"
+    );
     program.plan()
 }
 
@@ -85,13 +89,30 @@ fn each_region_keeps_its_bound_when_tensors_are_cut() {
 fn exact_keeps_every_bit_beside_a_gpu() {
     let beside = Device::builder().allow_software().binding_limit(TINY).open().unwrap();
     assert_complete(&each_seed(200, |dice| faithfully(dice, &beside, Numerics::Exact).0));
+}
 
-    // Without thresholds the GPU gets the integers and the moves, whose shaders take time to
-    // compile.
-    let forced = gpu(Limits::Adapter).binding_limit(TINY).open().unwrap();
-    let kernels = each_seed(20, |dice| faithfully(dice, &forced, Numerics::Exact).1);
-    assert!(
-        kernels.iter().filter(|&&count| count > 0).count() * 4 > kernels.len(),
-        "few graphs reach the GPU"
-    );
+/// The GPU must run all of each graph but its f64s, and give the reference's bytes.
+fn is_exact_on(device: &Device, count: u64) -> Vec<Graph> {
+    each_seed(count, |dice| {
+        let (graph, leaves) = sample(dice);
+        let plan = assert_faithful(&graph, &leaves, device, Numerics::Exact);
+        let is_for_f64 = |declined: &Declined| declined.reason().contains("f64");
+        let is_excused = |kernel: &Kernel| kernel.declined().iter().any(is_for_f64);
+        let is_in_place =
+            |kernel: &Kernel| kernel.processor() == Processor::Gpu || is_excused(kernel);
+        assert!(plan.kernels().iter().all(is_in_place), "{plan}");
+        graph
+    })
+}
+
+#[test]
+fn exact_keeps_every_bit_on_the_gpu() {
+    assert_complete(&is_exact_on(&gpu(Limits::Adapter).open().unwrap(), 200));
+}
+
+#[test]
+fn exact_keeps_every_bit_within_the_limits_of_webgpu() {
+    is_exact_on(&gpu(Limits::WebGpu).open().unwrap(), 40);
+    let tiny = gpu(Limits::WebGpu).binding_limit(TINY).open().unwrap();
+    each_seed(30, |dice| faithfully(dice, &tiny, Numerics::Exact));
 }

@@ -9,7 +9,7 @@ use super::runs::Steps;
 use crate::evaluate::Evaluator;
 use crate::families::places::quad;
 use crate::families::reduce::add_parts;
-use crate::shader::{Function, Index, Place, U32, VEC4, Val};
+use crate::shader::{Function, Index, Length, Place, U32, Val};
 use crate::work::Work;
 use crate::{Refusal, Slot};
 use gradloom_ir::DType;
@@ -58,6 +58,7 @@ pub struct WorkgroupTile<'s> {
     batch: Index<'s>,
     first_row: Index<'s>,
     first_column: Index<'s>,
+    pub k_slice: Index<'s>,
     first_k: Index<'s>,
 }
 
@@ -93,6 +94,15 @@ pub fn k_slice_options(
     a_few_more.chain(doubled).chain([one_wave]).filter(move |&slices| slices <= most)
 }
 
+/// Scratch memory for the sums of each slice, if there are several.
+fn partial_sums(
+    work: &Work<'_>,
+    product: &Product,
+    k_slices: usize,
+) -> Result<Option<Slot>, Refusal> {
+    (k_slices > 1).then(|| work.scratch(DType::F32, k_slices * product.elements())).transpose()
+}
+
 impl<'p> TileGrid<'p> {
     pub fn new(
         work: &Work<'_>,
@@ -108,9 +118,26 @@ impl<'p> TileGrid<'p> {
         // Rounding up may have left the last slices with nothing to do.
         let k_slices = depth.nominal().div_ceil(step_depth * steps);
         let steps = Steps::new(steps, depth.div_ceil(step_depth * k_slices), steps_multiple > 1);
-        let scratch = || work.scratch(DType::F32, k_slices * product.elements());
-        let partials = (k_slices > 1).then(scratch).transpose()?;
+        let partials = partial_sums(work, product, k_slices)?;
         Ok(TileGrid { product, tile, step_depth, steps, k_slices, partials })
+    }
+
+    /// The grid whose slices start exactly `steps` apart.
+    pub fn in_slices(
+        work: &Work<'_>,
+        product: &'p Product,
+        tile: Extent,
+        step_depth: usize,
+        steps: Length,
+    ) -> Result<TileGrid<'p>, Refusal> {
+        let k_slices = product.depth.div_ceil(step_depth * steps.get());
+        let partials = partial_sums(work, product, k_slices)?;
+        Ok(TileGrid { product, tile, step_depth, steps: Steps::exactly(steps), k_slices, partials })
+    }
+
+    /// Under split-K, where the slices' sums lie, one slice after another, and how many there are.
+    pub fn partials(&self) -> Option<(Slot, usize)> {
+        self.partials.map(|slot| (slot, self.k_slices))
     }
 
     /// The depth of all slices, with the zeros that fill the last.
@@ -130,9 +157,10 @@ impl<'p> TileGrid<'p> {
             if is_fixed { self.in_bands(group) } else { self.in_lines(group) };
         let first_row = tile_row * self.tile.rows;
         let first_column = tile_column * self.tile.columns;
-        let first_k = (matrix / batch).hint("k_slice") * self.steps.count * self.step_depth;
+        let k_slice = (matrix / batch).hint("k_slice");
+        let first_k = k_slice * self.steps.count * self.step_depth;
         let batch = (matrix % batch).hint("batch");
-        WorkgroupTile { matrix, batch, first_row, first_column, first_k }
+        WorkgroupTile { matrix, batch, first_row, first_column, k_slice, first_k }
     }
 
     /// A workgroup's matrix of sums, and the row and the column of its tile there.
@@ -170,7 +198,8 @@ impl<'p> TileGrid<'p> {
     pub fn epilogue<'s>(&self, values: &Evaluator<'s>, offsets: &[QuadOffset]) -> Function<'s> {
         let product = self.product;
         let mut parameters = vec![("matrix", U32), ("row", U32), ("quad", U32)];
-        parameters.extend(EPILOGUE_QUADS[..offsets.len()].iter().map(|&name| (name, VEC4)));
+        let sums = values.shader.float_kind().wide(4);
+        parameters.extend(EPILOGUE_QUADS[..offsets.len()].iter().map(|&name| (name, sums)));
         values.shader.function("epilogue", &parameters, |args| {
             let tiles = product.tiles(self.tile);
             let last = offsets[offsets.len() - 1];
@@ -199,8 +228,8 @@ impl<'p> TileGrid<'p> {
 
     /// Under split-K, adds the kernel that sums the slices and runs the epilogue.
     pub fn reduce_slices(&self, work: &Work<'_>) -> Result<(), Refusal> {
-        let Some(partials) = self.partials else { return Ok(()) };
-        add_parts(work, self.product.anchor, partials, self.k_slices)
+        let Some((partials, slices)) = self.partials() else { return Ok(()) };
+        add_parts(work, self.product.anchor, partials, slices)
     }
 }
 

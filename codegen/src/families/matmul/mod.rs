@@ -11,15 +11,20 @@
 //! | `product` | The dot's sizes, and where each element of A, B and C lies |
 //! | `grid` | The grid of workgroups: tiles of C, and split-K |
 //! | `runs` | The main loop, with its two-level summation |
-//! | `tiles` | The kernel in f32 registers, and its table of tile shapes |
+//! | `tiles` | The kernel in f32 registers |
+//! | `shapes`, `panels` | Its table of tile shapes, and its loads. The exact kernel shares both. |
 //! | `sliced` | The kernel for small products, which shares the depth out within a workgroup |
 //! | `matrices` | The kernel on matrix units (tensor cores), and its table of tile shapes |
+//! | `terms` | A dot as a line of terms for each element, without tiles |
 //! | `matvec` | The fallback for narrow products and integers. The fast GEMV is the `vector` family. |
 
-mod grid;
+pub mod grid;
 pub mod matrices;
 pub mod matvec;
-mod product;
+pub mod panels;
+pub mod product;
 mod runs;
+pub mod shapes;
 pub mod sliced;
+pub mod terms;
 pub mod tiles;

@@ -1,11 +1,11 @@
 //! A dot's sizes as a batched matrix product, and where its elements lie.
 
 use crate::Refusal;
-use crate::evaluate::Evaluator;
+use crate::evaluate::{Evaluator, constant};
 use crate::kernel::require;
 use crate::shader::{Index, Length, Strided, Val};
 use crate::work::Work;
-use gradloom_ir::{Axes, DType, Elementwise, Graph, Id, Op, Shape};
+use gradloom_ir::{Axes, DType, Elementwise, Graph, Id, Op, Scalar, Shape};
 use std::fmt;
 
 /// With fewer rows or columns than this, a tile would be mostly padding.
@@ -129,7 +129,10 @@ impl Operand {
         let k = at.k.clamped(self.term_count);
         let offset =
             self.batch.offset(at.batch) + self.lines.offset(at.line) + self.depth.offset(k.at);
-        k.inside.select(values.widened(self.id, offset), values.shader.float(0.0))
+        // The padding's product is then -0, which leaves even a sum of -0 as it is.
+        let zero = if values.shader.is_exact && self.factor == Factor::A { -0.0 } else { 0.0 };
+        let padding = constant(values.shader, Scalar::float(DType::F32, zero));
+        k.inside.select(values.widened(self.id, offset), padding)
     }
 }
 

@@ -35,6 +35,10 @@ impl Steps {
         }
     }
 
+    pub fn exactly(count: Length) -> Steps {
+        Steps { count, granule: 1 }
+    }
+
     pub fn are_several(self) -> bool {
         self.count.nominal() > 1
     }

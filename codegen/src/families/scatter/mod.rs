@@ -2,6 +2,7 @@
 //!
 //! | Updates along the axis | Method |
 //! |---|---|
+//! | floats that combine, in an exact shader | `in_order` |
 //! | few | `owners`, in one dispatch |
 //! | many, of which the last wins | `winners` |
 //! | many single f32s that add up, densely enough | `buckets` |
@@ -10,6 +11,7 @@
 //! One that works in place writes only the elements that are updated.
 
 mod buckets;
+mod in_order;
 mod owners;
 mod rows;
 mod segments;
@@ -52,6 +54,9 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
         indices_ty: &work.graph[indices].ty,
         updates_ty: &work.graph[updates].ty,
     };
+    if let Some(reduction) = reduction.filter(|_| work.is_exact && node.ty.dtype.is_float()) {
+        return in_order::lower(work, scatter, reduction);
+    }
     if owners::suits(work, scatter) {
         return owners::lower(work, scatter);
     }

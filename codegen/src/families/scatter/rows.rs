@@ -76,6 +76,17 @@ impl<'a> Rows<'a> {
         Place { at, ..along }
     }
 
+    /// An entry's destination as a key to sort by. One that is dropped has the key after the last.
+    pub fn key<'s>(&self, values: &Evaluator<'s>, entry: Index<'s>) -> Val<'s> {
+        let Place { at, inside } = self.destination(values, entry);
+        inside.select(at.val(), values.shader.index(self.destinations).val())
+    }
+
+    /// How many low bits of such a key can be set.
+    pub fn key_bits(&self) -> usize {
+        self.destinations.ilog2() as usize + 1
+    }
+
     /// A thread's share of an entry's updates, widened.
     pub fn updates<'s>(
         &self,

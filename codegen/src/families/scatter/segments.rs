@@ -36,11 +36,8 @@ pub fn lower(work: &Work<'_>, scatter: Scatter<'_>, reduction: Reduction) -> Res
     let sorts_updates = row_size == 1 && dtype != DType::I64;
     let entries = work.outer_length("entries", scatter.indices_ty.shape.iter().copied());
     let sorted = Radix::new(work, 1, entries)?.sort(Unsorted {
-        bits: rows.destinations.ilog2() as usize + 1,
-        key: &|values, _, entry| {
-            let Place { at, inside } = rows.destination(values, entry);
-            inside.select(at.val(), values.shader.index(rows.destinations).val())
-        },
+        bits: rows.key_bits(),
+        key: &|values, _, entry| rows.key(values, entry),
         payload: &|values, _, entry| {
             if !sorts_updates {
                 return entry.val();

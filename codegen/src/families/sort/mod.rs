@@ -115,7 +115,8 @@ impl Sort<'_> {
             DType::I64 => vec![from_least(x.lane(1)), x.lane(0)],
             DType::I32 | DType::I8 => vec![from_least(x)],
             dtype if dtype.is_float() => {
-                vec![shader.library("sort_key", U32, &[x]) >> shader.word(32 - bits)]
+                let key = if shader.is_exact { "exact_sort_key" } else { "sort_key" };
+                vec![shader.library(key, U32, &[x]) >> shader.word(32 - bits)]
             }
             _ => vec![x],
         };

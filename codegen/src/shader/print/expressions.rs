@@ -4,7 +4,7 @@ use super::names::stem;
 use super::{LANES, Printer, list};
 use crate::Slot;
 use crate::shader::index::Affine;
-use crate::shader::{Expr, Id, Kind, Operator, Ty};
+use crate::shader::{Expr, Id, Kind, Operator, Ty, library};
 use crate::sharing::Hole;
 
 /// An expression longer than this gets a name, which also bounds the parser's depth.
@@ -204,6 +204,10 @@ impl Printer<'_> {
 
     /// The name of a library function, or of its vector form.
     fn library(&mut self, name: &'static str, ty: Ty, args: &[Id]) -> String {
+        if let Some(own) = library::vector_form(name).filter(|_| ty.width() == 4) {
+            self.called.insert(own);
+            return own.into();
+        }
         self.called.insert(name);
         if ty.width() < 4 {
             return name.into();

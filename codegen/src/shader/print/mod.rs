@@ -63,6 +63,9 @@ impl Shader {
         parts.push(declarations(&self.memories.borrow()));
         parts.extend(functions);
         parts.push(entry_point(threads, &body, uses_opaque));
+        if library.iter().any(|item| item.text.contains("FMA_IS_FUSED")) {
+            parts.push(format!("const FMA_IS_FUSED = {};", target.fuses_fma));
+        }
         parts.extend(library.iter().map(|item| item.text.into()));
         parts.extend(printer.wrappers.into_values());
         parts.retain(|part| !part.is_empty());
@@ -93,23 +96,27 @@ fn entry_point(threads: usize, body: &str, uses_opaque: bool) -> String {
 
 fn declarations(memories: &[Declaration]) -> String {
     let mut buffers = Vec::new();
-    let mut shared = Vec::new();
+    let mut arrays = Vec::new();
     for memory in memories {
         let name = &memory.name;
         let element = memory.kind.wide(memory.width());
         let element =
             if memory.is_atomic { format!("atomic<{element}>") } else { element.to_string() };
-        if let AddressSpace::Workgroup { length, .. } = memory.space {
-            shared.push(format!("var<workgroup> {name}: array<{element}, {length}>;"));
-        } else {
-            let access = if memory.is_written() { "read_write" } else { "read" };
-            let binding = buffers.len();
-            buffers.push(format!(
-                "@group(0) @binding({binding}) var<storage, {access}> {name}: array<{element}>;"
-            ));
+        match memory.space {
+            AddressSpace::Workgroup { length, .. } => {
+                arrays.push(format!("var<workgroup> {name}: array<{element}, {length}>;"));
+            }
+            AddressSpace::Private { length, .. } => {
+                arrays.push(format!("var<private> {name}: array<{element}, {length}>;"));
+            }
+            AddressSpace::Storage(_) => {
+                let access = if memory.is_written() { "read_write" } else { "read" };
+                let binding = format!("@group(0) @binding({})", buffers.len());
+                buffers.push(format!("{binding} var<storage, {access}> {name}: array<{element}>;"));
+            }
         }
     }
-    [buffers, shared].concat().join("\n")
+    [buffers, arrays].concat().join("\n")
 }
 
 fn list(items: impl IntoIterator<Item = String>) -> String {
