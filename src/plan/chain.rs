@@ -1,8 +1,9 @@
 //! The backend chain: for each formula, who may compute it, in order of preference.
 
+use super::Setting;
 use crate::backend::cpu::{self, Recurrence};
 use crate::{Error, Numerics, Processor, Result};
-use gradloom_codegen::{ExactFamily, Family, Target, Varying, suits_delta, suits_flash};
+use gradloom_codegen::{ExactFamily, Family, suits_delta, suits_flash};
 use gradloom_ir::{Composite, Formula, Graph, Node, Op};
 use gradloom_passes::rewrite::ROUNDED_ERROR;
 
@@ -114,16 +115,27 @@ impl Link {
 pub(super) fn takes_whole(
     graph: &Graph,
     node: &Node,
-    target: Option<&Target>,
-    varying: Option<&Varying>,
+    setting: &Setting,
     numerics: Numerics,
 ) -> bool {
     let owner = graph.owner(node);
-    match (&owner.op, target, node.numerics.unwrap_or(numerics)) {
-        (Op::Composite(op), Some(target), posture) if op.attention().is_some() => {
-            posture.admits(FLASH_ERROR) && suits_flash(graph, node, target, varying)
+    let posture = node.numerics.unwrap_or(numerics);
+    let gpu_offers = |formula| {
+        setting.chain.iter().filter(|entry| entry.failure.is_none()).any(
+            |Entry { link, .. }| {
+                link.processor() == Processor::Gpu
+                    && link.serves(formula)
+                    && posture.admits(link.error)
+            },
+        )
+    };
+    match (&owner.op, &setting.gpu) {
+        (Op::Composite(op), Ok(target)) if op.attention().is_some() => {
+            let varying = setting.sharing.as_ref().map(|sharing| &sharing.varying);
+            (gpu_offers(Formula::Attention) && suits_flash(graph, node, target, varying))
+                || !gpu_offers(Formula::Matmul)
         }
-        (Op::Composite(Composite::Delta), ..) => {
+        (Op::Composite(Composite::Delta), _) => {
             suits_delta(graph, node) && Recurrence::suits(&graph[owner.args[1]].ty)
         }
         _ => true,

@@ -223,9 +223,7 @@ fn fused(
     let target = setting.gpu.as_ref().ok();
     let rewritten = rewrite_for(graph, numerics, setting);
     let buffers = target.map_or(HOST_BUFFERS, codegen::Target::region_buffers);
-    let varying = setting.sharing.as_ref().map(|sharing| &sharing.varying);
-    let keep =
-        |graph: &ir::Graph, node: &Node| chain::takes_whole(graph, node, target, varying, numerics);
+    let keep = |graph: &ir::Graph, node: &Node| chain::takes_whole(graph, node, setting, numerics);
     let expanded = expand(&rewritten.graph, keep);
     let mut graph = expanded.and_then(recompute_windows).map_err(Error::graph)?;
     if let Some(target) = target {

@@ -159,7 +159,7 @@ fn the_tolerance_and_the_target_choose_the_link() {
     assert_eq!(link(Target::Matrix16, Numerics::RELAXED), "gpu f16 matrices");
     assert_eq!(link(Target::Matrix16, Numerics::default()), "gpu matrices");
     assert_eq!(link(Target::Subgroups, Numerics::RELAXED), "gpu tiles");
-    assert_eq!(link(Target::Matrix16, Numerics::Envelope(1e-7)), "cpu exact");
+    assert_eq!(link(Target::Matrix16, Numerics::Envelope(1e-7)), "gpu exact tiles");
 }
 
 #[test]
@@ -185,7 +185,7 @@ fn a_small_product_takes_one_dispatch_of_sliced_tiles_unless_another_link_is_fas
 }
 
 #[test]
-fn f64_and_exact_scopes_go_to_the_host_and_come_back() {
+fn f64_goes_to_the_host_and_comes_back() {
     let graph = function([&[9, 31]], |[x]| {
         let wide = x.tanh().cast(DType::F64).cumsum(1).cast(DType::F32).softmax(1);
         x.tracer().with_numerics(Numerics::Exact, || wide.sum(0)).sin() + x
@@ -193,7 +193,7 @@ fn f64_and_exact_scopes_go_to_the_host_and_come_back() {
     let (device, inputs) = (gpu().open().unwrap(), normal(&graph));
     let mut sides = is_on_gpu(&device.plan(&graph, Numerics::default()).unwrap());
     sides.dedup();
-    assert_eq!(sides, [true, false, true, false, true]);
+    assert_eq!(sides, [true, false, true]);
     let (got, expected) =
         (run(&graph, &device, &inputs), run(&graph, &Device::reference(), &inputs));
     assert!(got.iter().zip(expected).all(|(got, expected)| (got - expected).abs() < 1e-5));

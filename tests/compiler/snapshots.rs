@@ -146,6 +146,15 @@ fn strips() {
 }
 
 #[test]
+fn exact() {
+    let product = function([&[512, 600], &[600, 2048]], |[a, b]| a.matmul(b));
+    let sums = function([&[512, 1024]], |[x]| x.sum(-1));
+    for (name, graph) in [("exact_tiles", product), ("exact_rows", sums)] {
+        assert_snapshot("wgsl", name, graph.plan(Subgroups, Numerics::Exact).unwrap().to_wgsl());
+    }
+}
+
+#[test]
 fn plans() {
     let weights = [("hidden", [128, 64]), ("classes", [10, 128])]
         .map(|(name, shape)| Parameter::new(name, Tensor::normal(shape, 0.1, 0).unwrap()));

@@ -1,6 +1,7 @@
 //! Loops whose steps need no exchange between threads, and so run many to a kernel.
 
-use super::{assert_passes, auto, cpu, function, gpu, gpus, named, normal};
+use super::exact::assert_exact_on_gpu;
+use super::{assert_passes, auto, cpu, function, gpu, gpus, links, named, normal};
 use gradloom::DType::{F16, F32, I32, U8};
 use gradloom::{Device, DeviceBuilder, Graph, Numerics, Plan, Steps, Tensor, Value, grad, trace};
 
@@ -103,7 +104,7 @@ fn a_loop_is_cut_into_strips_just_when_their_link_is_available_and_admitted() {
         strips(&builder.open().unwrap().plan(&graph, numerics).unwrap())
     };
     assert_eq!(count(gpu(), Numerics::Envelope(5e-6)), 1);
-    assert_eq!(count(gpu(), Numerics::Envelope(4e-6)), 0);
+    assert_eq!(count(gpu().chain(["gpu strip", "gpu exact map"]), Numerics::Envelope(4e-6)), 0);
     assert_eq!(count(gpu().chain(["gpu map"]), Numerics::default()), 0);
     assert_eq!(count(cpu(), Numerics::default()), 0);
 
@@ -111,4 +112,13 @@ fn a_loop_is_cut_into_strips_just_when_their_link_is_available_and_admitted() {
     let program = graph.compile(&device, Numerics::default()).unwrap();
     assert!(program.plan().to_string().contains("under its threshold of 1000000000"));
     assert_passes(program.check(named(&graph, &normal(&graph))).unwrap());
+}
+
+#[test]
+fn strips_keep_the_bits_of_exact() {
+    let graph = function([&[100, 12], &[12]], |[xs, rate]| {
+        xs.tracer().for_loop(100, rate, xs, |state, x| (state * rate * 0.1 + x * 1e-39, ())).0
+    });
+    let plan = assert_exact_on_gpu(&graph, &gpu().open().unwrap(), &[normal(&graph)]);
+    assert!(links(&plan).contains(&"gpu exact strip"), "{plan}");
 }
