@@ -10,7 +10,7 @@ pub use crate::plan::choice_groups;
 pub use crate::report::ceilings::ceilings;
 pub use crate::report::measurements::measurements;
 pub use bench::{Compared, Lengths, Memory, ROWS, Row, Steady, Timing, time_runs};
-pub use check::{Passed, Trial};
+pub use check::{Coverage, Passed, Tally, Trial, check_functions};
 pub use inputs::{Inputs, named, seeded};
 
 /// A result whose error is shown to the user as it is.

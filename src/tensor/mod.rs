@@ -3,6 +3,8 @@
 mod seeded;
 mod source;
 
+#[cfg(feature = "suite")]
+pub(crate) use seeded::split_mix;
 use source::Source;
 
 use crate::backend::arrays::{pieces_of, written};

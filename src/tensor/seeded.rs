@@ -71,7 +71,7 @@ where
 }
 
 /// The output of SplitMix64 (Steele, Lea and Flood, 2014) at `position` from the state `start`.
-fn split_mix(start: u64, position: u64) -> u64 {
+pub(crate) fn split_mix(start: u64, position: u64) -> u64 {
     let state = start.wrapping_add(position.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
     let mixed = (state ^ (state >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);

@@ -7,6 +7,7 @@ mod checking;
 mod control;
 mod decoding;
 mod exact;
+mod exact_functions;
 mod exact_order;
 mod failure;
 mod indexing;

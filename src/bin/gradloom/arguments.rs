@@ -68,6 +68,11 @@ pub enum Command {
         /// Only the kernel families whose names contain this
         #[arg(long, value_name = "TEXT", conflicts_with = "model")]
         only: Option<String>,
+        /// Instead, compare the bits of these float functions under Exact, or of all of them, on
+        /// every operand or on a billion pairs
+        #[arg(long, value_name = "FUNCTION", num_args = 0.., value_delimiter = ',')]
+        #[arg(conflicts_with_all = ["model", "only"])]
+        exhaustive: Option<Vec<String>>,
     },
     /// Time each kernel of a model, against what the device can do
     Profile {

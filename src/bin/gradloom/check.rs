@@ -1,10 +1,11 @@
 //! `check`: kernels against the reference interpreter.
 
 use crate::arguments::{Options, Sample};
+use crate::console::note;
 use crate::inputs::named;
 use crate::model::sampled;
 use crate::{Outcome, say};
-use gradloom::suite::{Trial, block};
+use gradloom::suite::{Coverage, Trial, block, check_functions};
 use std::path::Path;
 use std::thread;
 
@@ -42,5 +43,23 @@ pub fn device(only: &str, options: &Options) -> Outcome {
     match failures {
         0 => say(format!("all {} graphs keep their bounds", trials.len())),
         _ => Err(format!("{failures} of {} graphs failed", trials.len()).into()),
+    }
+}
+
+pub fn functions(names: &[String], options: &Options) -> Outcome {
+    let device = options.without_thresholds(&options.device()?)?;
+    say(format!("checking {device}"))?;
+    let progress = |done: usize, all: usize| {
+        let twentieths = |batches: usize| 20 * batches / all;
+        if twentieths(done) > twentieths(done - 1) {
+            note(format!("{done} of {all} batches"));
+        }
+    };
+    let tallies =
+        check_functions(&device, names, Coverage::Exhaustive, options.threads(), progress)?;
+    tallies.iter().try_for_each(say)?;
+    match tallies.iter().filter(|tally| tally.wrong > 0).count() {
+        0 => say("every result has the interpreter's bits"),
+        failures => Err(format!("{failures} of {} functions failed", tallies.len()).into()),
     }
 }

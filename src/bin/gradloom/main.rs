@@ -55,6 +55,7 @@ fn execute(arguments: Arguments) -> Outcome {
         Command::Emit { model, sample, format, weights } => {
             inspecting::emit(&model, &sample, format, weights.as_deref(), &options)
         }
+        Command::Check { exhaustive: Some(names), .. } => check::functions(&names, &options),
         Command::Check { model: Some(model), sample, .. } => {
             check::model(&model, &sample, &options)
         }

@@ -2,10 +2,14 @@
 
 mod cpu_stages;
 mod families;
+mod functions;
 mod indexing;
 mod layers;
 mod loops;
 mod operands;
+mod words;
+
+pub use functions::{Coverage, Tally, check_functions};
 
 use super::inputs::Inputs;
 use super::{Outcome, named};
@@ -115,8 +119,13 @@ async fn on_every_operand(
 
 impl Passed {
     fn new(program: &Program, error: f64, share_of_bound: f64) -> Passed {
-        let plan = program.plan();
-        let links: IndexSet<&str> = plan.kernels().iter().map(|kernel| kernel.link()).collect();
-        Passed { links: Vec::from_iter(links).join(", "), error, share_of_bound }
+        Passed { links: links(program), error, share_of_bound }
     }
+}
+
+/// The links that a program's kernels run on.
+fn links(program: &Program) -> String {
+    let plan = program.plan();
+    let links: IndexSet<&str> = plan.kernels().iter().map(|kernel| kernel.link()).collect();
+    Vec::from_iter(links).join(", ")
 }
