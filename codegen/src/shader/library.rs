@@ -51,6 +51,9 @@ const LOOPS: &[(&str, usize)] = &[
     ("slow_fit", 10),
     // It divides twice.
     ("slow_sigmoid", 15 + 57),
+    // The slow path for one lane is counted apart.
+    ("exact_sigmoid_vec4", 4 + 3 * (15 + 2 * 57)),
+    ("wave_of_vec4", 4 + 3 * (4 + 10)),
 ];
 
 /// About how many instructions Exact's functions take on ordinary operands where `fma` is fused:

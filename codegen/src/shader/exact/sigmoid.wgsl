@@ -1,9 +1,13 @@
 // The sigmoid, which the interpreter computes as 1 / (1 + exp(-x)) in f64 and then rounds. The f64
 // exponential rounds where `libm`'s does and uses its coefficients, which come from fdlibm.
 
-// The sigmoid of `-x` for `|x|` below 87, or a NaN if pairs cannot tell. `count` is the multiple of
-// log(2) nearest to `x`.
-fn quick_sigmoid(x: f32, count: f32) -> u32 {
+// 87. Above -87 the sigmoid is normal, and at 87 it has long been 1.
+const QUICK_SIGMOID_LIMIT = 0x42ae0000u;
+
+// The sigmoid, or a NaN if pairs cannot tell.
+fn quick_sigmoid(a: u32) -> u32 {
+    let x = float_of(a ^ SIGN_BIT);
+    let count = round(times(x, LOG2_E));
     // log(2) in three parts. The first two have at most 16 bits, so their products are exact.
     var r = pair_sum(minus(x, count * 0x1.62e4p-1f), times(count, -0x1.7f7cp-20f));
     r.y -= count * 0x1.1cf79ap-36f;
@@ -24,11 +28,16 @@ fn quick_sigmoid(x: f32, count: f32) -> u32 {
     let result = pair_reciprocal(denominator);
     // The tail's error, below 2^-40, is the largest.
     let word = rounded_if_clear(result, result.x * 0x1p-38f);
-    return unless_nan(word, word - (u32(max(k, 0)) << 23u));
+    return select(NAN_WORD, word - (u32(max(k, 0)) << 23u),
+        (word != NAN_WORD) & (QUICK_SIGMOID_LIMIT > size_of(a)));
 }
 
-// The same for `|x|` below 104, in software f64.
-fn slow_sigmoid(x: f32, count: f32) -> u32 {
+fn slow_sigmoid(a: u32) -> u32 {
+    // At -104 it has reached 0.
+    let is_negative = a >= SIGN_BIT;
+    if size_of(a) >= select(QUICK_SIGMOID_LIMIT, 0x42d00000u, is_negative) {
+        return unless_nan(a, select(ONE_WORD, 0u, is_negative));
+    }
     // Minus log(2) in two parts, and a minimax fit of c, where exp(r) = 1 + r + r c / (2 - c).
     const ln2 = array(vec2(0xfee00000u, 0xbfe62e42u), vec2(0x35793c76u, 0xbdea39efu));
     const fit = array(
@@ -38,7 +47,9 @@ fn slow_sigmoid(x: f32, count: f32) -> u32 {
         vec2(0xc5d26bf1u, 0xbebbbd41u),
         vec2(0x72bea4d0u, 0x3e663769u),
     );
-    let operand = double_from_single(word_of(x));
+    let operand = double_from_single(a ^ SIGN_BIT);
+    // At a tie `libm` may take the other multiple of log(2), which changes no operand's f32.
+    let count = round(times(float_of(a ^ SIGN_BIT), LOG2_E));
     let k = double_from_single(word_of(count));
     let scale = vec2(0u, u32(whole_of(count) + 1023) << 20u);
     var high = DOUBLE_ZERO;
@@ -73,17 +84,24 @@ fn slow_sigmoid(x: f32, count: f32) -> u32 {
 }
 
 fn exact_sigmoid(a: u32) -> u32 {
-    let x = float_of(a ^ SIGN_BIT);
-    let count = round(times(x, LOG2_E));
-    // Above -87 the result is normal.
-    let result = select(NAN_WORD, quick_sigmoid(x, count), 0x42ae0000u > size_of(a));
+    let result = quick_sigmoid(a);
     if result != NAN_WORD {
         return result;
     }
-    // At -104 it has reached 0, and at 87 it has long been 1.
-    let is_negative = a >= SIGN_BIT;
-    if size_of(a) >= select(0x42ae0000u, 0x42d00000u, is_negative) {
-        return unless_nan(a, select(ONE_WORD, 0u, is_negative));
+    return slow_sigmoid(a);
+}
+
+// The lanes share one copy of the slow path.
+fn exact_sigmoid_vec4(a: vec4<u32>) -> vec4<u32> {
+    var result = vec4(quick_sigmoid(a.x), quick_sigmoid(a.y), quick_sigmoid(a.z),
+        quick_sigmoid(a.w));
+    if any(result == vec4(NAN_WORD)) {
+        for (var lane = 0u; lane < opaque(4u); lane++) {
+            if result.x == NAN_WORD {
+                result.x = slow_sigmoid(a[lane]);
+            }
+            result = result.yzwx;
+        }
     }
-    return slow_sigmoid(x, count);
+    return result;
 }

@@ -62,8 +62,15 @@ fn circular_if_clear(size: u32, clearance: f32, result: vec2<f32>, slope: f32) -
     return select(NAN_WORD, rounded_if_clear(result, margin), is_reduced);
 }
 
-// sin(x + phase pi / 2) for a positive `x`, or a NaN.
-fn quick_wave(size: u32, phase: u32) -> u32 {
+// A wave is sin(a + phase pi / 2), where the phase is 0 or 1. It is computed for `|a|` as a fit in
+// some quadrant, and this is the sign by which to multiply that.
+fn wave_sign(a: u32, phase: u32, quadrant: u32) -> u32 {
+    return (select(a, 0u, phase == 1u) ^ (quadrant << 30u)) & SIGN_BIT;
+}
+
+// The wave, or a NaN if pairs cannot tell.
+fn quick_wave(a: u32, phase: u32) -> u32 {
+    let size = size_of(a);
     let angle = quick_reduction(float_of(size));
     let quadrant = u32(whole_of(angle.z)) + phase;
     let is_cosine = (quadrant & 1u) == 1u;
@@ -75,7 +82,8 @@ fn quick_wave(size: u32, phase: u32) -> u32 {
     sum = pair_horner(sum, z, vec2(1.0, 0.0));
     let result = select(pair_multiply(sum, angle.xy), sum, is_cosine);
     let word = circular_if_clear(size, angle.w, result, 1.0);
-    return unless_nan(word, word ^ ((quadrant >> 1u) << 31u));
+    let wave = unless_nan(word, word ^ wave_sign(a, phase, quadrant));
+    return select(select(a, ONE_WORD, phase == 1u), wave, size >= SERIES_LIMIT);
 }
 
 // With z = y^2 and w = z^2, an odd fit is
@@ -115,8 +123,11 @@ fn slow_fit(y: vec2<u32>, c: array<vec2<u32>, 6>, is_cosine: bool) -> vec2<u32> 
     return last;
 }
 
-fn slow_wave(size: u32, phase: u32) -> u32 {
-    let angle = slow_reduction(size);
+fn slow_wave(a: u32, phase: u32) -> u32 {
+    if size_of(a) >= INFINITE_WORD {
+        return NAN_WORD;
+    }
+    let angle = slow_reduction(size_of(a));
     let quadrant = angle.z + phase;
     let is_cosine = (quadrant & 1u) == 1u;
     let coefficients = array(
@@ -128,30 +139,46 @@ fn slow_wave(size: u32, phase: u32) -> u32 {
         DOUBLE_ZERO,
     );
     let result = double_to_single(slow_fit(angle.xy, coefficients, is_cosine));
-    return result ^ ((quadrant >> 1u) << 31u);
+    return result ^ wave_sign(a, phase, quadrant);
 }
 
-// sin(x + phase pi / 2) for a finite `x` of at least `SERIES_LIMIT`.
-fn wave_of(size: u32, phase: u32) -> u32 {
-    let result = quick_wave(size, phase);
+fn wave_of(a: u32, phase: u32) -> u32 {
+    let result = quick_wave(a, phase);
     if result != NAN_WORD {
         return result;
     }
-    return slow_wave(size, phase);
+    return slow_wave(a, phase);
+}
+
+// The lanes share one copy of the slow path.
+fn wave_of_vec4(a: vec4<u32>, phase: u32) -> vec4<u32> {
+    var result = vec4(quick_wave(a.x, phase), quick_wave(a.y, phase), quick_wave(a.z, phase),
+        quick_wave(a.w, phase));
+    if any(result == vec4(NAN_WORD)) {
+        for (var lane = 0u; lane < opaque(4u); lane++) {
+            if result.x == NAN_WORD {
+                result.x = slow_wave(a[lane], phase);
+            }
+            result = result.yzwx;
+        }
+    }
+    return result;
 }
 
 fn exact_sin(a: u32) -> u32 {
-    if !is_between(a, SERIES_LIMIT, INFINITE_WORD) {
-        return select(a, NAN_WORD, size_of(a) >= INFINITE_WORD);
-    }
-    return wave_of(size_of(a), 0u) ^ (a & SIGN_BIT);
+    return wave_of(a, 0u);
+}
+
+fn exact_sin_vec4(a: vec4<u32>) -> vec4<u32> {
+    return wave_of_vec4(a, 0u);
 }
 
 fn exact_cos(a: u32) -> u32 {
-    if !is_between(a, SERIES_LIMIT, INFINITE_WORD) {
-        return select(ONE_WORD, NAN_WORD, size_of(a) >= INFINITE_WORD);
-    }
-    return wave_of(size_of(a), 1u);
+    return wave_of(a, 1u);
+}
+
+fn exact_cos_vec4(a: vec4<u32>) -> vec4<u32> {
+    return wave_of_vec4(a, 1u);
 }
 
 fn quick_tangent(size: u32) -> u32 {
