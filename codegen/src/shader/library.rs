@@ -77,8 +77,8 @@ pub(super) fn vector_form(name: &str) -> Option<&'static str> {
     ITEMS.get_key_value(&*format!("{name}_vec4")).map(|(&own, _)| own)
 }
 
-/// The most times that one call of `name` loops.
-pub(super) fn trips(name: &str) -> usize {
+/// The most times that one call of `name` loops, for a result with this many lanes.
+pub(super) fn trips(name: &str, lanes: usize) -> usize {
     static TRIPS: LazyLock<IndexMap<&str, usize>> = LazyLock::new(|| {
         let within = |item: Item| {
             LOOPS.iter().find(|(name, _)| *name == item.name).map_or(0, |&(_, trips)| trips)
@@ -88,7 +88,11 @@ pub(super) fn trips(name: &str) -> usize {
             .map(|&name| (name, closure([name].into_iter()).into_iter().map(within).sum()))
             .collect()
     });
-    TRIPS.get(name).copied().unwrap_or(0)
+    let of = |name: &str| TRIPS.get(name).copied().unwrap_or(0);
+    match lanes {
+        4 => vector_form(name).map_or_else(|| 4 * of(name), of),
+        _ => of(name),
+    }
 }
 
 /// About how many instructions one call of `name` takes: its operators and calls.

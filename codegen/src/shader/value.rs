@@ -52,7 +52,7 @@ impl Shader {
 
     /// A function in the library.
     pub fn library<'s>(&'s self, name: &'static str, ty: Ty, args: &[Val<'s>]) -> Val<'s> {
-        self.add_trips(super::library::trips(name));
+        self.add_trips(super::library::trips(name, ty.width()));
         self.apply(Operator::Library(name), ty, args)
     }
 

@@ -298,3 +298,32 @@ fn in_parallel<T: Sync, R: Send>(
     results.sort_by_key(|&(at, _)| at);
     results.into_iter().map(|(_, result)| result).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tally_counts_every_wrong_bit_and_shows_the_first_few() {
+        let operands = Batch::Consecutive(0).operands(8);
+        let tally =
+            Tally { name: "neg", link: "gpu".into(), checked: 0, wrong: 0, examples: vec![] };
+        let tally = Mutex::new(tally);
+        let expected = Function::Unary(Unary::Neg).expected(&operands);
+        Tally::count(&tally, &operands, operands[0].view(), expected.view());
+        let text = lock(&tally).to_string();
+        let lines = Vec::from_iter(text.lines().map(str::trim));
+        assert_eq!(lines[0], "FAILED  neg               8 checked          8 wrong   gpu");
+        assert_eq!(lines[1], "0x00000000 (0e0) gives 0x00000000 (0e0), not 0x80000000 (-0e0)");
+        assert_eq!(lines.len(), 1 + EXAMPLES);
+    }
+
+    #[test]
+    fn the_exhaustive_batches_run_from_the_first_word_to_the_last() {
+        let batches = Coverage::Exhaustive.batches(&[Function::Unary(Unary::Exp)]);
+        let length = Coverage::Exhaustive.batch_length();
+        let words = |at: usize| batches[at].operands(length)[0].view::<u32>().to_vec();
+        assert!(words(1).into_iter().chain(words(2)).eq(0..2 * length as u32));
+        assert_eq!(words(batches.len() - 1).last(), Some(&u32::MAX));
+    }
+}
