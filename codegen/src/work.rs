@@ -14,8 +14,7 @@ pub const THREADS: usize = 256;
 pub const SMALLEST_WORKGROUP: usize = 128;
 /// The workgroups that WebGPU allows along one axis of a grid.
 const GRID_LIMIT: usize = 65_535;
-/// Some drivers, none of which has matrix units, silently end a thread's loops after 65,535 trips
-/// in all.
+/// Some drivers silently end a thread's loops after 65,535 trips in all.
 const MOST_TRIPS: usize = 60_000;
 /// How many steps [`Work::spread`] takes. One step could fall inside a broadcast or a packed word.
 pub const PROBED_STEPS: usize = 8;
@@ -264,7 +263,7 @@ impl<'a> Work<'a> {
             target.workgroup_bytes
         );
         require!(
-            shader.trips() <= MOST_TRIPS || target.matrix.is_some(),
+            shader.trips() <= MOST_TRIPS || target.has_long_loops,
             "one thread would loop {} times, and the device is trusted with {MOST_TRIPS}",
             shader.trips()
         );

@@ -110,8 +110,8 @@ impl DeviceBuilder {
         DeviceBuilder { tuning_interval: Some(interval), ..self }
     }
 
-    /// The folder for the tuner's choices and for compiled pipelines. The default is `gradloom` in
-    /// the user's cache folder.
+    /// The folder for the probe's results, the tuner's choices and compiled pipelines. The default
+    /// is `gradloom` in the user's cache folder.
     ///
     /// The driver runs what it finds there, so only those who are trusted may write to it.
     pub fn cache(self, folder: impl Into<PathBuf>) -> Self {
@@ -158,7 +158,7 @@ impl DeviceBuilder {
         DeviceBuilder { fault: Some(fault), ..self }
     }
 
-    /// Opens the device.
+    /// Opens the device. The first use of a GPU and its driver [probes](Device::findings) them.
     pub fn open(self) -> Result<Device> {
         block(self.open_async())
     }
@@ -213,13 +213,14 @@ impl DeviceBuilder {
         if matches!(self.backend, Backend::Cpu | Backend::Reference) {
             return Err(self.exclusion());
         }
-        let gpu = |adapter: &_, connection| {
+        let gpu = async |adapter: &wgpu::Adapter, connection| {
             let DeviceBuilder { limits, binding_limit, fault, .. } = *self;
             let cache = self.cache_folder(adapter::is_software(adapter));
-            Arc::new(Gpu::new(adapter, connection, limits, binding_limit, fault, cache.as_deref()))
+            let cache = cache.as_deref();
+            Arc::new(Gpu::open(adapter, connection, limits, binding_limit, fault, cache).await)
         };
         if let Some((adapter, connection)) = &self.borrowed {
-            return Ok(gpu(adapter, connection.clone()));
+            return Ok(gpu(adapter, connection.clone()).await);
         }
         let adapters = adapter::all().await;
         let position = self.adapter.unwrap_or(0);
@@ -232,12 +233,8 @@ impl DeviceBuilder {
         if adapter::is_software(adapter) && !takes_software {
             return Err("the only GPU adapter is software".into());
         }
-        Ok(gpu(
-            adapter,
-            Connection::to(adapter, self.limits, self.fault)
-                .await
-                .map_err(|error| error.to_string())?,
-        ))
+        let connection = Connection::to(adapter, self.limits, self.fault).await;
+        Ok(gpu(adapter, connection.map_err(|error| error.to_string())?).await)
     }
 }
 

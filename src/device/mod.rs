@@ -7,13 +7,14 @@ pub use builder::{Backend, DeviceBuilder};
 pub(crate) use prepared::{PreparedValues, Recipe, Slot};
 
 use crate::backend::cpu::Simd;
-use crate::backend::gpu::{Counters, Gpu, Runs, adapter};
+use crate::backend::gpu::{Counters, Findings, Gpu, Runs, adapter};
 use crate::backend::threads::Threads;
 use crate::backend::waiting::{IS_BROWSER, block};
 use crate::plan::{Entry, LINKS, Link, Purpose, Residence, Setting, Sharing};
 use crate::sync::lock;
 use crate::tune::LateTuner;
 use crate::{Error, Graph, Numerics, Plan, Result, Tensor};
+use gradloom_codegen::{Assumption, Target};
 use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -35,6 +36,15 @@ struct Shared {
     chain: Mutex<Vec<Entry>>,
     prepared: PreparedValues,
     options: DeviceBuilder,
+}
+
+/// What a plan must do without, each with the reason: what an earlier plan of its program met.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Setbacks<'r> {
+    /// The whole GPU.
+    pub gpu: Option<&'r str>,
+    /// The size of subgroups that the probe found, where the driver chooses one for each pipeline.
+    pub subgroup_size: Option<&'r str>,
 }
 
 impl Device {
@@ -76,9 +86,18 @@ impl Device {
         self.gpu().is_ok()
     }
 
+    /// A line on each thing that shaders may assume of the GPU, with what the probe found. Without
+    /// a GPU there are none. The wording may change.
+    ///
+    /// A link whose assumption fails declines its work, and a feature that fails is left unused.
+    pub fn findings(&self) -> Vec<String> {
+        self.0.gpu.as_ref().map(|gpu| gpu.findings.lines(&gpu.target)).unwrap_or_default()
+    }
+
     /// The plan that compiling `graph` would make, before tuning. Nothing is allocated.
     pub fn plan(&self, graph: &Graph, numerics: Numerics) -> Result<Plan> {
-        self.plan_for(graph, numerics, Residence::Host, None, None, Purpose::Inspection)
+        let setbacks = Setbacks::default();
+        self.plan_for(graph, numerics, Residence::Host, setbacks, None, Purpose::Inspection)
     }
 
     /// The same tensor, held on the GPU too if there is one, so that runs need not upload it.
@@ -113,24 +132,28 @@ impl Device {
         self.0.gpu.as_ref().map(|gpu| *gpu.counters()).unwrap_or_default()
     }
 
-    /// The plan for inputs of this residence, without the GPU if there is a `shunned` reason to
-    /// avoid it.
+    /// The plan for inputs of this residence.
     pub(crate) fn plan_for(
         &self,
         graph: &Graph,
         numerics: Numerics,
         inputs: Residence,
-        shunned: Option<&str>,
+        setbacks: Setbacks<'_>,
         sharing: Option<&Sharing>,
         purpose: Purpose,
     ) -> Result<Plan> {
-        let gpu = self.gpu().and_then(|gpu| shunned.map_or(Ok(gpu.target.clone()), Err));
-        gpu.as_ref().map_or_else(|cause| self.go_without(cause), |_| Ok(()))?;
+        let (gpu, findings) = match self.gpu().and_then(|gpu| setbacks.leave_of(gpu)) {
+            Ok((target, findings)) => (Ok(target), findings),
+            Err(cause) => {
+                (self.go_without(cause).map(|()| Err(cause.into()))?, Findings::default())
+            }
+        };
         let chain = lock(&self.0.chain).clone();
         self.threads().run(|| {
             let setting = Setting {
                 chain,
-                gpu: gpu.map_err(String::from),
+                gpu,
+                findings,
                 simd: self.0.simd.clone(),
                 threads: rayon::current_num_threads(),
                 inputs,
@@ -240,6 +263,20 @@ impl Device {
 
     fn go_without(&self, cause: &str) -> Result<()> {
         if self.is_strict() { Err(Error::Device(cause.into())) } else { Ok(()) }
+    }
+}
+
+impl<'r> Setbacks<'r> {
+    /// What is left of `gpu` to plan for.
+    fn leave_of(self, gpu: &Gpu) -> Result<(Target, Findings), &'r str> {
+        match (self.gpu, self.subgroup_size) {
+            (Some(cause), _) => Err(cause),
+            (None, Some(cause)) => {
+                let findings = gpu.findings.with_failure(Assumption::SubgroupSize, cause);
+                Ok((gpu.target.with_any_subgroups(), findings))
+            }
+            (None, None) => Ok((gpu.target.clone(), gpu.findings.clone())),
+        }
     }
 }
 

@@ -6,6 +6,7 @@
 //! ```text
 //! for each link:
 //!     skip it unless it is available, accurate enough, and over any threshold that the user set
+//!     skip it if the probe has found that something which it assumes of the GPU is false
 //!     skip it if it is on the GPU and an earlier GPU link has accepted
 //!     compile the region, and skip the link if it has no kernel for it
 //!     if it is on the GPU and the cost model has a say: keep it as provisional, and go on
@@ -73,7 +74,7 @@ enum Answer {
     Superseded,
     /// It is absent, too inaccurate or under its threshold, or it lacks a dtype.
     Ineligible(String),
-    /// It has no kernel for this region.
+    /// It has no kernel for this region, or none that is right on this GPU.
     Unsupported(String),
     /// It generated an invalid shader, which is a bug in its generator.
     Faulty(String),
@@ -97,10 +98,12 @@ impl Offer {
         for entry in setting.chain.iter().filter(|entry| entry.link.serves(formula)) {
             let link = entry.link;
             let is_gpu = link.processor() == Processor::Gpu;
-            let answer = match ineligibility(entry, region, setting) {
-                Some(reason) => Answer::Ineligible(reason),
-                None if is_gpu && provisional.is_some() => Answer::Superseded,
-                None => compile(link, region, in_place, setting),
+            let distrust = link.distrust(&region.graph, &setting.findings);
+            let answer = match (ineligibility(entry, region, setting), distrust) {
+                (Some(reason), _) => Answer::Ineligible(reason),
+                (None, Some(reason)) => Answer::Unsupported(reason),
+                _ if is_gpu && provisional.is_some() => Answer::Superseded,
+                _ => compile(link, region, in_place, setting),
             };
             let objection = match answer {
                 Answer::Accepted(code) => {

@@ -2,8 +2,12 @@
 
 use super::Setting;
 use crate::backend::cpu::{self, Recurrence};
+use crate::backend::gpu::Findings;
 use crate::{Error, Numerics, Processor, Result};
-use gradloom_codegen::{ExactFamily, Family, suits_delta, suits_flash};
+use gradloom_codegen::Assumption::{
+    F16, Guards, Integers, Matrices, NonFinite, Rounding, SubgroupOrder, SubgroupSize,
+};
+use gradloom_codegen::{Assumption, ExactFamily, Family, suits_delta, suits_flash};
 use gradloom_ir::{Composite, Formula, Graph, Node, Op};
 use gradloom_passes::rewrite::ROUNDED_ERROR;
 
@@ -15,6 +19,8 @@ pub(crate) struct Link {
     pub engine: Engine,
     /// The declared error, as a share of each op's natural scale. Zero means the reference's bits.
     pub error: f64,
+    /// What must hold of the GPU when it computes floats.
+    assumes: &'static [Assumption],
 }
 
 /// What runs a link's work.
@@ -27,55 +33,66 @@ pub(crate) enum Engine {
 
 /// The least error that a GPU link declares, unless it is exact.
 const GPU_ERROR: f64 = 5e-6;
-pub(super) const FLASH_ERROR: f64 = 8e-6;
+const FLASH_ERROR: f64 = 8e-6;
+
+/// What exact kernels assume. They leave only ordinary numbers to the device's arithmetic.
+const IEEE: &[Assumption] = &[Rounding, Guards];
+/// What the others assume. Any kernel uses subgroups and f16 only where those hold.
+const FLOATS: &[Assumption] = &[Rounding, Guards, NonFinite];
+/// The same on matrix units.
+const UNITS: &[Assumption] =
+    &[Rounding, Guards, NonFinite, F16, SubgroupOrder, SubgroupSize, Matrices];
 
 macro_rules! links {
-    ($($name:literal $formula:pat => $engine:expr, $error:expr;)*) => {{
+    ($($name:literal $formula:pat => $engine:expr, $error:expr, $assumes:expr;)*) => {{
         use {Engine::*, Family::Exact, Formula::*};
         &[$(Link {
             name: $name,
             serves: |formula| matches!(formula, $formula),
             engine: $engine,
             error: $error,
+            assumes: $assumes,
         }),*]
     }};
 }
 
+/// Each link's name, formula, engine, declared error and assumptions.
+///
 /// A formula's chain is the links that serve it, in this order. `place` finds their thresholds.
 pub(crate) const LINKS: &[Link] = links! {
-    "gpu stencil"            Matmul      => Gpu(Family::Stencil),              GPU_ERROR;
-    "gpu sliced tiles"       Matmul      => Gpu(Family::SlicedTiles),          8e-6;
-    "gpu f16 matrices"       Matmul      => Gpu(Family::RoundedMatrices),      ROUNDED_ERROR;
-    "gpu matrices"           Matmul      => Gpu(Family::Matrices),             8e-6;
-    "gpu tiles"              Matmul      => Gpu(Family::Tiles),                8e-6;
-    "gpu matvec"             Matmul      => Gpu(Family::Matvec),               GPU_ERROR;
-    "gpu vector"           Vector { .. } => Gpu(Family::Vector),               GPU_ERROR;
-    "gpu split vector"     Vector { .. } => Gpu(Family::SplitVector),          GPU_ERROR;
-    "gpu flash decode"       Attention   => Gpu(Family::FlashDecode),          FLASH_ERROR;
-    "gpu flash f16 matrices" Attention   => Gpu(Family::RoundedFlashMatrices), ROUNDED_ERROR;
-    "gpu flash matrices"     Attention   => Gpu(Family::FlashMatrices),        FLASH_ERROR;
-    "gpu flash"              Attention   => Gpu(Family::Flash),                FLASH_ERROR;
-    "gpu delta rule"         Recurrence  => Gpu(Family::Delta),                GPU_ERROR;
-    "gpu map"                Map         => Gpu(Family::Map),                  GPU_ERROR;
-    "gpu rows"               Rows { .. } => Gpu(Family::Rows),                 GPU_ERROR;
-    "gpu reduce"             Reduce      => Gpu(Family::Reduce),               GPU_ERROR;
-    "gpu scatter"            Scatter     => Gpu(Family::Scatter),              GPU_ERROR;
-    "gpu cumsum"             CumSum      => Gpu(Family::CumSum),               GPU_ERROR;
-    "gpu sort"               Sort        => Gpu(Family::Sort),                 GPU_ERROR;
-    "gpu strip"              Loop        => Gpu(Family::Strip),                GPU_ERROR;
-    "gpu exact tiles"        Matmul      => Gpu(Exact(ExactFamily::Tiles)),    0.0;
-    "gpu exact chains" Matmul | Vector { .. } => Gpu(Exact(ExactFamily::Chains)), 0.0;
-    "gpu exact delta rule"   Recurrence  => Gpu(Exact(ExactFamily::Delta)),    0.0;
-    "gpu exact map"          Map         => Gpu(Exact(ExactFamily::Map)),      0.0;
-    "gpu exact rows"         Rows { .. } => Gpu(Exact(ExactFamily::Rows)),     0.0;
-    "gpu exact reduce"       Reduce      => Gpu(Exact(ExactFamily::Reduce)),   0.0;
-    "gpu exact scatter"      Scatter     => Gpu(Exact(ExactFamily::Scatter)),  0.0;
-    "gpu exact cumsum"       CumSum      => Gpu(Exact(ExactFamily::CumSum)),   0.0;
-    "gpu exact sort"         Sort        => Gpu(Exact(ExactFamily::Sort)),     0.0;
-    "gpu exact strip"        Loop        => Gpu(Exact(ExactFamily::Strip)),    0.0;
-    "cpu simd"               _           => Cpu { is_exact: false },           cpu::ERROR;
-    "cpu exact"              _           => Cpu { is_exact: true },            0.0;
-    "reference"              _           => Reference,                         0.0;
+    "gpu stencil"            Matmul     => Gpu(Family::Stencil),               GPU_ERROR,     FLOATS;
+    "gpu sliced tiles"       Matmul     => Gpu(Family::SlicedTiles),           8e-6,          FLOATS;
+    "gpu f16 matrices"       Matmul     => Gpu(Family::RoundedMatrices),       ROUNDED_ERROR, UNITS;
+    "gpu matrices"           Matmul     => Gpu(Family::Matrices),              8e-6,          UNITS;
+    "gpu tiles"              Matmul     => Gpu(Family::Tiles),                 8e-6,          FLOATS;
+    "gpu matvec"             Matmul     => Gpu(Family::Matvec),                GPU_ERROR,     FLOATS;
+    "gpu vector"          Vector { .. } => Gpu(Family::Vector),                GPU_ERROR,     FLOATS;
+    "gpu split vector"    Vector { .. } => Gpu(Family::SplitVector),           GPU_ERROR,     FLOATS;
+    "gpu flash decode"       Attention  => Gpu(Family::FlashDecode),           FLASH_ERROR,   FLOATS;
+    "gpu flash f16 matrices" Attention  => Gpu(Family::RoundedFlashMatrices),  ROUNDED_ERROR, UNITS;
+    "gpu flash matrices"     Attention  => Gpu(Family::FlashMatrices),         FLASH_ERROR,   UNITS;
+    "gpu flash"              Attention  => Gpu(Family::Flash),                 FLASH_ERROR,   FLOATS;
+    "gpu delta rule"         Recurrence => Gpu(Family::Delta),                 GPU_ERROR,     FLOATS;
+    "gpu map"                Map        => Gpu(Family::Map),                   GPU_ERROR,     FLOATS;
+    "gpu rows"              Rows { .. } => Gpu(Family::Rows),                  GPU_ERROR,     FLOATS;
+    "gpu reduce"             Reduce     => Gpu(Family::Reduce),                GPU_ERROR,     FLOATS;
+    "gpu scatter"            Scatter    => Gpu(Family::Scatter),               GPU_ERROR,     FLOATS;
+    "gpu cumsum"             CumSum     => Gpu(Family::CumSum),                GPU_ERROR,     FLOATS;
+    "gpu sort"               Sort       => Gpu(Family::Sort),                  GPU_ERROR,     FLOATS;
+    "gpu strip"              Loop       => Gpu(Family::Strip),                 GPU_ERROR,     FLOATS;
+    "gpu exact tiles"        Matmul     => Gpu(Exact(ExactFamily::Tiles)),     0.0,           IEEE;
+    "gpu exact chains" Matmul | Vector { .. } => Gpu(Exact(ExactFamily::Chains)), 0.0,        IEEE;
+    "gpu exact delta rule"   Recurrence => Gpu(Exact(ExactFamily::Delta)),     0.0,           IEEE;
+    "gpu exact map"          Map        => Gpu(Exact(ExactFamily::Map)),       0.0,           IEEE;
+    "gpu exact rows"        Rows { .. } => Gpu(Exact(ExactFamily::Rows)),      0.0,           IEEE;
+    "gpu exact reduce"       Reduce     => Gpu(Exact(ExactFamily::Reduce)),    0.0,           IEEE;
+    "gpu exact scatter"      Scatter    => Gpu(Exact(ExactFamily::Scatter)),   0.0,           IEEE;
+    "gpu exact cumsum"       CumSum     => Gpu(Exact(ExactFamily::CumSum)),    0.0,           IEEE;
+    "gpu exact sort"         Sort       => Gpu(Exact(ExactFamily::Sort)),      0.0,           IEEE;
+    "gpu exact strip"        Loop       => Gpu(Exact(ExactFamily::Strip)),     0.0,           IEEE;
+    "cpu simd"               _          => Cpu { is_exact: false },            cpu::ERROR,    &[];
+    "cpu exact"              _          => Cpu { is_exact: true },             0.0,           &[];
+    "reference"              _          => Reference,                          0.0,           &[];
 };
 
 /// It ends every chain, and accepts everything.
@@ -100,6 +117,16 @@ impl Link {
         }
     }
 
+    /// Why it cannot be trusted with `region` on a GPU with these findings, or `None` if it can.
+    /// Every GPU link assumes integers, and nothing else to compute those or to move data.
+    pub fn distrust(&self, region: &Graph, findings: &Findings) -> Option<String> {
+        if self.processor() != Processor::Gpu {
+            return None;
+        }
+        let on_floats = || findings.objection(self.assumes).filter(|_| !region.only_moves_floats());
+        findings.objection(&[Integers]).or_else(on_floats)
+    }
+
     /// Its error on one region. A GPU computes integers and moves data without any.
     pub fn error_on(&self, region: &Graph) -> f64 {
         if self.processor() == Processor::Gpu && region.only_moves_floats() {
@@ -108,6 +135,11 @@ impl Link {
             self.error
         }
     }
+}
+
+/// Whether the links for attention as a whole may be asked. If not, other links take its parts.
+pub(super) fn admits_flash(posture: Numerics, findings: &Findings) -> bool {
+    posture.admits(FLASH_ERROR) && findings.objection(FLOATS).is_none()
 }
 
 /// Whether a composite stays whole for the links. Attention that the GPU may take, though not in
@@ -126,6 +158,7 @@ pub(super) fn takes_whole(
                 link.processor() == Processor::Gpu
                     && link.serves(formula)
                     && posture.admits(link.error)
+                    && setting.findings.objection(link.assumes).is_none()
             },
         )
     };

@@ -32,6 +32,7 @@ pub(crate) use schedule::{Block, Instruction, Passes, Schedule, Window};
 pub(crate) use sharing::{Shapes, Sharing};
 
 use crate::backend::cpu::Simd;
+use crate::backend::gpu::Findings;
 use crate::{Error, Graph, Numerics, Result};
 use gradloom_codegen as codegen;
 use gradloom_ir::{self as ir, Node};
@@ -69,6 +70,8 @@ pub(crate) struct Setting {
     pub chain: Vec<Entry>,
     /// The GPU, or why there is none.
     pub gpu: Result<codegen::Target, String>,
+    /// Which assumptions fail on it.
+    pub findings: Findings,
     /// The CPU's instructions, or why its links are not to be used.
     pub simd: Result<Simd, String>,
     pub threads: usize,
@@ -93,6 +96,7 @@ impl Setting {
         Ok(Setting {
             chain: entries(None, &[])?,
             gpu,
+            findings: Findings::default(),
             simd: Ok(Simd::best()),
             threads: 1,
             inputs: Residence::Host,
@@ -194,7 +198,8 @@ fn rewrite_for(graph: &ir::Graph, numerics: Numerics, setting: &Setting) -> Rewr
         |graph| rewrite_priced(graph, numerics, &|part, posture| pricing.of_greedy(part, posture));
     let fused = target.and_then(|target| {
         attention_gradients::fuse(graph, numerics, |operands, posture| {
-            posture.admits(chain::FLASH_ERROR) && codegen::suits_flash_gradients(operands, target)
+            chain::admits_flash(posture, &setting.findings)
+                && codegen::suits_flash_gradients(operands, target)
         })
     });
     let Some((fused, count)) = fused else { return rewrite(graph) };

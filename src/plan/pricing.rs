@@ -57,8 +57,9 @@ impl<'s> Pricing<'s> {
         let job = self.setting.job(region, self.gpu?, &[]);
         let formula = graph.formula();
         let serving = self.setting.chain.iter().filter(|entry| entry.link.serves(formula));
-        let mut eligible =
-            serving.filter(|entry| ineligibility(entry, region, self.setting).is_none());
+        let mut eligible = serving
+            .filter(|entry| ineligibility(entry, region, self.setting).is_none())
+            .filter(|entry| entry.link.distrust(graph, &self.setting.findings).is_none());
         let sketch = eligible.find_map(|entry| match entry.link.engine {
             Engine::Gpu(family) => family.sketch(job).ok(),
             _ => None,

@@ -7,7 +7,7 @@ use super::leaves::Leaves;
 use crate::backend::gpu::{Argument, Call, Executable, Gpu, Pipelines, Step};
 use crate::plan::{Link, rebase};
 use crate::{Device, Error, Graph, Kernel, Plan, Result};
-use gradloom_codegen::{Binding, Slot};
+use gradloom_codegen::{Binding, SelfTest, Slot};
 use std::sync::Arc;
 use web_time::Instant;
 
@@ -15,6 +15,8 @@ use web_time::Instant;
 pub(super) enum Failure {
     /// A shader of this link does not compile.
     Shader(&'static Link, Error),
+    /// The same for one that relies on a size of subgroups, or it has not got that size.
+    SelfTest(&'static Link, Error),
     Other(Error),
 }
 
@@ -88,8 +90,12 @@ async fn compile_during<'p, T>(
     // The loss of the GPU is no fault of a shader's link.
     device.gpu().map_err(|cause| Error::Device(cause.into()))?;
     for kernel in plan.all_kernels() {
-        if let Some(error) = kernel.shaders().iter().find_map(|shader| pipelines.failure(shader)) {
-            return Err(Failure::Shader(kernel.link, error.clone()));
+        for shader in kernel.shaders() {
+            if let Some(error) = pipelines.failure(shader) {
+                let kind =
+                    if SelfTest::is_in(shader) { Failure::SelfTest } else { Failure::Shader };
+                return Err(kind(kernel.link, error.clone()));
+            }
         }
     }
     match gates.iter().find_map(|gate| pipelines.failure(&gate.shader)) {

@@ -4,6 +4,7 @@
 use super::compiled_plan::CompiledPlan;
 use super::loading::{Failure, load};
 use super::{Program, Workspace};
+use crate::device::Setbacks;
 use crate::plan::{Purpose, Residence, Sharing};
 use crate::sync::lock;
 use crate::{Device, Error, Graph, Kernel, Numerics, Plan, Result, Tensor};
@@ -142,14 +143,16 @@ impl Program {
     }
 }
 
-/// Plans and compiles until that succeeds. Each failure takes a link or the whole GPU out of the
-/// next plan. The first try is with the `unloaded` plan, if there is one.
+/// Plans and compiles until that succeeds. Each failure takes a link, the size of subgroups or the
+/// whole GPU out of the next plan. The first try is with the `unloaded` plan, if there is one.
 async fn compile(
     Request { graph, device, numerics, workspace, sharing }: Request<'_>,
     inputs: Residence,
     mut unloaded: Option<Arc<Plan>>,
     shunned: &mut Option<String>,
 ) -> Result<CompiledPlan> {
+    // The device does not keep this, so that no plan depends on what was compiled before it.
+    let mut subgroup_size: Option<String> = None;
     loop {
         let mut tuner = None;
         let plan = match unloaded.take() {
@@ -160,7 +163,7 @@ async fn compile(
                     graph,
                     numerics,
                     inputs,
-                    shunned.as_deref(),
+                    Setbacks { gpu: shunned.as_deref(), subgroup_size: subgroup_size.as_deref() },
                     sharing,
                     Purpose::Compilation,
                 )?;
@@ -190,11 +193,19 @@ async fn compile(
             Err(Failure::Other(Error::Device(cause))) if uses_gpu => {
                 *shunned = Some(retreat(graph, device, workspace, &cause)?)
             }
-            Err(Failure::Shader(link, error)) if !device.is_strict() => {
+            Err(Failure::SelfTest(_, error)) if subgroup_size.is_none() => {
+                tracing::debug!("planning again, for subgroups of any size: {error}");
+                subgroup_size = Some(error.to_string());
+            }
+            Err(Failure::Shader(link, error) | Failure::SelfTest(link, error))
+                if !device.is_strict() =>
+            {
                 tracing::warn!("{} failed, and its work goes down the chain: {error}", link.name);
                 device.mark(link, &error.to_string());
             }
-            Err(Failure::Shader(_, error) | Failure::Other(error)) => return Err(error),
+            Err(
+                Failure::Shader(_, error) | Failure::SelfTest(_, error) | Failure::Other(error),
+            ) => return Err(error),
         }
     }
 }

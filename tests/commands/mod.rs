@@ -6,6 +6,7 @@ mod changing_files;
 mod checkpoints;
 #[cfg(feature = "onnx")]
 mod computed_shapes;
+mod devices;
 mod generating;
 #[cfg(feature = "hub")]
 mod hub;

@@ -22,6 +22,7 @@ mod memory;
 mod overlap;
 mod placement;
 mod preparation;
+mod probe;
 mod reports;
 mod runtime;
 mod shapes;

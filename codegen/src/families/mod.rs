@@ -5,7 +5,7 @@ mod cumsum;
 mod delta;
 mod exact;
 mod flash;
-mod halves;
+pub(crate) mod halves;
 mod map;
 mod matmul;
 mod panel;

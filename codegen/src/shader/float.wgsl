@@ -1,5 +1,9 @@
 // Floating-point functions. Compilers fold `x != x`, so NaN is found by its bits. The built-in
 // `log`, `sin`, `tanh` and the like have only absolute error bounds, or none, so they are replaced.
+//
+// Fast math lets a compiler assume that no operation gives a NaN or an infinity. So where operands
+// and result are finite, a function neither computes with such a value nor tests for one to choose
+// its result. It may compute one and discard it.
 
 // Zero, from a source that no compiler can see through.
 var<private> hidden_zero: u32;
@@ -77,13 +81,17 @@ fn divide(a: f32, b: f32) -> f32 {
     let bottom = settled(b * scale);
     let rough = settled(top / bottom);
     let refined = fma(fma(-rough, bottom, top), 1.0 / bottom, rough);
-    return select(rough, refined, is_finite(refined) & (magnitude(rough) != 0u));
+    // The step would overflow next to the greatest float, and in a subnormal's reciprocal.
+    let is_inside = (max(abs(top), abs(rough)) < 3.4e38) & (abs(bottom) > 1e-38);
+    return select(rough, refined, is_inside & (magnitude(rough) != 0u));
 }
 
+// A subnormal counts as zero. The Newton step would overflow next to the greatest float.
 fn square_root(x: f32) -> f32 {
     let rough = settled(sqrt(x));
-    let refined = fma(fma(-rough, rough, x), 0.5 / rough, rough);
-    return select(select(rough, refined, is_finite(refined)), nan(), less(x, 0.0));
+    let root = select(rough, fma(fma(-rough, rough, x), 0.5 / rough, rough), x < 3.4e38);
+    let zero = bitcast<f32>(bitcast<u32>(x) & 0x80000000u);
+    return select(select(root, nan(), bitcast<i32>(x) < 0), zero, magnitude(x) < 0x00800000u);
 }
 
 // Long division of the significands, so the remainder is exact.
@@ -277,7 +285,7 @@ fn area_sine(x: f32) -> f32 {
 
 fn area_cosine(x: f32) -> f32 {
     let t = x - 1.0;
-    let small = log_one_plus(t + sqrt(t * (t + 2.0)));
+    let small = log_one_plus(t + square_root(t * (t + 2.0)));
     return select(select(small, logarithm(x) + 0.6931471806, magnitude(x) > 0x46000000u), nan(),
         less(x, 1.0));
 }
@@ -297,8 +305,9 @@ fn error_function(x: f32) -> f32 {
     return select(near, with_sign(far, x), abs(x) >= 1.0 && !is_nan(x));
 }
 
+// Below -88.7 the exponential overflows. The NaN test comes last, so no other need heed a NaN.
 fn logistic(x: f32) -> f32 {
-    return 1.0 / (1.0 + exponential(-x));
+    return select(select(1.0 / (1.0 + exp(-x)), 0.0, x < -88.7), x, is_nan(x));
 }
 
 // The nearest f16, as an f32. Conversions may truncate, so this goes by bits.

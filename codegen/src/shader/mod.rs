@@ -24,7 +24,7 @@ pub use index::{Index, Place};
 pub use length::{Length, size_class};
 pub use memory::Memory;
 pub use pack::{Lanes, pack, quad_of, splat, try_pack, vector, vectorised};
-pub use print::{Source, literal, wrapped};
+pub use print::{SelfTest, Source, literal, wrapped};
 pub use sample::WARP;
 pub use strided::Strided;
 pub use types::{BOOL, F32, I32, Kind, LONG, QUAD_BYTES, Role, Ty, U32, VEC4};

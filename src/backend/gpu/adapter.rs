@@ -2,6 +2,7 @@
 
 use crate::backend::waiting::{IS_BROWSER, block};
 use gradloom_codegen::Target;
+use std::ops::RangeInclusive;
 use std::sync::LazyLock;
 use wgpu::{Adapter, AdapterInfo, CooperativeScalarType, DeviceType, Features};
 
@@ -76,40 +77,59 @@ pub(crate) fn describe(info: &AdapterInfo) -> String {
 pub(super) fn request(adapter: &Adapter, limits: Limits) -> (Features, wgpu::Limits) {
     match limits {
         Limits::Adapter => {
-            let wanted = MATRICES | Features::TIMESTAMP_QUERY | Features::PIPELINE_CACHE;
+            let mut wanted = MATRICES | Features::TIMESTAMP_QUERY | Features::PIPELINE_CACHE;
+            wanted.set(Features::EXPERIMENTAL_COOPERATIVE_MATRIX, matrix_side(adapter).is_some());
             (adapter.features() & wanted, adapter.limits())
         }
         Limits::WebGpu => (Features::empty(), wgpu::Limits::default()),
     }
 }
 
-/// As much of `device` as would be asked for, as generators see it. An application's may have more,
-/// or less.
-pub(super) fn target(adapter: &Adapter, device: &wgpu::Device, limits: Limits) -> Target {
-    let (features, limits) = request(adapter, limits);
-    let features = features & device.features();
-    let limits = limits.or_worse_values_from(&device.limits());
-    let info = adapter.get_info();
-    let subgroup = features.contains(Features::SUBGROUP).then_some(info.subgroup_min_size as usize);
-    // A subgroup's size cannot be pinned, and a matrix kernel's layout depends on it.
-    let has_matrices =
-        features.contains(MATRICES) && info.subgroup_min_size == info.subgroup_max_size;
+/// The side of the largest square matrices of f16 that the adapter multiplies into f32.
+fn matrix_side(adapter: &Adapter) -> Option<usize> {
     let sides = adapter.cooperative_matrix_properties().into_iter().filter_map(|shape| {
         let is_square = shape.m_size == shape.n_size && shape.m_size == shape.k_size;
         let is_mixed = (shape.ab_type, shape.cr_type)
             == (CooperativeScalarType::F16, CooperativeScalarType::F32);
-        (has_matrices && is_square && is_mixed && matches!(shape.m_size, 8 | 16))
-            .then_some(shape.m_size as usize)
+        (is_square && is_mixed && matches!(shape.m_size, 8 | 16)).then_some(shape.m_size as usize)
     });
+    // Mesa's software driver lists its matrices whatever its subgroups are. With fewer threads than
+    // the side it does not open, and with more its compiler crashes, which no probe would survive.
+    sides.filter(|&side| !is_software(adapter) || subgroup_sizes(adapter) == (side..=side)).max()
+}
+
+/// The sizes that the driver may give a pipeline's subgroups.
+pub(super) fn subgroup_sizes(adapter: &Adapter) -> RangeInclusive<usize> {
+    let info = adapter.get_info();
+    info.subgroup_min_size as usize..=info.subgroup_max_size as usize
+}
+
+/// As much of `device` as would be asked for, as generators see it. An application's may have more,
+/// or less. It is what the adapter claims, which the [probe](super::probe) then tests.
+pub(super) fn target(
+    adapter: &Adapter,
+    device: &wgpu::Device,
+    limits: Limits,
+    subgroup_sizes: &RangeInclusive<usize>,
+) -> Target {
+    // This keeps the shaders for an unfused `fma` within reach of native tests.
+    let fuses_fma = limits != Limits::WebGpu || IS_BROWSER;
+    let (features, limits) = request(adapter, limits);
+    let features = features & device.features();
+    let limits = limits.or_worse_values_from(&device.limits());
+    let info = adapter.get_info();
+    let subgroup = features.contains(Features::SUBGROUP).then_some(*subgroup_sizes.start());
     let binding_bytes =
         limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(i32::MAX as u64);
     Target {
         subgroup,
+        least_subgroup: subgroup.filter(|least| least < subgroup_sizes.end()),
         f16: features.contains(Features::SHADER_F16),
-        matrix: sides.max(),
+        matrix: matrix_side(adapter).filter(|_| features.contains(MATRICES)),
         is_software: is_software(adapter),
-        exp_drops_nan: info.backend != wgpu::Backend::Vulkan,
-        fuses_fma: features.contains(MATRICES),
+        exp_drops_nan: false,
+        fuses_fma,
+        has_long_loops: true,
         overlaps: info.backend == wgpu::Backend::Vulkan,
         storage_buffers: limits.max_storage_buffers_per_shader_stage as usize,
         binding_bytes: binding_bytes as usize / 256 * 256,

@@ -12,9 +12,11 @@ mod encoder;
 mod errors;
 mod executable;
 mod fault;
+mod flaws;
 mod gates;
 mod pipeline_files;
 mod pipelines;
+mod probe;
 mod profile;
 mod queue;
 mod sizes;
@@ -30,6 +32,7 @@ pub use counters::Counters;
 pub(crate) use executable::{Argument, Call, Executable, IdleFrames, Run, Step};
 pub use fault::Fault;
 pub(crate) use pipelines::Pipelines;
+pub(crate) use probe::Findings;
 pub(crate) use status::{Decode, Runs, STATUS_FIELD_BYTES, Status};
 pub(crate) use timing::{Rival, Trial};
 pub(crate) use transfer::Resident;
@@ -51,7 +54,9 @@ pub(crate) struct Gpu {
     pub description: String,
     /// What the tuner's choices hold for. An application's device may have another kind of queue.
     pub identity: String,
+    /// What kernels may rely on, by the adapter's claims and the probe's findings.
     pub target: Target,
+    pub findings: Findings,
     /// Whether a thread may sleep to pace the GPU, or to reuse staging memory. A frame and a
     /// browser's task may not.
     may_stall: bool,
@@ -73,8 +78,9 @@ pub(crate) struct Gpu {
 }
 
 impl Gpu {
-    /// It keeps its pipelines in the folder `cache`, if the driver allows that.
-    pub fn new(
+    /// It keeps the probe's results in the folder `cache`, and its pipelines too if the driver
+    /// allows that.
+    pub async fn open(
         adapter: &wgpu::Adapter,
         Connection { device, queue, failure, is_own }: Connection,
         limits: Limits,
@@ -82,16 +88,20 @@ impl Gpu {
         fault: Option<Fault>,
         cache: Option<&Path>,
     ) -> Gpu {
-        let mut target = adapter::target(adapter, &device, limits);
+        let countdown = Countdown::new(fault);
+        let subgroup_sizes = countdown.subgroup_sizes(adapter::subgroup_sizes(adapter));
+        let mut target = adapter::target(adapter, &device, limits, &subgroup_sizes);
         target.binding_bytes =
             binding_limit.map_or(target.binding_bytes, |limit| limit.min(target.binding_bytes));
         let description = adapter::describe(&adapter.get_info());
-        let cache = cache.filter(|_| device.features().contains(wgpu::Features::PIPELINE_CACHE));
-        let pipeline_files = cache.map(|cache| Arc::new(PipelineFiles::new(cache, &description)));
-        Gpu {
+        let pipeline_files = cache
+            .filter(|_| device.features().contains(wgpu::Features::PIPELINE_CACHE))
+            .map(|cache| Arc::new(PipelineFiles::new(cache, &description)));
+        let mut gpu = Gpu {
             identity: format!("{description}, {}", if is_own { "own" } else { "borrowed" }),
             description,
             target,
+            findings: Findings::default(),
             may_stall: is_own && !IS_BROWSER,
             device,
             queue,
@@ -104,8 +114,11 @@ impl Gpu {
             failure,
             proof: completion::Proof::if_needed(adapter, fault),
             late: Default::default(),
-            countdown: Countdown::new(fault),
-        }
+            countdown,
+        };
+        gpu.findings = gpu.probe(&adapter.get_info(), subgroup_sizes, cache).await;
+        gpu.target = gpu.findings.applied_to(&gpu.target);
+        gpu
     }
 
     /// The same device and queue, for work that leaves no trace in this one's counters, pipelines
@@ -115,6 +128,7 @@ impl Gpu {
             identity: self.identity.clone(),
             description: self.description.clone(),
             target: self.target.clone(),
+            findings: self.findings.clone(),
             may_stall: self.may_stall,
             device: self.device.clone(),
             queue: self.queue.clone(),

@@ -100,7 +100,11 @@ impl Gpu {
     }
 
     pub(super) fn pipeline(&self, kernel: &Kernel) -> Result<Pipeline> {
-        block(self.prove(kernel, self.start(kernel)))
+        block(self.pipeline_async(kernel))
+    }
+
+    pub(super) async fn pipeline_async(&self, kernel: &Kernel) -> Result<Pipeline> {
+        self.prove(kernel, self.start(kernel)).await
     }
 
     /// Compiles a shader on this thread, or has the browser begin to.
@@ -126,6 +130,7 @@ impl Gpu {
         if let Some(verdict) = verdict {
             self.judge(|| format!("compile a {} shader", kernel.name), verdict).await?;
             self.counters().compilations += 1;
+            self.confirm_subgroups(kernel, &pipeline).await?;
             let cache = &mut *lock(&self.pipelines);
             cache.insert(code(kernel).into(), pipeline.clone());
             forget_oldest_idle(cache);
@@ -135,7 +140,7 @@ impl Gpu {
 
     fn compile(&self, kernel: &Kernel) -> Pipeline {
         let label = Some(kernel.name);
-        let wgsl = if self.countdown.spoils_shader() { "spoilt" } else { code(kernel) };
+        let wgsl = &*self.countdown.source(code(kernel));
         // Browsers require this directive, and naga refuses it.
         let directive =
             if IS_BROWSER && self.target.subgroup.is_some() { "enable subgroups;\n" } else { "" };

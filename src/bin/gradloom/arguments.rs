@@ -362,13 +362,17 @@ impl Options {
         self.threads.or(std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get)
     }
 
-    pub fn device(&self) -> gradloom::Result<Device> {
-        self.open(match self.backend {
+    pub fn backend(&self) -> Backend {
+        match self.backend {
             BackendName::Auto => Backend::Auto,
             BackendName::Gpu => Backend::Gpu,
             BackendName::Cpu => Backend::Cpu,
             BackendName::Reference => Backend::Reference,
-        })
+        }
+    }
+
+    pub fn device(&self) -> gradloom::Result<Device> {
+        self.open(self.backend())
     }
 
     /// The device and what `load` gives. A driver is slow to start, so it does that meanwhile.

@@ -78,10 +78,12 @@ pub fn devices(options: &Options) -> Outcome {
     if adapters.is_empty() {
         say("no GPU adapter")?;
     }
-    adapters
-        .iter()
-        .enumerate()
-        .try_for_each(|(number, adapter)| say(format!("adapter {number}: {adapter}")))?;
+    for (number, adapter) in adapters.iter().enumerate() {
+        say(format!("adapter {number}: {adapter}"))?;
+        let opened = options.builder().backend(options.backend()).adapter(number).open();
+        let lines = opened.map_or_else(|error| vec![error.to_string()], |own| own.findings());
+        lines.iter().try_for_each(|line| say(format!("  {line}")))?;
+    }
     say(format!("links: {}", Device::links().join(", ")))?;
     say(format!("in use: {}", options.device()?))
 }

@@ -15,6 +15,7 @@ pub(super) fn is_one_kernel(body: &Graph, numerics: Numerics, setting: &Setting)
         let Engine::Gpu(family) = entry.link.engine else { return false };
         family.takes_strips()
             && entry.failure.is_none()
+            && entry.link.distrust(body, &setting.findings).is_none()
             && numerics.admits(entry.link.error_on(body))
             && family.sketch(job).is_ok()
     };

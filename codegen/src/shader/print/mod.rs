@@ -5,6 +5,7 @@
 
 mod expressions;
 mod names;
+mod self_test;
 mod statements;
 mod uses;
 mod wrap;
@@ -20,6 +21,7 @@ use rustc_hash::FxBuildHasher;
 use uses::Uses;
 
 pub use expressions::literal;
+pub use self_test::SelfTest;
 pub use wrap::wrapped;
 
 const LANES: [&str; 4] = ["x", "y", "z", "w"];
@@ -62,7 +64,7 @@ impl Shader {
         let mut parts = vec![printer.extensions()];
         parts.push(declarations(&self.memories.borrow()));
         parts.extend(functions);
-        parts.push(entry_point(threads, &body, uses_opaque));
+        parts.push(entry_point(threads, printer.self_test(threads), &body, uses_opaque));
         if library.iter().any(|item| item.text.contains("FMA_IS_FUSED")) {
             parts.push(format!("const FMA_IS_FUSED = {};", target.fuses_fma));
         }
@@ -80,16 +82,18 @@ impl Shader {
     }
 }
 
-fn entry_point(threads: usize, body: &str, uses_opaque: bool) -> String {
+fn entry_point(threads: usize, self_test: Option<String>, body: &str, uses_opaque: bool) -> String {
     let mut text = format!("@compute @workgroup_size({threads})\nfn main(\n");
     text += "    @builtin(local_invocation_index) thread: u32,\n";
     text += "    @builtin(workgroup_id) workgroup: vec3<u32>,\n";
+    if uses_opaque || self_test.is_some() {
+        text += "    @builtin(num_workgroups) grid: vec3<u32>,\n";
+    }
+    text += ") {\n";
+    text.extend(self_test);
     if uses_opaque {
         // A grid is one deep, which the driver cannot know when it compiles.
-        text += "    @builtin(num_workgroups) grid: vec3<u32>,\n";
-        text += ") {\n    hidden_zero = grid.z - 1u;\n";
-    } else {
-        text += ") {\n";
+        text += "    hidden_zero = grid.z - 1u;\n";
     }
     text + body + "}"
 }
