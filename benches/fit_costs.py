@@ -2,12 +2,14 @@
 """Fits the constants of the GPU's cost model to profiles, and prints them.
 
 Each file is the output of `gradloom bench ... --json --profile --tune 0`, from a build with the present constants.
+Take them on an H100 or H200, whose profile is `DeviceProfile::LARGE`: BANDWIDTH and DISPATCH are fields of that.
 Profile the greedy plans too (`--without fusion,layout,siblings`), or the model sees only kernels that it likes.
 Needs numpy and scipy.
 """
 
 import argparse
 import json
+import math
 import re
 import sys
 from collections import defaultdict
@@ -19,11 +21,11 @@ from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
 MODEL = Path(__file__).parents[1] / "src/plan/cost/gpu.rs"
-CORES = 132
+PROFILE = Path(__file__).parents[1] / "codegen/src/profile.rs"
 WARP = 32
 MOST_THREADS_THAT_SHARE = 512
-# It only sets the unit of the other constants.
-FIXED = "CLOCK"
+# They are no guesses, or only set the unit of the other constants.
+FIXED = {"CORES", "FLOPS", "FLOPS_A_CYCLE"}
 # What a kernel takes longer when it is submitted alone, as in a profile, than among others.
 PROFILING_SECONDS = 1.5e-6
 # A kernel with this share of a run has the full weight, and the least has this part of that.
@@ -66,7 +68,7 @@ class Kernels:
     def estimates(self, rate: Constants) -> Floats:
         """The model of gpu.rs."""
         effort = self.effort
-        warps = np.ceil(effort["groups"] / CORES) * np.ceil(effort["threads"] / WARP)
+        warps = np.ceil(effort["groups"] / rate["CORES"]) * np.ceil(effort["threads"] / WARP)
         issuing = effort["instructions"] * rate["ISSUE"] + effort["matrix_products"] * rate["MATRIX_ISSUE"]
         loading = effort["cache_lines"] * rate["CACHE_LINE"] + effort["shared_lines"] * rate["SHARED_LINE"]
         latency = (
@@ -76,7 +78,8 @@ class Kernels:
             + effort["waits"] * rate["LOAD_LATENCY"]
         )
         turns = np.maximum(warps / rate["RESIDENT_WARPS"], 1)
-        computing = np.linalg.norm([warps * issuing, warps * loading, turns * latency], axis=0) / rate["CLOCK"]
+        clock = rate["FLOPS"] / rate["CORES"] / rate["FLOPS_A_CYCLE"]
+        computing = np.linalg.norm([warps * issuing, warps * loading, turns * latency], axis=0) / clock
         is_alone = effort["threads"] > MOST_THREADS_THAT_SHARE
         sharing, alone = (np.bincount(self.owners, computing * which) for which in (~is_alone, is_alone))
         working = np.hypot(self.bytes / rate["BANDWIDTH"], sharing) + alone
@@ -94,7 +97,7 @@ class Kernels:
 
 
 def fit(kernels: Kernels, present: Constants) -> Constants:
-    names = [name for name in present if name != FIXED]
+    names = [name for name in present if name not in FIXED]
 
     def scaled(logarithms: Floats) -> Constants:
         return present | {name: present[name] * np.exp(own) for name, own in zip(names, logarithms, strict=True)}
@@ -105,12 +108,24 @@ def fit(kernels: Kernels, present: Constants) -> Constants:
     return scaled(least_squares(residuals, np.zeros(len(names)), loss="soft_l1", f_scale=USUAL_ERROR).x)
 
 
+def present_constants() -> Constants:
+    """Those of the model, and the large GPU's profile."""
+    declared = re.findall(r"^const (\w+): f64 = (.+);$", MODEL.read_text(), re.MULTILINE)
+    large = PROFILE.read_text().partition("pub const LARGE")[2].partition("};")[0].replace("GIGA", "1e9")
+    fields = {name: math.prod(map(float, value.split("*"))) for name, value in re.findall(r"(\w+): (\d.*),", large)}
+    return {name: float(value) for name, value in declared} | {
+        "CORES": fields["cores"],
+        "FLOPS": fields["flops"],
+        "BANDWIDTH": fields["bandwidth"],
+        "DISPATCH": fields["dispatch_nanoseconds"] / 1e9,
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE")
     kernels = Kernels(parser.parse_args().files)
-    declared = re.findall(r"^const (\w+): f64 = (.+);$", MODEL.read_text(), re.MULTILINE)
-    present = {name: float(value) for name, value in declared}
+    present = present_constants()
     if not np.allclose(kernels.estimates(present), kernels.column("estimated_seconds"), atol=0):
         sys.exit(f"the profiles' estimates are not this script's: they are of another build, or {MODEL} has changed")
     fitted = fit(kernels, present)

@@ -31,6 +31,8 @@ pub use backend::gpu::{Counters, Limits};
 pub use device::{Backend, Device, DeviceBuilder};
 pub use error::{Error, Result};
 pub use function::Function;
+#[doc(hidden)]
+pub use gradloom_codegen::DeviceProfile;
 pub use gradloom_ir::{DType, Numerics, ParseNumericsError};
 pub use graph::Graph;
 /// From version 2 of the `half` crate.

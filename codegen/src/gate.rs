@@ -41,5 +41,14 @@ fn main(@builtin(local_invocation_index) thread: u32) {{
         Binding { slot: Slot::Output(0), writes: true },
     ];
     let effort = Effort::default();
-    Some(Kernel { name: "gate", wgsl, bindings, sizes, grid: [1, 1], effort, pattern: None })
+    Some(Kernel {
+        name: "gate",
+        wgsl,
+        bindings,
+        sizes,
+        grid: [1, 1],
+        part_width: None,
+        effort,
+        pattern: None,
+    })
 }

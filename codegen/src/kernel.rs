@@ -61,6 +61,8 @@ pub struct Kernel {
     pub sizes: Vec<u32>,
     /// Workgroups along x and y.
     pub grid: [u32; 2],
+    /// The workgroups along x in each of its [parts](Kernel::parts), if it has any.
+    pub part_width: Option<u32>,
     /// What a dispatch of it does.
     pub effort: Effort,
     /// What [`Templates`](crate::Templates) need to give it a source that other shapes have too.

@@ -1,5 +1,7 @@
 //! How large and how fast a GPU is, as a plain value.
 
+use std::fmt;
+
 /// The size and the speeds of a GPU, from which layouts and thresholds follow.
 ///
 /// They are whole numbers, so that equal profiles give equal plans on every machine.
@@ -72,5 +74,17 @@ impl DeviceProfile {
     pub fn streaming_time(&self, on_large: usize) -> u64 {
         let slowness = DeviceProfile::LARGE.bandwidth as f64 / self.bandwidth as f64;
         (on_large as f64 * slowness) as u64
+    }
+}
+
+impl fmt::Display for DeviceProfile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [flops, bandwidth, upload, download] =
+            [self.flops, self.bandwidth, self.upload, self.download].map(|rate| rate as f64 / 1e9);
+        let [dispatch, round_trip] =
+            [self.dispatch_nanoseconds, self.round_trip_nanoseconds].map(|time| time as f64 / 1e3);
+        write!(f, "{} cores, {flops:.0} GFLOP/s, {bandwidth:.0} GB/s, ", self.cores)?;
+        write!(f, "dispatch {dispatch:.1} µs, round trip {round_trip:.0} µs, ")?;
+        write!(f, "upload {upload:.1} GB/s, download {download:.1} GB/s")
     }
 }

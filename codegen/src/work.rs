@@ -281,6 +281,7 @@ impl<'a> Work<'a> {
             bindings,
             sizes,
             grid: grid.map(|count| count as u32),
+            part_width: None,
             effort: shader.effort(grid, threads),
             pattern,
         });

@@ -5,7 +5,7 @@ use crate::backend::cpu::Simd;
 use crate::backend::gpu::{Connection, Fault, Gpu, Limits, adapter};
 use crate::backend::threads::Threads;
 use crate::backend::waiting::block;
-use crate::{Error, Result, plan};
+use crate::{DeviceProfile, Error, Result, plan};
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
@@ -49,6 +49,7 @@ pub struct DeviceBuilder {
     pub(super) choices: plan::Choices,
     simd: Option<String>,
     fault: Option<Fault>,
+    profile: Option<DeviceProfile>,
 }
 
 impl DeviceBuilder {
@@ -97,8 +98,8 @@ impl DeviceBuilder {
     /// By default no compilation waits for tuning. A program that has run for a while is tuned in
     /// the background, and the next compilation takes those choices from the cache.
     ///
-    /// Zero keeps to the untuned layouts, and so gives the same bits each time on one device and
-    /// driver. Nothing is tuned in a browser.
+    /// Zero keeps to the untuned layouts and does not calibrate the GPU, and so gives the same bits
+    /// each time on one device and driver. Nothing is tuned in a browser.
     pub fn tuning(self, budget: Duration) -> Self {
         DeviceBuilder { tuning: Some(budget), ..self }
     }
@@ -130,6 +131,12 @@ impl DeviceBuilder {
     #[doc(hidden)]
     pub fn layout(self, number: usize) -> Self {
         DeviceBuilder { layout: Some(number), ..self }
+    }
+
+    /// For Gradloom's own tests: plans for a GPU of this size and speed, whatever the real one's.
+    #[doc(hidden)]
+    pub fn profile(self, profile: DeviceProfile) -> Self {
+        DeviceBuilder { profile: Some(profile), ..self }
     }
 
     /// For Gradloom's own benchmarks: plans without a group of choices, such as `layout`.
@@ -197,6 +204,17 @@ impl DeviceBuilder {
         self.cache.clone().or_else(default)
     }
 
+    /// `gpu` with the profile to plan for. Without tuning, no timing may shape a plan.
+    fn profiled(&self, mut gpu: Gpu, adapter: &wgpu::Adapter) -> Gpu {
+        let is_timed = self.tuning != Some(Duration::ZERO);
+        match (self.profile, self.cache_folder(gpu.target.is_software)) {
+            (Some(profile), _) => gpu.target.profile = profile,
+            (None, Some(cache)) if is_timed => gpu.calibrate(adapter, &cache),
+            _ => {}
+        }
+        gpu
+    }
+
     fn exclusion(&self) -> String {
         format!("the backend is {}", self.backend)
     }
@@ -217,7 +235,8 @@ impl DeviceBuilder {
             let DeviceBuilder { limits, binding_limit, fault, .. } = *self;
             let cache = self.cache_folder(adapter::is_software(adapter));
             let cache = cache.as_deref();
-            Arc::new(Gpu::open(adapter, connection, limits, binding_limit, fault, cache).await)
+            let gpu = Gpu::open(adapter, connection, limits, binding_limit, fault, cache).await;
+            Arc::new(self.profiled(gpu, adapter))
         };
         if let Some((adapter, connection)) = &self.borrowed {
             return Ok(gpu(adapter, connection.clone()).await);

@@ -127,6 +127,14 @@ impl Device {
         }
     }
 
+    /// For Gradloom's own commands: a line on the GPU's profile, and one on its calibration.
+    #[doc(hidden)]
+    pub fn profile_lines(&self) -> Vec<String> {
+        let Ok(gpu) = &self.0.gpu else { return Vec::new() };
+        let readings = gpu.readings.map_or("none".into(), |readings| readings.to_string());
+        vec![format!("profile: {}", gpu.target.profile), format!("calibration: {readings}")]
+    }
+
     /// What the GPU has done so far.
     pub fn counters(&self) -> Counters {
         self.0.gpu.as_ref().map(|gpu| *gpu.counters()).unwrap_or_default()

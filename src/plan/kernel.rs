@@ -94,9 +94,12 @@ impl Kernel {
         &self.declined
     }
 
-    /// How many shaders it runs.
+    /// How many shaders it runs. One that is so long that it runs in parts counts for each.
     pub fn dispatches(&self) -> usize {
-        self.shaders().len()
+        let parts = |shader: &codegen::Kernel| {
+            shader.part_width.map_or(1, |width| shader.grid[0].div_ceil(width) as usize)
+        };
+        self.shaders().iter().map(parts).sum()
     }
 
     pub(crate) fn flops(&self) -> f64 {
@@ -116,7 +119,8 @@ impl Kernel {
         }
     }
 
-    /// What the cost model expects of it, in seconds, and the bytes that the model counts.
+    /// What the cost model expects of it on the GPU that the model is fitted to, in seconds, and the
+    /// bytes that the model counts.
     #[cfg(feature = "suite")]
     pub(crate) fn estimate_on_gpu(&self) -> Option<(f64, usize)> {
         let (region, lowered) = (&self.region.graph, self.lowered()?);

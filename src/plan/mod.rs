@@ -10,6 +10,7 @@ mod link;
 mod memory;
 mod offsets;
 mod overlap;
+mod parts;
 mod place;
 mod preparation;
 mod pricing;

@@ -8,6 +8,7 @@
 
 use super::ask::{Offer, Selection};
 use super::in_place::{self, Overwrite};
+use super::parts::split_long;
 use super::place::{Candidate, Estimate, Groups, Placement, Residence};
 use super::{Code, Kernel, Schedule, Setting, rebase};
 use crate::{Processor, Result};
@@ -88,11 +89,9 @@ pub(super) fn route(
         overwrites.retain(|_| accepted.link.processor() == Processor::Gpu);
         Kernel { region, link: accepted.link, code: accepted.code.clone(), declined, overwrites }
     };
-    Ok(Routes {
-        kernels: regions.into_iter().zip(overwrites).enumerate().map(kernel).collect(),
-        suits,
-        estimate: total,
-    })
+    let mut kernels = Vec::from_iter(regions.into_iter().zip(overwrites).enumerate().map(kernel));
+    split_long(&mut kernels, setting.profile());
+    Ok(Routes { kernels, suits, estimate: total })
 }
 
 /// An offer for each region. Layers repeat, so those of one `form` share one.

@@ -33,12 +33,18 @@ pub(super) fn gates(plan: &Plan) -> Vec<Gate> {
         {
             return None;
         }
+        let steps = first.steps.start..second.steps.end;
+        // A gate has one grid for each shader. Beside a dispatch in parts, the wait is nothing.
+        let mut shaders = plan.kernels[steps.clone()].iter().flat_map(|own| own.shaders());
+        if shaders.any(|shader| shader.part_width.is_some()) {
+            return None;
+        }
         let grids = [first, second].map(|branch| {
             let shaders = plan.kernels[branch.steps.clone()].iter().flat_map(|own| own.shaders());
             Vec::from_iter(shaders.map(|shader| shader.grid))
         });
         let shader = gradloom_codegen::gate([&grids[0], &grids[1]])?;
-        Some(Gate { block: at, condition, steps: first.steps.start..second.steps.end, shader })
+        Some(Gate { block: at, condition, steps, shader })
     };
     blocks.iter().enumerate().filter_map(gate).collect()
 }

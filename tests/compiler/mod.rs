@@ -23,6 +23,7 @@ mod overlap;
 mod placement;
 mod preparation;
 mod probe;
+mod profiles;
 mod reports;
 mod runtime;
 mod shapes;

@@ -18,7 +18,7 @@ mod pattern;
 mod templates;
 
 pub(crate) use forecast::Forecast;
-pub(crate) use pattern::{Hole, Pattern};
+pub(crate) use pattern::{Hole, Pattern, SIZES, sizes_declaration};
 pub use templates::Templates;
 
 use crate::shader::size_class;

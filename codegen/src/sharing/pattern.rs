@@ -11,7 +11,7 @@ const KINDS: [(Kind, char); 3] = [(Kind::U32, 'u'), (Kind::I32, 'i'), (Kind::F32
 /// whatever is too long, and that must not depend on the numbers.
 const DIGITS: usize = 8;
 /// The uniform buffer, as the source calls it.
-const SIZES: &str = "sizes";
+pub(crate) const SIZES: &str = "sizes";
 
 /// A number in a shader. It prints as the mark that [`Pattern::new`] reads.
 #[derive(Clone, Copy, Debug)]
@@ -35,6 +35,11 @@ pub(crate) struct Pattern {
 
 /// What a shader has in each hole of its pattern: a literal's bits, or `None` for data.
 pub(super) type Filling = Vec<Option<u32>>;
+
+/// The uniform buffer's line in the source.
+pub(crate) fn sizes_declaration(binding: usize, quads: usize) -> String {
+    format!("@group(0) @binding({binding}) var<uniform> {SIZES}: array<vec4<u32>, {quads}>;")
+}
 
 impl Hole {
     /// Whether numbers of this kind can be data.
@@ -79,8 +84,8 @@ impl Pattern {
     ///
     /// It takes from `filling` only which holes are data. Every number is the pattern's own.
     pub fn fill(&self, filling: &[Option<u32>]) -> (String, Vec<u32>) {
-        /// What WebGPU's default limit on a uniform binding holds.
-        const MOST_WORDS: usize = (64 << 10) / 4;
+        /// What WebGPU's default limit on a uniform binding holds, less a quad for a kernel in parts.
+        const MOST_WORDS: usize = (64 << 10) / 4 - 4;
 
         let mut parts = self.text.split(MARK);
         let mut source = format!("{}\n\n{}", self.header, parts.next().unwrap_or_default());
@@ -105,10 +110,8 @@ impl Pattern {
             // The elements of a uniform array lie 16 bytes apart.
             let quads = words.len().div_ceil(4);
             words.resize(4 * quads, 0);
-            let binding = self.binding;
-            source += &format!(
-                "\n\n@group(0) @binding({binding}) var<uniform> {SIZES}: array<vec4<u32>, {quads}>;"
-            );
+            source += "\n\n";
+            source += &sizes_declaration(self.binding, quads);
         }
         (wrapped(&source), words)
     }

@@ -14,7 +14,7 @@ use crate::backend::places::{Place, Places};
 use crate::backend::spares::{Need, Spares, take_idle};
 use crate::backend::waiting::{IS_BROWSER, block};
 use crate::sync::lock;
-use gradloom_codegen::Kernel as Shader;
+use gradloom_codegen::{Kernel as Shader, Part};
 use gradloom_ir::{Array, Type};
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
@@ -56,7 +56,7 @@ pub(crate) struct Executable {
     pub(super) dispatches: Vec<Dispatch>,
     /// Where each kernel's dispatches start, and where the last one's end.
     pub(super) starts: Vec<usize>,
-    /// Each dispatch's share of its kernel's weight.
+    /// Each dispatch's share of its kernel's weight. A part of a long one has a whole submit's.
     weights: Vec<u64>,
     /// Whether it records its dispatches in [waves](super::waves).
     pub(super) overlaps: bool,
@@ -116,15 +116,23 @@ impl Executable {
         let mut weights = Vec::new();
         for Step { calls, weight } in steps {
             for Call { shader, arguments } in calls {
-                dispatches.push(Dispatch {
+                let dispatch = |sizes, grid| Dispatch {
                     pipeline: pipelines.get(shader),
                     arguments: arguments.clone(),
-                    sizes: sizes.of(gpu, shader)?,
-                    grid: shader.grid,
-                });
+                    sizes,
+                    grid,
+                };
+                if let Some(parts) = shader.parts() {
+                    for Part { grid, sizes } in parts {
+                        dispatches.push(dispatch(Some(gpu.uniform(&sizes)?), grid));
+                        weights.push(gpu.heaviest_submit());
+                    }
+                } else {
+                    dispatches.push(dispatch(sizes.of(gpu, shader)?, shader.grid));
+                    weights.push(weight / calls.len() as u64);
+                }
             }
             starts.push(dispatches.len());
-            weights.resize(dispatches.len(), weight / calls.len().max(1) as u64);
         }
         let (gpu, gates) = (gpu.clone(), Gates::default());
         Ok(Executable { gpu, dispatches, starts, weights, overlaps, gates, needs, idle })
@@ -268,15 +276,22 @@ impl Run<'_> {
         self.submit()?;
         let executable = self.executable;
         let own = executable.starts[step]..executable.starts[step + 1];
-        let due = Vec::from_iter(own.map(|at| Command::dispatch(executable, at, &self.places)));
+        let due =
+            Vec::from_iter(own.clone().map(|at| Command::dispatch(executable, at, &self.places)));
         executable
             .gpu
             .attempt(|| RUN.into(), || self.frame.moved.bind(executable, &due, &self.buffers))?;
         let recorder = self.recorder();
-        executable
-            .gpu
-            .time_pass(|pass| due.iter().for_each(|own| recorder.dispatch(pass, own)))
-            .await
+        let weight: u64 = executable.weights[own].iter().sum();
+        let together = if weight > executable.gpu.heaviest_submit() { 1 } else { due.len().max(1) };
+        let mut time = Duration::ZERO;
+        for commands in due.chunks(together) {
+            let encode = |pass: &mut wgpu::ComputePass<'_>| {
+                commands.iter().for_each(|command| recorder.dispatch(pass, command))
+            };
+            time += executable.gpu.time_pass(encode).await?;
+        }
+        Ok(time)
     }
 
     pub fn upload(&mut self, buffer: usize, bytes: &[u8]) -> Result<()> {

@@ -1,6 +1,7 @@
 //! The wgpu runtime.
 
 pub(crate) mod adapter;
+mod adapter_files;
 mod commands;
 mod completion;
 // Where wgpu has Vulkan.
@@ -57,6 +58,8 @@ pub(crate) struct Gpu {
     /// What kernels may rely on, by the adapter's claims and the probe's findings.
     pub target: Target,
     pub findings: Findings,
+    /// What its calibration measured, if it has had one.
+    pub readings: Option<profile::Readings>,
     /// Whether a thread may sleep to pace the GPU, or to reuse staging memory. A frame and a
     /// browser's task may not.
     may_stall: bool,
@@ -102,6 +105,7 @@ impl Gpu {
             description,
             target,
             findings: Findings::default(),
+            readings: None,
             may_stall: is_own && !IS_BROWSER,
             device,
             queue,
@@ -129,6 +133,7 @@ impl Gpu {
             description: self.description.clone(),
             target: self.target.clone(),
             findings: self.findings.clone(),
+            readings: self.readings,
             may_stall: self.may_stall,
             device: self.device.clone(),
             queue: self.queue.clone(),
@@ -139,7 +144,7 @@ impl Gpu {
             counters: Default::default(),
             finished: Default::default(),
             failure: self.failure.clone(),
-            proof: self.proof.as_ref().map(|_| Arc::default()),
+            proof: self.proof.clone(),
             late: Default::default(),
             countdown: Countdown::new(None),
         }

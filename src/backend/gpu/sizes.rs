@@ -15,12 +15,18 @@ impl<'k> Sizes<'k> {
     pub fn of(&mut self, gpu: &Gpu, kernel: &'k Kernel) -> Result<Option<wgpu::Buffer>> {
         let words = &kernel.sizes[..];
         if !words.is_empty() && !self.0.contains_key(words) {
-            let bytes = bytemuck::cast_slice(words);
-            let buffer = gpu.buffer(bytes.len(), BufferUsages::UNIFORM | BufferUsages::COPY_DST)?;
-            let write = || gpu.queue.write_buffer(&buffer, 0, bytes);
-            gpu.attempt(|| "upload a shader's sizes".into(), write)?;
-            self.0.insert(words, buffer);
+            self.0.insert(words, gpu.uniform(words)?);
         }
         Ok(self.0.get(words).cloned())
+    }
+}
+
+impl Gpu {
+    /// A new uniform buffer that holds `words`.
+    pub(super) fn uniform(&self, words: &[u32]) -> Result<wgpu::Buffer> {
+        let bytes = bytemuck::cast_slice(words);
+        let buffer = self.buffer(bytes.len(), BufferUsages::UNIFORM | BufferUsages::COPY_DST)?;
+        let write = || self.queue.write_buffer(&buffer, 0, bytes);
+        self.attempt(|| "upload a shader's sizes".into(), write).map(|()| buffer)
     }
 }

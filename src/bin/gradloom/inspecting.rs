@@ -85,5 +85,7 @@ pub fn devices(options: &Options) -> Outcome {
         lines.iter().try_for_each(|line| say(format!("  {line}")))?;
     }
     say(format!("links: {}", Device::links().join(", ")))?;
-    say(format!("in use: {}", options.device()?))
+    let device = options.device()?;
+    say(format!("in use: {device}"))?;
+    device.profile_lines().iter().try_for_each(|line| say(format!("  {line}")))
 }

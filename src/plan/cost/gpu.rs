@@ -39,7 +39,7 @@ pub(in crate::plan) fn seconds(region: &Graph, lowered: &Lowered, profile: &Devi
     for effort in lowered.kernels.iter().map(|kernel| &kernel.effort) {
         let total =
             if effort.threads > MOST_THREADS_THAT_SHARE { &mut alone } else { &mut sharing };
-        *total += cycles(effort, profile.cores) / clock(profile);
+        *total += computing_seconds(effort, profile);
     }
     let starting = lowered.kernels.len() as f64 * (profile.dispatch_nanoseconds as f64 / 1e9);
     // While a workgroup that is alone computes, no other one waits for memory.
@@ -51,9 +51,10 @@ pub(in crate::plan) fn bytes(region: &Graph, lowered: &Lowered) -> usize {
     traffic(region) + 2 * lowered.scratch.iter().sum::<usize>()
 }
 
-/// Cycles a second.
-fn clock(profile: &DeviceProfile) -> f64 {
-    profile.flops as f64 / profile.cores as f64 / FLOPS_A_CYCLE
+/// How long one dispatch takes if memory keeps up with it.
+pub(in crate::plan) fn computing_seconds(effort: &Effort, profile: &DeviceProfile) -> f64 {
+    let clock = profile.flops as f64 / profile.cores as f64 / FLOPS_A_CYCLE;
+    cycles(effort, profile.cores) / clock
 }
 
 /// The cycles of one dispatch, on the core that gets most workgroups.
