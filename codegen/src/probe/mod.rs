@@ -91,6 +91,7 @@ fn kernel(
         sizes: Vec::new(),
         grid: [1, 1],
         effort: Effort::default(),
+        part_width: None,
         pattern: None,
     }
 }

@@ -1,20 +1,20 @@
 //! Testing what the shaders assume of an adapter and its driver, before any is trusted with work.
 //!
 //! `codegen` has the probe's shaders, and judges their results. Here they are run, once for a
-//! process, or their results are read from the cache.
+//! process, or their results are read from the cache. What is kept there is the evidence and not
+//! the verdict, under the shader and its input, so no change to a probe can meet a stale result.
 
 mod dispatch;
-mod files;
 mod findings;
 
 pub(crate) use findings::Findings;
 
 use super::Gpu;
+use super::adapter_files::AdapterFiles;
 use super::fault::{Countdown, Fault};
 use crate::Result;
 use crate::backend::waiting::{IS_BROWSER, block};
 use crate::sync::lock;
-use files::ResultFiles;
 use gradloom_codegen::{Probe, Target};
 use std::ops::RangeInclusive;
 use std::path::Path;
@@ -39,7 +39,9 @@ struct Subject {
 struct Examination {
     /// A device [apart](Gpu::apart), which keeps no pipelines on disk.
     gpu: Gpu,
-    files: Option<ResultFiles>,
+    files: Option<AdapterFiles>,
+    /// What the results depend on, besides the adapter and the probe.
+    conditions: String,
     findings: Findings,
     /// Whether every shader has run. An error may pass, as a lack of memory does.
     is_conclusive: bool,
@@ -78,9 +80,14 @@ impl Gpu {
         let mut gpu = self.apart();
         gpu.pipeline_files = None;
         gpu.countdown = Countdown::new(subject.fault);
-        let files = cache.and_then(|cache| ResultFiles::new(cache, &subject));
-        let mut examination =
-            Examination { gpu, files, findings: Findings::default(), is_conclusive: true };
+        let flaw = subject.fault.filter(|fault| matches!(fault, Fault::Flaw(_)));
+        let mut examination = Examination {
+            gpu,
+            files: cache.and_then(|cache| AdapterFiles::new(cache, &subject.adapter)),
+            conditions: format!("{:?} {flaw:?}", subject.claims),
+            findings: Findings::default(),
+            is_conclusive: true,
+        };
         examination.run_all(&subject).await;
 
         let Examination { gpu, findings, is_conclusive, .. } = examination;
@@ -127,11 +134,14 @@ impl Examination {
     }
 
     async fn output(&self, probe: &Probe) -> Result<Vec<u32>> {
-        if let Some(kept) = self.files.as_ref().and_then(|files| files.load(probe)) {
+        let input = bytemuck::cast_slice(&probe.input);
+        let key = [self.conditions.as_bytes(), probe.kernel.wgsl.as_bytes(), input].concat();
+        let files = self.files.as_ref();
+        if let Some(kept) = files.and_then(|files| files.load(&key, probe.output_words)) {
             return Ok(kept);
         }
         let output = self.gpu.run_probe(probe).await?;
-        if let Some(Err(cause)) = self.files.as_ref().map(|files| files.store(probe, &output)) {
+        if let Some(Err(cause)) = files.map(|files| files.store(&key, &output)) {
             tracing::debug!("cannot keep the probe's results: {cause}");
         }
         Ok(output)
