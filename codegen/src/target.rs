@@ -20,7 +20,8 @@ pub struct Target {
     pub is_software: bool,
     /// Whether `exp` may turn a NaN into a number, as some browsers' does.
     pub exp_drops_nan: bool,
-    /// Whether `fma` rounds once. WGSL lets it round the product too.
+    /// Whether `fma` is IEEE's, but for subnormals. WGSL lets it round the product too, and give
+    /// anything in place of an infinity.
     pub fuses_fma: bool,
     /// Whether a thread may loop any number of times.
     pub has_long_loops: bool,

@@ -11,7 +11,7 @@ use gradloom::{
 
 /// Seeded inputs of each kind that takes another path through exact arithmetic.
 fn operands(graph: &Graph) -> Vec<Vec<Tensor>> {
-    let kinds: [fn(usize, f32) -> f32; 6] = [
+    let kinds: [fn(usize, f32) -> f32; 8] = [
         // Any other order rounds these differently.
         |at, x| x * (1 << (at * 7 % 11)) as f32,
         // Their products are subnormal, or round to a zero of either sign.
@@ -19,6 +19,10 @@ fn operands(graph: &Graph) -> Vec<Vec<Tensor>> {
         |_, x| x * 1e-39,
         // Some steps of a product are slow, and the sums pass from one way to the other.
         |at, x| if at % 97 < 9 { x * [1e-30, 1e-42][at % 2] } else { x },
+        // Tiny products join large sums, and sums that are still zero.
+        |at, x| x * [1.0, 1e-17, 0.0, 1e-22][at * at % 11 % 4],
+        // Sums stay normal, but those of two blocks cancel to subnormals.
+        |_, x| x * 3e-19,
         |_, x| x.abs() * -0.0,
         |at, x| match at % 1009 {
             5 => f32::INFINITY,

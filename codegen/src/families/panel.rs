@@ -144,7 +144,8 @@ impl<'s> PanelQuads<'s> {
         self.quads[0] + number * (self.panel.lines / 4 / self.quads.len())
     }
 
-    fn read(&self, k: Index<'s>) -> Vec<Val<'s>> {
+    /// Their floats at one depth.
+    pub fn read(&self, k: Index<'s>) -> Vec<Val<'s>> {
         self.quads.iter().map(|&quad| self.panel.get(k, quad).bitcast(Kind::F32)).collect()
     }
 }

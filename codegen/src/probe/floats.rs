@@ -52,6 +52,15 @@ const QUOTIENTS: &[[f32; 3]] = &[
     [NAN, 2.0, 0.0],
 ];
 const NANS: &[[f32; 3]] = &[[NAN, 1.0, 0.0], [-NAN, 1.0, 0.0], [INFINITY, -INFINITY, 0.0]];
+/// Zeros of either sign, and products that would be subnormal if they were rounded.
+const FAINT: &[[f32; 3]] = &[
+    [-0.0, 1.0, -0.0],
+    [-0.0, 1.0, 0.0],
+    [0.0, 1.0, -0.0],
+    [-1.0, 1.0, 1.0],
+    [1e-20, 1e-20, 1e-37],
+    [1e-20, -1e-20, 1e-37],
+];
 
 /// A quad of the input for each thread. Formulas share these, so that the shader has few loads.
 #[derive(Clone, Copy)]
@@ -62,6 +71,7 @@ enum Operands {
     Scores,
     Quotients,
     Nans,
+    Faint,
 }
 
 struct Formula {
@@ -115,6 +125,10 @@ const FORMULAS: &[Formula] = formulas! { |a, b, c|
 
     FusedFma "fma(a, b, c)"        Ordinary => a.fma(b, c), a.mul_add(b, c);
     FusedFma "fma(a, b, -(a * b))" Ordinary => a.fma(b, -(a * b).opaque()), a.mul_add(b, -(a * b));
+    FusedFma "fma(a, b, fma(a, c, b))" Ordinary
+        => a.fma(b, a.fma(c, b)), a.mul_add(b, a.mul_add(c, b));
+    FusedFma "fma(a, b, c)" Faint => a.fma(b, c), a.mul_add(b, c);
+    FusedFma "a + c"        Faint => a + c, a + c;
 
     ExpOfNan "exp(a + b)" Nans => (a + b).builtin("exp", &[]), NAN;
 };
@@ -140,8 +154,8 @@ fn maximum(a: f32, b: f32) -> f32 {
 
 impl Operands {
     /// In the order of their numbers.
-    const ALL: [Operands; 5] =
-        [Self::Ordinary, Self::Extremes, Self::Scores, Self::Quotients, Self::Nans];
+    const ALL: [Operands; 6] =
+        [Self::Ordinary, Self::Extremes, Self::Scores, Self::Quotients, Self::Nans, Self::Faint];
 
     fn of_thread(self, thread: usize) -> [f32; 3] {
         // Either sign and any significand, from 1 up to 256.
@@ -153,6 +167,7 @@ impl Operands {
             Operands::Scores => SCORES,
             Operands::Quotients => QUOTIENTS,
             Operands::Nans => NANS,
+            Operands::Faint => FAINT,
         };
         listed[thread % listed.len()]
     }
@@ -200,8 +215,12 @@ fn judge(assumption: Assumption, output: &[u32]) -> Result<(), String> {
     let own = cases().zip(output).filter(|((formula, _), _)| formula.assumption == assumption);
     for ((Formula { text, on_host, .. }, [a, b, c]), &word) in own {
         let (got, wanted) = (f32::from_bits(word), on_host(a, b, c));
-        // The sign of a zero and the bits of a NaN are no part of any assumption.
-        if got != wanted && !(got.is_nan() && wanted.is_nan()) {
+        // Only exact tiles leave a zero's sign to the device, and nothing relies on a NaN's bits.
+        let is_same = match assumption {
+            FusedFma => word == wanted.to_bits(),
+            _ => got == wanted || (got.is_nan() && wanted.is_nan()),
+        };
+        if !is_same {
             return Err(format!("{text} gave {got:?}, not {wanted:?}, on {:?}", (a, b, c)));
         }
     }

@@ -21,6 +21,7 @@
 //! | `lines` | The tree across a team, and across dispatches |
 //! | `rows`, `reduce` | Reductions |
 //! | `tiles`, `chains` | Dots, in register tiles or straight from memory |
+//! | `tile_sums` | When a tile may use the device's own arithmetic |
 //!
 //! Running sums, scatters and the delta rule keep their order in their own families.
 
@@ -30,6 +31,7 @@ mod lines;
 pub mod reduce;
 pub mod rows;
 mod subtrees;
+mod tile_sums;
 pub mod tiles;
 
 pub use lanes::BlockLanes;

@@ -11,12 +11,13 @@
 //!
 //! The last leaf passes over its zeros and joins all that are left, which gives the root.
 
-use crate::shader::{Index, Length, Memory, Shader, Ty, Val};
+use crate::shader::{Index, Kind, Length, Memory, Shader, Ty, Val, Var};
 
 /// Several trees of one shape, such as one for each quad of a thread's sums.
 pub struct Subtrees<'s> {
     /// The values at hand, and then each level of the stack.
     memory: Memory<'s>,
+    kind: Kind,
     trees: usize,
     levels: usize,
 }
@@ -24,7 +25,8 @@ pub struct Subtrees<'s> {
 impl<'s> Subtrees<'s> {
     pub fn new(shader: &'s Shader, ty: Ty, trees: usize, leaves: Length) -> Subtrees<'s> {
         let levels = leaves.nominal().next_power_of_two().ilog2() as usize;
-        Subtrees { memory: shader.private("subtrees", ty, trees * (levels + 1)), trees, levels }
+        let memory = shader.private("subtrees", ty, trees * (levels + 1));
+        Subtrees { memory, kind: ty.kind(), trees, levels }
     }
 
     /// A tree's value at hand: a leaf that has yet to join, or the root once the last has.
@@ -36,6 +38,15 @@ impl<'s> Subtrees<'s> {
         self.memory.store(tree, value);
     }
 
+    pub fn trees(&self) -> usize {
+        self.trees
+    }
+
+    /// Whether there is more than one leaf.
+    pub fn has_levels(&self) -> bool {
+        self.levels > 0
+    }
+
     /// Joins the values at hand to their trees, as leaf `number` of `leaves`.
     pub fn join(
         &self,
@@ -44,23 +55,59 @@ impl<'s> Subtrees<'s> {
         op: impl Fn(Val<'s>, Val<'s>) -> Val<'s>,
     ) {
         let shader = number.shader();
+        let merge = |level: Index<'s>| {
+            shader.repeat("tree", self.trees, |tree| {
+                self.set(tree, op(self.memory.read("earlier", level + tree), self.get(tree)));
+            });
+        };
+        let push = |level: Index<'s>| {
+            shader
+                .repeat("tree", self.trees, |tree| self.memory.store(level + tree, self.get(tree)));
+        };
+        self.climb(number, leaves, merge, push);
+    }
+
+    /// The same for values that are in `registers`, one for each tree. It is written out, so all of
+    /// a level's loads are in flight at once.
+    pub fn join_registers(
+        &self,
+        registers: &[Var<'s>],
+        number: Index<'s>,
+        leaves: Index<'s>,
+        op: impl Fn(Val<'s>, Val<'s>) -> Val<'s>,
+    ) {
+        let merge = |level: Index<'s>| {
+            for (tree, register) in registers.iter().enumerate() {
+                let earlier = self.memory.read("earlier", level + tree);
+                register.update(|own| op(earlier.bitcast(own.ty().kind()), own));
+            }
+        };
+        let push = |level: Index<'s>| {
+            for (tree, register) in registers.iter().enumerate() {
+                self.memory.store(level + tree, register.get().bitcast(self.kind));
+            }
+        };
+        self.climb(number, leaves, merge, push);
+    }
+
+    /// Takes leaf `number` up the stack. `merge` and `push` get the start of a level in memory.
+    fn climb(
+        &self,
+        number: Index<'s>,
+        leaves: Index<'s>,
+        merge: impl Fn(Index<'s>),
+        push: impl Fn(Index<'s>),
+    ) {
+        let shader = number.shader();
         let is_last = (number + 1).val().compare("==", leaves.val()).hint("is_last");
         shader.repeat("level", self.levels, |level| {
             let bit = shader.word(1) << level.val();
             let below = bit - shader.word(1);
             let has_one = !(number.val() & bit).is(0);
             let carries = (number.val() & below).compare("==", below).hint("carries");
-            let on_stack = |tree: Index<'s>| (level + 1) * self.trees + tree;
-            shader.when(has_one & (carries | is_last), || {
-                shader.repeat("tree", self.trees, |tree| {
-                    self.set(tree, op(self.memory.read("earlier", on_stack(tree)), self.get(tree)));
-                });
-            });
-            shader.when(!has_one & carries & !is_last, || {
-                shader.repeat("tree", self.trees, |tree| {
-                    self.memory.store(on_stack(tree), self.get(tree));
-                });
-            });
+            let start = (level + 1) * self.trees;
+            shader.when(has_one & (carries | is_last), || merge(start));
+            shader.when(!has_one & carries & !is_last, || push(start));
         });
     }
 }

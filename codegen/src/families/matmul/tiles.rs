@@ -21,7 +21,7 @@ use super::grid::{Division, QuadOffset, TileGrid, WorkgroupTile, k_slice_options
 use super::panels::Panels;
 use super::product::Product;
 use super::runs::sum_in_runs;
-use super::shapes::{RegisterTiling, Slicing, TileShape, likely_fastest};
+use super::shapes::{RegisterTiling, SHAPES, Slicing, TileShape, likely_fastest};
 use crate::Refusal;
 use crate::evaluate::Evaluator;
 use crate::families::panel::multiply;
@@ -42,7 +42,7 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
         counts.map(|count| Slicing { count, depth: nominal.depth.div_ceil(count) }).collect()
     };
     let RegisterTiling { shape, slicing } =
-        work.choose(likely_fastest(work, &nominal, slicings))?;
+        work.choose(likely_fastest(work, &nominal, &SHAPES, slicings))?;
     let division = Division {
         tile: shape.workgroup,
         step_depth: shape.step_depth,

@@ -52,7 +52,7 @@ impl Findings {
             f16: claims.f16 && hold(&[F16]),
             matrix: subgroup.and(claims.matrix).filter(|_| hold(&[F16, Matrices])),
             exp_drops_nan: !hold(&[ExpOfNan]),
-            fuses_fma: claims.fuses_fma && hold(&[FusedFma]),
+            fuses_fma: claims.fuses_fma && hold(&[FusedFma, NonFinite]),
             has_long_loops: hold(&[LongLoops]),
             ..claims.clone()
         }
