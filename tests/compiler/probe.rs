@@ -250,8 +250,9 @@ fn products_go_to_tiles_where_matrix_units_or_what_they_need_are_wrong() {
 
 #[test]
 fn a_probe_that_cannot_run_has_failed_and_says_why() {
-    let graph = softmax();
-    let plan = checked(&graph, &normal(&graph), &open(eager(), "probe:1"));
+    let (graph, empty_cache) = (softmax(), tempfile::tempdir().unwrap());
+    let device = open(eager().cache(empty_cache.path()), "probe:1");
+    let plan = checked(&graph, &normal(&graph), &device);
     assert_eq!(is_on_gpu(&plan), [false]);
     assert!(reason(&plan, "gpu rows").contains("did not run, as the GPU cannot compile"), "{plan}");
 }
