@@ -3,6 +3,7 @@
 mod backend;
 mod device;
 mod error;
+pub mod fft;
 pub mod files;
 mod function;
 mod graph;
@@ -45,8 +46,8 @@ pub use program::{Outputs, Program};
 pub use report::{Check, Difference, Finding, Profile};
 pub use tensor::{Element, Tensor};
 pub use trace::{
-    Attention, Axes, Combine, Conv, Group, Interpolation, Keep, Named, Operand, Pool, Steps,
-    Tracer, Value,
+    Attention, Axes, Combine, Conv, Grid, Group, Interpolation, Keep, Named, Operand, Pool, Steps,
+    Tracer, Value, Wgsl,
 };
 pub use trace::{grad, hvp, jacobian, jacobian_forward, jvp, trace, vjp};
 /// The version of wgpu whose devices and buffers Gradloom can share.

@@ -7,6 +7,7 @@ mod cpu;
 mod language;
 mod models;
 mod rewriting;
+mod science;
 mod stablehlo;
 #[cfg(feature = "tokenizers")]
 mod text;

@@ -178,6 +178,13 @@ def scatter_add(count: int) -> Workload:
     return lambda x, places, updates: x.scatter_add(0, places, updates), inputs
 
 
+def cholesky(*size: int) -> Workload:
+    """The form that leaves its verdict on the device, as Gradloom's does, and so can be part of a CUDA graph."""
+    side = size[-1]
+    noise = (2 * torch.rand(*size, side) - 1).tril(-1)
+    return torch.linalg.cholesky_ex, [noise + noise.mT + side * torch.eye(side)]
+
+
 def embedding_step(rows: int, columns: int, count: int) -> Workload:
     """SGD on the mean square of the rows that are read. The chance of an id falls as one over its rank."""
     table = nn.Embedding(rows, columns)
@@ -215,6 +222,9 @@ ROWS: dict[str, Callable[[], Workload]] = {
     "embedding_step_2mx32": partial(embedding_step, 2_000_000, 32, 500_000),
     "top_k_64x151936": on(lambda x: x.topk(50), (64, 151936)),
     "sort_16m": on(lambda x: x.sort(stable=True), (16_000_000,)),
+    "cholesky_2048": partial(cholesky, 2048),
+    "cholesky_4096x32": partial(cholesky, 4096, 32),
+    "fft_1024x4096": on(torch.fft.rfft, (1024, 4096)),
     "minilm_1x128": partial(minilm, 1, 128),
     "minilm_64x128": partial(minilm, 64, 128),
     "deberta_v3_xsmall_40": partial(deberta, 40),

@@ -42,6 +42,7 @@ fn main(@builtin(local_invocation_index) thread: u32) {{
     ];
     let effort = Effort::default();
     Some(Kernel {
+        is_generated: true,
         name: "gate",
         wgsl,
         bindings,

@@ -55,6 +55,8 @@ pub struct Kernel {
     pub name: &'static str,
     /// The source.
     pub wgsl: String,
+    /// Whether a family wrote it, and so keeps its positions in range. If not, a user did.
+    pub is_generated: bool,
     /// The storage buffers of group 0, in order. Each must be padded to 16 bytes.
     pub bindings: Vec<Binding>,
     /// The words of the uniform buffer that is bound after those. Without any, there is none.

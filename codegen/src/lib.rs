@@ -37,7 +37,10 @@ pub mod stablehlo;
 mod target;
 mod work;
 
-pub use families::{ExactFamily, Family, suits_delta, suits_flash, suits_flash_gradients};
+pub use families::{
+    ExactFamily, Family, check_own, objection_to_own, suits_delta, suits_flash,
+    suits_flash_gradients, suits_fourier,
+};
 pub use gate::{MOST_GATED, gate};
 pub use kernel::{Binding, Job, Kernel, Lowered, Refusal, Slot};
 pub use parts::Part;

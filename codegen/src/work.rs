@@ -275,9 +275,10 @@ impl<'a> Work<'a> {
             source = shader.print(&header, threads, target, Forecast::of(self.job))?;
         }
         let Source { wgsl, sizes, pattern } = source;
-        self.lowered.borrow_mut().kernels.push(Kernel {
+        self.push(Kernel {
             name,
             wgsl,
+            is_generated: true,
             bindings,
             sizes,
             grid: grid.map(|count| count as u32),
@@ -286,6 +287,11 @@ impl<'a> Work<'a> {
             pattern,
         });
         Ok(())
+    }
+
+    /// Adds a kernel that is ready.
+    pub fn push(&self, kernel: Kernel) {
+        self.lowered.borrow_mut().kernels.push(kernel);
     }
 
     /// Adds a kernel with one thread for each of `count` positions, and no cooperation between

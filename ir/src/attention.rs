@@ -99,13 +99,7 @@ impl Attention {
         let query = own[0];
         let key = own[1];
         let value = own[2];
-        let mut scores = product(query, key, true) * scale;
-        if self.bias {
-            scores = scores + wide(own[3]);
-        }
-        let visible = self.visible(own);
-        let scores = visible
-            .map_or(scores, |visible| visible.select(scores, scores.like(f64::NEG_INFINITY)));
+        let (scores, visible) = self.scores(own);
         let hide = |x: Expr<'b>| visible.map_or(x, |visible| x.only_where(visible));
 
         let weights = || hide(scores.composite(Composite::Softmax(last)));
@@ -135,6 +129,24 @@ impl Attention {
             AttentionPart::Value => product(flipped(hide(recalled())), rest[1], false),
         };
         result.cast(query.dtype())
+    }
+
+    /// The weights that the output gives the values, in the accumulator's dtype.
+    pub fn weights<'b>(&self, args: &[Expr<'b>]) -> Expr<'b> {
+        let (scores, visible) = self.scores(args);
+        let weights = scores.composite(Composite::Softmax(scores.rank() - 1));
+        visible.map_or(weights, |visible| weights.only_where(visible))
+    }
+
+    /// The scores, which are `-inf` where they are hidden, and which are [visible](Self::visible).
+    fn scores<'b>(&self, args: &[Expr<'b>]) -> (Expr<'b>, Option<Expr<'b>>) {
+        let mut scores = product(args[0], args[1], true) * self.scale.to_f64();
+        if self.bias {
+            scores = scores + wide(args[3]);
+        }
+        let visible = self.visible(args);
+        let hidden = |visible: Expr<'b>| visible.select(scores, scores.like(f64::NEG_INFINITY));
+        (visible.map_or(scores, hidden), visible)
     }
 
     /// Whether some query may see no key.

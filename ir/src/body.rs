@@ -1,9 +1,9 @@
-//! The graphs that nodes hold: the bodies of loops and branches, and the rules of custom
-//! derivatives.
+//! The graphs that nodes hold: the bodies of loops and branches, the rules of custom
+//! derivatives, and the definitions of users' ops.
 
 use crate::graph::MAX_NODES;
 use crate::infer::require;
-use crate::{Graph, Id, Op, Output, Port, Type};
+use crate::{Composite, Graph, Id, Op, Output, Port, Type};
 use std::ops::Deref;
 use std::sync::Arc;
 
@@ -92,6 +92,7 @@ impl Op {
         match self {
             Op::Control(control) => control.bodies(),
             Op::Custom(_, rule) | Op::Pullback(rule) => std::slice::from_ref(rule),
+            Op::Composite(Composite::Defined(op)) => std::slice::from_ref(&op.definition),
             _ => &[],
         }
     }

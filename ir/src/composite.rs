@@ -4,8 +4,8 @@
 
 use crate::infer::{along, require};
 use crate::{
-    Attention, AttentionPart, Compare, Contraction, DType, Delta, Error, Expr, Graph, Int4, Node,
-    Op, Reduction, Scalar, Type, Unary,
+    Attention, AttentionPart, Compare, Contraction, DType, Defined, Delta, Error, Expr, Fourier,
+    Graph, Int4, Node, Op, Reduction, Scalar, Type, Unary,
 };
 use std::f64::consts::FRAC_1_SQRT_2;
 
@@ -44,6 +44,10 @@ pub enum Composite {
     Int4(Int4),
     /// See [`Delta`].
     Delta,
+    /// See [`Fourier`].
+    Fourier(Fourier),
+    /// See [`Defined`]. It alone takes any dtypes.
+    Defined(Defined),
 }
 
 impl Composite {
@@ -51,6 +55,8 @@ impl Composite {
     pub fn name(&self) -> &'static str {
         match self {
             Composite::AttentionGradients(_) => "attention_gradients",
+            Composite::Fourier(Fourier::Complex) => "fft",
+            Composite::Fourier(Fourier::Real) => "rfft",
             _ => self.result_names()[0],
         }
     }
@@ -73,6 +79,8 @@ impl Composite {
             }
             Composite::Int4(_) => &["linear_int4"],
             Composite::Delta => &["delta_rule", "delta_rule_state"],
+            Composite::Fourier(_) => &["fft_real", "fft_imaginary"],
+            Composite::Defined(_) => &["defined"],
         }
     }
 
@@ -142,6 +150,8 @@ impl Composite {
             }
             Composite::Int4(int4) => int4.decompose(args),
             Composite::Delta => Delta::RESULTS[index].decompose(args),
+            Composite::Fourier(op) => op.decompose(args)[index],
+            Composite::Defined(op) => return args[0].builder.inline(&op.definition, args)[0],
         };
         result.cast(dtype)
     }
@@ -149,6 +159,9 @@ impl Composite {
     /// The type of the result at `index`.
     pub(crate) fn infer(&self, index: usize, operands: &[&Type]) -> Result<Type, String> {
         let Some(&x) = operands.first() else { return Err("it needs an operand".into()) };
+        if let Composite::Defined(op) = self {
+            return op.infer(operands);
+        }
         require!(x.dtype.is_float(), "it is not defined for {}", x.dtype);
         let last = x.rank().saturating_sub(1);
         match (self, &operands[1..]) {
@@ -183,6 +196,7 @@ impl Composite {
             (Composite::Delta, &[key, value, decay, strength, state]) => {
                 Delta::RESULTS[index].infer([x, key, value, decay, strength, state])
             }
+            (Composite::Fourier(op), _) => op.infer(operands),
             _ => Err(format!("it does not take {} operands", operands.len())),
         }
     }

@@ -44,6 +44,14 @@ pub enum Formula {
     CumSum,
     /// A sort.
     Sort,
+    /// A panel of a factorisation or a solve.
+    Panel,
+    /// An iteration for eigenvalues or singular values.
+    Spectrum,
+    /// A Fourier transform.
+    Fourier,
+    /// An op that a user has given a shader.
+    Own,
     /// Some steps of a loop.
     Loop,
 }
@@ -65,6 +73,8 @@ impl Formula {
                 Composite::Gelu | Composite::GeluTanh => Formula::Map,
                 Composite::Dense(..) | Composite::Int4(_) => Formula::multiplying(graph, node),
                 Composite::Delta => Formula::Recurrence,
+                Composite::Fourier(_) => Formula::Fourier,
+                Composite::Defined(_) => Formula::Own,
                 Composite::Attention(_)
                 | Composite::AttentionTangent(_)
                 | Composite::AttentionGradients(_) => Formula::Attention,
@@ -73,6 +83,8 @@ impl Formula {
             Op::Scatter(..) => Formula::Scatter,
             Op::CumSum(_) => Formula::CumSum,
             Op::ArgSort { .. } => Formula::Sort,
+            Op::Linalg(op) if op.panel_width().is_some() => Formula::Panel,
+            Op::Linalg(_) => Formula::Spectrum,
             _ => Formula::Map,
         }
     }
@@ -155,6 +167,10 @@ impl fmt::Display for Formula {
             Formula::Scatter => "scatter",
             Formula::CumSum => "cumsum",
             Formula::Sort => "sort",
+            Formula::Panel => "panel",
+            Formula::Spectrum => "spectrum",
+            Formula::Fourier => "fft",
+            Formula::Own => "own shader",
             Formula::Loop => "loop",
         })
     }

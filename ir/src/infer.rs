@@ -124,6 +124,7 @@ impl Op {
                 (*x).clone()
             }
             (&Op::ArgSort { axis, .. }, [x]) => positions(x, axis)?,
+            (Op::Linalg(op), _) => op.infer(operands)?,
             (Op::Composite(op), _) => {
                 let first = op.infer(0, operands)?;
                 if self.has_results() { Type::of_results() } else { first }

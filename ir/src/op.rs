@@ -1,8 +1,8 @@
 //! The ops. Their doc comments, with the interpreter, are the IR's specification.
 
 use crate::{
-    Array, Axes, Body, Composite, Contraction, Control, Elementwise, Int4, Reduction, Scalar,
-    Shape, Type,
+    Array, Axes, Body, Composite, Contraction, Control, Elementwise, Int4, Linalg, Reduction,
+    Scalar, Shape, Type,
 };
 use smallvec::SmallVec;
 use std::sync::Arc;
@@ -67,6 +67,9 @@ pub enum Op {
     /// `(x)`: the i32 positions that sort `x` along `axis`. The sort is stable, and NaN is
     /// greatest.
     ArgSort { axis: usize, descending: bool },
+
+    /// See [`Linalg`].
+    Linalg(Linalg),
 
     /// See [`Composite`].
     Composite(Composite),
@@ -201,6 +204,7 @@ impl Op {
             Op::Gather(_) => "gather",
             Op::Scatter(..) => "scatter",
             Op::ArgSort { .. } => "argsort",
+            Op::Linalg(op) => op.name(),
             Op::Composite(op) => op.name(),
             Op::Control(op) => op.name(),
             Op::Result(..) => "result",
@@ -277,7 +281,13 @@ impl Op {
                     keys * operands[0].elements() as f64 + queries * operands[2].elements() as f64;
                 if attention.causal.is_some() { pairs } else { 2.0 * pairs }
             }
+            Op::Composite(Composite::Fourier(_)) => {
+                let length = operands[0].shape[operands[0].rank() - 1];
+                2.5 * result.elements() as f64 * f64::from(length.next_power_of_two().ilog2())
+            }
+            Op::Composite(Composite::Defined(op)) => op.definition.total_flops(),
             Op::Composite(_) => 2.0 * largest,
+            Op::Linalg(op) => op.flops(operands[0], result),
             Op::Control(control) => control.flops(),
             Op::Result(..) => 0.0,
             Op::Gather(_) => result.elements() as f64,

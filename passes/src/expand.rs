@@ -1,14 +1,14 @@
 //! Replacing the ops that no single region can hold. Bits do not change.
 
 use crate::slabs::in_slabs;
-use gradloom_ir::{AttentionPart, Builder, Error, Expr, Formula, Graph, Id, Node, Op};
+use gradloom_ir::{AttentionPart, Builder, Composite, Error, Expr, Formula, Graph, Id, Node, Op};
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 /// The most operands of one concat. A kernel reads all of them for each element, and each takes a
 /// binding.
 const CONCAT_OPERANDS: usize = 4;
 
-/// The graph with narrow concats, and with only the composites that `keep` accepts and one kernel
+/// The graph with narrow concats and panels, and with only the composites that `keep` accepts and one kernel
 /// can compute.
 pub fn expand(graph: &Graph, keep: impl Fn(&Graph, &Node) -> bool) -> Result<Graph, Error> {
     let must_go = |graph: &Graph, node: &Node| {
@@ -18,21 +18,33 @@ pub fn expand(graph: &Graph, keep: impl Fn(&Graph, &Node) -> bool) -> Result<Gra
     let step = |graph: &Graph| {
         let mut branches = Branches::new();
         let mut attentions = Attentions::of(graph, must_go);
+        let mut transforms: HashMap<Id, [Id; 2]> = HashMap::new();
         graph.rebuild(|builder, node, args| match &node.op {
             Op::Composite(_) | Op::Result(..) if builder.error().is_some() => args[0],
             _ if must_go(graph, node) => match builder.check_size() {
                 Ok(()) if graph.as_attention(node).is_some() => attentions.part(node, args),
-                Ok(()) => graph.decompose(node, args).expect("only a composite must go"),
+                Ok(()) => match graph.as_composite(node) {
+                    // The two parts share nearly all their work.
+                    Some((Composite::Fourier(op), index)) => {
+                        let both = || op.decompose(&args[0].args()).map(|part| part.id);
+                        builder.expr(transforms.entry(node.args[0]).or_insert_with(both)[index])
+                    }
+                    _ => graph.decompose(node, args).expect("only a composite must go"),
+                },
                 Err(cause) => builder.fail(cause),
             },
+            Op::Linalg(op) if builder.error().is_none() => op.in_panels(args),
             &Op::Concat(axis) => tree(builder, axis, args, &mut branches),
             op => builder.add(op.clone(), args),
         })
     };
     let mut graph = step(graph)?;
-    let is_wide =
-        |node: &Node| matches!(node.op, Op::Concat(_)) && node.args.len() > CONCAT_OPERANDS;
-    while graph.nodes.iter().any(|node| must_go(&graph, node) || is_wide(node)) {
+    let is_wide = |graph: &Graph, node: &Node| match node.op {
+        Op::Concat(_) => node.args.len() > CONCAT_OPERANDS,
+        Op::Linalg(op) => op.is_blocked(&graph[node.args[0]].ty),
+        _ => false,
+    };
+    while graph.nodes.iter().any(|node| must_go(&graph, node) || is_wide(&graph, node)) {
         graph = step(&graph)?;
     }
     Ok(graph)

@@ -26,7 +26,7 @@ impl Weights {
 
     /// [`Weights::save`], which an earlier run's failure stops.
     pub(crate) fn write(&self, path: &Path) -> Result<()> {
-        save(path, &self.all(), self.prefix(), &[], None)
+        save(path, [&self.all(); 2], self.prefix(), &[], &[])
     }
 
     /// Sets every parameter here from a state dict, a training checkpoint or the weights of a saved
@@ -48,46 +48,97 @@ impl Optimiser {
     /// All come from one step. An existing file is replaced whole or not at all, even if the
     /// process is killed.
     pub fn save_checkpoint(&self, path: impl AsRef<Path>) -> Result<()> {
-        let accumulation = self.accumulation.to_string();
-        let notes = [(ACCUMULATION, &*accumulation)];
-        let parameters = self.checkpointed();
-        despite_earlier_runs(|| save(path.as_ref(), &parameters, "", &notes, self.skipped()))
+        save_checkpoint(&[self], path)
     }
 
     /// Goes back to a checkpoint. [`Optimiser::steps`] then says how far training had come.
     ///
     /// If any tensor is missing, misshapen or left over, the error names each, and nothing is set.
     pub fn load_checkpoint(&self, path: impl AsRef<Path>) -> Result<()> {
-        let file = TensorFile::open(path.as_ref())?;
-        let own = self.accumulation.to_string();
-        if let Some(other) = file.note(ACCUMULATION).filter(|&runs| runs != own) {
-            return Err(Error::file(
-                path,
-                format!("it accumulates {other} runs, and this optimiser {own}"),
-            ));
-        }
-        let is_optional = |parameter: &Parameter| {
-            self.skipped().is_some_and(|counts| counts.is(parameter))
-                || may_lack(&file, &self.weights, parameter)
-        };
-        let is_due = |name: &str| {
-            state_owner(name).and_then(|owner| self.weights.formerly(owner))
-                != Some(Formerly::Trained)
-        };
-        load(&file, &self.checkpointed(), &self.weights.root(), is_due, is_optional)
+        load_checkpoint(&[self], path)
     }
 
-    /// A step may change more than the part that it trains, such as a batch norm's statistics.
-    fn checkpointed(&self) -> Vec<Parameter> {
-        self.weights
-            .root()
-            .all()
-            .iter()
-            .chain(self.state())
-            .chain([self.weights.key()])
-            .cloned()
-            .collect()
+    /// [`Weights::save`] of its part of the model, with each parameter's
+    /// [average](crate::optim::OptimiserBuilder::average) in its place.
+    pub fn save_average(&self, path: impl AsRef<Path>) -> Result<()> {
+        despite_earlier_runs(|| {
+            let [named, sources] = self.averaged_model()?;
+            save(path.as_ref(), [&named, &sources], self.weights.prefix(), &[], &[])
+        })
     }
+}
+
+/// [`Optimiser::save_checkpoint`] for several optimisers, each of another part of one [`Weights`], in
+/// one file.
+pub fn save_checkpoint(optimisers: &[&Optimiser], path: impl AsRef<Path>) -> Result<()> {
+    let parameters = checkpointed(optimisers)?;
+    let accumulations = accumulations(optimisers);
+    let notes = [(ACCUMULATION, &*accumulations)];
+    let counts = Vec::from_iter(optimisers.iter().filter_map(|own| own.skipped()));
+    despite_earlier_runs(|| save(path.as_ref(), [&parameters; 2], "", &notes, &counts))
+}
+
+/// [`Optimiser::load_checkpoint`] for the optimisers that [`save_checkpoint`] got, in any order.
+pub fn load_checkpoint(optimisers: &[&Optimiser], path: impl AsRef<Path>) -> Result<()> {
+    let parameters = checkpointed(optimisers)?;
+    let file = TensorFile::open(path.as_ref())?;
+    let own = accumulations(optimisers);
+    if let Some(other) = file.note(ACCUMULATION).filter(|&runs| runs != own) {
+        let cause = match other.split(',').count() {
+            1 if optimisers.len() == 1 => {
+                format!("it accumulates {other} runs, and this optimiser {own}")
+            }
+            count if count == optimisers.len() => {
+                format!("its optimisers accumulate {other} runs, and these {own}")
+            }
+            count => format!(
+                "the number of its optimisers is {count}, not {}; give them all to `optim::load_checkpoint`",
+                optimisers.len()
+            ),
+        };
+        return Err(Error::file(path, cause));
+    }
+    let weights = optimisers[0].weights.root();
+    let is_optional = |parameter: &Parameter| {
+        optimisers.iter().filter_map(|own| own.skipped()).any(|counts| counts.is(parameter))
+            || may_lack(&file, &weights, parameter)
+    };
+    let is_due = |name: &str| {
+        state_owner(name).and_then(|owner| weights.formerly(owner)) != Some(Formerly::Trained)
+    };
+    load(&file, &parameters, &weights, is_due, is_optional)
+}
+
+/// It has the whole model, as a step may change more than the part that it trains, such as a batch
+/// norm's statistics.
+fn checkpointed(optimisers: &[&Optimiser]) -> Result<Vec<Parameter>> {
+    let refusal = |cause: String| Err(Error::Input(format!("a checkpoint {cause}")));
+    let Some(Optimiser { weights, .. }) = optimisers.first() else {
+        return refusal("needs an optimiser".into());
+    };
+    if optimisers.iter().any(|other| !other.weights.key().is(weights.key())) {
+        return refusal(
+            "holds one model, so make its networks under two prefixes of one `Weights`".into(),
+        );
+    }
+    let mut parameters = weights.root().all();
+    parameters
+        .extend(optimisers.iter().flat_map(|own| own.state()).chain([weights.key()]).cloned());
+    let mut names = HashSet::new();
+    match parameters.iter().find(|one| !names.insert(one.name())) {
+        Some(twice) => refusal(format!(
+            "would hold {:?} twice; build each optimiser from a `weights.at(..)` of its own",
+            twice.name()
+        )),
+        None => Ok(parameters),
+    }
+}
+
+/// That of each optimiser, in the order of their prefixes and between commas.
+fn accumulations(optimisers: &[&Optimiser]) -> String {
+    let mut sorted = optimisers.to_vec();
+    sorted.sort_by_key(|own| own.weights.prefix());
+    Vec::from_iter(sorted.iter().map(|own| own.accumulation.to_string())).join(",")
 }
 
 /// Whether `parameter` is one that earlier releases left out of `file`, such as a model's head.
@@ -106,18 +157,19 @@ fn state_owner(name: &str) -> Option<&str> {
     Some(name.strip_prefix("optimiser/")?.split_once('/')?.1)
 }
 
-/// The u32 `counts` are left out if all are zero.
+/// Writes the values of `sources` under the names of `parameters`. Each of the u32 `counts` is left out
+/// if it is all zeros.
 fn save(
     path: &Path,
-    parameters: &[Parameter],
+    [parameters, sources]: [&[Parameter]; 2],
     prefix: &str,
     notes: &[(&str, &str)],
-    counts: Option<&Parameter>,
+    counts: &[&Parameter],
 ) -> Result<()> {
-    let values = Parameter::snapshot(parameters.iter())?;
+    let values = Parameter::snapshot(sources.iter())?;
     let mut tensors = Vec::new();
     for (parameter, value) in parameters.iter().zip(&values) {
-        let is_counts = counts.is_some_and(|counts| counts.is(parameter));
+        let is_counts = counts.iter().any(|counts| counts.is(parameter));
         if !is_counts || value.to_vec::<u32>()?.iter().any(|&count| count > 0) {
             tensors.push((&parameter.name()[prefix.len()..], value));
         }

@@ -12,7 +12,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 const FORMAT: &str = "gradloom";
-/// The second adds nodes with several results. A graph without them is saved in the first, which
+/// The second adds nodes with several results, linear algebra and users' ops. A graph without them is saved in the first, which
 /// earlier releases read too.
 const VERSIONS: [&str; 2] = ["1", "2"];
 /// The last line. Without it, a file that has lost some outputs would load as another graph.
@@ -38,7 +38,7 @@ impl Graph {
         }
         let body = format!("{:#}", self.ir);
         let stamp = format!("{:016x}", fnv(body.bytes()));
-        let version = VERSIONS[usize::from(has_results(&self.ir))];
+        let version = VERSIONS[usize::from(needs_version_2(&self.ir))];
         let header = format!(
             "{FORMAT} {version}{}",
             if weights.is_empty() { String::new() } else { format!(" {STAMP}={stamp}") }
@@ -115,10 +115,12 @@ impl Graph {
     }
 }
 
-/// Whether a graph or one of its bodies has a node with several results.
-fn has_results(graph: &gradloom_ir::Graph) -> bool {
-    let mut ops = graph.nodes.iter().map(|node| &node.op);
-    ops.any(|op| op.has_results() || op.bodies().iter().any(|body| has_results(body)))
+/// Whether a graph or one of its bodies has an op that the first version lacks.
+fn needs_version_2(graph: &gradloom_ir::Graph) -> bool {
+    graph.nodes.iter().any(|node| match &node.op {
+        Op::Linalg(_) | Op::Composite(Composite::Defined(_)) => true,
+        op => op.has_results() || op.bodies().iter().any(|body| needs_version_2(body)),
+    })
 }
 
 /// An op that has a meaning only within one of the compiler's passes.

@@ -1,6 +1,6 @@
 //! Tensors and graphs on disk.
 
-mod checkpoints;
+pub(crate) mod checkpoints;
 mod graphs;
 mod pair;
 mod reader;

@@ -12,13 +12,14 @@ pub struct Tokens<'t> {
     pub(super) ids: Value<'t>,
     pub(super) mask: Option<Value<'t>>,
     pub(super) types: Option<Value<'t>>,
+    attention_dropout: f64,
 }
 
 impl<'t> Tokens<'t> {
     /// Tokens by their integer ids.
     #[track_caller]
     pub fn new(ids: Value<'t>) -> Tokens<'t> {
-        Tokens { ids: as_index(ids), mask: None, types: None }
+        Tokens { ids: as_index(ids), mask: None, types: None, attention_dropout: 0.0 }
     }
 
     /// With a zero in `mask` for each token, such as padding, that the others must not see.
@@ -32,8 +33,15 @@ impl<'t> Tokens<'t> {
         Tokens { types: Some(as_index(types)), ..self }
     }
 
+    /// With [dropout on attention's weights](Attention::dropout) in training. A config's own rate does
+    /// not apply by itself, as it costs memory that grows with the square of the length.
+    pub fn attention_dropout(self, rate: f64) -> Tokens<'t> {
+        Tokens { attention_dropout: rate, ..self }
+    }
+
     pub(super) fn attention(self, is_causal: bool) -> Attention<'t> {
-        let options = if is_causal { Attention::new().causal() } else { Attention::new() };
+        let options = Attention::new().dropout(self.attention_dropout);
+        let options = if is_causal { options.causal() } else { options };
         let [batch, length] = self.ids.dims();
         self.mask.map_or(options, |mask| {
             options.mask(mask.cast(DType::Bool).reshape([batch, 1, 1, length]))
@@ -64,7 +72,7 @@ impl Model {
             let ids = declare("input_ids", inputs["input_ids"]);
             let [mask, types] = ["attention_mask", "token_type_ids"]
                 .map(|name| Some(declare(name, inputs.get(name)?)));
-            let tokens = Tokens { ids: as_index(ids), mask, types: types.map(as_index) };
+            let tokens = Tokens { mask, types: types.map(as_index), ..Tokens::new(ids) };
             for (name, value) in self.outputs(tokens).iter() {
                 t.output(name, value);
             }

@@ -1,8 +1,8 @@
-//! The linear layer and the convolution.
+//! The linear layer.
 
 use super::{Init, Weights};
 use crate::DType::{BF16, F16, F32};
-use crate::{Conv, Error, Parameter, Result, Value};
+use crate::{Parameter, Result, Value};
 
 /// `x` times the transpose of an `[outputs, inputs]` `weight`, plus a `bias`.
 ///
@@ -102,81 +102,4 @@ fn widened_for<'t>(x: Value<'t>, parameter: &Parameter) -> Value<'t> {
         (F16 | BF16, F32) => value.cast(F32),
         _ => value,
     }
-}
-
-/// A convolution over any number of spatial axes, with a `weight` and a `bias`.
-#[derive(Clone, Debug)]
-pub struct Convolution {
-    weight: Parameter,
-    bias: Option<Parameter>,
-    options: Conv,
-}
-
-impl Convolution {
-    /// A layer from and to these numbers of channels, that starts as PyTorch's does. `window` has
-    /// each axis's length.
-    pub fn new(
-        weights: &Weights,
-        inputs: usize,
-        outputs: usize,
-        window: impl AsRef<[usize]>,
-        options: Conv,
-    ) -> Result<Convolution> {
-        let layer = Convolution::without_bias(weights, inputs, outputs, window, options)?;
-        let init = Init::for_inputs(layer.weight.shape()[1..].iter().product());
-        Ok(Convolution { bias: Some(weights.parameter("bias", [outputs], init)?), ..layer })
-    }
-
-    /// The same with no bias, as before a batch norm.
-    pub fn without_bias(
-        weights: &Weights,
-        inputs: usize,
-        outputs: usize,
-        window: impl AsRef<[usize]>,
-        options: Conv,
-    ) -> Result<Convolution> {
-        let groups = options.group_count();
-        if [inputs, outputs].iter().any(|channels| channels.checked_rem(groups) != Some(0)) {
-            let cause = format!(
-                "{weights:?}: {inputs} and {outputs} channels do not fall into {groups} groups"
-            );
-            return Err(Error::Input(cause));
-        }
-        let shape = [&[outputs, inputs / groups], window.as_ref()].concat();
-        let init = Init::for_inputs(
-            shape[1..].iter().fold(1, |size, &length| size.saturating_mul(length)),
-        );
-        Ok(Convolution { weight: weights.parameter("weight", shape, init)?, bias: None, options })
-    }
-
-    /// A layer over another layer's parameters, or over ones from [`Weights::parameter`]. An
-    /// optimiser trains only what its [`Weights`] hold.
-    pub fn from_parameters(
-        weight: Parameter,
-        bias: Option<Parameter>,
-        options: Conv,
-    ) -> Convolution {
-        Convolution { weight, bias, options }
-    }
-
-    /// The `[outputs, inputs / groups, ..]` filters.
-    pub fn weight(&self) -> &Parameter {
-        &self.weight
-    }
-
-    /// From `[batch, inputs, ..]` to `[batch, outputs, ..]`.
-    #[track_caller]
-    pub fn forward<'t>(&self, x: Value<'t>) -> Value<'t> {
-        let y = x.conv(&self.weight, self.options.clone());
-        match &self.bias {
-            Some(bias) => y + along_channels(x.tracer().parameter(bias), y),
-            None => y,
-        }
-    }
-}
-
-/// A vector, shaped to broadcast along the second axis of `x`.
-#[track_caller]
-pub(super) fn along_channels<'t>(vector: Value<'t>, x: Value<'t>) -> Value<'t> {
-    vector.reshape([vector.shape(), vec![1; x.rank().saturating_sub(2)]].concat())
 }

@@ -16,6 +16,37 @@ pub fn cross_entropy<'t>(logits: Value<'t>, labels: Value<'t>) -> Value<'t> {
     })
 }
 
+/// The same against labels of which the share `smoothing` is spread evenly over all classes.
+#[track_caller]
+pub fn smoothed_cross_entropy<'t>(
+    logits: Value<'t>,
+    labels: Value<'t>,
+    smoothing: f64,
+) -> Value<'t> {
+    logits.tracer().op("smoothed_cross_entropy", &[logits, labels], || {
+        require!((0.0..=1.0).contains(&smoothing), "the smoothing {smoothing} is not in 0..=1");
+        let sharp = cross_entropy(logits, labels);
+        if smoothing == 0.0 {
+            return Ok(sharp);
+        }
+        let counts = labels.greater_equal(0);
+        let even = counts.select(-logits.widened()?.log_softmax(-1).mean(-1), 0.0).sum(..);
+        let even = even / counts.cast(even.dtype()).sum(..).maximum(1.0);
+        Ok(sharp * (1.0 - smoothing) + even * smoothing)
+    })
+}
+
+/// The cross-entropy of `[.., classes]` logits against each class's probability. A class whose
+/// probability is zero may have a logit of `-inf`.
+#[track_caller]
+pub fn soft_cross_entropy<'t>(logits: Value<'t>, probabilities: Value<'t>) -> Value<'t> {
+    mean("soft_cross_entropy", logits, probabilities, || {
+        let logarithms = logits.widened()?.log_softmax(-1);
+        let is_ruled_out = probabilities.equal(0.0) & logarithms.equal(f64::NEG_INFINITY);
+        Ok(-(probabilities.widened()? * is_ruled_out.select(0.0, logarithms)).sum(-1))
+    })
+}
+
 /// The cross-entropy of logits against probabilities of being true.
 #[track_caller]
 pub fn binary_cross_entropy_with_logits<'t>(logits: Value<'t>, targets: Value<'t>) -> Value<'t> {

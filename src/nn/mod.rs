@@ -30,6 +30,7 @@
 //! # Ok::<(), gradloom::Error>(())
 //! ```
 
+mod convolution;
 mod embedding;
 mod init;
 mod linear;
@@ -41,9 +42,10 @@ mod training;
 mod transformer;
 mod weights;
 
+pub use convolution::{Convolution, TransposedConvolution};
 pub use embedding::Embedding;
 pub use init::Init;
-pub use linear::{Convolution, Linear};
+pub use linear::Linear;
 pub(crate) use linear::{Dequantisation, Storage};
 pub use norms::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
 pub use recurrent::{Gru, Lstm, Recurrence};

@@ -1,6 +1,6 @@
 //! Normalisation layers. Each `weight` starts at one and each `bias` at zero.
 
-use super::linear::along_channels;
+use super::convolution::along_channels;
 use super::{Init, Weights};
 use crate::trace::require;
 use crate::{DType, Parameter, Result, Tensor, Value};

@@ -125,8 +125,8 @@ impl TransformerBlock {
         TransformerBlock { activation: Arc::new(activation), ..self }
     }
 
-    /// With dropout after the activation and after each layer. Attention's weights are never
-    /// dropped.
+    /// With dropout after the activation and after each layer. That of attention's weights is
+    /// [one of its options](Attention::dropout).
     #[must_use]
     pub fn dropout(self, rate: f64) -> TransformerBlock {
         TransformerBlock { dropout: rate, ..self }

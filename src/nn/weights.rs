@@ -26,9 +26,10 @@ pub(crate) trait Stored: Send + Sync {
     fn value(&self, name: &str, ty: &Type) -> Result<Option<Tensor>>;
 }
 
-/// What has to hear of it when parameters are frozen.
+/// What has to hear of it when parameters are frozen or unfrozen.
 pub(crate) trait Watcher: Send + Sync {
     fn frozen(&self, parameters: &[Parameter]);
+    fn unfrozen(&self, parameters: &[Parameter]);
 }
 
 struct Store {
@@ -41,6 +42,8 @@ struct Store {
 struct Entry {
     parameter: Parameter,
     is_trainable: bool,
+    /// Whether it was trainable until it was frozen, unlike a buffer.
+    is_frozen: bool,
     /// Whether any optimiser was built to train it.
     has_optimiser: bool,
     /// Whether one more layer may ask for it by name, and share it.
@@ -150,7 +153,10 @@ impl Weights {
     /// The same for those that `is_frozen` picks.
     pub fn freeze_where(&self, is_frozen: impl Fn(&Parameter) -> bool) -> Result<()> {
         let frozen = Vec::from_iter(self.all().into_iter().filter(is_frozen));
-        frozen.iter().for_each(|parameter| self.entries()[parameter.name()].is_trainable = false);
+        for parameter in &frozen {
+            let entry = &mut self.entries()[parameter.name()];
+            entry.is_frozen |= std::mem::take(&mut entry.is_trainable);
+        }
         for watcher in lock(&self.store.watchers).iter() {
             watcher.frozen(&frozen);
         }
@@ -159,6 +165,27 @@ impl Weights {
         } else {
             Ok(())
         }
+    }
+
+    /// Lets optimisers change the frozen parameters here again. If there is none, that is an error.
+    ///
+    /// An optimiser takes up those that were not yet frozen when it was built. A step that was traced
+    /// while one was frozen fails from now on, so trace it again.
+    pub fn unfreeze(&self) -> Result<()> {
+        let frozen = self.frozen();
+        if frozen.is_empty() {
+            return Err(Error::Input(format!("{self:?} has nothing that is frozen")));
+        }
+        for parameter in &frozen {
+            let entry = &mut self.entries()[parameter.name()];
+            (entry.is_trainable, entry.is_frozen) = (true, false);
+        }
+        lock(&self.store.watchers).iter().for_each(|watcher| watcher.unfrozen(&frozen));
+        Ok(())
+    }
+
+    pub(crate) fn frozen(&self) -> Vec<Parameter> {
+        self.select(|entry| entry.is_frozen && !entry.is_trainable)
     }
 
     /// [`Weights::parameter`], for one that `draw` makes from a seed.
@@ -277,6 +304,7 @@ impl Weights {
             Entry {
                 parameter: parameter.clone(),
                 is_trainable,
+                is_frozen: false,
                 has_optimiser: false,
                 is_offered: false,
                 formerly: None,

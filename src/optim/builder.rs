@@ -16,6 +16,7 @@ pub struct OptimiserBuilder {
     weight_decay: f64,
     decays: Arc<dyn Fn(&Parameter) -> bool + Send + Sync>,
     clip_norm: Option<f64>,
+    average_decay: Option<f64>,
     accumulation: u32,
     /// An option that was set, and that the rule does not have.
     misplaced: Option<&'static str>,
@@ -35,6 +36,7 @@ impl Optimiser {
             weight_decay,
             decays: Arc::new(|_| true),
             clip_norm,
+            average_decay: None,
             accumulation,
             misplaced: None,
         }
@@ -112,6 +114,12 @@ impl OptimiserBuilder {
         OptimiserBuilder { clip_norm: Some(limit), ..self }
     }
 
+    /// Keeps a moving average of each parameter, of which this share, such as 0.999, carries on at each
+    /// update. [`Optimiser::averaged`] and [`Optimiser::save_average`] use it.
+    pub fn average(self, decay: f64) -> OptimiserBuilder {
+        OptimiserBuilder { average_decay: Some(decay), ..self }
+    }
+
     /// Updates only on every so many `runs`, against the mean of their gradients.
     pub fn accumulate(self, runs: u32) -> OptimiserBuilder {
         OptimiserBuilder { accumulation: runs, ..self }
@@ -123,7 +131,14 @@ impl OptimiserBuilder {
         self.check(weights, &parameters)
             .map_err(|cause| Error::Input(format!("optimiser: {cause}")))?;
         let OptimiserBuilder {
-            rule, schedule, weight_decay, decays, clip_norm, accumulation, ..
+            rule,
+            schedule,
+            weight_decay,
+            decays,
+            clip_norm,
+            average_decay,
+            accumulation,
+            ..
         } = self;
         let state = |parameter: &Parameter| {
             let zeros = Tensor::full(parameter.dtype(), parameter.shape(), 0.0)?;
@@ -134,6 +149,7 @@ impl OptimiserBuilder {
                 weight_decay: if decays(parameter) { weight_decay } else { 0.0 },
                 moments: rule.moments().iter().map(|kind| kept(kind)).collect(),
                 gathered: (accumulation > 1).then(|| kept("gradient_sum")),
+                average: average_decay.map(|_| kept("average")),
             })
         };
         let states = parameters.iter().map(state).collect::<Result<_>>()?;
@@ -151,6 +167,7 @@ impl OptimiserBuilder {
             rule,
             schedule,
             clip_norm,
+            average_decay,
             accumulation,
             runs,
             parameters,
@@ -186,6 +203,10 @@ impl OptimiserBuilder {
             );
         }
         require!(self.clip_norm.is_none_or(|limit| limit > 0.0), "clip_norm must be positive");
+        require!(
+            self.average_decay.is_none_or(|decay| (0.0..1.0).contains(&decay)),
+            "an average's decay must be in 0..1"
+        );
         require!(self.accumulation > 0, "it must accumulate at least one run");
         require!(!parameters.is_empty(), "{weights:?} has nothing to train; make the model first");
         if let Some(objection) = parameters.iter().find_map(|one| weights.objection(one)) {

@@ -7,17 +7,24 @@ const SMALL: usize = 1 << 16;
 /// The small gradients that one kernel reads.
 const TOGETHER: usize = 16;
 
-/// The gradients, scaled down if need be so that their norm is at most `limit`.
-pub(super) fn by_norm(gradients: Vec<Value<'_>>, limit: Option<f64>) -> Vec<Value<'_>> {
-    let Some((limit, t)) = limit.zip(gradients.first().map(|gradient| gradient.tracer())) else {
-        return gradients;
-    };
+/// The 2-norm of one or more gradients together, in f32.
+pub(super) fn norm<'t>(gradients: &[Value<'t>]) -> Value<'t> {
+    let t = gradients[0].tracer();
     let flat = gradients
         .iter()
         .map(|gradient| gradient.cast(DType::F32).reshape([gradient.ty().elements()]));
     let (small, large): (Vec<_>, Vec<_>) = flat.partition(|gradient| gradient.dim(0) < SMALL);
     let parts = small.chunks(TOGETHER).map(|few| t.concat(few, 0)).chain(large);
-    let norm = t.stack(&Vec::from_iter(parts.map(|part| (part * part).sum(..))), 0).sum(..).sqrt();
+    t.stack(&Vec::from_iter(parts.map(|part| (part * part).sum(..))), 0).sum(..).sqrt()
+}
+
+/// The gradients, scaled down if their `norm` is over `limit`.
+pub(super) fn to_limit<'t>(
+    gradients: Vec<Value<'t>>,
+    norm: Value<'t>,
+    limit: Option<f64>,
+) -> Vec<Value<'t>> {
+    let Some(limit) = limit else { return gradients };
     let factor = (limit / (norm + 1e-6)).minimum(1.0);
     gradients.into_iter().map(|gradient| gradient * factor.cast(gradient.dtype())).collect()
 }

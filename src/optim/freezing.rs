@@ -1,8 +1,8 @@
-//! Stopping the steps that were traced before one of their parameters was frozen.
+//! Stopping the steps that were traced before one of their parameters was frozen or unfrozen.
 //!
 //! A compiled step has its updates built in, and can outlive its optimiser. But a run fails if a
 //! parameter that it reads has no value. So each step reads the one that it adds to the count of
-//! runs from a parameter, and freezing puts an error in that parameter's place.
+//! runs from a parameter, and either puts an error in that parameter's place.
 
 use crate::nn::{Watcher, Weights};
 use crate::sync::lock;
@@ -20,11 +20,24 @@ struct Steps {
     stride: Parameter,
     /// The names of the parameters that any of them trains.
     trained: HashSet<Arc<str>>,
+    /// Those that any of them leaves out for being frozen.
+    frozen: HashSet<Arc<str>>,
 }
 
 impl Steps {
     fn none(stride: &str) -> Steps {
-        Steps { stride: Parameter::new(stride, Tensor::scalar(1u32)), trained: HashSet::new() }
+        let stride = Parameter::new(stride, Tensor::scalar(1u32));
+        Steps { stride, trained: HashSet::new(), frozen: HashSet::new() }
+    }
+
+    /// Makes them all fail from now on, because of what `happened` to a parameter.
+    fn stop(&mut self, parameter: &Parameter, happened: &str) {
+        self.stride.lock().set(Err(Error::Input(format!(
+            "{:?} was {happened} after this optimiser's steps were traced; trace the step again, or \
+             make a new `Function`",
+            parameter.name()
+        ))));
+        *self = Steps::none(self.stride.name());
     }
 }
 
@@ -42,19 +55,25 @@ impl Traced {
     pub fn note(&self, parameter: &Parameter) {
         lock(&self.0).trained.insert(parameter.name.clone());
     }
+
+    /// Notes that a step leaves out these frozen `parameters`.
+    pub fn note_frozen(&self, parameters: &[Parameter]) {
+        lock(&self.0).frozen.extend(parameters.iter().map(|one| one.name.clone()));
+    }
 }
 
 impl Watcher for Traced {
     fn frozen(&self, parameters: &[Parameter]) {
         let mut steps = lock(&self.0);
-        let Some(frozen) = parameters.iter().find(|one| steps.trained.contains(one.name())) else {
-            return;
-        };
-        steps.stride.lock().set(Err(Error::Input(format!(
-            "{:?} was frozen after this optimiser's steps were traced; trace the step again, or \
-             make a new `Function`",
-            frozen.name()
-        ))));
-        *steps = Steps::none(steps.stride.name());
+        if let Some(trained) = parameters.iter().find(|one| steps.trained.contains(one.name())) {
+            steps.stop(trained, "frozen");
+        }
+    }
+
+    fn unfrozen(&self, parameters: &[Parameter]) {
+        let mut steps = lock(&self.0);
+        if let Some(left_out) = parameters.iter().find(|one| steps.frozen.contains(one.name())) {
+            steps.stop(left_out, "unfrozen");
+        }
     }
 }

@@ -23,6 +23,7 @@
 //! # Ok::<(), gradloom::Error>(())
 //! ```
 
+mod average;
 mod builder;
 mod clip;
 mod freezing;
@@ -30,6 +31,7 @@ mod rule;
 mod schedule;
 mod skips;
 
+pub use crate::files::checkpoints::{load_checkpoint, save_checkpoint};
 pub use builder::OptimiserBuilder;
 pub use schedule::Schedule;
 
@@ -52,6 +54,8 @@ pub struct Optimiser {
     rule: Rule,
     schedule: Schedule,
     clip_norm: Option<f64>,
+    /// The share of the weights' average that carries on at each update, if it keeps one.
+    average_decay: Option<f64>,
     /// The runs whose gradients make one update.
     pub(crate) accumulation: u32,
     /// Counts runs, and not updates.
@@ -72,6 +76,7 @@ struct State {
     moments: Vec<Parameter>,
     /// The sum of the gradients since the last update.
     gathered: Option<Parameter>,
+    average: Option<Parameter>,
 }
 
 impl Optimiser {
@@ -79,6 +84,14 @@ impl Optimiser {
     /// as it is.
     #[track_caller]
     pub fn minimise(&self, loss: Value<'_>) {
+        let _unused = self.minimise_with_norm(loss);
+    }
+
+    /// The same, and gives the 2-norm of all the gradients together, before any clipping, as an f32.
+    ///
+    /// Under accumulation it is that of the update's gradients so far.
+    #[track_caller]
+    pub fn minimise_with_norm<'t>(&self, loss: Value<'t>) -> Value<'t> {
         let t = loss.tracer();
         self.record(t, || {
             let late = self.weights.without_optimiser();
@@ -94,13 +107,19 @@ impl Optimiser {
                 "the loss depends on none of its parameters"
             );
             Ok(gradients.into_iter().map(|gradient| Some(t.value(gradient?))).collect())
-        });
+        })
+    }
+
+    /// The learning rate of the update that this run makes, or gathers for, as an f32.
+    #[track_caller]
+    pub fn rate<'t>(&self, t: &'t Tracer) -> Value<'t> {
+        t.op("rate", &[], || Ok(self.rate_after(t.parameter(&self.runs) / self.accumulation)))
     }
 
     /// Records a step against `gradients`, one for each of [`Optimiser::parameters`].
     #[track_caller]
     pub fn update<'t>(&self, t: &'t Tracer, gradients: &[Value<'t>]) {
-        self.record(t, || {
+        let _unused = self.record(t, || {
             let given = gradients.len();
             let count = self.parameters.len();
             require!(given == count, "it has {count} parameters, and was given {given} gradients");
@@ -120,13 +139,15 @@ impl Optimiser {
         });
     }
 
+    /// Gives the gradients' norm.
     #[track_caller]
     fn record<'t>(
         &self,
         t: &'t Tracer,
         gradients: impl FnOnce() -> Result<Vec<Option<Value<'t>>>, String>,
-    ) {
-        t.attempt("optimiser", &[], || {
+    ) -> Value<'t> {
+        t.op("optimiser", &[], || {
+            require!(!t.is_substituting(), "it cannot take a step inside `averaged`");
             require!(
                 !t.updates(&self.runs),
                 "it takes one step in a trace, and already has; add the losses up"
@@ -135,11 +156,14 @@ impl Optimiser {
             // gradient.
             let runs = t.parameter(&self.runs);
             let is_due = (self.accumulation > 1).then(|| ((runs + 1) % self.accumulation).equal(0));
-            let steps = self.steps_after(runs / self.accumulation);
+            let updates = runs / self.accumulation;
+            let steps = self.steps_after(updates);
             t.update(&self.runs, runs + t.parameter(&self.traced.stride()));
 
-            let gradients = self.without_frozen(gradients()?)?;
+            let gradients = gradients()?;
             self.check_gathering(&gradients)?;
+            let gradients = self.without_frozen(gradients)?;
+            self.traced.note_frozen(&self.weights.frozen());
             if let Some(skips) = &self.skips {
                 skips.record(t, &gradients, is_due).map_err(|error| error.to_string())?;
             }
@@ -148,7 +172,9 @@ impl Optimiser {
             };
             let (trained, gradients): (Vec<_>, Vec<_>) =
                 gradients.into_iter().enumerate().filter_map(gather).unzip();
-            for (at, gradient) in trained.into_iter().zip(clip::by_norm(gradients, self.clip_norm))
+            let norm = clip::norm(&gradients);
+            for (&at, gradient) in
+                trained.iter().zip(clip::to_limit(gradients, norm, self.clip_norm))
             {
                 let parameter = &self.parameters[at];
                 let state = &self.states[at];
@@ -156,19 +182,26 @@ impl Optimiser {
                 self.traced.note(parameter);
                 let stored = || [parameter].into_iter().chain(&state.moments);
                 let old: Vec<Value<'t>> = stored().map(|stored| t.parameter(stored)).collect();
-                for ((stored, new), old) in
-                    stored().zip(step.take(&old, gradient, state.weight_decay)).zip(&old)
-                {
-                    t.update(stored, is_due.map_or(new, |is_due| is_due.select(new, *old)));
+                let new = step.take(&old, gradient, state.weight_decay);
+                for ((stored, &new), &old) in stored().zip(&new).zip(&old) {
+                    t.update(stored, is_due.map_or(new, |is_due| is_due.select(new, old)));
                 }
+                self.record_average(at, new[0], updates, is_due);
             }
-            Ok(())
-        });
+            for at in (0..self.parameters.len()).filter(|at| trained.binary_search(at).is_err()) {
+                self.record_average(at, t.parameter(&self.parameters[at]), updates, is_due);
+            }
+            Ok(norm)
+        })
+    }
+
+    fn rate_after<'t>(&self, updates: Value<'t>) -> Value<'t> {
+        self.schedule.rate(updates.cast(DType::F32))
     }
 
     /// The rule for each parameter, once the optimiser has made this many `updates`.
     fn steps_after<'t>(&self, updates: Value<'t>) -> Vec<Step<'t>> {
-        let rate = self.schedule.rate(updates.cast(DType::F32));
+        let rate = self.rate_after(updates);
         let done = self.skips.as_ref().map_or(updates, |skips| updates - &skips.counts);
         let factors = self.rule.factors(done.cast(DType::F32), rate);
         let step = |at| {
@@ -195,7 +228,7 @@ impl Optimiser {
     pub(crate) fn state(&self) -> impl Iterator<Item = &Parameter> {
         self.states
             .iter()
-            .flat_map(|state| state.moments.iter().chain(&state.gathered))
+            .flat_map(|state| state.moments.iter().chain(&state.gathered).chain(&state.average))
             .chain([&self.runs])
             .chain(self.skipped())
     }
@@ -269,8 +302,8 @@ fn first_read<'p>(t: &Tracer, parameters: &'p [Parameter]) -> Option<&'p Paramet
 
 fn added_late(parameter: &Parameter) -> String {
     format!(
-        "{:?} was added to its weights after it was built, so nothing would train it; build the \
-         optimiser after the last layer, or freeze that one",
+        "{:?} was added to its weights after it was built, or was frozen then, so nothing would train it; \
+         build the optimiser after the last layer and before any freezing that is to end, or freeze that one",
         parameter.name()
     )
 }

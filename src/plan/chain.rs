@@ -1,14 +1,14 @@
 //! The backend chain: for each formula, who may compute it, in order of preference.
 
-use super::Setting;
+use super::{Setting, own};
 use crate::backend::cpu::{self, Recurrence};
 use crate::backend::gpu::Findings;
 use crate::{Error, Numerics, Processor, Result};
 use gradloom_codegen::Assumption::{
     F16, Guards, Integers, Matrices, NonFinite, Rounding, SubgroupOrder, SubgroupSize,
 };
-use gradloom_codegen::{Assumption, ExactFamily, Family, suits_delta, suits_flash};
-use gradloom_ir::{Composite, Formula, Graph, Node, Op};
+use gradloom_codegen::{Assumption, ExactFamily, Family, suits_delta, suits_flash, suits_fourier};
+use gradloom_ir::{Composite, DType, Formula, Graph, Node, Op};
 use gradloom_passes::rewrite::ROUNDED_ERROR;
 
 /// One way to compute a region.
@@ -80,6 +80,9 @@ pub(crate) const LINKS: &[Link] = links! {
     "gpu cumsum"             CumSum     => Gpu(Family::CumSum),                GPU_ERROR,     FLOATS;
     "gpu sort"               Sort       => Gpu(Family::Sort),                  GPU_ERROR,     FLOATS;
     "gpu strip"              Loop       => Gpu(Family::Strip),                 GPU_ERROR,     FLOATS;
+    "gpu panel"              Panel      => Gpu(Family::Panel),                 8e-6,          FLOATS;
+    "gpu fft"                Fourier    => Gpu(Family::Fourier),               GPU_ERROR,     FLOATS;
+    "gpu own"                Own        => Gpu(Family::Own),                   GPU_ERROR,     &[];
     "gpu exact tiles"        Matmul     => Gpu(Exact(ExactFamily::Tiles)),     0.0,           IEEE;
     "gpu exact chains" Matmul | Vector { .. } => Gpu(Exact(ExactFamily::Chains)), 0.0,        IEEE;
     "gpu exact delta rule"   Recurrence => Gpu(Exact(ExactFamily::Delta)),     0.0,           IEEE;
@@ -90,6 +93,7 @@ pub(crate) const LINKS: &[Link] = links! {
     "gpu exact cumsum"       CumSum     => Gpu(Exact(ExactFamily::CumSum)),    0.0,           IEEE;
     "gpu exact sort"         Sort       => Gpu(Exact(ExactFamily::Sort)),      0.0,           IEEE;
     "gpu exact strip"        Loop       => Gpu(Exact(ExactFamily::Strip)),     0.0,           IEEE;
+    "gpu exact panel"        Panel      => Gpu(Exact(ExactFamily::Panel)),     0.0,           IEEE;
     "cpu simd"               _          => Cpu { is_exact: false },            cpu::ERROR,    &[];
     "cpu exact"              _          => Cpu { is_exact: true },             0.0,           &[];
     "reference"              _          => Reference,                          0.0,           &[];
@@ -127,12 +131,13 @@ impl Link {
         findings.objection(&[Integers]).or_else(on_floats)
     }
 
-    /// Its error on one region. A GPU computes integers and moves data without any.
+    /// Its error on one region. A GPU computes integers and moves data without any, and a user declares
+    /// that of their own shader.
     pub fn error_on(&self, region: &Graph) -> f64 {
-        if self.processor() == Processor::Gpu && region.only_moves_floats() {
-            0.0
-        } else {
-            self.error
+        match self.engine {
+            Engine::Gpu(Family::Own) => own::declared_error(region).unwrap_or(self.error),
+            Engine::Gpu(_) if region.only_moves_floats() => 0.0,
+            _ => self.error,
         }
     }
 }
@@ -170,6 +175,14 @@ pub(super) fn takes_whole(
         }
         (Op::Composite(Composite::Delta), _) => {
             suits_delta(graph, node) && Recurrence::suits(&graph[owner.args[1]].ty)
+        }
+        (&Op::Composite(Composite::Fourier(op)), gpu) => {
+            let x = &graph[owner.args[0]].ty;
+            let target = gpu.as_ref().ok().filter(|_| x.dtype != DType::F64);
+            let suits_gpu = target.is_some_and(|target| suits_fourier(op, x, target));
+            let stays_on_host = target.is_none() || !gpu_offers(Formula::Matmul);
+            (suits_gpu && gpu_offers(Formula::Fourier))
+                || (stays_on_host && posture.admits(cpu::ERROR) && cpu::suits_fourier(x))
         }
         _ => true,
     }

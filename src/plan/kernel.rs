@@ -6,7 +6,7 @@ use super::in_place::{Overwrite, pairs};
 use super::rebase;
 use crate::backend::cpu::Routine;
 use gradloom_codegen::{self as codegen, Job, Lowered};
-use gradloom_ir::Op;
+use gradloom_ir::{Composite, Op};
 use gradloom_passes::partition::Region;
 use indexmap::IndexSet;
 use std::fmt;
@@ -64,8 +64,10 @@ impl Kernel {
             Some((_, body)) => (Some("scan"), &**body),
             None => (None, graph),
         };
-        let work =
-            step.nodes.iter().filter(|node| is_work(&node.op)).map(|node| step.name_of(node));
+        let work = step.nodes.iter().filter(|node| is_work(&node.op)).map(|node| match &node.op {
+            Op::Composite(Composite::Defined(op)) => &op.name,
+            _ => step.name_of(node),
+        });
         let ops: IndexSet<&str> = scan.into_iter().chain(work).collect();
         let shown = if ops.is_empty() {
             "copy".into()

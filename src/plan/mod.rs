@@ -10,6 +10,7 @@ mod link;
 mod memory;
 mod offsets;
 mod overlap;
+mod own;
 mod parts;
 mod place;
 mod preparation;
@@ -157,6 +158,8 @@ pub struct Plan {
     pub(crate) numerics: Numerics,
     /// Each rule that shaped the graph, and how many nodes it shaped.
     pub(crate) fired: Vec<(&'static str, usize)>,
+    /// Why each shader of the user's own that has no kernel does not run.
+    pub(crate) unused_shaders: Vec<Declined>,
     pub(crate) kernels: Vec<Kernel>,
     pub(crate) schedule: Schedule,
     pub(crate) memory: Memory,
@@ -227,7 +230,8 @@ fn fused(
     kind: Straight,
 ) -> Result<Fused> {
     let target = setting.gpu.as_ref().ok();
-    let rewritten = rewrite_for(graph, numerics, setting);
+    let rewritten =
+        rewrite_for(&own::inline_declined(graph, numerics, setting)?, numerics, setting);
     let buffers = target.map_or(HOST_BUFFERS, codegen::Target::region_buffers);
     let keep = |graph: &ir::Graph, node: &Node| chain::takes_whole(graph, node, setting, numerics);
     let expanded = expand(&rewritten.graph, keep);
@@ -290,6 +294,7 @@ impl Plan {
         let memory = Memory::plan(&graph, &kernels, &schedule, overlaps);
         let assertions = assertions.into();
         let mut plan = Plan {
+            unused_shaders: own::declined(&traced, numerics, setting),
             traced,
             graph,
             port_types,

@@ -66,6 +66,7 @@ impl Prepared {
             assertions: Default::default(),
             numerics: main.numerics,
             fired: Vec::new(),
+            unused_shaders: Vec::new(),
             memory: Memory::plan(&graph, &kernels, &schedule, false),
             graph,
             kernels,

@@ -95,6 +95,7 @@ impl fmt::Display for Plan {
                 self.fired.iter().map(|(rule, count)| format!("{rule} x{count}")).collect();
             writeln!(f, "rules: {}", rules.join(", "))?;
         }
+        self.unused_shaders.iter().try_for_each(|declined| writeln!(f, "{declined}"))?;
         // Most kernels are declined for the same few reasons, so those are footnotes.
         let mut notes: IndexMap<String, usize> = IndexMap::new();
         let width = self.all_kernels().map(|kernel| kernel.link().len() + 2).fold(18, usize::max);

@@ -12,6 +12,7 @@ pub struct Attention<'t> {
     offset: Option<i32>,
     bias: Option<Value<'t>>,
     mask: Option<Value<'t>>,
+    dropout: f64,
 }
 
 impl<'t> Attention<'t> {
@@ -62,6 +63,12 @@ impl<'t> Attention<'t> {
             None => mask,
         };
         Attention { mask: Some(mask), ..self }
+    }
+
+    /// In [training](super::Tracer::training), zeroes each weight at this `rate` and scales the others
+    /// up. The weights are then stored, so memory grows with the square of the length.
+    pub fn dropout(self, rate: f64) -> Attention<'t> {
+        Attention { dropout: rate, ..self }
     }
 }
 
@@ -120,7 +127,16 @@ impl<'t> Value<'t> {
                 bias: options.bias.is_some(),
                 mask: options.mask.is_some(),
             };
-            Ok(attention.output(&args))
+            let rate = options.dropout;
+            require!((0.0..1.0).contains(&rate), "the dropout rate {rate} is not in 0..1");
+            // This checks the operands, even where it is not used.
+            let output = attention.output(&args);
+            let t = self.tracer;
+            if rate == 0.0 || !t.is_training() || t.builder.error().is_some() {
+                return Ok(output);
+            }
+            let kept = t.value(attention.weights(&args)).dropout(t.random_key(), rate);
+            Ok(kept.matmul(t.value(args[2]).widened()?).cast(self.dtype()).expr())
         })
     }
 

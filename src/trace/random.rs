@@ -3,7 +3,7 @@
 //! Users pin these bits, so the counters must never change.
 
 use super::{Operand, Value};
-use crate::DType::{F32, U32};
+use crate::DType::{F32, I64, U32};
 use gradloom_ir::{Elementwise, Type};
 
 /// The first word of the counter, which keeps the uses of one key apart. The second is a position
@@ -14,6 +14,7 @@ enum Stream {
     FirstKeyWord = 1,
     SecondKeyWord = 2,
     Angles = 3,
+    Ties = 4,
 }
 
 impl<'t> Value<'t> {
@@ -55,6 +56,32 @@ impl<'t> Value<'t> {
             // accurate.
             let radius = (-2.0 * (1.0 - self.unit(Stream::Bits, shape.as_ref())?).log()).sqrt();
             Ok(radius * (self.unit(Stream::Angles, shape.as_ref())? * std::f64::consts::PI).cos())
+        })
+    }
+
+    /// An i32 class for each row of `[.., classes]` `logits`, drawn from this key with the probabilities
+    /// of their softmax. A row without a finite greatest logit [fails the run](super::Tracer::assert).
+    #[track_caller]
+    pub fn random_categorical(self, logits: Value<'t>) -> Value<'t> {
+        self.tracer.op("random_categorical", &[self, logits], || {
+            let logits = logits.widened()?.stop_gradient();
+            let greatest = logits.max(super::Keep(-1));
+            let message = "a row of logits gives no probabilities, by its greatest";
+            self.tracer.assert(greatest.is_finite().squeeze(-1), greatest.squeeze(-1), message);
+            // Gumbel's trick. A zero would rule its class out, so it becomes half of the next number.
+            let uniform =
+                self.unit(Stream::Bits, &logits.shape())?.maximum(0.5 / f64::from(1 << 24));
+            Ok((logits - greatest - (-uniform.cast(logits.dtype()).log()).log()).argmax(-1))
+        })
+    }
+
+    /// The i32s below `count` in a random order from this key, the same on every backend.
+    #[track_caller]
+    pub fn random_permutation(self, count: usize) -> Value<'t> {
+        self.tracer.op("random_permutation", &[self], || {
+            // Keys of one word would often be equal, and equal ones keep their order.
+            let word = |stream| Ok::<_, String>(self.words(stream, &[count])?.cast(I64));
+            Ok(((word(Stream::Bits)? << 32) | word(Stream::Ties)?).sort(0).1)
         })
     }
 

@@ -48,7 +48,12 @@ pub struct Tracer {
     /// The calls of `vmap` and the loops that are still open, the outermost first.
     pub(super) batches: RefCell<Vec<Batch>>,
     pub(super) scans: Scans,
+    /// What stands for some parameters in each scope that is still open, the outermost first.
+    substitutes: RefCell<Vec<Arc<Substitute>>>,
 }
+
+/// Gives the value that stands for a parameter, or `None` to leave it as it is.
+type Substitute = dyn for<'t> Fn(&'t Tracer, &Parameter) -> Option<Value<'t>> + Send + Sync;
 
 impl Tracer {
     /// A tensor that each run supplies under `name`.
@@ -68,6 +73,28 @@ impl Tracer {
     /// directly.
     #[track_caller]
     pub fn parameter(&self, parameter: &Parameter) -> Value<'_> {
+        let substitutes = self.substitutes.borrow().clone();
+        match substitutes.iter().rev().find_map(|substitute| substitute(self, parameter)) {
+            Some(value) => value,
+            None => self.stored(parameter),
+        }
+    }
+
+    /// Records `body` with other values in the place of some parameters.
+    pub(crate) fn substituting<T>(
+        &self,
+        substitute: impl for<'t> Fn(&'t Tracer, &Parameter) -> Option<Value<'t>> + Send + Sync + 'static,
+        body: impl FnOnce() -> T,
+    ) -> T {
+        self.substitutes.borrow_mut().push(Arc::new(substitute));
+        let result = body();
+        self.substitutes.borrow_mut().pop();
+        result
+    }
+
+    /// The value that `parameter` holds, whatever [stands for it](Tracer::substituting).
+    #[track_caller]
+    pub(crate) fn stored(&self, parameter: &Parameter) -> Value<'_> {
         self.op("parameter", &[], || {
             let mut parameters = self.parameters.borrow_mut();
             let (known, id) = parameters.entry(parameter.name.clone()).or_insert_with(|| {
@@ -125,7 +152,7 @@ impl Tracer {
     /// value.
     #[track_caller]
     pub fn update<'t>(&'t self, parameter: &Parameter, value: impl Operand<'t>) {
-        let old = self.parameter(parameter);
+        let old = self.stored(parameter);
         let value = value.traced(self, Some(parameter.dtype()));
         self.attempt("update", &[value], || {
             require!(value.ty() == old.ty(), "parameter {:?} is {}", parameter.name, parameter.ty);
@@ -187,9 +214,19 @@ impl Tracer {
     }
 
     pub(crate) fn new() -> Tracer {
-        let (builder, mistake, inputs, parameters, ports, training, batches, scans) =
+        let (builder, mistake, inputs, parameters, ports, training, batches, scans, substitutes) =
             Default::default();
-        Tracer { builder, mistake, inputs, parameters, ports, training, batches, scans }
+        Tracer {
+            builder,
+            mistake,
+            inputs,
+            parameters,
+            ports,
+            training,
+            batches,
+            scans,
+            substitutes,
+        }
     }
 
     /// A constant. A single number becomes a fill, which kernels hold in their code.
@@ -207,6 +244,11 @@ impl Tracer {
         self.builder.within(Context { numerics: None, ..self.builder.context() }, || {
             self.builder.add(op, &[])
         })
+    }
+
+    /// Whether anything may stand for a parameter here.
+    pub(crate) fn is_substituting(&self) -> bool {
+        !self.substitutes.borrow().is_empty()
     }
 
     /// Whether this trace already updates `parameter`.

@@ -61,8 +61,11 @@ fn every_link_has_a_kernel_and_accepts_just_when_it_is_available_admitted_and_ab
 {
     let table = Device::links();
     assert_eq!(table.last(), Some(&"reference"));
-    // A loop has other kernels around its strips, so `strips.rs` has those links' tests.
-    for &link in table[..table.len() - 1].iter().filter(|&&link| !link.ends_with(" strip")) {
+    // Strips and panels have other kernels around them, and a transform or a user's shader that no link
+    // takes is decomposed. So `strips.rs` and `tests/science` have those links' tests.
+    let is_alone =
+        |link: &str| ![" strip", " panel", " fft", " own"].iter().any(|end| link.ends_with(end));
+    for &link in table[..table.len() - 1].iter().filter(|link| is_alone(link)) {
         let (graph, flops, error) = case(link);
         let open = |builder: DeviceBuilder, threshold| {
             builder.chain([link]).threshold(link, threshold).open().unwrap()

@@ -60,6 +60,13 @@ fn sorts() {
 }
 
 #[test]
+fn scientific() {
+    assert_shaders("solve", WebGpu, function([&[40, 6, 6], &[6]], |[a, b]| a.solve(b)));
+    assert_shaders("cholesky", WebGpu, function([&[40, 6, 6]], |[x]| x.cholesky()));
+    assert_shaders("fft", WebGpu, function([&[40, 64]], |[x]| gradloom::fft::rfft(x, [1])[0]));
+}
+
+#[test]
 fn scatters() {
     let scatter = |count: usize, columns: usize, combine| {
         function([&[100, columns], &[count, columns]], |[x, updates]| {

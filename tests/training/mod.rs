@@ -8,6 +8,7 @@ mod onnx;
 mod pytorch;
 mod recurrent;
 mod resuming;
+mod several;
 mod steps;
 
 use gradloom::nn::{BatchNorm, Linear, Weights, dropout, loss};

@@ -9,16 +9,23 @@ use gradloom_ir::{Binary, Compare, DType, Elementwise, Unary};
 pub(super) fn apply<'s>(op: Elementwise, dtype: DType, args: &[Val<'s>]) -> Val<'s> {
     let is_exact_float = dtype.is_float() && args[0].shader.is_exact;
     match op {
-        Elementwise::Unary(op) if is_exact_float => narrow(exact::unary(op, args[0]), dtype),
         Elementwise::Cast(DType::F32) if is_exact_float => args[0].library("exact_canonical", &[]),
-        Elementwise::Unary(op) if dtype.is_float() => narrow(float_unary(op, args[0]), dtype),
-        Elementwise::Unary(op) => narrow(integer_unary(op, dtype, args[0]), dtype),
+        Elementwise::Unary(op) => unary(op, dtype, args[0]),
         Elementwise::Binary(op) => binary(op, dtype, args[0], args[1]),
         Elementwise::Compare(op) => compare(op, dtype, args[0], args[1]),
         Elementwise::Select => args[0].select(args[1], args[2]),
         Elementwise::Cast(to) => cast(args[0], dtype, to),
         Elementwise::Threefry => args[0].library("threefry", &args[1..]),
     }
+}
+
+pub fn unary(op: Unary, dtype: DType, x: Val<'_>) -> Val<'_> {
+    let result = match dtype.is_float() {
+        true if x.shader.is_exact => exact::unary(op, x),
+        true => float_unary(op, x),
+        false => integer_unary(op, dtype, x),
+    };
+    narrow(result, dtype)
 }
 
 fn float_unary(op: Unary, x: Val<'_>) -> Val<'_> {

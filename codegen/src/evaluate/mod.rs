@@ -12,7 +12,7 @@ mod memory;
 mod views;
 
 pub use casts::{cast, constant, move_floats_as_words, register_dtype};
-pub use elementwise::{binary, multiply_add};
+pub use elementwise::{binary, compare, multiply_add, unary};
 pub use views::{join, split};
 
 use crate::shader::{F32, Function, Index, Kind, Place, Shader, Val};

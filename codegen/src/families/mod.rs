@@ -5,9 +5,12 @@ mod cumsum;
 mod delta;
 mod exact;
 mod flash;
+mod fourier;
 pub(crate) mod halves;
+mod linalg;
 mod map;
 mod matmul;
+mod own;
 mod panel;
 mod places;
 mod prefix;
@@ -22,6 +25,8 @@ mod vector;
 
 pub use delta::suits_delta;
 pub use flash::{suits_flash, suits_flash_gradients};
+pub use fourier::suits_fourier;
+pub use own::{check_own, objection_to_own};
 
 use crate::work::Work;
 use crate::{Job, Lowered, Refusal};
@@ -70,6 +75,12 @@ pub enum Family {
     Sort,
     /// Many steps of a loop, with the state in registers.
     Strip,
+    /// A narrow factorisation or solve, for each matrix of a batch.
+    Panel,
+    /// A Fourier transform of each line, in workgroup memory.
+    Fourier,
+    /// A shader that a user wrote.
+    Own,
     /// A kernel with the interpreter's bits.
     Exact(ExactFamily),
 }
@@ -94,6 +105,7 @@ pub enum ExactFamily {
     CumSum,
     Sort,
     Strip,
+    Panel,
 }
 
 impl Family {
@@ -122,7 +134,8 @@ impl Family {
             Composite::Int4(int4) => {
                 matches!(self, Family::Vector | Family::SplitVector) && vector::reads_words(int4)
             }
-            op => op.attention().is_some() || *op == Composite::Delta,
+            Composite::Delta | Composite::Fourier(_) | Composite::Defined(_) => true,
+            op => op.attention().is_some(),
         })?;
         work.is_printed = is_printed;
         work.is_exact = is_exact;
@@ -147,6 +160,9 @@ impl Family {
                 Family::Scatter | Family::Exact(Exact::Scatter) => scatter::lower(&work),
                 Family::CumSum | Family::Exact(Exact::CumSum) => cumsum::lower(&work),
                 Family::Sort | Family::Exact(Exact::Sort) => sort::lower(&work),
+                Family::Panel | Family::Exact(Exact::Panel) => linalg::lower(&work),
+                Family::Fourier => fourier::lower(&work),
+                Family::Own => own::lower(&work),
                 Family::Exact(Exact::Rows) => exact::rows::lower(&work),
                 Family::Exact(Exact::Reduce) => exact::reduce::lower(&work),
                 Family::Exact(Exact::Tiles) => exact::tiles::lower(&work),

@@ -87,6 +87,7 @@ fn kernel(
     Kernel {
         name: "probe",
         wgsl: source.expect("a probe's positions are small").wgsl,
+        is_generated: true,
         bindings: shader.bindings(),
         sizes: Vec::new(),
         grid: [1, 1],

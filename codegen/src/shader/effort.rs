@@ -227,7 +227,7 @@ impl Counter<'_> {
                 self.effort.matrix_products += self.times;
                 0.0
             }
-            Operator::Intrinsic("workgroupBarrier" | "workgroupUniformLoad") => {
+            Operator::Intrinsic("workgroupBarrier" | "storageBarrier" | "workgroupUniformLoad") => {
                 self.effort.barriers += self.times;
                 0.0
             }

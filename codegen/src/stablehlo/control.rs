@@ -87,7 +87,7 @@ fn call<'f>(
     body: &Graph,
     inputs: &[Value<'f>],
 ) -> Result<Vec<Value<'f>>, Error> {
-    let body = body.decomposed(|_| false)?;
+    let body = body.decomposed(super::has_op)?;
     let mut values = vec![None; body.nodes.len()];
     for ((id, ..), &input) in body.inputs().zip(inputs) {
         values[id.index()] = Some(input);

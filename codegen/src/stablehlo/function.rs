@@ -46,8 +46,13 @@ impl Function {
 
     /// An op that is written with its result's type alone.
     pub fn op(&self, text: impl Display, ty: Type) -> Value<'_> {
+        self.spelled_out(format!("{text} : {}", TensorType(&ty)), ty.clone())
+    }
+
+    /// An op whose text has its types already.
+    pub fn spelled_out(&self, text: String, ty: Type) -> Value<'_> {
         let result = self.declare(ty);
-        self.ops.borrow_mut().push(format!("{result} = {text} : {}", types(&[result])));
+        self.ops.borrow_mut().push(format!("{result} = {text}"));
         result
     }
 

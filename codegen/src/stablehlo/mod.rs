@@ -8,13 +8,14 @@ mod convolution;
 mod elementwise;
 mod function;
 mod indexing;
+mod linalg;
 mod sums;
 mod syntax;
 mod windows;
 
 use convolution::Convolution;
 use function::{Function, Value};
-use gradloom_ir::{DType, Error, Graph, Id, Node, Op, Port, Span, Type};
+use gradloom_ir::{Composite, DType, Error, Graph, Id, Node, Op, Port, Span, Type};
 use std::collections::HashMap;
 use syntax::{Quoted, TensorType, list};
 
@@ -25,7 +26,7 @@ use syntax::{Quoted, TensorType, list};
 /// the bounds of its while loops must have been lowered, and `assertions` are the messages that its
 /// status refers to.
 pub fn module(graph: &Graph, assertions: &[&str]) -> Result<String, Error> {
-    let graph = graph.decomposed(|_| false)?;
+    let graph = graph.decomposed(has_op)?;
     let function = Function::default();
     let named = |ty: &Type, name: String| {
         format!("{} {{gradloom.name = {}}}", TensorType(ty), Quoted(&name))
@@ -56,7 +57,12 @@ pub fn module(graph: &Graph, assertions: &[&str]) -> Result<String, Error> {
     ))
 }
 
-/// Prints the ops of a graph of primitives, and gives its outputs. `values` has those of its
+/// Whether StableHLO has an op for a composite.
+fn has_op(op: &Composite) -> bool {
+    matches!(op, Composite::Fourier(_))
+}
+
+/// Prints the ops of a graph that has no other composites, and gives its outputs. `values` has those of its
 /// leaves.
 fn print<'f>(
     function: &'f Function,
@@ -75,6 +81,10 @@ fn print<'f>(
         let args = Vec::from_iter(operands.iter().map(|id| known(&values, id)));
         if let Op::Control(op) = &node.op {
             results.insert(id, control::lower(function, op, &args)?);
+            continue;
+        }
+        if let Op::Composite(Composite::Fourier(op)) = node.op {
+            results.insert(id, linalg::fourier(op, &args));
             continue;
         }
         values[id.index()] = Some(match convolution {
@@ -126,6 +136,10 @@ fn steps(graph: &Graph) -> Vec<Step> {
 
 fn lower<'f>(function: &'f Function, node: &Node, args: &[Value<'f>]) -> Result<Value<'f>, Error> {
     let ty = &node.ty;
+    let refusal = || Error {
+        message: format!("{} has no form in StableHLO", node.op.name()),
+        origin: node.origin.clone(),
+    };
     let reads_nothing = args.iter().any(|arg| arg.ty().elements() == 0);
     Ok(match &node.op {
         Op::Input(..)
@@ -135,10 +149,7 @@ fn lower<'f>(function: &'f Function, node: &Node, args: &[Value<'f>]) -> Result<
         | Op::Result(..)
         | Op::Pullback(_)
         | Op::Assert(_)
-        | Op::Watch(_) => {
-            let message = format!("{} has no form in StableHLO", node.op.name());
-            return Err(Error { message, origin: node.origin.clone() });
-        }
+        | Op::Watch(_) => return Err(refusal()),
         // StableHLO refuses many ops on empty tensors.
         _ if ty.elements() == 0 => function.zeros(ty),
         Op::Dot(_) | Op::Fold(..) | Op::Gather(_) if reads_nothing => function.zeros(ty),
@@ -172,6 +183,7 @@ fn lower<'f>(function: &'f Function, node: &Node, args: &[Value<'f>]) -> Result<
             indexing::scatter(args[0], args[1], args[2], axis, reduction)
         }
         &Op::ArgSort { axis, descending } => indexing::argsort(args[0], axis, descending),
+        &Op::Linalg(op) => linalg::routine(op, args, ty).ok_or_else(refusal)?,
 
         Op::StopGradient | Op::Custom(..) => args[0],
         Op::Barrier => args[0].apply("optimization_barrier", &[]),

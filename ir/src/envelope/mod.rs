@@ -12,9 +12,10 @@ mod enclosure;
 mod maps;
 mod products;
 mod range;
+mod residuals;
 mod sums;
 
-use crate::{Array, Composite, Elementwise, Error, Graph, Op, Type, interpreter};
+use crate::{Array, Composite, Elementwise, Error, Graph, Node, Op, Output, Type, interpreter};
 use enclosure::Enclosure;
 use products::Products;
 use range::{Precision, Range};
@@ -58,6 +59,16 @@ pub fn compare(
         interpreter::run(region, leaves)?.iter().map(Enclosure::exact).collect()
     } else {
         let leaves: Vec<Enclosure> = leaves.iter().map(Enclosure::exact).collect();
+        if let [output] = &region.outputs[..]
+            && let Node { op: Op::Linalg(op), args, ty, .. } = &region[output.value]
+            && op.panel_width().is_some()
+            && ty.elements() > 0
+        {
+            let outputs = args.iter().enumerate().map(|(at, &arg)| Output::at(at, arg)).collect();
+            let prologue = Graph { nodes: region.nodes[..output.value.index()].into(), outputs };
+            let operands = enclose(&prologue, &leaves, Precision::Declared(error))?;
+            return Ok(vec![residuals::deviation(*op, &operands, &got[0], error)?]);
+        }
         enclose(region, &leaves, Precision::Declared(error))?
     };
     Ok(expected
@@ -136,6 +147,10 @@ fn enclose(
                     value.map(|_, range| range.unbounded())
                 }
             }
+            Op::Linalg(_) => {
+                let value = Enclosure::reference(&node.op, &args)?;
+                Enclosure::new(node.ty.dtype, &value, |_, value| Range::point(value).unbounded())
+            }
             Op::Composite(op) => composite(op, node.op.result_index(), &args, precision)?,
             Op::Custom(..) => args[0].clone(),
             op => Enclosure::moved(op, &args)?,
@@ -153,14 +168,22 @@ fn composite(
     args: &[Enclosure],
     precision: Precision,
 ) -> Result<Enclosure, Error> {
-    let types: Vec<Type> = args.iter().map(Enclosure::ty).collect();
-    let definition = Graph::function(&types, |_, args| vec![op.decompose(index, args)])?;
+    let define = |ty: fn(&Enclosure) -> Type| {
+        Graph::function(&Vec::from_iter(args.iter().map(ty)), |_, args| {
+            vec![op.decompose(index, args)]
+        })
+    };
     let scale: fn(f64, f64) -> f64 = match op {
         Composite::Softmax(_) => |y, _| maps::exponential_scale(y),
         Composite::LogSoftmax(_) | Composite::CrossEntropy => |y, _| y + 1.0,
         Composite::LayerNorm(_) => |y, root_mean_square| y + root_mean_square,
         Composite::RmsNorm(_) => |y, _| y,
-        Composite::Gelu
+        Composite::Fourier(_) => {
+            let in_f64 = define(|arg| arg.value.ty().clone())?;
+            return sums::fourier(&in_f64, args, precision.of(args[0].dtype));
+        }
+        Composite::Defined(_)
+        | Composite::Gelu
         | Composite::GeluTanh
         | Composite::Dense(..)
         | Composite::Int4(_)
@@ -168,10 +191,10 @@ fn composite(
         | Composite::Attention(_)
         | Composite::AttentionTangent(_)
         | Composite::AttentionGradients(_) => {
-            return Ok(enclose(&definition, args, precision)?.remove(0));
+            return Ok(enclose(&define(Enclosure::ty)?, args, precision)?.remove(0));
         }
     };
-    let ideal = enclose(&definition, args, Precision::Ideal)?.remove(0);
+    let ideal = enclose(&define(Enclosure::ty)?, args, Precision::Ideal)?.remove(0);
     let length = ideal.ty().shape.last().copied().unwrap_or(1);
     let root_mean_square =
         |row: &[f64]| (row.iter().map(|y| y * y).sum::<f64>() / length as f64).sqrt();

@@ -4,7 +4,7 @@ use super::enclosure::{Enclosure, has_unsure_indices};
 use super::finite;
 use super::range::{Range, Rounding};
 use crate::interpreter::{self, Number};
-use crate::{Array, Axes, Contraction, Error, Op, Reduction};
+use crate::{Array, Axes, Contraction, Error, Graph, Op, Reduction};
 
 /// A reduction, a running sum, a fold or a combining scatter.
 pub(super) fn combine(op: &Op, args: &[Enclosure], rounding: Rounding) -> Result<Enclosure, Error> {
@@ -109,5 +109,29 @@ pub(super) fn dot(
             Range::around(value, carried[at] + flushed.min(scale)).unbounded_if(is_unsure),
             scale,
         )
+    }))
+}
+
+/// One result of a Fourier transform, given its `definition`. Every term of a line reaches every
+/// result, so the line's 2-norm is their scale. A line that is not finite has no bound.
+pub(super) fn fourier(
+    definition: &Graph,
+    args: &[Enclosure],
+    rounding: Rounding,
+) -> Result<Enclosure, Error> {
+    let values = Vec::from_iter(args.iter().map(|arg| arg.value.clone()));
+    let value = interpreter::run(definition, &values)?.remove(0);
+    let [lines, length, _] = args[0].ty().around(args[0].ty().rank() - 1);
+    let mut totals = vec![(0.0, 0.0); lines];
+    for (at, range) in args.iter().flat_map(|arg| arg.ranges().enumerate()) {
+        let (squares, slack) = &mut totals[at / length];
+        *squares += range.value * range.value;
+        *slack += range.radius();
+    }
+    let bins = value.ty().elements() / lines;
+    Ok(Enclosure::new(rounding.dtype, &value, |at, value| {
+        let (squares, slack) = totals[at / bins];
+        let range = rounding.widen(Range::around(value, slack), squares.sqrt() + value.abs());
+        range.unbounded_if(!squares.is_finite())
     }))
 }

@@ -13,8 +13,8 @@ mod sums;
 pub use number::{Number, threefry};
 
 use crate::{
-    Array, Binary, Compare, Composite, DType, Elementwise, Error, Graph, Node, Op, Reduction,
-    Scalar, Type, Unary,
+    Array, Binary, Compare, DType, Elementwise, Error, Expr, Graph, Node, Op, Reduction, Scalar,
+    Type, Unary,
 };
 use smallvec::SmallVec;
 use std::collections::HashMap;
@@ -97,14 +97,17 @@ pub fn run(graph: &Graph, leaves: &[Array]) -> Result<Vec<Array>, Error> {
 pub fn evaluate(graph: &Graph, node: &Node, operands: &[Array]) -> Result<Array, Error> {
     match graph.as_composite(node) {
         Some(_) if node.ty.elements() == 0 => Ok(Array::build::<u8>(node.ty.clone(), |_| {})),
-        Some((op, index)) => composite(op, index, operands),
+        Some((op, index)) => by_definition(operands, |args| op.decompose(index, args)),
         None => apply(&node.op, operands),
     }
 }
 
-fn composite(op: &Composite, index: usize, args: &[Array]) -> Result<Array, Error> {
+fn by_definition(
+    args: &[Array],
+    define: impl for<'b> FnOnce(&[Expr<'b>]) -> Expr<'b>,
+) -> Result<Array, Error> {
     let types = Vec::from_iter(args.iter().map(|arg| arg.ty().clone()));
-    let definition = Graph::function(&types, |_, args| vec![op.decompose(index, args)])?;
+    let definition = Graph::function(&types, |_, args| vec![define(args)])?;
     Ok(run(&definition, args)?.remove(0))
 }
 
@@ -157,7 +160,12 @@ pub fn apply(op: &Op, args: &[Array]) -> Result<Array, Error> {
         &Op::ArgSort { axis, descending } => {
             computing_in!(types[0].dtype, indexing::sort(&args[0], axis, descending))
         }
-        Op::Composite(op) => composite(op, 0, args)?,
+        Op::Linalg(op) if op.is_blocked(types[0]) => {
+            by_definition(args, |args| op.in_panels(args))?
+        }
+        Op::Linalg(op) if dtype == DType::F64 => op.compute_all::<f64>(args, ty),
+        Op::Linalg(op) => op.compute_all::<f32>(args, ty),
+        Op::Composite(op) => by_definition(args, |args| op.decompose(0, args))?,
         Op::Assert(message) => match args[1].view::<u8>().iter().position(|&holds| holds == 0) {
             Some(at) => {
                 return Err(Error::failed_assertion(message, args[0].get(at), &ty.index_of(at)));

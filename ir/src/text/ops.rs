@@ -3,8 +3,8 @@
 use super::fields::{Fields, list};
 use crate::infer::require;
 use crate::{
-    Array, Attention, Axes, Band, Composite, Contraction, Control, DType, Edge, Elementwise, Int4,
-    Mode, Op, Reduction, Scalar, Scan, Span, Window,
+    Array, Attention, Axes, Band, Composite, Contraction, Control, DType, Defined, Edge,
+    Elementwise, Fourier, Int4, Linalg, Mode, Op, Reduction, Scalar, Scan, Span, Window,
 };
 
 /// `stored` gives the value of a constant that lists none.
@@ -17,6 +17,9 @@ pub(super) fn read(
     let reduction = |name: &str| Reduction::ALL.iter().copied().find(|op| op.name() == name);
     if let Some(op) = f.name.strip_prefix("reduce_").and_then(reduction) {
         return Ok(Op::Reduce(op, f.numbers("axes")?));
+    }
+    if let Some(op) = Linalg::ALL.into_iter().find(|op| op.name() == f.name) {
+        return Ok(Op::Linalg(op));
     }
     Ok(match f.name {
         "input" => Op::Input(f.get::<String>("name")?.into(), ty),
@@ -116,6 +119,13 @@ pub(super) fn read(
             transposed: f.get("transposed")?,
         })),
         "delta_rule" => Op::Composite(Composite::Delta),
+        "fft" => Op::Composite(Composite::Fourier(Fourier::Complex)),
+        "rfft" => Op::Composite(Composite::Fourier(Fourier::Real)),
+        "defined" => {
+            let name = f.get::<String>("name")?.into();
+            let [definition] = f.take_bodies()?;
+            Op::Composite(Composite::Defined(Defined { name, definition, shader: None }))
+        }
         "attention" => Op::Composite(Composite::Attention(attention(f)?)),
         "attention_tangent" => Op::Composite(Composite::AttentionTangent(attention(f)?)),
         "attention_gradients" => Op::Composite(Composite::AttentionGradients(attention(f)?)),

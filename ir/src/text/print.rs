@@ -103,6 +103,7 @@ fn attributes(f: &mut Formatter<'_>, op: &Op) -> fmt::Result {
         Op::Control(Control::While(None, _) | Control::Cond(_))
         | Op::Iota(_)
         | Op::Map(_)
+        | Op::Linalg(_)
         | Op::Reshape(_)
         | Op::Broadcast(_)
         | Op::StopGradient
@@ -117,9 +118,12 @@ fn composite_attributes(f: &mut Formatter<'_>, composite: &Composite) -> fmt::Re
         Composite::LayerNorm(epsilon) | Composite::RmsNorm(epsilon) => {
             write!(f, " epsilon={epsilon}")
         }
-        Composite::Gelu | Composite::GeluTanh | Composite::CrossEntropy | Composite::Delta => {
-            Ok(())
-        }
+        Composite::Gelu
+        | Composite::GeluTanh
+        | Composite::CrossEntropy
+        | Composite::Delta
+        | Composite::Fourier(_) => Ok(()),
+        Composite::Defined(op) => write!(f, " name={}", quote(&op.name)),
         Composite::Int4(int4) => write!(f, " group={} transposed={}", int4.group, int4.transposed),
         Composite::Dense(contraction, activation) => {
             write!(f, " axes={contraction}")?;

@@ -60,6 +60,7 @@ fn terms(node: &Node) -> impl Iterator<Item = Id> + '_ {
         Op::Map(Elementwise::Select) => operand != 0,
         Op::Scatter(_, None | Some(Reduction::Sum)) => operand != 1,
         Op::Gather(_) => operand == 0,
+        Op::Linalg(_) => operand == 1,
         Op::Map(Elementwise::Unary(Unary::Neg))
         | Op::Reduce(Reduction::Sum, _)
         | Op::CumSum(_)

@@ -4,8 +4,8 @@ use super::path::ALWAYS;
 use super::sweep::Rules;
 use super::{alias, control};
 use gradloom_ir::{
-    Binary, Compare, Composite, Contraction, Edge, Elementwise, Expr, Int4, Node, Op, Reduction,
-    Scalar, Span, Unary, inverse,
+    Binary, Compare, Composite, Contraction, Edge, Elementwise, Expr, Fourier, Int4, Linalg, Node,
+    Op, Reduction, Scalar, Span, Unary, inverse,
 };
 
 /// The cotangent of each of `unknowns` that is there, given `c`, that of a `y` that is linear in
@@ -87,6 +87,16 @@ fn rule<'b>(y: Expr<'b>, c: Expr<'b>, linear: &[bool]) -> Vec<Option<Expr<'b>>> 
         (&Op::Composite(Composite::Int4(int4)), [true, false, false, false]) => {
             let back = Composite::Int4(Int4 { transposed: !int4.transposed, ..int4 });
             all(&[y.builder.add(Op::Composite(back), &[&[c], &args[1..]].concat())])
+        }
+        (Op::Linalg(Linalg::Solve), [false, true]) => {
+            vec![None, Some(x.transposed().solve_upper(c))]
+        }
+        (Op::Composite(Composite::Fourier(_)), _) => {
+            let last = shape.len() - 1;
+            let dropped = Edge { after: shape[last] - c.shape()[last], ..Edge::default() };
+            let mut parts = [x.like(0.0); 2];
+            parts[y.op().result_index()] = c.pad(last, dropped, Scalar::integer(c.dtype(), 0));
+            all(&Fourier::adjoint(parts)[..args.len()])
         }
 
         (&Op::Gather(axis), [true, false]) => {

@@ -3,7 +3,8 @@
 use super::path::{self, ALWAYS};
 use super::{Seeds, control, placeholder};
 use gradloom_ir::{
-    Axes, Body, Composite, Contraction, Edge, Expr, Graph, Mode, Op, Shape, Span, Type, Window,
+    Axes, Body, Composite, Contraction, Edge, Expr, Graph, Linalg, Mode, Op, Shape, Span, Type,
+    Window,
 };
 
 /// The batches of `results`, given a batch of `size` for each of some placeholders.
@@ -76,6 +77,8 @@ fn rule<'b>(size: usize, y: Expr<'b>, batches: &[Option<Expr<'b>>]) -> Option<Ex
         Op::Gather(axis) if batches[0].is_none() => gather_from_one(size, y, axis, batches[1]?),
         Op::Gather(axis) => spread(0).gather(axis + 1, indices()),
         Op::Scatter(axis, combine) => spread(0).scatter(axis + 1, combine, indices(), spread(2)),
+        Op::Linalg(Linalg::Solve) => given(0).solve_lower(spread(1)),
+        op @ Op::Linalg(_) => on_all(op),
         Op::Composite(op) => match op {
             Composite::Softmax(axis) => on_all(Op::Composite(Composite::Softmax(axis + 1))),
             Composite::LogSoftmax(axis) => on_all(Op::Composite(Composite::LogSoftmax(axis + 1))),
@@ -87,7 +90,7 @@ fn rule<'b>(size: usize, y: Expr<'b>, batches: &[Option<Expr<'b>>]) -> Option<Ex
             Composite::Int4(_) if batches[1..].iter().all(Option::is_none) => {
                 y.builder.add(Op::Composite(op), &Vec::from_iter((0..args.len()).map(given)))
             }
-            Composite::Int4(_) => {
+            Composite::Int4(_) | Composite::Defined(_) => {
                 let singles =
                     Vec::from_iter(args.iter().map(|arg| placeholder(y.builder, arg.ty())));
                 let seeds = Vec::from_iter(
@@ -96,6 +99,7 @@ fn rule<'b>(size: usize, y: Expr<'b>, batches: &[Option<Expr<'b>>]) -> Option<Ex
                 vmap(size, &seeds, &[op.decompose(0, &singles)])[0]?
             }
             Composite::Delta
+            | Composite::Fourier(_)
             | Composite::LayerNorm(_)
             | Composite::RmsNorm(_)
             | Composite::Gelu

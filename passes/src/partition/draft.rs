@@ -112,7 +112,7 @@ impl Draft {
 
     /// The loop structure that computes both this region and `group`, if there is one.
     fn fused_formula(&self, graph: &Graph, group: &Group, is_producer: bool) -> Option<Formula> {
-        use Formula::{Attention, CumSum, Map, Matmul, Recurrence, Reduce, Rows, Vector};
+        use Formula::{Attention, CumSum, Fourier, Map, Matmul, Recurrence, Reduce, Rows, Vector};
         let ours = self.formula?;
         let theirs = group.formula;
         let our_root = &graph[self.first_root];
@@ -174,7 +174,7 @@ impl Draft {
 
             // One pass computes two results of a composite. But the queries' gradient goes through
             // the scores by rows, and the other two by columns.
-            (Attention, Attention) | (Recurrence, Recurrence) => {
+            (Attention, Attention) | (Recurrence, Recurrence) | (Fourier, Fourier) => {
                 let can_share = |root: &Node| {
                     matches!(root.op, Op::Result(..))
                         && !matches!(graph.as_attention(root), Some((_, AttentionPart::Query)))

@@ -7,7 +7,7 @@
 
 use crate::indexing::is_selection;
 use crate::positions::spreads;
-use gradloom_ir::{Binary, DType, Elementwise, Graph, Id, Node, Numerics, Op, Shape};
+use gradloom_ir::{Binary, DType, Elementwise, Graph, Id, Linalg, Node, Numerics, Op, Shape};
 use indexmap::IndexSet;
 use rustc_hash::FxBuildHasher;
 
@@ -79,7 +79,8 @@ impl<'g> Views<'g> {
 
     fn step(&mut self, node: &'g Node, operand: usize, frame: Frame) -> Frame {
         use gradloom_ir::Composite::{
-            Attention, AttentionGradients, AttentionTangent, CrossEntropy, Delta, Dense, Int4,
+            Attention, AttentionGradients, AttentionTangent, CrossEntropy, Defined, Delta, Dense,
+            Fourier, Int4,
         };
         const FEW_QUERIES: usize = gradloom_ir::Attention::FEW_QUERIES;
         let from = &self.graph[node.args[operand]].ty;
@@ -94,8 +95,10 @@ impl<'g> Views<'g> {
             // A bias or a mask has one element for each score.
             Op::Composite(Attention(_)) if operand > 2 => (false, false),
             Op::Scatter(..) if operand == 2 => (false, false),
+            Op::Linalg(Linalg::Solve) if operand == 0 => (false, true),
+            Op::Linalg(_) | Op::Composite(Fourier(_)) => (false, false),
             Op::Dot(_)
-            | Op::Composite(Dense(..) | Int4(_) | Delta)
+            | Op::Composite(Dense(..) | Int4(_) | Delta | Defined(_))
             | Op::Composite(Attention(_) | AttentionTangent(_) | AttentionGradients(_)) => {
                 (false, true)
             }

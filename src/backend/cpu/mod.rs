@@ -13,9 +13,11 @@ mod element;
 mod elementwise;
 mod exact_functions;
 mod fold;
+mod fourier;
 mod functions;
 mod int4;
 mod layout;
+mod linalg;
 mod lower;
 mod memory;
 mod padding;
@@ -36,6 +38,7 @@ mod tape;
 mod vector;
 
 pub use delta::Recurrence;
+pub use fourier::suits_fourier;
 pub use memory::Scratch;
 pub use simd::Simd;
 pub use standby::with_threads_standing_by;
@@ -93,7 +96,10 @@ impl Routine {
         }
         let is_foreign = |node: &&Node| match node.op {
             Op::Composite(Composite::Delta) => !Recurrence::suits(&region[node.args[1]].ty),
-            Op::Parameter(..) | Op::Pullback(_) => true,
+            Op::Composite(Composite::Fourier(_)) => {
+                is_exact || !suits_fourier(&region[node.args[0]].ty)
+            }
+            Op::Composite(Composite::Defined(_)) | Op::Parameter(..) | Op::Pullback(_) => true,
             _ => false,
         };
         if let Some(Node { op, .. }) = region.nodes.iter().find(is_foreign) {

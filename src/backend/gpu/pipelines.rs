@@ -148,13 +148,16 @@ impl Gpu {
             label,
             source: wgpu::ShaderSource::Wgsl([directive, wgsl].concat().into()),
         };
-        // SAFETY: every loop that the generators write has a bounded count. Every position is in
-        // range of a buffer that the plan has sized, by construction or by a clamp where it comes
-        // from data. Integer division goes through functions that guard the divisor. A shader that
-        // shapes share is, with the sizes that its dispatch binds, the one generated for that shape.
-        let module = unsafe {
-            self.device.create_shader_module_trusted(source, wgpu::ShaderRuntimeChecks::unchecked())
+        let checks = match kernel.is_generated {
+            true => wgpu::ShaderRuntimeChecks::unchecked(),
+            false => wgpu::ShaderRuntimeChecks::checked(),
         };
+        // SAFETY: a user's shader keeps all checks. Every loop that the generators write has a bounded
+        // count. Every position is in range of a buffer that the plan has sized, by construction or by
+        // a clamp where it comes from data. Integer division goes through functions that guard the
+        // divisor. A shader that shapes share is, with the sizes that its dispatch binds, the one
+        // generated for that shape.
+        let module = unsafe { self.device.create_shader_module_trusted(source, checks) };
 
         // A derived layout would lack any buffer that the shader turns out not to use.
         let storage = |own: &Binding| wgpu::BufferBindingType::Storage { read_only: !own.writes };
@@ -187,9 +190,9 @@ impl Gpu {
                 layout: Some(&layouts),
                 module: &module,
                 entry_point: Some("main"),
-                // Kernels write workgroup memory before they read it.
+                // Generated kernels write workgroup memory before they read it.
                 compilation_options: wgpu::PipelineCompilationOptions {
-                    zero_initialize_workgroup_memory: false,
+                    zero_initialize_workgroup_memory: !kernel.is_generated,
                     ..Default::default()
                 },
                 cache,
@@ -214,6 +217,10 @@ fn least_bytes(kernel: &Kernel, ty: wgpu::BufferBindingType) -> u64 {
 /// A shader's source without the comment at its head, which describes the whole region. Different
 /// regions often have some shader in common, such as the main loop of a split product.
 fn code(kernel: &Kernel) -> &str {
+    // A user's keeps it, and so never shares the unchecked pipeline of a generated one that it copies.
+    if !kernel.is_generated {
+        return &kernel.wgsl;
+    }
     let header = kernel.wgsl.split_inclusive('\n').take_while(|line| line.starts_with("//"));
     &kernel.wgsl[header.map(str::len).sum()..]
 }

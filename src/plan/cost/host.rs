@@ -28,7 +28,10 @@ const COMPARISON: f64 = 4.0;
 const INDEX: f64 = 24.0;
 const RUNNING_SUM: f64 = 6.0;
 
-/// The same for starting an op, which counts where a loop repeats it on a few elements.
+/// The flops of a product that take as long as one of a panel or a Fourier transform.
+const LOOP_NEST: f64 = 4.0;
+
+/// The operations that take as long as starting an op, which counts where a loop repeats it on a few elements.
 const TAPE_STEP: f64 = 80.0;
 
 /// Starting a kernel on the host.
@@ -51,6 +54,13 @@ impl Load {
                 Op::Dot(_) => load.products += flops,
                 Op::Composite(Composite::Dense(..) | Composite::Int4(_) | Composite::Delta) => {
                     load.products += flops
+                }
+                Op::Composite(Composite::Defined(op)) => {
+                    load = [load, Load::of(&op.definition)].into_iter().sum()
+                }
+                // Their loops are vectorised, but reuse less than a product's.
+                Op::Linalg(_) | Op::Composite(Composite::Fourier(_)) => {
+                    load.products += LOOP_NEST * flops
                 }
                 Op::Composite(op) if op.attention().is_some() => load.products += flops,
                 Op::Composite(Composite::LayerNorm(_) | Composite::RmsNorm(_)) => {

@@ -146,7 +146,7 @@ const CATEGORIES: [(&str, &str); 5] = [
     ("attention", "attention"),
     ("reduction", "reduction or norm"),
     ("map", "elementwise or copy"),
-    ("other", "scatter, scan or sort"),
+    ("other", "scatter, scan, sort or other"),
 ];
 
 fn category(formula: Formula) -> (&'static str, &'static str) {

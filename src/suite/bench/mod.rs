@@ -9,6 +9,7 @@ mod lengths;
 mod loops;
 mod resnet;
 mod rows;
+mod scientific;
 mod training;
 
 use crate::backend::waiting::IS_BROWSER;

@@ -1,6 +1,6 @@
 //! The suite. `benches/peers` has the same rows in PyTorch.
 
-use super::{encoders, generation, indexing, int4, loops, resnet, training};
+use super::{encoders, generation, indexing, int4, loops, resnet, scientific, training};
 use crate::DType::{self, F16, F32};
 use crate::suite::Outcome;
 use crate::suite::inputs::{self, Inputs};
@@ -120,6 +120,9 @@ pub const ROWS: &[Row] = rows! {
         indexing::embedding_step;
     "top_k_64x151936"            [64, 151936, 50]    Sample[3, 151936, 50]  indexing::top_k;
     "sort_16m"                   [16_000_000]        Smaller[200_000]       indexing::sort;
+    "cholesky_2048"              [2048]              Smaller[200]           scientific::cholesky;
+    "cholesky_4096x32"           [4096, 32]          Smaller[9, 32]         scientific::cholesky;
+    "fft_1024x4096"              [1024, 4096]        Sample[5, 4096]        scientific::real_fft;
     "lstm_gradient_1000x1x32"    [1000, 1, 32]       Smaller[9, 1, 32]      loops::lstm_gradient;
     "lstm_gradient_1000x16x128"  [1000, 16, 128]     Smaller[9, 4, 32]      loops::lstm_gradient;
     "heat_gradient_5000x64x64"   [5000, 64]          Smaller[9, 16]         loops::heat_gradient;

@@ -7,6 +7,7 @@ mod indexing;
 mod layers;
 mod loops;
 mod operands;
+mod scientific;
 mod words;
 
 pub use functions::{Coverage, Tally, check_functions};
@@ -47,6 +48,7 @@ impl Trial {
         let all = FAMILIES
             .iter()
             .chain(indexing::FAMILIES)
+            .chain(scientific::FAMILIES)
             .chain(cpu_stages::FAMILIES)
             .chain(loops::FAMILIES)
             .map(Trial::Family)

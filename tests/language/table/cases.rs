@@ -4,10 +4,14 @@
 use super::Case;
 use crate::language::support::tensor;
 use gradloom::Interpolation::{Cubic, Linear, Nearest};
-use gradloom::{Attention, Combine, Conv, DType, Graph, Keep, Pool, Steps, Tracer, Value};
+use gradloom::fft::{fft, ifft, irfft, rfft};
+use gradloom::{Attention, Combine, Conv, DType, Graph, Keep, Pool, Steps, Tracer, Value, Wgsl};
 use gradloom_ir::Elementwise::{Binary, Cast, Compare, Select, Threefry, Unary};
 use gradloom_ir::Op::{self, *};
-use gradloom_ir::{Binary as B, Composite as C, Control as K, Mode, Reduction as R, Unary as U};
+use gradloom_ir::{
+    Binary as B, Composite as C, Control as K, Fourier as F, Linalg as L, Mode, Reduction as R,
+    Unary as U,
+};
 use std::ops::Range;
 
 const ANY: Range<f64> = -2.0..2.0;
@@ -118,6 +122,11 @@ table! {
     Reverse(_) => { flip(x [2, 3]) = x.flip(1); }
     Pad(..) => { pad(x [2, 3]) = x.pad(1, 2, 1, 1.5); }
     Concat(_) => {
+        cumprod(x [5]) = x.cumprod(0);
+        cummax(x [2, 6]) = x.cummax(1);
+        log_cumsum_exp(x [5, 2]) = x.log_cumsum_exp(0);
+        grid_sample(image [1, 2, 2, 3], places [1, 2, 2] SMALL) =
+            image.grid_sample(places + 0.25, gradloom::Grid::new().interpolation(Cubic));
         concat(a [2, 3], b [2, 1]) = t.concat(&[a, b, a], 1);
         pad_with_a_value(x [2, 3], value []) = x.pad(0, 1, 2, value);
         scan(start [3], xs [4, 3], w [3, 3]) = {
@@ -201,6 +210,7 @@ table! {
             x.put(0, &tensor(&[2, 0, 2], &[3]), updates, Combine::Replace);
     }
     Scatter(_, Some(R::Sum)) => {
+        segment_sum(x [4, 2]) = x.segment_sum(&tensor(&[2, -1, 0, 2], &[4]), 3);
         scatter_add(x [2, 4], updates [2, 5]) = x.scatter(1, places(t), updates, Combine::Add);
     }
     Scatter(_, Some(R::Product)) => {
@@ -266,11 +276,54 @@ table! {
             t.concat(&[outputs, state], 0)
         };
     }
+    Composite(C::Fourier(F::Complex)) => {
+        complex_fft(real [3, 2], imaginary [3, 2]) = t.concat(&fft([real, imaginary], [0]), 1);
+        inverse_fft(real [2, 3], imaginary [2, 3]) = t.concat(&ifft([real, imaginary], [0, 1]), 1);
+        inverse_real_fft(real [3], imaginary [3]) = irfft([real, imaginary], [0], 4);
+    }
+    Composite(C::Fourier(F::Real)) => { real_fft(x [2, 5]) = t.concat(&rfft(x, [1]), 1); }
+    Composite(C::Defined(_)) => { own_shader(a [4], b [4]) = own_product(a, b); }
+
+    Linalg(L::Cholesky) => { cholesky(a [2, 3, 3] UNIT) = regular(a).cholesky(); }
+    Linalg(L::Solve) => {
+        solve_lower(a [3, 3] UNIT, b [2, 3, 2]) = regular(a).solve_lower(b);
+        solve_upper(a [2, 3, 3] UNIT, b [3]) = regular(a).solve_upper(b);
+    }
+    Linalg(L::Lu) => {
+        solve(a [3, 3] UNIT, b [3, 2]) = regular(a).flip(0).solve(b);
+        inverse(a [3, 3] UNIT) = regular(a).flip(0).inverse();
+        log_determinant(a [3, 3] UNIT) = {
+            let (sign, logarithm) = regular(a).flip(0).log_determinant();
+            sign * logarithm
+        };
+    }
+    Linalg(L::Householder) => {
+        qr(a [4, 2] UNIT) = t.concat(&<[_; 2]>::from(regular(a).qr()), 0);
+        wide_qr(a [2, 3] UNIT) = t.concat(&<[_; 2]>::from(regular(a).qr()), 1);
+        least_squares(a [4, 2] UNIT, b [4]) = regular(a).least_squares(b);
+    }
+    Linalg(L::Eigh) => {
+        eigh(a [3, 3] UNIT) = {
+            let (values, vectors) = regular(a).eigh();
+            vectors + values
+        };
+    }
+    Linalg(L::Svd) => {
+        svd(a [4, 2] UNIT) = {
+            let (u, values, vt) = regular(a).svd();
+            t.concat(&[u, vt + values], 0)
+        };
+    }
 
     Barrier => { barrier(x [6]) = written("barrier %0", &[x]); }
     Custom(Mode::Forward, _) => {
         with_jvp(a [4], b [4]) =
             (a * b.exp()).with_jvp([a, b], |y, [_, b], [da, db]| da * b.exp() + y * db);
+        atan2(y [4], x [4] POSITIVE) = y.atan2(x) + x.atan2(y);
+        lgamma_and_digamma(x [6] POSITIVE) = x.lgamma() * (x * 5.0).digamma();
+        reflected_lgamma(x [4] SMALL) = (x - 1.5).lgamma();
+        erfc(x [6]) = x.erfc();
+        erfinv(x [6] UNIT) = (x * 0.8).erfinv();
         recompute(x [2, 3], w [3, 3]) = t.recompute(x, |x| x.matmul(w).tanh().matmul(w).softmax(1));
         nested_recompute(x [4], w [4]) = {
             let (a, b) = t.recompute(x, |x| (t.recompute(x * w, |x| x.sin()), x.exp()));
@@ -281,6 +334,23 @@ table! {
         with_vjp(a [4], b [4]) =
             (a * b.exp()).with_vjp([a, b], |y, [_, b], c| [c * b.exp(), c * y]);
     }
+}
+
+/// Small matrices, moved to have full rank and values that lie well apart.
+fn regular(a: Value<'_>) -> Value<'_> {
+    let [rows, columns] = [-2, -1].map(|axis| a.tracer().arange(a.dim(axis)));
+    a + rows.unsqueeze(1).equal(columns).select((columns * 3 + 3).cast(a.dtype()), 0.0)
+}
+
+fn own_product<'t>(a: Value<'t>, b: Value<'t>) -> Value<'t> {
+    let source = "
+        @group(0) @binding(0) var<storage, read> a: array<vec4<Bits>>;
+        @group(0) @binding(1) var<storage, read> b: array<vec4<Bits>>;
+        @group(0) @binding(2) var<storage, read_write> y: array<vec4<Bits>>;
+        alias Bits = u32;
+        @compute @workgroup_size(1)
+        fn main() { y[0] = bitcast<vec4<u32>>(bitcast<vec4<f32>>(a[0]) * exp(bitcast<vec4<f32>>(b[0]))); }";
+    a.tracer().wgsl(&Wgsl::new("product", source, 1), [a, b], |[a, b]| a * b.exp())
 }
 
 /// Indices into an axis of four: repeated, negative and out of range.

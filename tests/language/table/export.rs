@@ -5,10 +5,14 @@ use super::devices::with_gradient;
 use crate::language::support::{assert_close, exactly, graph, numbers, vector};
 use crate::stablehlo::through_jax;
 use gradloom::DType;
+use gradloom_ir::Linalg::{Eigh, Householder, Lu, Svd};
+use gradloom_ir::Op;
 
 #[test]
 fn values_and_gradients_in_f32_under_jax_are_those_of_f64() {
-    let (cases, mut jobs, mut expected) = (cases::all(), Vec::new(), Vec::new());
+    let (mut cases, mut jobs, mut expected) = (cases::all(), Vec::new(), Vec::new());
+    let has_no_form = |op: &Op| matches!(op, Op::Linalg(Lu | Householder | Eigh | Svd));
+    cases.retain(|case| !case.ops().iter().any(has_no_form));
     for case in &cases {
         let (function, point) = (case.of_all(), vector(&case.of_all().point(0)));
         let single = point.cast(DType::F32).unwrap();

@@ -62,6 +62,10 @@ pub(super) fn rule<'b>(
         Composite::Int4(_) if tangents[1..].iter().all(Option::is_none) => {
             y.builder.add(y.op(), &[&[tangents[0]?], &args[1..]].concat())
         }
+        Composite::Fourier(op) => {
+            let or_zero = |tangent: &Option<Expr<'b>>| tangent.unwrap_or_else(|| args[0].like(0.0));
+            op.of(&Vec::from_iter(tangents.iter().map(or_zero)))[index]
+        }
         // Differentiating a new decomposition recomputes attention's weights, instead of storing
         // them for every layer.
         Composite::Gelu
@@ -69,6 +73,7 @@ pub(super) fn rule<'b>(
         | Composite::Dense(..)
         | Composite::Int4(_)
         | Composite::Delta
+        | Composite::Defined(_)
         | Composite::Attention(_)
         | Composite::AttentionTangent(_)
         | Composite::AttentionGradients(_) => {

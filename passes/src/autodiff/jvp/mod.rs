@@ -7,6 +7,7 @@ mod composite;
 mod custom;
 mod delta;
 mod elementwise;
+mod linalg;
 
 use super::path::{self, DERIVATIVE};
 use super::{Seeds, control};
@@ -27,6 +28,7 @@ pub(super) fn rule<'b>(y: Expr<'b>, tangents: Tangents<'_, 'b>) -> Option<Expr<'
     let or_zero = |operand: usize| tangents[operand].unwrap_or_else(|| args[operand].like(0.0));
     Some(match op {
         Op::Map(op) => elementwise::rule(op, y, tangents)?,
+        Op::Linalg(op) => linalg::rule(op, y, tangents)?,
         Op::Composite(op) => composite::rule(&op, y, tangents)?,
 
         Op::Reshape(_)

@@ -6,10 +6,10 @@
 
 mod attention;
 mod block;
-mod delta;
 mod dot;
 mod fuse;
 mod indexing;
+mod pairs;
 mod prepare;
 mod slabs;
 mod windows;
@@ -17,6 +17,7 @@ mod windows;
 use super::Setting;
 use super::int4::Int4Product;
 use super::layout::MemoryLayout;
+use super::linalg::Matrices;
 use super::memory::{Buffer, View};
 use super::padding::{Pad, Padded};
 use super::reduce::Reduce;
@@ -59,7 +60,7 @@ fn lower_whole(region: &Graph, inputs: Vec<View>, setting: Setting) -> Stages {
         (output.value, View::dense(Buffer::Output(position), &graph[output.value].ty))
     }));
     targets.sort_by_key(|&(id, _)| id);
-    lowering.delta_rules(&mut targets);
+    lowering.pairs(&mut targets);
     targets.retain(|(id, target)| {
         lowering.views[id.index()].is_some() || !lowering.place(*id, target)
     });
@@ -203,6 +204,11 @@ impl Lowering<'_> {
                 let length = from.extent(axes);
                 let terms = self.reduced_terms(node.args[0]);
                 self.reduce(*op, terms, [outer, length, node.ty.elements() / outer], target);
+            }
+            &Op::Linalg(op) => {
+                let operands = [0, node.args.len() - 1].map(|arg| self.dense(node.args[arg]));
+                let shape = from.around(from.rank() - 2);
+                self.stages.push(Matrices { op, operands, shape, result: target.clone(), simd });
             }
             &Op::Scatter(axis, reduction) => self.scatter(node, axis, reduction, target),
             &Op::CumSum(axis) => self.cumsum(node, axis, target),

@@ -20,7 +20,8 @@ pub fn prepare(region: &Graph) -> Graph {
     let uses_f64 = region.nodes.iter().any(|node| node.ty.dtype == DType::F64);
     let has_kernel = |op: &Composite| match op {
         Composite::Int4(int4) => !int4.transposed && !uses_f64,
-        op => op.attention().is_some() || *op == Composite::Delta,
+        Composite::Delta | Composite::Fourier(_) => true,
+        op => op.attention().is_some(),
     };
     let graph = region.decomposed(|op| has_kernel(op) && !is_empty).expect("a region is valid");
     let builder = Builder::default();
@@ -73,7 +74,7 @@ fn prepared<'b>(builder: &'b Builder, node: &Node, args: &[Expr<'b>]) -> Expr<'b
         op @ Op::Composite(Composite::Int4(_)) => {
             cast(builder.add(op.clone(), &[widened(0), args[1], widened(2), args[3]]), dtype)
         }
-        op @ Op::Composite(Composite::Delta) => {
+        op @ Op::Composite(Composite::Delta | Composite::Fourier(_)) => {
             builder.add(op.clone(), &Vec::from_iter((0..args.len()).map(widened)))
         }
         op @ Op::Gather(_) => {
