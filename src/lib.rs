@@ -71,6 +71,10 @@ mod manual {
     struct Ops;
     #[doc = include_str!("../docs/transforms.md")]
     struct Transforms;
+    #[doc = include_str!("../docs/science.md")]
+    struct Science;
+    #[doc = include_str!("../docs/own-shaders.md")]
+    struct OwnShaders;
     #[doc = include_str!("../docs/loops.md")]
     struct Loops;
     #[doc = include_str!("../docs/assertions.md")]

@@ -1,4 +1,4 @@
-//! wgpu devices, opened one at a time and kept for the life of the process.
+//! wgpu devices, opened and closed one at a time, and kept for as long as they can serve.
 //!
 //! Opening one is slow, and a driver may deadlock when threads open and close several at once.
 
@@ -69,9 +69,16 @@ impl Connection {
         if let Some((_, connection)) = open.iter().find(fits).filter(|_| is_shared) {
             return Ok(connection.clone());
         }
+        // NVIDIA's driver crashes as it opens a device if dozens are open already.
+        open.retain(|(key, own)| own.is_in_use() || (key.is_some() && own.failure.get().is_none()));
         let connection = block(Connection::open(adapter, features, limits))?;
         open.push((key, connection.clone()));
         Ok(connection)
+    }
+
+    /// Whether anything but [`OPEN`] has it.
+    fn is_in_use(&self) -> bool {
+        Arc::strong_count(&self.failure) > 1
     }
 
     async fn open(
@@ -97,18 +104,18 @@ impl Connection {
             ))
         })?;
         let failure = Arc::new(OnceLock::new());
-        let on_loss = failure.clone();
-        let on_error = failure.clone();
-        device.set_device_lost_callback(move |reason, message| {
-            drop(on_loss.set(lost(&if message.is_empty() {
-                format!("{reason:?}").to_lowercase()
-            } else {
-                message
-            })));
+        let watched = Arc::downgrade(&failure);
+        let on_loss = move |cause: &str| {
+            if let Some(failure) = watched.upgrade() {
+                OnceLock::get_or_init(&failure, || lost(cause));
+            }
+        };
+        let on_error = on_loss.clone();
+        device.set_device_lost_callback(move |reason, message| match message.is_empty() {
+            true => on_loss(&format!("{reason:?}").to_lowercase()),
+            false => on_loss(&message),
         });
-        device.on_uncaptured_error(Arc::new(move |error| {
-            drop(on_error.set(lost(&error.to_string())))
-        }));
+        device.on_uncaptured_error(Arc::new(move |error| on_error(&error.to_string())));
         Ok(Connection { device, queue, failure, is_own: true })
     }
 }
