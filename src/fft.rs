@@ -48,8 +48,9 @@ pub fn irfft<'t>(x: Pair<'t>, axes: impl AsRef<[isize]>, length: usize) -> Value
     let [real] = transform("irfft", &x, axes.as_ref(), |x, axes| {
         let (&halved, others) = axes.split_last().ok_or("it needs an axis")?;
         let bins = x[0].dim(halved);
+        require!(length > 0, "the length is zero");
         require!(
-            length > 0 && bins == Fourier::Real.bins(length),
+            bins == Fourier::Real.bins(length),
             "{bins} frequencies come from a length of {} or {}, not {length}",
             2 * bins - 2,
             2 * bins - 1

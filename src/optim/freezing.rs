@@ -1,8 +1,8 @@
 //! Stopping the steps that were traced before one of their parameters was frozen or unfrozen.
 //!
 //! A compiled step has its updates built in, and can outlive its optimiser. But a run fails if a
-//! parameter that it reads has no value. So each step reads the one that it adds to the count of
-//! runs from a parameter, and either puts an error in that parameter's place.
+//! parameter that it reads has no value. So each step reads a parameter, the stride, which it adds to
+//! the count of runs. Freezing or unfreezing puts an error in the place of the stride's value.
 
 use crate::nn::{Watcher, Weights};
 use crate::sync::lock;

@@ -19,6 +19,8 @@ pub struct Check {
     first_nan: Option<Finding>,
     first_overflow: Option<Finding>,
     outputs: Vec<Difference>,
+    /// For each of the user's shaders that did not run, why not.
+    unused_shaders: Vec<String>,
 }
 
 /// An element of a kernel's results that deserves a look.
@@ -81,6 +83,7 @@ impl Program {
             first_nan: None,
             first_overflow: None,
             outputs: Vec::new(),
+            unused_shaders: plan.unused_shaders.iter().map(|own| own.reason().into()).collect(),
         };
         if let Some((mut stepper, preparation)) =
             compiled.rehearse_preparation(&parameters)?.zip(plan.preparation.as_deref())
@@ -343,6 +346,7 @@ impl fmt::Display for Check {
             }
             (None, None) => write!(f, "every kernel runs on the reference")?,
         }
+        self.unused_shaders.iter().try_for_each(|why| write!(f, "\nnot checked: {why}"))?;
         self.first_nan.iter().try_for_each(|finding| write!(f, "\nfirst NaN: {finding}"))?;
         self.first_overflow
             .iter()

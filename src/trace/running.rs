@@ -17,7 +17,7 @@ impl<'t> Value<'t> {
         })
     }
 
-    /// Running maxima along `axis`. A NaN is passed on, and ties share the gradient.
+    /// Running maxima along `axis`. A NaN is passed on, and ties share the gradient, though not equally.
     #[track_caller]
     pub fn cummax(self, axis: isize) -> Value<'t> {
         self.tracer.op("cummax", &[self], || Ok(self.running(self.axis(axis)?, Value::maximum)))

@@ -3,7 +3,7 @@
 use super::derivatives::exprs;
 use super::{Tracer, Value};
 use gradloom_ir::{Body, Composite, Defined, Op, OwnShader, Scalar};
-use std::fmt::Display;
+use std::fmt::Debug;
 use std::sync::Arc;
 
 /// A compute shader of your own, for [`Tracer::wgsl`].
@@ -32,10 +32,10 @@ impl Wgsl {
         Wgsl { workgroups: [self.workgroups[0], count], ..self }
     }
 
-    /// With `const NAME = value;`, such as a length. It follows the source, whose lines keep their
-    /// numbers.
-    pub fn constant(self, name: &str, value: impl Display) -> Wgsl {
-        Wgsl { source: format!("{}\nconst {name} = {value};\n", self.source.trim_end()), ..self }
+    /// With `const NAME = value;`, for a number or a bool. A float stays a float, even if it is whole.
+    /// The declaration follows the source, whose lines keep their numbers.
+    pub fn constant(self, name: &str, value: impl Debug) -> Wgsl {
+        Wgsl { source: format!("{}\nconst {name} = {value:?};\n", self.source.trim_end()), ..self }
     }
 
     /// Its declared error, in place of 1e-5: a share of the natural scale of each op of its definition.

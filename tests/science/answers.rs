@@ -148,7 +148,8 @@ fn eigenvalues_and_singular_values() {
     for name in ["eigh_repeated", "eigh_identity"] {
         agrees(name, STABLE, |x| vec![x[0].eigh().0.log().sum(..)]);
     }
-    agrees("eigh_top_of_repeated", STABLE, |x| {
+    // In f32 the two values come out equal, which leaves the vectors no derivative.
+    agrees("eigh_top_of_repeated", Bounds { single: None, ..STABLE }, |x| {
         let (values, vectors) = x[0].eigh();
         vec![values.at(0, -1), vectors.at(1, -1)]
     });

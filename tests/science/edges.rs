@@ -84,17 +84,38 @@ fn decompositions_take_matrices_without_full_rank_and_of_any_size() {
 }
 
 #[test]
-fn only_the_vectors_of_equal_values_have_no_finite_derivative() {
+fn the_vectors_of_equal_values_have_no_finite_derivative() {
     let identity = tensor(&[1.0, 0.0, 0.0, 1.0], &[2, 2]);
-    let [slopes] = exactly([&identity], |_, [a]| [grad(a.eigh().1.sum(..), a)]);
-    assert!(numbers(&slopes).iter().all(|slope| !slope.is_finite()));
+    let slopes = exactly([&identity], |_, [a]| {
+        let ((values, vectors), (u, _, vt)) = (a.eigh(), a.svd());
+        let logarithm = (vectors * values.log()).linear(vectors);
+        [vectors, logarithm, u.matmul(vt)].map(|y| grad(y.sum(..), a))
+    });
+    for slopes in slopes.iter().map(numbers) {
+        assert!(slopes.iter().all(|slope| !slope.is_finite()), "{slopes:?}");
+    }
+}
 
-    // The first singular vectors of a matrix of rank one have theirs, beside two values that are zero.
-    let mut rank_one = [0.0; 12];
-    rank_one[0] = 2.0;
-    let mut expected = [0.0; 12];
-    [expected[3], expected[6], expected[9]] = [0.5; 3];
-    gives(&tensor(&rank_one, &[4, 3]), |a| grad(a.svd().0.at(1, 0).sum(..), a), &expected);
+#[test]
+fn a_singular_matrix_whose_pivots_look_sound_is_found_by_its_condition_number() {
+    const COUNT: usize = 200;
+    let factor = |shape, seed| Tensor::integers(shape, -3..4, seed).unwrap().cast(F32).unwrap();
+    let [products] =
+        exactly([&factor([COUNT, 6, 5], 1), &factor([COUNT, 5, 6], 2)], |_, [a, b]| [a.matmul(b)]);
+    let functions: [Function; 2] = [|a| a.inverse(), |a| a.least_squares(a)];
+    for function in functions {
+        let graph = trace(|t| t.output("y", function(t.input("x", F32, [6, 6])))).unwrap();
+        let program = graph.compile(&DEVICES[1], Numerics::Exact).unwrap();
+        let error = |matrix: &[f64]| {
+            let matrix = tensor(matrix, &[6, 6]).cast(F32).unwrap();
+            program.run([("x", &matrix)]).err().map(|error| error.to_string())
+        };
+        let errors = Vec::from_iter(numbers(&products).chunks(36).filter_map(error));
+        assert!(errors.len() >= COUNT - 2, "only {} were refused", errors.len());
+        assert!(errors.iter().any(|error| error.contains("by its condition number")));
+    }
+    let badly_scaled = tensor(&[1.0, 1e-30, 1e10, 2e-20], &[2, 2]);
+    gives(&badly_scaled, |a| a.inverse().at(0, 0).at(0, 0), &[2.0]);
 }
 
 #[test]
@@ -160,13 +181,15 @@ fn bad_ids_orders_and_logits_fail_the_run() {
 
 #[test]
 fn mistakes_name_the_op_and_the_cause() {
-    let cases: [(&[usize], Function, &str); 12] = [
+    let cases: [(&[usize], Function, &str); 14] = [
         (&[3], |x| x.cholesky(), "cholesky of f32[3]: a matrix needs two axes"),
         (&[3, 4], |x| x.inverse(), "not square"),
         (&[0, 0], |x| x.eigh().0, "no elements"),
         (&[3, 3], |x| x.cast(gradloom::DType::I32).qr().0, "not defined for i32"),
         (&[3, 3], |x| x.solve(x.slice(0, ..2)), "must be [.., 3, k], or one vector of 3"),
         (&[3, 3], |x| x.solve(x.cast(F64)), "the dtypes differ"),
+        (&[3, 3], |x| x.solve(x.cast(F16)), "the dtypes differ"),
+        (&[4, 1], |x| irfft([x, x], [1], 0), "the length is zero"),
         (&[3, 2, 2], |x| x.solve_lower(x.slice(0, ..2)), "do not broadcast"),
         (&[4, 5], |x| fft([x, x], [1, -1])[0], "an axis is named twice"),
         (&[4, 5], |x| fft([x, x.at(0, 0)], [1])[0], "the two parts differ"),

@@ -118,6 +118,23 @@ fn check_profile_and_snapshots_show_it() {
 }
 
 #[test]
+fn check_says_that_it_has_not_seen_a_shader_that_does_not_run() {
+    let [x] = input();
+    let graph = graph(|x| square(&shader(PLUS_ONE), x)).unwrap();
+    let check = graph.compile(&DEVICES[1], Numerics::default()).unwrap().check([("x", &x)]);
+    assert!(check.unwrap().to_string().contains("not checked: square.wgsl"));
+}
+
+#[test]
+fn a_whole_float_stays_a_float_and_an_empty_result_needs_no_workgroup() {
+    let own = shader(&PLUS_ONE.replace("1.0", "2 * (ONE / 2)")).constant("ONE", 1.0);
+    let halved = graph(|x| square(&own, x)).unwrap();
+    assert_eq!(result(&halved, &DEVICES[2], Numerics::default()), BY_SHADER);
+    let empty = graph(|x| square(&Wgsl::new("none", PLUS_ONE, 0), x.slice(0, ..0))).unwrap();
+    assert!(result(&empty, &DEVICES[2], Numerics::default()).is_empty());
+}
+
+#[test]
 fn a_position_out_of_range_reaches_no_other_memory() {
     let wild =
         PLUS_ONE.replace("+ 1.0;", "+ 1.0;\n    y[100000000u + id.x * 1000u] = y[200000000u];");

@@ -14,6 +14,8 @@ use naga::{
 
 /// The workgroups that WebGPU allows along one axis of a grid.
 const MOST_WORKGROUPS: u32 = 65_535;
+/// The threads that WebGPU, and most drivers, allow along a workgroup's third axis.
+const MOST_THREADS_ALONG_Z: usize = 64;
 
 /// Checks that `shader` is valid on some GPU, and binds `tensors`: the operands and then the result.
 /// An error points into the source, which it calls `name`.
@@ -35,7 +37,8 @@ pub fn check_own(name: &str, shader: &OwnShader, tensors: &[Type]) -> Result<(),
     if !module.overrides.is_empty() {
         return Err(format!("{name} has an `override`, which nothing would set; use `constant`"));
     }
-    if shader.workgroups.iter().any(|count| !(1..=MOST_WORKGROUPS).contains(count)) {
+    let has_work = tensors.last().is_some_and(|result| result.elements() > 0);
+    if has_work && shader.workgroups.iter().any(|count| !(1..=MOST_WORKGROUPS).contains(count)) {
         return Err(format!("each axis of its grid needs 1 to {MOST_WORKGROUPS} workgroups"));
     }
     let functions = module.functions.iter().map(|(_, function)| function);
@@ -118,9 +121,10 @@ pub fn objection_to_own(shader: &OwnShader, operands: usize, target: &Target) ->
     let shared =
         module.global_variables.iter().filter(|(_, own)| own.space == AddressSpace::WorkGroup);
     let bytes = shared.map(|(_, own)| module.types[own.ty].inner.size(module.to_ctx()) as usize);
-    let threads = main(&module)?.workgroup_size.iter().map(|&side| side as usize);
+    let [x, y, z] = main(&module)?.workgroup_size.map(|side| side as usize);
     let needs = [
-        (threads.product(), target.threads, "threads in a workgroup"),
+        (x * y * z, target.threads, "threads in a workgroup"),
+        (z, MOST_THREADS_ALONG_Z, "threads along z"),
         (bytes.sum(), target.workgroup_bytes, "bytes of workgroup memory"),
         (operands + 1, target.region_buffers(), "buffers"),
     ];

@@ -128,7 +128,7 @@ impl Gpu {
         Unproven(pipeline, verdict): Unproven,
     ) -> Result<Pipeline> {
         if let Some(verdict) = verdict {
-            self.judge(|| format!("compile a {} shader", kernel.name), verdict).await?;
+            self.judge(|| format!("compile the shader `{}`", kernel.name), verdict).await?;
             self.counters().compilations += 1;
             self.confirm_subgroups(kernel, &pipeline).await?;
             let cache = &mut *lock(&self.pipelines);

@@ -5,7 +5,7 @@
 //! "Differentiating the Singular Value Decomposition" (2016).
 
 use super::{Tangents, sum};
-use gradloom_ir::{Compare, Expr, Linalg};
+use gradloom_ir::{Expr, Linalg};
 
 pub(super) fn rule<'b>(op: Linalg, y: Expr<'b>, tangents: Tangents<'_, 'b>) -> Option<Expr<'b>> {
     let a = y.args()[0];
@@ -35,27 +35,20 @@ fn lu<'b>(y: Expr<'b>, da: Expr<'b>) -> Expr<'b> {
     (l.times(mixed.strictly_lower()) + mixed.upper().times(u)).beside(&[of_order])
 }
 
-/// `x / divisor`, but zero over zero is zero.
+/// `x / divisor`, with zeros on the diagonal.
 ///
-/// Two equal values leave their vectors without a derivative. That shows as an infinity, unless nothing
-/// uses those vectors. A rule must be linear, and so cannot test `x`. It divides twice by a tiny number.
-fn over<'b>(x: Expr<'b>, divisor: Expr<'b>) -> Expr<'b> {
-    let is_zero = divisor.compare(Compare::Eq, divisor.like(0.0));
-    let tiny = divisor.like(2.0 * x.dtype().least_normal());
-    x / is_zero.select(tiny, divisor) / is_zero.select(tiny, divisor.like(1.0))
-}
-
-/// Each element over the value of its column less that of its row, with zeros on the diagonal.
-fn over_gaps<'b>(x: Expr<'b>, values: Expr<'b>) -> Expr<'b> {
-    let gaps = values - values.transposed();
-    over(x.with_diagonal(x.like(0.0)), gaps.with_diagonal(gaps.like(1.0)))
+/// Equal values divide by zero. Taking zero over zero as zero would give a function of the whole matrix,
+/// such as its logarithm, a derivative that is finite and wrong.
+fn off_diagonal_over<'b>(x: Expr<'b>, divisor: Expr<'b>) -> Expr<'b> {
+    x.with_diagonal(x.like(0.0)) / divisor.with_diagonal(divisor.like(1.0))
 }
 
 fn eigh<'b>(y: Expr<'b>, da: Expr<'b>) -> Expr<'b> {
     let n = da.sides()[0];
     let (vectors, values) = (y.rows(0..n), y.rows(n..n + 1));
     let rotated = vectors.transposed().times(da.times(vectors));
-    vectors.times(over_gaps(rotated, values)).above(&[rotated.diagonal()])
+    let turn = off_diagonal_over(rotated, values - values.transposed());
+    vectors.times(turn).above(&[rotated.diagonal()])
 }
 
 fn svd<'b>(y: Expr<'b>, da: Expr<'b>) -> Expr<'b> {
@@ -64,13 +57,11 @@ fn svd<'b>(y: Expr<'b>, da: Expr<'b>) -> Expr<'b> {
     let image = da.times(v);
     let rotated = u.transposed().times(image);
     // Sums and gaps are divided by apart, as the gaps of squares could overflow.
-    let shared = over_gaps(rotated + rotated.transposed(), s) * 0.5;
-    let opposed =
-        over((rotated - rotated.transposed()).with_diagonal(rotated.like(0.0)), s + s.transposed())
-            * 0.5;
+    let shared = off_diagonal_over(rotated + rotated.transposed(), s - s.transposed()) * 0.5;
+    let opposed = off_diagonal_over(rotated - rotated.transposed(), s + s.transposed()) * 0.5;
     let mut du = u.times(shared + opposed);
     if m > n {
-        du = du + over(image - u.times(rotated), s);
+        du = du + (image - u.times(rotated)) / s;
     }
     du.above(&[v.times(shared - opposed), rotated.diagonal()])
 }

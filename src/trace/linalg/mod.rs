@@ -1,11 +1,10 @@
 //! Factorisations and solves, on the last two axes. Each asserts that its matrix allows it.
 
+mod regularity;
+
 use super::{Tracer, Value};
 use crate::DType;
 use gradloom_ir::{Expr, Linalg, Reflectors};
-
-/// A pivot within so many roundings of the terms that cancelled in it cannot be told from zero.
-const ROUNDINGS: f64 = 2.0;
 
 impl Tracer {
     /// The identity matrix of this `side`.
@@ -24,7 +23,7 @@ impl<'t> Value<'t> {
     pub fn diagonal(self) -> Value<'t> {
         self.tracer.op("diagonal", &[self], || {
             require!(self.rank() >= 2, "a matrix needs two axes");
-            Ok(self.changed(Expr::diagonal).squeeze(-2))
+            Ok(self.map_matrix(Expr::diagonal).squeeze(-2))
         })
     }
 
@@ -36,10 +35,7 @@ impl<'t> Value<'t> {
         self.tracer.op("cholesky", &[self], || {
             let a = self.squares()?;
             let factor = a.symmetrised().routine(Linalg::Cholesky);
-            let pivots = factor.diagonal();
-            let is_positive = (pivots * pivots).greater(a.diagonal() * a.noise());
-            let message = "cholesky: a matrix is not positive definite, by its pivot";
-            self.tracer.assert(is_positive, pivots, message);
+            a.assert_positive_definite(factor);
             Ok(factor.cast(self.dtype()))
         })
     }
@@ -74,6 +70,7 @@ impl<'t> Value<'t> {
     #[track_caller]
     pub fn solve(self, b: Value<'t>) -> Value<'t> {
         self.tracer.op("solve", &[self, b], || {
+            self.shares_dtype_with(b)?;
             self.squares()?.solving(b, |a, b| {
                 let lu = a.lu("solve");
                 // This rule costs two more solves, where a derivative of the factors costs products.
@@ -100,10 +97,10 @@ impl<'t> Value<'t> {
     /// [fails the run](Tracer::assert).
     #[track_caller]
     pub fn log_determinant(self) -> (Value<'t>, Value<'t>) {
-        let [sign, logarithm] = self.several("log_determinant", || {
+        let [sign, logarithm] = self.op_with_results("log_determinant", || {
             let (factors, order) = self.squares()?.lu("log_determinant").parts_of_lu();
             let pivots = factors.diagonal();
-            let is_inverted = order.less(order.transpose(-2, -1)).changed(Expr::strictly_lower);
+            let is_inverted = order.less(order.transpose(-2, -1)).map_matrix(Expr::strictly_lower);
             // The count may wrap, which keeps its parity.
             let is_odd = (is_inverted.cast(DType::I32).sum([-2, -1]) & 1).equal(1);
             let sign = pivots.sign().product(-1).stop_gradient();
@@ -119,7 +116,7 @@ impl<'t> Value<'t> {
     /// [fails the run](Tracer::assert).
     #[track_caller]
     pub fn qr(self) -> (Value<'t>, Value<'t>) {
-        let [q, r] = self.several("qr", || {
+        let [q, r] = self.op_with_results("qr", || {
             let a = self.matrices()?.finite("qr");
             let (m, n) = (a.dim(-2), a.dim(-1));
             let (q, r) = a.slice(-1, ..m.min(n)).thin_qr();
@@ -137,16 +134,14 @@ impl<'t> Value<'t> {
     #[track_caller]
     pub fn least_squares(self, b: Value<'t>) -> Value<'t> {
         self.tracer.op("least_squares", &[self, b], || {
+            self.shares_dtype_with(b)?;
             self.matrices()?.finite("least_squares").solving(b, |a, b| {
                 let is_tall = a.dim(-2) >= a.dim(-1);
                 let (q, r) = if is_tall { a } else { a.transpose(-2, -1) }.thin_qr();
-                // The roundings of a column's elements add up as a random walk does.
-                let noise = r.abs().sum(-2) * (a.noise() * (q.dim(-2) as f64).sqrt());
-                let message = "least_squares: a matrix does not have full rank, by its pivot";
-                self.tracer.assert(r.diagonal().greater(noise), r.diagonal(), message);
+                r.assert_full_rank(q.dim(-2));
                 match is_tall {
-                    true => r.with(q.transpose(-2, -1).matmul(b), Expr::solve_upper),
-                    false => q.matmul(r.transpose(-2, -1).with(b, Expr::solve_lower)),
+                    true => r.map_matrices(q.transpose(-2, -1).matmul(b), Expr::solve_upper),
+                    false => q.matmul(r.transpose(-2, -1).map_matrices(b, Expr::solve_lower)),
                 }
             })
         })
@@ -159,7 +154,7 @@ impl<'t> Value<'t> {
     /// matrix that is not finite [fails the run](Tracer::assert).
     #[track_caller]
     pub fn eigh(self) -> (Value<'t>, Value<'t>) {
-        let [values, vectors] = self.several("eigh", || {
+        let [values, vectors] = self.op_with_results("eigh", || {
             let a = self.squares()?.finite("eigh").symmetrised();
             let packed = a.routine(Linalg::Eigh);
             let vectors = packed.slice(-2, ..a.dim(-1));
@@ -172,10 +167,10 @@ impl<'t> Value<'t> {
     /// the lesser of `m` and `n` of each.
     ///
     /// It runs on the host. Where two singular values are equal or one is zero, the vectors' derivative
-    /// need not be finite. A matrix that is not finite [fails the run](Tracer::assert).
+    /// is not finite. A matrix that is not finite [fails the run](Tracer::assert).
     #[track_caller]
     pub fn svd(self) -> (Value<'t>, Value<'t>, Value<'t>) {
-        let [u, values, v] = self.several("svd", || {
+        let [u, values, v] = self.op_with_results("svd", || {
             let given = self.matrices()?.finite("svd");
             let is_tall = given.dim(-2) >= given.dim(-1);
             let a = if is_tall { given } else { given.transpose(-2, -1) };
@@ -208,8 +203,8 @@ impl<'t> Value<'t> {
         let packed = (fixed / sizes).routine(Linalg::Householder);
         let ones = self.tracer.full(self.dtype(), [], 1.0);
         let signs = packed.diagonal().less(0.0).select(-ones, ones);
-        let q = packed.changed(|packed| Reflectors::of(packed).basis()) * signs.unsqueeze(-2);
-        let r = (packed.slice(-2, ..n) * signs.unsqueeze(-1) * sizes).changed(Expr::upper);
+        let q = packed.map_matrix(|packed| Reflectors::of(packed).basis()) * signs.unsqueeze(-2);
+        let r = (packed.slice(-2, ..n) * signs.unsqueeze(-1) * sizes).map_matrix(Expr::upper);
 
         // One rule gives both tangents, as each needs both factors.
         let both = self.tracer.concat(&[q, r], -2).with_jvp([self], |both, _, [da]| {
@@ -225,17 +220,7 @@ impl<'t> Value<'t> {
     /// The packed factors, which are asserted to be those of a regular matrix.
     fn lu(self, op: &str) -> Value<'t> {
         let lu = self.routine(Linalg::Lu);
-        let (factors, _) = lu.parts_of_lu();
-        let terms = factors.changed(Expr::strictly_lower)
-            * factors.transpose(-2, -1).changed(Expr::strictly_lower);
-        let pivots = factors.diagonal();
-        let is_regular =
-            pivots.abs().greater(terms.abs().sum(-1) * self.noise()) & pivots.is_finite();
-        self.tracer.assert(
-            is_regular,
-            pivots,
-            &format!("{op}: a matrix is singular, by its pivot"),
-        );
+        self.assert_regular(op, lu);
         lu
     }
 
@@ -245,7 +230,7 @@ impl<'t> Value<'t> {
     }
 
     fn solve_from_lu(self, b: Value<'t>) -> Value<'t> {
-        self.with(b, |lu, b| {
+        self.map_matrices(b, |lu, b| {
             let (factors, order) = lu.factors_and_order();
             factors.solve_upper(factors.unit_lower().solve_lower(b.in_order(order)))
         })
@@ -259,10 +244,11 @@ impl<'t> Value<'t> {
         solve: fn(Expr<'t>, Expr<'t>) -> Expr<'t>,
     ) -> Value<'t> {
         self.tracer.op(name, &[self, b], || {
+            self.shares_dtype_with(b)?;
             let a = self.squares()?;
             let message = format!("{name}: a matrix is singular, by its diagonal");
             self.tracer.assert(a.diagonal().abs().greater(0.0), a.diagonal(), &message);
-            a.solving(b, |a, b| a.with(b, solve))
+            a.solving(b, |a, b| a.map_matrices(b, solve))
         })
     }
 
@@ -275,14 +261,14 @@ impl<'t> Value<'t> {
     ) -> Result<Value<'t>, String> {
         require!(b.rank() > 0, "the right-hand side needs an axis");
         let columns = if b.rank() == 1 { b.unsqueeze(-1) } else { b }.widened()?;
-        require!(columns.dtype() == self.dtype(), "the dtypes differ; cast one operand");
         let rows = self.dim(-2);
         require!(
             columns.dim(-2) == rows,
-            "the right-hand side must be [.., {rows}, k], or one vector of {rows}"
+            "the right-hand side must be [.., {rows}, k], or one vector of {rows}; a batch of vectors \
+             needs `unsqueeze(-1)`"
         );
-        let corner = |x: Value<'t>| x.sum([-2, -1]);
-        let batch = (corner(self) + corner(columns)).shape();
+        let one_per_matrix = |x: Value<'t>| x.sum([-2, -1]);
+        let batch = (one_per_matrix(self) + one_per_matrix(columns)).shape();
         let spread =
             |x: Value<'t>, batch: &[usize]| x.broadcast([batch, &[x.dim(-2), x.dim(-1)]].concat());
         let own = &batch[batch.len().saturating_sub(self.rank() - 2)..];
@@ -294,7 +280,7 @@ impl<'t> Value<'t> {
 
     /// Records an op with several results, which take this dtype.
     #[track_caller]
-    fn several<const N: usize>(
+    fn op_with_results<const N: usize>(
         self,
         name: &str,
         build: impl FnOnce() -> Result<[Value<'t>; N], String>,
@@ -317,31 +303,33 @@ impl<'t> Value<'t> {
         Ok(a)
     }
 
+    fn shares_dtype_with(self, b: Value<'t>) -> Result<(), String> {
+        require!(self.dtype() == b.dtype(), "the dtypes differ; cast one operand");
+        Ok(())
+    }
+
     fn finite(self, op: &str) -> Value<'t> {
         self.tracer.assert(self.is_finite(), self, &format!("{op}: a matrix is not finite"));
         self
     }
 
     fn symmetrised(self) -> Value<'t> {
-        (self + self.transpose(-2, -1)) * 0.5
-    }
-
-    /// The share of a sum's terms that may be left of it by rounding alone.
-    fn noise(self) -> f64 {
-        ROUNDINGS * self.dtype().epsilon()
+        // A sum of the two could overflow.
+        self * 0.5 + self.transpose(-2, -1) * 0.5
     }
 
     fn routine(self, op: Linalg) -> Value<'t> {
-        self.changed(|a| a.linalg(op))
+        self.map_matrix(|a| a.linalg(op))
     }
 
     /// What `change` builds from this batch of matrices.
-    fn changed(self, change: impl FnOnce(Expr<'t>) -> Expr<'t>) -> Value<'t> {
-        self.with(self, |a, _| change(a))
+    fn map_matrix(self, change: impl FnOnce(Expr<'t>) -> Expr<'t>) -> Value<'t> {
+        self.map_matrices(self, |a, _| change(a))
     }
 
-    /// The same with another. After a mistake, neither need have the axes of a matrix.
-    fn with(
+    /// What `build` makes of this batch and another. It is skipped after a mistake in the trace, when
+    /// neither need have the axes of a matrix.
+    fn map_matrices(
         self,
         other: Value<'t>,
         build: impl FnOnce(Expr<'t>, Expr<'t>) -> Expr<'t>,
