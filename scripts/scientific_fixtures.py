@@ -20,7 +20,7 @@ from jax.scipy import linalg
 from safetensors.numpy import save_file
 from torch.nn import functional
 
-jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_enable_x64", True)  # type: ignore[no-untyped-call]
 
 FILE = Path(__file__).parent.parent / "tests/science/fixtures/answers.safetensors"
 Floats = np.typing.NDArray[np.float64]
@@ -44,7 +44,7 @@ def positive_definite(*shape: int) -> Floats:
 
 
 def weights(shape: tuple[int, ...]) -> Floats:
-    return np.cos(np.arange(np.prod(shape, dtype=int), dtype=np.float64)).reshape(shape)
+    return np.reshape(np.cos(np.arange(np.prod(shape, dtype=int), dtype=np.float64)), shape)
 
 
 def store(name: str, **groups: Any) -> None:  # noqa: ANN401

@@ -2,12 +2,17 @@
 
 pub(crate) mod checkpoints;
 mod graphs;
+pub(crate) mod kinds;
+#[cfg(feature = "numpy")]
+mod numpy;
 mod pair;
 mod reader;
 mod staged;
 mod unchanged;
 mod writer;
 
+#[cfg(feature = "numpy")]
+pub use numpy::{read_npy, read_npz, write_npy, write_npz};
 pub(crate) use reader::TensorFile;
 pub use reader::{read_tensors, stream_tensors};
 pub(crate) use staged::Staged;

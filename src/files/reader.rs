@@ -5,6 +5,7 @@
 //! The `safetensors` crate's reader wants the whole file in memory, and counts a tensor's bits in a
 //! `usize`, which in a browser overflows at 512 MiB.
 
+use super::kinds::{SAFETENSORS, explained};
 use super::unchanged::Version;
 use super::{DTYPES, LARGEST_JSON, UnchangedFile};
 use crate::backend::arrays::written;
@@ -64,7 +65,9 @@ impl TensorFile {
     pub fn open(path: &Path) -> Result<TensorFile> {
         let file = UnchangedFile::open(path)?;
         let version = Some(file.version());
-        Ok(TensorFile { version, ..TensorFile::new(path, file)? })
+        let file =
+            TensorFile::new(path, file).map_err(|error| explained(error, path, SAFETENSORS))?;
+        Ok(TensorFile { version, ..file })
     }
 
     fn new(path: &Path, mut reader: impl Reader + 'static) -> Result<TensorFile> {

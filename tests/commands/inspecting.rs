@@ -17,7 +17,7 @@ fn explain_says_where_each_kernel_runs_and_who_declined_it() {
     assert_eq!(kernel("--backend reference")["backend"], "reference");
 
     let exact = kernel("--backend gpu --numerics exact");
-    assert_ne!(exact["backend"], "gpu");
+    assert!(exact["link"].as_str().unwrap().starts_with("gpu exact"), "{exact}");
     let text = folder.succeeds("explain model --backend gpu --numerics exact");
     let refusals = exact["declined"].as_array().unwrap();
     assert!(!refusals.is_empty());

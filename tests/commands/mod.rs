@@ -11,6 +11,7 @@ mod generating;
 #[cfg(feature = "hub")]
 mod hub;
 mod inspecting;
+mod numpy;
 mod running;
 mod saved_graphs;
 mod usage;

@@ -45,13 +45,13 @@ fn inputs_that_do_not_fit_are_named_and_leave_the_old_output() {
     fs::write(folder.path("out"), "old").unwrap();
     folder.write("none", []);
     folder.write("long", [("x", &Tensor::new(&[1f32; 3], [1, 3]).unwrap())]);
-    folder.write("whole", [("x", &Tensor::new(&[1i32; 2], [1, 2]).unwrap())]);
+    folder.write("whole", [("x", &Tensor::new(&[i32::MAX; 2], [1, 2]).unwrap())]);
     let whole = fs::read(folder.path("in")).unwrap();
     fs::write(folder.path("cut"), &whole[..whole.len() - 1]).unwrap();
     let causes = [
         ("none", "\"x\""),
         ("long", "f32[1, 3]"),
-        ("whole", "i32[1, 2]"),
+        ("whole", "must be f32, and converting it from i32 would change"),
         ("cut", "cut: it is not a whole safetensors file"),
         ("absent", "absent: "),
     ];

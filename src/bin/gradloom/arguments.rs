@@ -2,6 +2,7 @@
 
 use crate::Outcome;
 use crate::bench::{self, Subject};
+use crate::tensors::Source;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use gradloom::{Backend, Device, DeviceBuilder, Fault, Limits, Numerics, Target};
 use std::num::NonZeroUsize;
@@ -101,7 +102,7 @@ pub enum Command {
     Devices,
 }
 
-const MODEL: &str = "An .onnx file, a saved graph, a Hugging Face checkpoint folder or a hub id";
+const MODEL: &str = "An .onnx file, a saved graph, a Hugging Face checkpoint folder, a hub id, or owner/name/FILE.onnx on the hub";
 const TRAIN: &str = "Take a step of SGD on the mean square of the model's first float output";
 
 #[derive(Args)]
@@ -114,7 +115,7 @@ pub struct Bench {
     pub sample: Sample,
     #[arg(long, help = TRAIN)]
     pub train: bool,
-    /// A safetensors file to write the results of the model's first run to
+    /// A safetensors, .npz or .npy file to write the results of the model's first run to
     #[arg(long, value_name = "FILE")]
     pub output: Option<PathBuf>,
     /// Print a JSON list
@@ -132,10 +133,10 @@ pub struct Bench {
 pub struct Job {
     #[arg(help = MODEL)]
     pub model: PathBuf,
-    /// A safetensors file with the inputs, by name
-    #[arg(long, value_name = "FILE")]
-    pub input: PathBuf,
-    /// The safetensors file to write
+    /// A safetensors, .npz or .npy file with inputs. Give it once for each file
+    #[arg(long, value_name = "[NAME=]FILE", required = true)]
+    pub input: Vec<Source>,
+    /// The safetensors, .npz or .npy file to write
     #[arg(long, value_name = "FILE")]
     pub output: PathBuf,
 }
@@ -143,9 +144,10 @@ pub struct Job {
 /// The inputs of a model that is only inspected.
 #[derive(Args)]
 pub struct Sample {
-    /// A safetensors file with the inputs, by name [default: seeded inputs]
-    #[arg(long, value_name = "FILE", requires = "model")]
-    pub input: Option<PathBuf>,
+    /// A safetensors, .npz or .npy file with inputs. Give it once for each file [default: seeded
+    /// inputs]
+    #[arg(long, value_name = "[NAME=]FILE", requires = "model")]
+    pub input: Vec<Source>,
     /// The length of a named axis in the seeded inputs
     #[arg(long = "dim", value_name = "NAME=N", value_parser = dim, requires = "model", conflicts_with = "input")]
     pub dims: Vec<(String, usize)>,
@@ -327,7 +329,7 @@ impl Bench {
     fn conflict(&self) -> Option<&'static str> {
         let has_model = self.subjects.iter().any(|subject| matches!(subject, Subject::Model(_)));
         let Sample { input, dims } = &self.sample;
-        let has_sample = input.is_some() || !dims.is_empty();
+        let has_sample = !input.is_empty() || !dims.is_empty();
         let needs_model = self.train || self.ablate || self.output.is_some() || has_sample;
         if self.subjects.len() > 1 && self.subjects.contains(&Subject::Lengths) {
             Some("minilm_lengths is timed alone, as it measures the whole process's memory")

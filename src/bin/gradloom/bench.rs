@@ -5,7 +5,6 @@ use crate::arguments::{Bench, Options};
 use crate::inputs::{Inputs, named};
 use crate::model::Model;
 use crate::{Outcome, note, say};
-use gradloom::files::write_tensors;
 use gradloom::suite::{Compared, Lengths, Memory, ROWS, Timing, block, measurements, time_runs};
 use gradloom::{Plan, Processor, Profile};
 use serde::Serialize;
@@ -70,7 +69,7 @@ fn model(path: &Path, request: &Bench, options: &Options) -> Outcome {
     let Bench { sample, output, .. } = request;
     let began = Instant::now();
     let (device, (graph, inputs)) = options.device_during(|| {
-        let mut model = Model::open_sparing(path, sample.input.as_deref(), output.as_deref())?;
+        let mut model = Model::open_sparing(path, &sample.input, output.as_deref())?;
         tracing::debug!("opened the model in {:.2?}", began.elapsed());
         let traced = model.pass_or_step(sample, request.train, options)?;
         tracing::debug!("traced it after {:.2?}", began.elapsed());
@@ -87,7 +86,7 @@ fn model(path: &Path, request: &Bench, options: &Options) -> Outcome {
     let first_ms = began.elapsed().as_secs_f64() * 1e3;
     tracing::debug!("had the first result after {first_ms:.0}ms");
     if let Some(file) = output {
-        write_tensors(file, outputs.iter())?;
+        crate::tensors::write(file, &outputs)?;
     }
     drop(outputs);
 

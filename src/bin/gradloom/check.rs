@@ -12,7 +12,7 @@ use std::thread;
 pub fn model(path: &Path, sample: &Sample, options: &Options) -> Outcome {
     let (graph, inputs) = sampled(path, sample, options)?;
     // Seeded inputs know nothing of what the model asserts.
-    let graph = if sample.input.is_some() { graph } else { graph.without_assertions() };
+    let graph = if sample.input.is_empty() { graph.without_assertions() } else { graph };
     let check = graph.compile(&options.device()?, options.numerics)?.check(named(&inputs))?;
     say(&check)?;
     if check.passed() { Ok(()) } else { Err("a kernel leaves its bound".into()) }

@@ -20,19 +20,17 @@ impl Lengths<'_> {
         *self.used.entry(name.into()).or_insert(given.map_or(default, |&(_, length)| length))
     }
 
-    /// Refuses a name that no axis has, and tells the user which lengths were assumed.
-    pub fn finish(self) -> Outcome {
+    /// Refuses a name that no axis has, and tells the user which lengths were assumed. Gives
+    /// their names.
+    pub fn finish(mut self) -> Outcome<Vec<String>> {
         if let Some((name, _)) = self.given.iter().find(|(name, _)| !self.used.contains_key(name)) {
             let names = Vec::from_iter(self.used.keys());
             return Err(
                 format!("--dim {name}: the model has no such open axis; it has {names:?}").into()
             );
         }
-        for (name, length) in &self.used {
-            if self.given.iter().all(|(other, _)| other != name) {
-                note(format!("assuming --dim {name}={length}"));
-            }
-        }
-        Ok(())
+        self.used.retain(|name, _| self.given.iter().all(|(other, _)| other != name));
+        self.used.iter().for_each(|(name, length)| note(format!("assuming --dim {name}={length}")));
+        Ok(self.used.into_keys().collect())
     }
 }

@@ -44,7 +44,7 @@ pub fn emit(
     weights: Option<&Path>,
     options: &Options,
 ) -> Outcome {
-    let graph = Model::open_sparing(model, sample.input.as_deref(), weights)?.exported(sample)?;
+    let graph = Model::open_sparing(model, &sample.input, weights)?.exported(sample)?;
     let plan = || graph.plan(options.target().unwrap_or(Target::WebGpu), options.numerics);
     let code = match format {
         Code::Wgsl => plan()?.to_wgsl(),

@@ -17,6 +17,7 @@ mod model;
 mod running;
 mod sparing;
 mod sweep;
+mod tensors;
 
 use arguments::{Arguments, Command};
 use clap::error::ErrorKind;

@@ -3,8 +3,8 @@
 use crate::arguments::{Options, Sample};
 use crate::inputs::{self, Inputs, Lengths, named};
 use crate::sparing::{is_companion, real_path};
+use crate::tensors::{Given, Source};
 use crate::{Outcome, note};
-use gradloom::files::read_tensors;
 use gradloom::models::{self, Checkpoint, Tokenizer};
 use gradloom::nn::Weights;
 use gradloom::optim::Optimiser;
@@ -24,8 +24,8 @@ impl Model {
         let checkpoint = match path.extension().and_then(|extension| extension.to_str()) {
             _ if path.is_dir() => Checkpoint::open(path)?,
             #[cfg(feature = "onnx")]
-            Some("onnx") if path.exists() => {
-                let onnx = gradloom::import::Onnx::open(path)?;
+            Some("onnx") => {
+                let onnx = open_onnx(path)?;
                 let files = onnx.files().to_vec();
                 return Ok((Model::Onnx(onnx.into()), files));
             }
@@ -55,19 +55,15 @@ impl Model {
         Ok((Model::Checkpoint(model, checkpoint), files))
     }
 
-    /// The model, unless writing `output` would replace a part of it or `input`.
-    pub fn open_sparing(
-        path: &Path,
-        input: Option<&Path>,
-        output: Option<&Path>,
-    ) -> Outcome<Model> {
+    /// The model, unless writing `output` would replace a part of it or one of `inputs`.
+    pub fn open_sparing(path: &Path, inputs: &[Source], output: Option<&Path>) -> Outcome<Model> {
         let (model, files) = Model::open(path)?;
         let Some((output, real)) = output.and_then(|output| Some((output, real_path(output)?)))
         else {
             return Ok(model);
         };
         let is_replaced = |file: &Path| real_path(file).as_ref() == Some(&real);
-        if input.is_some_and(is_replaced) {
+        if inputs.iter().any(|input| is_replaced(&input.file)) {
             return Err(
                 format!("{}: this is the input; choose another file", output.display()).into()
             );
@@ -130,9 +126,9 @@ impl Model {
 
     /// The graph of a model that is written out as code. No device is opened.
     pub fn exported(&self, sample: &Sample) -> Outcome<Graph> {
-        let inputs = self.sample_inputs(sample)?;
-        match (self.graph(&inputs)?, self) {
-            (Err(cause), _) if sample.input.is_none() => Err(needs_input(&cause).into()),
+        let (graph, inputs) = self.sample_graph(sample)?;
+        match (graph, self) {
+            (Err(cause), _) if sample.input.is_empty() => Err(needs_input(&cause).into()),
             #[cfg(feature = "onnx")]
             (Err(cause), Model::Onnx(onnx)) => {
                 let graph = onnx.graph(named(&inputs))?;
@@ -145,10 +141,10 @@ impl Model {
 
     /// The graph of a model that is only inspected, and inputs for it.
     pub fn sampled(&self, sample: &Sample, options: &Options) -> Outcome<(Graph, Inputs)> {
-        let inputs = self.sample_inputs(sample)?;
-        let graph = match self.graph(&inputs)? {
+        let (graph, inputs) = self.sample_graph(sample)?;
+        let graph = match graph {
             Ok(graph) => graph,
-            Err(cause) if sample.input.is_none() => return Err(needs_input(&cause).into()),
+            Err(cause) if sample.input.is_empty() => return Err(needs_input(&cause).into()),
             Err(cause) => {
                 note(format!(
                     "{cause}, so this is one graph for these inputs alone, which leaves out a \
@@ -177,14 +173,36 @@ impl Model {
         Ok((step, inputs))
     }
 
-    fn sample_inputs(&self, sample: &Sample) -> Outcome<Inputs> {
+    /// The inputs that it cannot do without. A checkpoint takes ids of several dtypes.
+    pub fn required_inputs(&self) -> Vec<(&str, Option<DType>)> {
+        match self {
+            Model::Checkpoint(..) => vec![("input_ids", None)],
+            #[cfg(feature = "onnx")]
+            Model::Onnx(onnx) => {
+                onnx.inputs().map(|(name, dtype, _)| (name, Some(dtype))).collect()
+            }
+            Model::Saved(graph) => {
+                graph.inputs().map(|(name, dtype, _)| (name, Some(dtype))).collect()
+            }
+        }
+    }
+
+    /// [`Model::graph`] for the sample's inputs, and those.
+    fn sample_graph(&self, sample: &Sample) -> Outcome<(Result<Graph, String>, Inputs)> {
         let mut lengths = Lengths::new(&sample.dims);
-        let inputs = match &sample.input {
-            Some(file) => read_tensors(file)?,
-            None => self.seeded_inputs(&mut lengths)?,
+        let inputs = match &sample.input[..] {
+            [] => self.seeded_inputs(&mut lengths)?,
+            sources => Given::read(sources)?.fitted(&self.required_inputs())?,
         };
-        lengths.finish()?;
-        Ok(inputs)
+        let assumed = lengths.finish()?;
+        let graph = self.graph(&inputs).map_err(|error| match &assumed[..] {
+            [] => error,
+            names => {
+                let flags = String::from_iter(names.iter().map(|name| format!(" --dim {name}=N")));
+                format!("{error}; if an assumed length is the cause, give{flags}").into()
+            }
+        });
+        Ok((graph?, inputs))
     }
 
     fn weights(&self) -> Outcome<Weights> {
@@ -229,6 +247,29 @@ impl Model {
             }
             Model::Saved(graph) => inputs::seeded(graph.inputs()),
         }
+    }
+}
+
+/// Only `owner/name/FILE` goes to the hub, and only if its first part is no folder here.
+#[cfg(feature = "onnx")]
+fn open_onnx(path: &Path) -> Outcome<gradloom::import::Onnx> {
+    #[cfg(feature = "hub")]
+    if let Some(address) = path.to_str().filter(|own| models::Repository::split(own).is_some())
+        && !path.iter().next().is_some_and(|first| Path::new(first).exists())
+    {
+        return gradloom::import::Onnx::from_hub(address).map_err(with_local_cause);
+    }
+    if !path.exists() {
+        return Err(format!("{}: there is no such file or folder", path.display()).into());
+    }
+    Ok(gradloom::import::Onnx::open(path)?)
+}
+
+#[cfg(feature = "hub")]
+fn with_local_cause(error: gradloom::Error) -> Box<dyn std::error::Error + Send + Sync> {
+    match error {
+        gradloom::Error::Hub(_) => format!("{error} (and there is no such file or folder)").into(),
+        error => error.into(),
     }
 }
 
@@ -288,12 +329,7 @@ fn from_hub(path: &Path) -> Outcome<Checkpoint> {
     let is_file_name =
         path.extension().is_some_and(|extension| extension == "onnx" || extension == "gradloom");
     match path.to_str().filter(|id| gradloom::models::Repository::is_id(id) && !is_file_name) {
-        Some(id) => Checkpoint::from_hub(id).map_err(|error| match error {
-            gradloom::Error::Hub(_) => {
-                format!("{error} (and there is no such file or folder)").into()
-            }
-            error => error.into(),
-        }),
+        Some(id) => Checkpoint::from_hub(id).map_err(with_local_cause),
         None => Err(format!(
             "{}: there is no such file or folder, and a hub id is owner/name",
             path.display()

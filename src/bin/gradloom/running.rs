@@ -4,15 +4,16 @@ use crate::Outcome;
 use crate::arguments::{Job, Options};
 use crate::inputs::{Inputs, named};
 use crate::model::Model;
-use gradloom::files::{read_tensors, write_tensors};
+use crate::tensors::{self, Given};
 use gradloom::{Device, Error, Graph, Outputs, Value, trace};
 use indexmap::{IndexMap, IndexSet};
 
 pub fn run(job: &Job, options: &Options) -> Outcome {
-    let inputs = read_tensors(&job.input)?;
-    let (device, (graph, model)) = options.device_during(|| {
+    let given = Given::read(&job.input)?;
+    let (device, (graph, inputs, model)) = options.device_during(|| {
         let model = open(job)?;
-        Ok((model.graph(&inputs)?, model))
+        let inputs = given.fitted(&model.required_inputs())?;
+        Ok((model.graph(&inputs)?, inputs, model))
     })?;
     match (graph, model) {
         #[cfg(feature = "onnx")]
@@ -28,18 +29,19 @@ pub fn run(job: &Job, options: &Options) -> Outcome {
 }
 
 pub fn grad(job: &Job, wrt: &[String], options: &Options) -> Outcome {
-    let inputs = read_tensors(&job.input)?;
-    let (device, graph) = options.device_during(|| {
+    let given = Given::read(&job.input)?;
+    let (device, (graph, inputs)) = options.device_during(|| {
         let mut model = open(job)?;
+        let inputs = given.fitted(&model.required_inputs())?;
         model.make_trainable(wrt)?;
         let pass = model.graph(&inputs)?.or_else(|_| model.graph_of_one_run(&inputs, options))?;
-        gradients(&pass, wrt)
+        Ok((gradients(&pass, wrt)?, inputs))
     })?;
     execute(&graph, &inputs, job, &device, options)
 }
 
 fn open(job: &Job) -> Outcome<Model> {
-    Model::open_sparing(&job.model, Some(&job.input), Some(&job.output))
+    Model::open_sparing(&job.model, &job.input, Some(&job.output))
 }
 
 fn execute(
@@ -72,7 +74,7 @@ fn write_outputs(
         }
         outputs => outputs?,
     };
-    Ok(write_tensors(&job.output, outputs.iter())?)
+    tensors::write(&job.output, &outputs)
 }
 
 /// The graph of the gradients of the sum of `graph`'s first output, each under the name of its

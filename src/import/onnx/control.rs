@@ -17,6 +17,9 @@ use std::ops::Range;
 const ENDS_EARLY: &str =
     "a Loop with scan outputs ends before its trip count, which is not supported";
 
+/// The most steps of a `Loop` with no trip count. One that never ends then fails within a minute or so.
+const MOST_OPEN_STEPS: i64 = 1 << 20;
+
 /// A step's results and the position of the next step, unless there has been a mistake.
 type Traced<'t> = Option<(Vec<Value<'t>>, usize)>;
 
@@ -36,6 +39,8 @@ enum Repetition<'t> {
     },
     /// A `Scan`, with its sequences in the order of its steps along their first axes.
     Scan { start: Vec<Value<'t>>, sequences: Vec<Value<'t>>, stacks: Vec<Layout> },
+    /// The `Scan` of opset 8, whose tensors have an axis of examples before those of a `Scan`.
+    Batch { start: Vec<Value<'t>>, sequences: Vec<Value<'t>>, stacks: usize },
 }
 
 /// How the steps of a `Scan` lie in an input or an output.
@@ -124,13 +129,17 @@ impl<'a, 't> Scope<'a, 't> {
     }
 
     /// Traces the steps of a body or a branch, and gives the values called `results`.
-    fn trace_all(&mut self, steps: Range<usize>, results: &[String]) -> Vec<Value<'t>> {
+    pub fn trace_all(&mut self, steps: Range<usize>, results: &[String]) -> Vec<Value<'t>> {
         let mut position = steps.start;
         while steps.contains(&position) {
             position = self.import(position).unwrap_or_else(|_| {
                 self.refuse(position, "within a loop, a shape cannot depend on data".into());
                 steps.end
             });
+        }
+        if results.iter().any(|name| self.collections.contains_key(&**name)) {
+            let cause = "a Scan, or a branch on data within a loop, cannot give a sequence";
+            self.refuse(steps.end - 1, cause.into());
         }
         let value = |name: &String| self.values.get(&**name).copied();
         results.iter().map(|name| value(name).unwrap_or_else(|| self.t.stand_in())).collect()
@@ -171,7 +180,10 @@ impl<'t> Repetition<'t> {
     }
 
     fn of_scan(node: &Node<'_, 't>, step: &Step) -> Outcome<Repetition<'t>> {
-        let mut start = node.all()?;
+        let is_batched = node.opset < 9;
+        require!(!is_batched || node.optional(0).is_none(), "sequence_lens is not supported");
+        let inputs = (usize::from(is_batched)..node.inputs.len()).map(|at| node.input(at));
+        let mut start = inputs.collect::<Outcome<Vec<_>>>()?;
         let scanned: usize = node.required("num_scan_inputs")?;
         require!(
             (1..=start.len()).contains(&scanned),
@@ -181,6 +193,14 @@ impl<'t> Repetition<'t> {
         let carried = start.len() - scanned;
         let stacks = check_body(node, step, [start.len(), carried], carried)?;
         let mut sequences = start.split_off(carried);
+        if is_batched {
+            let directions = node.or("directions", vec![0i64; scanned])?;
+            require!(directions.len() == scanned, "directions needs {scanned} numbers");
+            let reversed = sequences.iter_mut().zip(directions).filter(|(_, own)| *own != 0);
+            reversed.for_each(|(x, _)| *x = x.flip(1));
+            return Ok(Repetition::Batch { start, sequences, stacks });
+        }
+        require!(node.attribute::<Vec<i64>>("directions")?.is_none(), "directions is of opset 8");
         for (x, layout) in sequences.iter_mut().zip(Layout::all(node, "input", scanned)?) {
             let first = axis(layout.axis, x.rank())? as isize;
             let others = (0..x.rank() as isize).filter(|&other| other != first);
@@ -219,10 +239,14 @@ impl<'t> Repetition<'t> {
             Repetition::Open { limit, bound, condition, start } => {
                 let starts =
                     condition.map_or_else(|| t.full(Bool, [], true), |own| own.reshape([]));
+                // Exporters write the largest i64 for no limit.
+                let limit = limit.map_or_else(|| t.full(I64, [], i64::MAX), |own| own.reshape([]));
+                let is_open = limit.greater(MAX_STEPS as i64);
+                let most = is_open.select(MOST_OPEN_STEPS, limit);
                 let goes_on = |(holds, (number, _)): (Value<'t>, (Value<'t>, Vec<Value<'t>>))| {
-                    limit.map_or(holds, |limit| holds & number.less(limit.reshape([])))
+                    holds & number.less(most)
                 };
-                let last = t.while_loop(
+                let (holds, (steps, last)) = t.while_loop(
                     bound,
                     (starts, numbered(start)),
                     goes_on,
@@ -234,7 +258,18 @@ impl<'t> Repetition<'t> {
                         )
                     },
                 );
-                Ok(last.1.1)
+                if bound.is_none() {
+                    let message = "a Loop has not ended within the limit on its steps";
+                    t.assert(!(holds & is_open), steps, message);
+                }
+                Ok(last)
+            }
+            Repetition::Batch { start, sequences, stacks } => {
+                let stacks = vec![Layout { axis: 0, is_reversed: false }; stacks];
+                Ok(t.vmap((start, sequences), |(start, sequences)| {
+                    let scan = Repetition::Scan { start, sequences, stacks };
+                    t.attempt("Scan", &[], || scan.trace(t, body)).unwrap_or_default()
+                }))
             }
             Repetition::Scan { start, sequences, stacks: layouts } => {
                 let carried = start.len();
@@ -277,7 +312,7 @@ impl Layout {
 
 /// Checks that a body has so many inputs and at least so many outputs, and gives the number of its
 /// other outputs, which are stacked. The node gives `carried` states before those.
-fn check_body(
+pub fn check_body(
     node: &Node<'_, '_>,
     step: &Step,
     [inputs, outputs]: [usize; 2],

@@ -6,15 +6,18 @@ mod convert;
 mod dynamo;
 mod external;
 mod function;
+mod functions;
 mod fx;
 mod need;
 mod network;
+mod nibbles;
 mod node;
 mod ops;
 mod proto;
 mod provenance;
 mod scope;
 mod segment;
+mod sequences;
 mod statistics;
 mod steps;
 mod tensors;
@@ -22,6 +25,7 @@ mod untie;
 mod wiring;
 
 use crate::files::UnchangedFile;
+use crate::files::kinds::explained;
 use crate::nn::{Formerly, Weights};
 use crate::trace::require;
 use crate::{DType, Device, Error, Graph, Named, Numerics, Parameter, Result, Tensor};
@@ -81,36 +85,60 @@ impl Onnx {
     ///
     /// If the model uses operators that are not supported, the error lists them all.
     pub fn open(path: impl AsRef<Path>) -> Result<Onnx> {
-        let path = path.as_ref();
+        Onnx::open_with(path.as_ref(), &|_| Ok(()))
+    }
+
+    /// The same for a file on the Hugging Face hub, such as `Xenova/all-MiniLM-L6-v2/onnx/model.onnx`.
+    /// `owner/name@revision/..` names a branch, a tag or a commit.
+    ///
+    /// It and its external data are downloaded unless the cache has them.
+    #[cfg(feature = "hub")]
+    pub fn from_hub(address: &str) -> Result<Onnx> {
+        let (id, name) = crate::models::Repository::split(address).ok_or_else(|| {
+            Error::Input(format!("{address}: a file on the hub is owner/name/FILE"))
+        })?;
+        let repository = crate::models::Repository::open(id)?;
+        let folder = &name[..name.rfind('/').map_or(0, |slash| slash + 1)];
+        let fetch = |location: &str| repository.file(&format!("{folder}{location}")).map(drop);
+        Onnx::open_with(&repository.file(name)?, &fetch)
+    }
+
+    /// `fetch` is given the location of each file of external data, before that is read.
+    fn open_with(path: &Path, fetch: &dyn Fn(&str) -> Result<()>) -> Result<Onnx> {
         let mut file = UnchangedFile::open(path)?;
         let bytes = file.contents(LARGEST).map_err(|cause| Error::file(path, cause))?;
         let bytes = prost::bytes::Bytes::from(bytes);
         let model = proto::Model::decode(bytes)
             .map_err(|error| format!("it is not a whole ONNX model: {error}"));
-        let onnx = model.and_then(|model| Onnx::new(model, path));
+        let onnx = model.and_then(|model| Onnx::new(model, path, fetch));
         // If the model has been written again meanwhile, the external data may be the new one's.
         file.check().map_err(|cause| Error::file(path, cause))?;
-        onnx.map_err(|cause| Error::file(path, cause))
+        onnx.map_err(|cause| explained(Error::file(path, cause), path, "an ONNX model"))
     }
 
-    fn new(model: proto::Model, path: &Path) -> Outcome<Onnx> {
+    fn new(model: proto::Model, path: &Path, fetch: &dyn Fn(&str) -> Result<()>) -> Outcome<Onnx> {
         let mut graph = model.graph.ok_or("it is not a whole ONNX model: it has no graph")?;
-        let standard = model.opset_import.iter().find(|set| proto::is_standard(&set.domain));
-        let opset = standard.map(|set| set.version);
+        // The opsets of a model and of its functions must agree on each operator that they use.
+        let of_functions = model.functions.iter().flat_map(|function| &function.opset_import);
+        let mut opsets = model.opset_import.iter().chain(of_functions);
+        let opset = opsets.find(|set| proto::is_standard(&set.domain)).map(|set| set.version);
+        functions::inline(&mut graph, &model.functions)?;
         ops::check(&graph, opset)?;
         wiring::check(&graph)?;
         let (mut steps, repairs) = untied_steps(&mut graph, &model.producer_name)?;
         let Repairs { untied, zeros, mut doubts } = repairs;
         require!(graph.sparse_initializer.is_empty(), "sparse initializers are not supported");
+        nibbles::check_readers(&graph, &steps)?;
         let attributes = steps
             .iter()
             .flat_map(|step| &step.node.attribute)
             .filter_map(|attribute| attribute.t.as_deref());
         let entries =
             graph.initializer.iter().chain(attributes).flat_map(|tensor| &tensor.external_data);
-        let external = entries
-            .filter(|entry| entry.key == "location")
-            .map(|entry| path.with_file_name(&entry.value));
+        let locations = entries.filter(|entry| entry.key == "location").map(|entry| &entry.value);
+        let locations = IndexSet::<&String>::from_iter(locations);
+        locations.iter().try_for_each(|own| fetch(own)).map_err(|error| error.to_string())?;
+        let external = locations.into_iter().map(|own| path.with_file_name(own));
         let files: IndexSet<PathBuf> = external.chain([path.into()]).collect();
         let data = ExternalData::of(path);
         tensors::inline_attributes(&mut steps, &data)?;
@@ -150,6 +178,7 @@ impl Onnx {
             initializers,
             parameters: IndexSet::new(),
             steps,
+            seed: Parameter::new("#seed", key_of(0)),
             outputs: graph.output.into_iter().map(|output| output.name).collect(),
         };
         let mut onnx = Onnx {
@@ -323,6 +352,12 @@ impl Onnx {
         outputs.unwrap_or_else(|| Named::new(t, []))
     }
 
+    /// Gives its random operators other numbers, in every graph and function that it has made or will
+    /// make. Runs with the same seed draw the same numbers. The first seed is zero.
+    pub fn set_seed(&self, seed: u64) -> Result<()> {
+        self.network.seed.set(key_of(seed))
+    }
+
     /// Its parameters, to train, freeze or save. A head's can be added to them.
     ///
     /// Integers, batch norms' statistics, and the scales of resizing and of quantising are not
@@ -330,6 +365,10 @@ impl Onnx {
     pub fn weights(&self) -> &Weights {
         &self.weights
     }
+}
+
+fn key_of(seed: u64) -> Tensor {
+    Tensor::new(&[seed as u32, (seed >> 32) as u32], [2]).expect("a key has two words")
 }
 
 /// Whether an initializer is a weight, and not the constant of a formula, a shape or a position.
@@ -342,7 +381,9 @@ fn is_weight(initializer: &Parameter) -> bool {
 fn settings(steps: &[Step]) -> IndexSet<&String> {
     let learnt = |node: &proto::Node| match &*node.op_type {
         "BatchNormalization" => FIRST_STATISTIC,
-        "Resize" | "QuantizeLinear" | "DequantizeLinear" => 1,
+        "Resize" | "Upsample" | "QuantizeLinear" | "DequantizeLinear" | "MatMulNBits" => 1,
+        "DynamicQuantizeMatMul" | "MatMulIntegerToFloat" | "QGemm" => 1,
+        op if op.starts_with("QLinear") => 0,
         _ => node.input.len(),
     };
     let nodes = steps.iter().map(|step| &step.node);

@@ -19,6 +19,8 @@ pub struct Network {
     /// The initializers that are parameters. The others are constants.
     pub parameters: IndexSet<String>,
     pub steps: Vec<Step>,
+    /// The key of its random operators.
+    pub seed: Parameter,
     pub outputs: Vec<String>,
 }
 

@@ -2,12 +2,12 @@
 
 use super::constants::{Constants, Obstacle, Purpose};
 use super::need::{Need, Stop};
+use super::network::Network;
 use super::{proto, tensors};
 use crate::trace::require;
 use crate::{DType, Tracer, Value};
 use gradloom_ir::{Array, MAX_RANK, Scalar};
 use std::cell::RefCell;
-use std::path::Path;
 
 /// A result whose failure is a cause. The trace adds the operator, its operands and the node's
 /// name.
@@ -25,7 +25,11 @@ pub struct Node<'a, 't> {
     /// The results of its [search](Node::search), if a run has made that.
     pub found: Option<Vec<Value<'t>>>,
     pub constants: &'a RefCell<Constants<'a>>,
-    pub model: &'a Path,
+    pub network: &'a Network,
+    /// That of its step.
+    pub position: usize,
+    /// Whether it is in a loop or a `cond`.
+    pub is_in_body: bool,
 }
 
 /// What an attribute can hold.
@@ -155,7 +159,7 @@ impl<'a, 't> Node<'a, 't> {
     }
 
     pub fn tensor(&self, name: &str) -> Outcome<Option<Array>> {
-        self.attribute(name)?.map(|tensor| tensors::read(tensor, self.model)).transpose()
+        self.attribute(name)?.map(|tensor| tensors::read(tensor, &self.network.path)).transpose()
     }
 
     /// The elements of `value`, if it is a small constant.

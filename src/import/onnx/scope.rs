@@ -5,6 +5,7 @@ use super::need::Stop;
 use super::network::Network;
 use super::node::{Node, Outcome};
 use super::ops;
+use super::sequences::Item;
 use super::statistics::{Stage, Statistics};
 use crate::trace::require;
 use crate::{Tracer, Value};
@@ -20,6 +21,10 @@ pub struct Scope<'a, 't> {
     /// Whether the steps are those of a loop's body or of a `cond`, in which a run cannot stop.
     pub is_in_body: bool,
     pub values: HashMap<&'a str, Value<'t>>,
+    /// The sequences and the empty optionals.
+    pub collections: HashMap<&'a str, Item<'t>>,
+    /// How many steps it has traced for the loops that use those.
+    pub unrolled: usize,
     pub statistics: RefCell<Statistics<'a, 't>>,
     /// The results of the searches that a run has made, by the position of their step.
     pub found: HashMap<usize, Vec<Value<'t>>>,
@@ -31,13 +36,26 @@ impl<'a, 't> Scope<'a, 't> {
         network: &'a Network,
         constants: &'a RefCell<Constants<'a>>,
     ) -> Scope<'a, 't> {
-        let (values, statistics, found) = Default::default();
-        Scope { t, network, constants, is_in_body: false, values, statistics, found }
+        let (values, collections, unrolled, statistics, found) = Default::default();
+        Scope {
+            t,
+            network,
+            constants,
+            is_in_body: false,
+            values,
+            collections,
+            unrolled,
+            statistics,
+            found,
+        }
     }
 
     /// Traces the step at `position`, and gives the position of the next. After a mistake, which
     /// the trace keeps, that is the end.
     pub fn import(&mut self, position: usize) -> Result<usize, Stop> {
+        if self.involves_sequences(position) {
+            return self.import_with_sequences(position);
+        }
         let steps = &self.network.steps;
         let step = &steps[position];
         let traced = match &*step.node.op_type {
@@ -86,7 +104,11 @@ impl<'a, 't> Scope<'a, 't> {
 
     fn node(&self, position: usize) -> Outcome<Node<'a, 't>> {
         let proto = &self.network.steps[position].node;
-        let input = |name: &String| (!name.is_empty()).then(|| self.get(name)).transpose();
+        let is_tensor = |name: &str| {
+            !name.is_empty()
+                && !(self.collections.contains_key(name) && self.involves_sequences(position))
+        };
+        let input = |name: &String| is_tensor(name).then(|| self.get(name)).transpose();
         Ok(Node {
             t: self.t,
             opset: self.network.opset,
@@ -94,7 +116,9 @@ impl<'a, 't> Scope<'a, 't> {
             inputs: proto.input.iter().map(input).collect::<Outcome<_>>()?,
             found: self.found.get(&position).cloned(),
             constants: self.constants,
-            model: &self.network.path,
+            network: self.network,
+            position,
+            is_in_body: self.is_in_body,
         })
     }
 
@@ -132,6 +156,8 @@ impl<'a, 't> Scope<'a, 't> {
     }
 
     fn get(&self, name: &str) -> Outcome<Value<'t>> {
+        let is_tensor = !self.collections.contains_key(name);
+        require!(is_tensor, "{name:?} is a sequence or an empty optional, where a tensor must be");
         self.values.get(name).copied().ok_or_else(|| format!("nothing gives {name:?}"))
     }
 

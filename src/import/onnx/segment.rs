@@ -5,7 +5,9 @@ use super::constants::Constants;
 use super::need::Need;
 use super::network::Network;
 use super::scope::Scope;
+use super::sequences::Item;
 use super::statistics::Stage;
+use crate::DType::Bool;
 use crate::{Error, Graph, Result, Tensor, Tracer, Value};
 use gradloom_ir::{Array, Type};
 use indexmap::{IndexMap, IndexSet};
@@ -20,6 +22,10 @@ pub enum Slot {
     Value(Arc<str>),
     /// Its f32 form, if it is part of a norm in a half type.
     Wide(Arc<str>, Stage),
+    /// A sequence, or else an empty optional. What the slot holds means nothing.
+    Collection { name: Arc<str>, is_sequence: bool },
+    /// A tensor of a sequence. These come after it, in their order.
+    Element(Arc<str>, usize),
     /// One result of the search that the step at `position` needs.
     Found { position: usize, result: usize },
 }
@@ -77,9 +83,10 @@ impl LastUses {
     /// Whether a step from `start` on may use `slot`.
     pub fn is_live(&self, slot: &Slot, start: usize) -> bool {
         match slot {
-            Slot::Value(name) | Slot::Wide(name, _) => {
-                self.0.get(&**name).is_some_and(|&last| last >= start)
-            }
+            Slot::Value(name)
+            | Slot::Wide(name, _)
+            | Slot::Collection { name, .. }
+            | Slot::Element(name, _) => self.0.get(&**name).is_some_and(|&last| last >= start),
             Slot::Found { position, .. } => *position >= start,
         }
     }
@@ -158,6 +165,15 @@ fn restore<'a, 't>(t: &'t Tracer, scope: &mut Scope<'a, 't>, state: &'a State) {
         match slot {
             Slot::Value(name) => drop(scope.values.insert(name, value)),
             Slot::Wide(name, stage) => scope.statistics.get_mut().insert(name, *stage, value),
+            Slot::Collection { name, is_sequence } => {
+                let empty = if *is_sequence { Item::Sequence(Vec::new()) } else { Item::Nothing };
+                scope.collections.insert(name, empty);
+            }
+            Slot::Element(name, _) => {
+                if let Some(Item::Sequence(tensors)) = scope.collections.get_mut(&**name) {
+                    tensors.push(value);
+                }
+            }
             Slot::Found { position, .. } => scope.found.entry(*position).or_default().push(value),
         }
     }
@@ -165,6 +181,13 @@ fn restore<'a, 't>(t: &'t Tracer, scope: &mut Scope<'a, 't>, state: &'a State) {
 
 /// Each form in which `scope` has the value called `name`.
 fn slots_of<'t>(scope: &Scope<'_, 't>, name: &str) -> Vec<(Slot, Value<'t>)> {
+    if let Some(item) = scope.collections.get(name) {
+        let tensors = if let Item::Sequence(tensors) = item { Some(tensors) } else { None };
+        let head = Slot::Collection { name: name.into(), is_sequence: tensors.is_some() };
+        let elements = tensors.into_iter().flatten().enumerate();
+        let elements = elements.map(|(at, &value)| (Slot::Element(name.into(), at), value));
+        return elements.chain([(head, scope.t.full(Bool, [], true))]).collect();
+    }
     let own = scope.values.get(name).map(|&value| (Slot::Value(name.into()), value));
     let wide = scope.statistics.borrow().get(name);
     own.into_iter()

@@ -1,8 +1,8 @@
 //! A model's nodes as one list, in which an `If` is followed by its two branches and jumps to one.
 //!
 //! One number then says how far a trace or a run has come, even inside a branch. Each branch ends
-//! with an `Identity` for each output of its `If`. A `Loop` or a `Scan` is followed by its body,
-//! which ends likewise, and jumps over that.
+//! with an `Identity` for each output of its `If`. A `Loop`, a `Scan` or a `SequenceMap` is followed by
+//! its body, which ends likewise, and jumps over that.
 
 use super::node::Outcome;
 use super::proto;
@@ -59,7 +59,7 @@ struct List<'g> {
 impl List<'_> {
     /// Appends a node whose inputs and outputs have the list's names.
     fn add(&mut self, label: String, mut node: proto::Node) -> Outcome<()> {
-        if matches!(&*node.op_type, "Loop" | "Scan") {
+        if matches!(&*node.op_type, "Loop" | "Scan" | "SequenceMap") {
             return self.add_loop(label, node);
         }
         if node.op_type != "If" {
@@ -131,12 +131,7 @@ impl List<'_> {
             )?;
         }
         for (output, result) in branch.output.iter().zip(results) {
-            let copy = proto::Node {
-                op_type: "Identity".into(),
-                input: vec![self.resolve(&output.name)],
-                output: vec![result.clone()],
-                ..proto::Node::default()
-            };
+            let copy = proto::Node::identity(self.resolve(&output.name), result.clone());
             self.push(place.into(), copy);
         }
         self.scopes.pop();

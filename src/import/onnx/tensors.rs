@@ -1,8 +1,8 @@
 //! Tensors in a model's file.
 
 use super::external::ExternalData;
-use super::proto;
 use super::steps::Step;
+use super::{nibbles, proto};
 use crate::{DType, Tensor};
 use gradloom_ir::{Array, Type};
 use std::borrow::Cow;
@@ -37,15 +37,25 @@ pub fn dtype(code: i64) -> Result<DType, String> {
 
 /// The elements of a tensor of the model at `model`.
 pub fn read(tensor: &proto::Tensor, model: &Path) -> Result<Array, String> {
+    dtype(tensor.data_type.into())?;
     read_with(tensor, &ExternalData::of(model))
 }
 
-/// The same, for one of several tensors that may share their files.
+/// The same, for one of several tensors that may share their files. It may have four bits.
 pub fn read_with(tensor: &proto::Tensor, data: &ExternalData<'_>) -> Result<Array, String> {
     let shape: Result<Vec<usize>, _> =
         tensor.dims.iter().map(|&length| usize::try_from(length)).collect();
     let shape = shape.map_err(|_| format!("the shape {:?} has a negative length", tensor.dims))?;
-    let ty = Type::new(dtype(tensor.data_type.into())?, &shape);
+    let Some(holder) = nibbles::holder(tensor.data_type) else {
+        return elements(tensor, Type::new(dtype(tensor.data_type.into())?, &shape), data);
+    };
+    let ty = Type::new(holder, &shape);
+    ty.check()?;
+    let bytes = elements(tensor, Type::new(DType::U8, &[ty.elements().div_ceil(2)]), data)?;
+    Ok(nibbles::unpack(&bytes, ty))
+}
+
+fn elements(tensor: &proto::Tensor, ty: Type, data: &ExternalData<'_>) -> Result<Array, String> {
     ty.check()?;
     let size = ty.dtype.size();
     let bytes: Cow<'_, [u8]> = match ty.dtype {
@@ -64,7 +74,7 @@ pub fn read_with(tensor: &proto::Tensor, data: &ExternalData<'_>) -> Result<Arra
             .flat_map(|word| word.to_le_bytes().into_iter().take(size))
             .collect(),
     };
-    Tensor::from_bytes(ty.dtype, shape, &bytes)
+    Tensor::from_bytes(ty.dtype, &ty.shape, &bytes)
         .and_then(|tensor| tensor.array())
         .map_err(|error| error.to_string())
 }

@@ -3,7 +3,7 @@
 //! ```text
 //! .locks/models--OWNER--NAME/HASH.lock    held while that blob is fetched
 //! models--OWNER--NAME/
-//!     refs/main                           a commit
+//!     refs/REVISION                       a commit
 //!     blobs/HASH                          a file's contents
 //!     snapshots/COMMIT/FILE               a link to its blob
 //!     .no_exist/COMMIT/FILE               empty, for a file that the commit lacks
@@ -34,13 +34,13 @@ impl Cache {
         Cache { folder: root.join(&name), locks: root.join(".locks").join(&name) }
     }
 
-    pub fn main_commit(&self) -> Option<String> {
-        let text = fs::read_to_string(self.folder.join("refs/main")).ok()?;
+    pub fn commit_of(&self, revision: &str) -> Option<String> {
+        let text = fs::read_to_string(self.folder.join("refs").join(revision)).ok()?;
         is_commit(text.trim()).then(|| text.trim().into())
     }
 
-    pub fn set_main_commit(&self, commit: &str) -> Result<()> {
-        let path = self.folder.join("refs/main");
+    pub fn set_commit_of(&self, revision: &str, commit: &str) -> Result<()> {
+        let path = self.folder.join("refs").join(revision);
         create_parent(&path).map_err(|cause| Error::file(&path, cause))?;
         Staged::new(&path, commit.as_bytes())?.commit()
     }

@@ -22,6 +22,8 @@ use std::path::PathBuf;
 
 /// The mark of a PEFT adapter, which is fetched so that it cannot be overlooked.
 const ADAPTER: &str = "adapter_config.json";
+/// A file that nearly every repository has. A mirror names a commit only for a file that is there.
+const MODEL_CARD: &str = "README.md";
 
 /// One commit of a model's repository on the hub.
 ///
@@ -34,26 +36,31 @@ pub struct Repository {
 
 impl Repository {
     /// The main branch of `owner/name`, as the cache last saw it, or else as the hub has it now.
+    ///
+    /// `owner/name@revision` is another branch, a tag or a commit.
     pub fn open(id: &str) -> Result<Repository> {
         if !Repository::is_id(id) {
             return Err(Error::Input(format!("{id}: a hub id is owner/name")));
         }
+        let (id, revision) = id.split_once('@').unwrap_or((id, "main"));
         let homeless = || {
             Error::Hub(format!("{id}: there is no home folder for the hub's cache; set HF_HOME"))
         };
         let cache = Cache::new(environment::cache_folder().ok_or_else(homeless)?, id);
-        let commit = match cache.main_commit() {
+        let commit = match cache.commit_of(revision) {
             Some(commit) => commit,
+            None if hash::is_commit(revision) => revision.into(),
             None => {
-                let commit = latest_commit(id).map_err(|cause| cannot_fetch(id, CONFIG, cause))?;
-                cache.set_main_commit(&commit)?;
+                let commit =
+                    latest_commit(id, revision).map_err(|cause| cannot_fetch(id, CONFIG, cause))?;
+                cache.set_commit_of(revision, &commit)?;
                 commit
             }
         };
         Ok(Repository { id: id.into(), snapshot: cache.snapshot(commit) })
     }
 
-    /// Whether `text` has the form `owner/name`.
+    /// Whether `text` has the form `owner/name` or `owner/name@revision`.
     #[doc(hidden)]
     pub fn is_id(text: &str) -> bool {
         let is_word = |word: &str| {
@@ -62,7 +69,16 @@ impl Repository {
                     .chars()
                     .all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
         };
-        text.split_once('/').is_some_and(|(owner, name)| is_word(owner) && is_word(name))
+        let (id, revision) = text.split_once('@').unwrap_or((text, "main"));
+        is_word(revision)
+            && id.split_once('/').is_some_and(|(owner, name)| is_word(owner) && is_word(name))
+    }
+
+    /// The id and the file's name in an `address` such as `owner/name/onnx/model.onnx`.
+    #[doc(hidden)]
+    pub fn split(address: &str) -> Option<(&str, &str)> {
+        let (slash, _) = address.match_indices('/').nth(1)?;
+        Some((&address[..slash], &address[slash + 1..])).filter(|(id, _)| Repository::is_id(id))
     }
 
     /// The local copy of a file such as `onnx/model.onnx`, downloaded if the cache lacks it.
@@ -110,7 +126,9 @@ impl Repository {
                 // Mirrors give no reason. One that serves this commit's config means this file.
                 Answer::NotFound => match client.describe(commit, CONFIG)? {
                     Answer::Found(_) => Ok(false),
-                    _ => Err(Failure::lasting(format!("it does not have commit {commit}"))),
+                    _ => Err(Failure::lasting(format!(
+                        "it does not have commit {commit}, or that file"
+                    ))),
                 },
             }
         };
@@ -145,12 +163,18 @@ impl Checkpoint {
     }
 }
 
-/// The commit at the head of the main branch, which the hub names in its answer about any file.
-fn latest_commit(id: &str) -> Result<String, Failure> {
-    match Client::new(id)?.describe("main", CONFIG)? {
+/// The commit that a revision stands for, which the hub names in its answer about any file.
+fn latest_commit(id: &str, revision: &str) -> Result<String, Failure> {
+    let client = Client::new(id)?;
+    let mut answer = client.describe(revision, CONFIG)?;
+    if matches!(answer, Answer::NotFound | Answer::NoSuchFile { commit: None }) {
+        answer = client.describe(revision, MODEL_CARD)?;
+    }
+    match answer {
         Answer::Found(remote) => Ok(remote.commit),
         Answer::NoSuchFile { commit: Some(commit) } => Ok(commit),
-        _ => Err(Failure::lasting("there is no such model")),
+        _ if revision == "main" => Err(Failure::lasting("there is no such model")),
+        _ => Err(Failure::lasting(format!("there is no such model, or no revision {revision}"))),
     }
 }
 

@@ -100,13 +100,22 @@ impl<'t> Value<'t> {
         let [sign, logarithm] = self.op_with_results("log_determinant", || {
             let (factors, order) = self.squares()?.lu("log_determinant").parts_of_lu();
             let pivots = factors.diagonal();
-            let is_inverted = order.less(order.transpose(-2, -1)).map_matrix(Expr::strictly_lower);
-            // The count may wrap, which keeps its parity.
-            let is_odd = (is_inverted.cast(DType::I32).sum([-2, -1]) & 1).equal(1);
             let sign = pivots.sign().product(-1).stop_gradient();
-            Ok([is_odd.select(-sign, sign), pivots.abs().log().sum(-1)])
+            Ok([order.is_odd_permutation().select(-sign, sign), pivots.abs().log().sum(-1)])
         });
         (sign, logarithm)
+    }
+
+    /// The determinant of each matrix, which may be singular.
+    #[track_caller]
+    pub(crate) fn determinant(self) -> Value<'t> {
+        self.tracer.op("determinant", &[self], || {
+            let (factors, order) = self.squares()?.routine(Linalg::Lu).parts_of_lu();
+            let pivots = factors.diagonal();
+            // The pivots that follow a zero mean nothing.
+            let product = pivots.equal(0.0).max(-1).select(0.0, pivots.product(-1));
+            Ok(order.is_odd_permutation().select(-product, product).cast(self.dtype()))
+        })
     }
 
     /// `Q` with orthonormal columns and the upper triangle `R` with `Q R = A`, for `[.., m, n]`
@@ -227,6 +236,13 @@ impl<'t> Value<'t> {
     fn parts_of_lu(self) -> (Value<'t>, Value<'t>) {
         let (factors, order) = self.expr().factors_and_order();
         (self.tracer.value(factors), self.tracer.value(order))
+    }
+
+    /// Whether this column of row numbers is an odd number of swaps from ascending.
+    fn is_odd_permutation(self) -> Value<'t> {
+        let is_inverted = self.less(self.transpose(-2, -1)).map_matrix(Expr::strictly_lower);
+        // The count may wrap, which keeps its parity.
+        (is_inverted.cast(DType::I32).sum([-2, -1]) & 1).equal(1)
     }
 
     fn solve_from_lu(self, b: Value<'t>) -> Value<'t> {

@@ -199,7 +199,7 @@ fn each_refusal_names_its_cause() {
     let with = |name: &str, values: &[i64]| over_x(18).initializer(name, &vector(values));
     let models = [
         over_x(10)
-            .node("a = LRN(x)", &[])
+            .node("a = StringSplit(x)", &[])
             .node("b = com.example.Relu(a)", &[])
             .node("c = Resize(b)", &[])
             .node("y = Det(c)", &[]),

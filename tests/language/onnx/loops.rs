@@ -8,7 +8,7 @@ use gradloom::DType::{F32, I64};
 use gradloom::{Device, Numerics, Tensor, grad, trace};
 
 /// A body whose inputs and outputs have these names.
-fn body(inputs: &str, nodes: &[&str], outputs: &str) -> Model {
+pub fn body(inputs: &str, nodes: &[&str], outputs: &str) -> Model {
     let model =
         inputs.split_whitespace().fold(Model::new(18), |model, name| model.input(name, F32, ""));
     let model = nodes.iter().fold(model, |model, call| model.node(call, &[]));

@@ -7,3 +7,5 @@ mod indices;
 mod loops;
 pub mod model;
 mod operators;
+mod runtime;
+mod sequences;

@@ -66,6 +66,8 @@ pub enum Attribute<'a> {
     Text(&'a str),
     Integers(&'a [i64]),
     Graph(&'a Model),
+    /// In a function, a float that the call gives under this name.
+    Reference(&'a str),
 }
 
 /// A `ModelProto` under construction.
@@ -73,11 +75,14 @@ pub enum Attribute<'a> {
 pub struct Model {
     opset: i64,
     graph: Message,
+    /// The same nodes, as a function has them.
+    nodes: Message,
+    functions: Message,
 }
 
 impl Model {
     pub fn new(opset: i64) -> Model {
-        Model { opset, graph: message() }
+        Model { opset, graph: message(), nodes: message(), functions: message() }
     }
 
     /// `dims` holds lengths and names, such as `"batch 3"`.
@@ -137,6 +142,7 @@ impl Model {
                 Attribute::Integer(integer) => named.integer(3, integer).integer(20, 2),
                 Attribute::Text(text) => named.bytes(4, text).integer(20, 3),
                 Attribute::Graph(model) => named.bytes(6, &model.graph).integer(20, 5),
+                Attribute::Reference(name) => named.bytes(21, name).integer(20, 1),
                 Attribute::Integers(all) => {
                     all.iter().fold(named, |named, &one| named.integer(8, one)).integer(20, 7)
                 }
@@ -144,7 +150,16 @@ impl Model {
             node.bytes(5, whole)
         };
         let node = names(names(message(), 1, inputs), 2, outputs).bytes(4, op).bytes(7, domain);
-        self.with(1, attributes.iter().fold(node, attribute))
+        let node = attributes.iter().fold(node, attribute);
+        Model { nodes: self.nodes.bytes(7, &node), graph: self.graph.bytes(1, node), ..self }
+    }
+
+    /// With the nodes of `body` as a function of the domain `own`. `head` is such as `"y = F(a, b)"`.
+    pub fn function(self, head: &str, body: &Model) -> Model {
+        let parts = Vec::from_iter(head.split(['=', '(', ')']).map(str::trim));
+        let named = body.nodes.clone().bytes(1, parts[1]).bytes(10, "own").bytes(5, parts[0]);
+        let function = parts[2].split(',').fold(named, |own, input| own.bytes(4, input.trim()));
+        Model { functions: self.functions.bytes(25, function), ..self }
     }
 
     pub fn output(self, name: &str) -> Model {
@@ -156,7 +171,8 @@ impl Model {
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {
-        message().integer(1, 10).bytes(7, &self.graph).bytes(8, message().integer(2, self.opset)).0
+        let model = self.functions.clone().integer(1, 10).bytes(7, &self.graph);
+        model.bytes(8, message().integer(2, self.opset)).0
     }
 
     pub fn write(&self, folder: &Path) -> PathBuf {

@@ -8,11 +8,12 @@ use crate::{Attention, Value};
 /// `x` as `[batch, heads, length, width]`. With three axes, an attribute says how many heads the
 /// last one holds.
 fn by_head<'t>(n: &Node<'_, 't>, x: Value<'t>, attribute: &str) -> Outcome<Value<'t>> {
-    if x.rank() == 4 {
-        return Ok(x);
-    }
+    if x.rank() == 4 { Ok(x) } else { split_heads(x, n.required(attribute)?) }
+}
+
+/// `[batch, length, heads * width]` as `[batch, heads, length, width]`.
+pub fn split_heads(x: Value<'_>, heads: usize) -> Outcome<Value<'_>> {
     let [batch, length, width] = x.dims();
-    let heads = n.required(attribute)?;
     require!(
         width.checked_rem(heads) == Some(0),
         "a width of {width} does not fall into {heads} heads"
@@ -21,7 +22,7 @@ fn by_head<'t>(n: &Node<'_, 't>, x: Value<'t>, attribute: &str) -> Outcome<Value
 }
 
 /// `[batch, heads, length, width]` with as many axes as `original` has.
-fn laid_out_like<'t>(x: Value<'t>, original: Value<'t>) -> Value<'t> {
+pub fn laid_out_like<'t>(x: Value<'t>, original: Value<'t>) -> Value<'t> {
     if original.rank() == 4 { x } else { x.transpose(1, 2).flatten(2) }
 }
 
@@ -142,29 +143,37 @@ pub fn rotary<'t>(
     let x = by_head(n, given, "num_heads")?;
     let turned =
         n.attribute("rotary_embedding_dim")?.filter(|&width: &usize| width > 0).unwrap_or(x.dim(3));
-    if let Some(ids) = n.optional(3) {
-        let count = cos.dim(0).min(sin.dim(0));
-        let is_cached = ids.greater_equal(0) & ids.less(count as i64);
-        n.t.assert(
-            is_cached,
-            ids,
-            &format!("a position is outside the {count} that have a cosine and a sine"),
-        );
-    }
-    let [cos, sin] =
-        [cos, sin].map(|table| n.optional(3).map_or(table, |ids| table.take(0, ids)).unsqueeze(1));
+    let angles = n.optional(3).map_or([cos, sin], |ids| angles_at(ids, [cos, sin]));
+    Ok(laid_out_like(rotated(x, angles, turned, n.or("interleaved", false)?)?, given))
+}
+
+/// The rows of the cosines and of the sines at these positions.
+pub fn angles_at<'t>(ids: Value<'t>, tables: [Value<'t>; 2]) -> [Value<'t>; 2] {
+    let count = tables[0].dim(0).min(tables[1].dim(0));
+    let is_cached = ids.greater_equal(0) & ids.less(count as i64);
+    let message = format!("a position is outside the {count} that have a cosine and a sine");
+    ids.tracer().assert(is_cached, ids, &message);
+    tables.map(|table| table.take(0, ids))
+}
+
+/// `x` with each head's first `turned` features rotated by `[batch, length, turned / 2]` angles.
+pub fn rotated<'t>(
+    x: Value<'t>,
+    angles: [Value<'t>; 2],
+    turned: usize,
+    is_interleaved: bool,
+) -> Outcome<Value<'t>> {
+    let t = x.tracer();
+    let [cos, sin] = angles.map(|table| table.unsqueeze(1));
     let fit = [cos, sin].iter().all(|table| table.rank() == 4 && 2 * table.dim(3) == turned);
     require!(fit, "each position needs a cosine and a sine for every two of {turned} features");
     let head = x.slice(3, ..turned);
-    let is_interleaved = n.or("interleaved", false)?;
     let [a, b] = if is_interleaved {
         [0, 1].map(|start| head.slice(3, start..).step_by(3, 2))
     } else {
         head.split(3)
     };
-    let pairs =
-        n.t.stack(&[a * cos - b * sin, a * sin + b * cos], if is_interleaved { 4 } else { 3 })
-            .flatten(3);
-    let y = if turned == x.dim(3) { pairs } else { n.t.concat(&[pairs, x.slice(3, turned..)], 3) };
-    Ok(laid_out_like(y, given))
+    let axis = if is_interleaved { 4 } else { 3 };
+    let pairs = t.stack(&[a * cos - b * sin, a * sin + b * cos], axis).flatten(3);
+    Ok(if turned == x.dim(3) { pairs } else { t.concat(&[pairs, x.slice(3, turned..)], 3) })
 }

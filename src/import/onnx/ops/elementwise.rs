@@ -3,7 +3,7 @@
 use super::{Node, Outcome, real, scaled};
 use crate::DType::{Bool, F32, F64, I64};
 use crate::trace::require;
-use crate::{Keep, Operand, Value};
+use crate::{Keep, Operand, Tensor, Value};
 use gradloom_ir::{Compare, Composite, Elementwise, Expr, Op};
 
 pub fn fold<'t>(
@@ -131,4 +131,24 @@ pub fn shrink(x: Value<'_>, threshold: f64, bias: f64) -> Value<'_> {
     wide.less(-threshold)
         .select(wide + bias, wide.greater(threshold).select(wide - bias, 0))
         .cast(x.dtype())
+}
+
+pub fn gelu<'t>(n: &Node<'_, 't>, x: Value<'t>) -> Outcome<Value<'t>> {
+    let is_tanh = n.choice("approximate", &[("none", false), ("tanh", true)])?;
+    Ok(if is_tanh { x.gelu_tanh() } else { x.gelu() })
+}
+
+/// A cast between integers keeps their bits. Any other is the host's work, since a GPU may change a
+/// NaN or a subnormal that it only copies.
+pub fn bit_cast<'t>(n: &Node<'_, 't>, x: Value<'t>) -> Outcome<Value<'t>> {
+    let to = n.dtype("to")?.ok_or("the attribute to is missing")?;
+    require!(to.size() == x.dtype().size(), "{to} has another size");
+    if to == x.dtype() || (to.is_integer() && x.dtype().is_integer()) {
+        return Ok(x.cast(to));
+    }
+    let found = n.search(&[0], move |x| {
+        let same = Tensor::from_bytes(to, &x[0].ty().shape, x[0].view());
+        Ok(vec![same.and_then(|same| same.array()).map_err(|error| error.to_string())?])
+    });
+    Ok(found?[0])
 }

@@ -180,3 +180,21 @@ pub fn triangle<'t>(n: &Node<'_, 't>, x: Value<'t>) -> Outcome<Value<'t>> {
     }
     .select(x, 0))
 }
+
+/// Reverses as many of each example's first steps as it has `lengths`.
+pub fn reverse_prefixes<'t>(
+    n: &Node<'_, 't>,
+    x: Value<'t>,
+    lengths: Value<'t>,
+) -> Outcome<Value<'t>> {
+    let (batch, time): (isize, isize) = (n.or("batch_axis", 1)?, n.or("time_axis", 0)?);
+    require!(
+        matches!([batch, time], [0, 1] | [1, 0]),
+        "the batch and the time must be axes 0 and 1"
+    );
+    let most = x.dim(time);
+    let fits = lengths.greater_equal(0) & lengths.less_equal(most as i64);
+    n.t.assert(fits, lengths, &format!("a sequence's length is outside 0 to {most}"));
+    let (lengths, steps) = (super::along(lengths.cast(I32), x, batch), positions(x, time));
+    Ok(x.gather(time, steps.less(lengths).select(lengths - 1 - steps, steps)))
+}

@@ -1,19 +1,26 @@
 //! The operators, each written in the tensor language, which gives it its derivatives.
 
 mod attention;
+mod contrib;
 mod creation;
 mod elementwise;
 mod indexing;
+mod integer;
 mod losses;
 mod norms;
 mod quantised;
+mod random;
 mod recurrent;
 mod reductions;
+mod regions;
 mod resize;
+mod sampling;
 mod selections;
 mod shapes;
+mod signal;
 mod signatures;
 mod slicing;
+mod stateful;
 mod suppression;
 mod table;
 mod windows;
@@ -23,7 +30,8 @@ use super::proto;
 use crate::trace::require;
 use crate::{DType, Value};
 use std::collections::BTreeSet;
-use table::OPERATORS;
+
+pub use slicing::parts;
 
 /// The last opset whose changes the table follows.
 const LATEST: i64 = 29;
@@ -37,11 +45,21 @@ struct Operator {
     build: for<'t> fn(&Node<'_, 't>) -> Outcome<Vec<Value<'t>>>,
 }
 
+/// The operators of the node's domain, and their signatures.
+fn tables(node: &proto::Node) -> (&'static [Operator], &'static [signatures::Signature]) {
+    match &*node.domain {
+        domain if proto::is_standard(domain) => (table::OPERATORS, signatures::SIGNATURES),
+        contrib::DOMAIN => (contrib::OPERATORS, contrib::SIGNATURES),
+        _ => (&[], &[]),
+    }
+}
+
 fn find(node: &proto::Node) -> Option<&'static Operator> {
-    OPERATORS
-        .iter()
-        .find(|operator| operator.name == node.op_type)
-        .filter(|_| proto::is_standard(&node.domain))
+    tables(node).0.iter().find(|operator| operator.name == node.op_type)
+}
+
+pub fn is_supported(node: &proto::Node) -> bool {
+    find(node).is_some()
 }
 
 /// Refuses a graph that has operators without a meaning here, and names them all.
@@ -71,11 +89,15 @@ pub fn check(graph: &proto::Graph, opset: Option<i64>) -> Outcome<()> {
     Ok(())
 }
 
+/// Refuses a node with an input or an attribute that its operator does not have.
+pub fn check_signature(node: &proto::Node) -> Outcome<()> {
+    signatures::check(tables(node).1, find(node).ok_or("it is not supported")?, node)
+}
+
 /// The outputs of a node.
 pub fn apply<'t>(node: &Node<'_, 't>) -> Outcome<Vec<Value<'t>>> {
-    let operator = find(node.proto).ok_or("it is not supported")?;
-    signatures::check(operator, node.proto)?;
-    (operator.build)(node)
+    check_signature(node.proto)?;
+    (find(node.proto).expect("it has a signature").build)(node)
 }
 
 /// `x` in a float dtype that holds it and its sums.

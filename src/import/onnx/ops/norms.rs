@@ -1,9 +1,10 @@
 //! Normalisations. Half types compute in f32.
 
+use super::super::node::axes;
 use super::{Node, Outcome, along, axes_from};
 use crate::DType::{F32, F64};
 use crate::trace::require;
-use crate::{Keep, Value};
+use crate::{Keep, Pool, Value};
 
 fn epsilon(n: &Node<'_, '_>) -> Outcome<f64> {
     n.or("epsilon", 1e-5f32.into())
@@ -109,4 +110,25 @@ pub fn lp<'t>(n: &Node<'_, 't>, x: Value<'t>) -> Outcome<Value<'t>> {
         p => return Err(format!("p is {p}, not 1 or 2")),
     };
     Ok((wide / norm).cast(x.dtype()))
+}
+
+pub fn mean_variance<'t>(n: &Node<'_, 't>, x: Value<'t>) -> Outcome<Value<'t>> {
+    let named = axes(&n.or("axes", vec![0, 2, 3])?, x.rank())?;
+    let named = Vec::from_iter(named.into_iter().map(|axis| axis as isize));
+    let over = if named.is_empty() { axes_from(x, 0) } else { named };
+    let wide = x.widened()?;
+    let deviation = length(wide.variance(Keep(&over[..]))) + n.or("epsilon", 1e-9)?;
+    Ok(((wide - wide.mean(Keep(over))) / deviation).cast(x.dtype()))
+}
+
+/// Each element over a power of the mean square of the channels around it.
+pub fn local_response<'t>(n: &Node<'_, 't>, x: Value<'t>) -> Outcome<Value<'t>> {
+    let size: usize = n.required("size")?;
+    let around =
+        Pool::new([size]).stride([1]).uneven_padding([size.saturating_sub(1) / 2], [size / 2]);
+    let wide = x.widened()?;
+    let means =
+        (wide * wide).transpose(1, -1).average_pool(around.count_padding()).transpose(1, -1);
+    let base = means * n.or("alpha", 1e-4)? + n.or("bias", 1.0)?;
+    Ok((wide / base.pow(n.or("beta", 0.75)?)).cast(x.dtype()))
 }

@@ -2,7 +2,7 @@
 //! block.
 
 use super::{Node, Outcome, along};
-use crate::DType::{F32, I8, I32, U8};
+use crate::DType::{self, F32, I8, I32, U8};
 use crate::Value;
 use crate::trace::require;
 
@@ -40,4 +40,57 @@ pub fn dequantise<'t>(n: &Node<'_, 't>, x: Value<'t>, scale: Value<'t>) -> Outco
     let steps = zero.map_or(x, |zero| x.cast(I32) - zero.cast(I32)).cast(F32);
     Ok((steps * spread(n, scale, x)?.cast(F32))
         .cast(n.dtype("output_dtype")?.unwrap_or(scale.dtype())))
+}
+
+/// How the bytes of a tensor stand for numbers: `(byte - zero) * step`.
+#[derive(Clone, Copy)]
+pub struct Scale<'t> {
+    /// In f32.
+    pub step: Value<'t>,
+    pub zero: Option<Value<'t>>,
+}
+
+impl<'t> Scale<'t> {
+    /// The one in the input at `position` and the next.
+    pub fn at(n: &Node<'_, 't>, position: usize) -> Outcome<Scale<'t>> {
+        // A list of one number must not add an axis to a result.
+        let plain = |x: Value<'t>| if x.ty().elements() == 1 { x.reshape([]) } else { x };
+        let step = plain(n.input(position)?).cast(F32);
+        Ok(Scale { step, zero: n.optional(position + 1).map(plain) })
+    }
+
+    /// The one whose unsigned bytes just cover zero and every element of `x`.
+    pub fn covering(x: Value<'t>) -> Outcome<Scale<'t>> {
+        require!(x.dtype() == F32, "quantising {} is not supported", x.dtype());
+        let (low, high) = (x.min(..).minimum(0.0), x.max(..).maximum(0.0));
+        let step = low.equal(high).select(1.0, (high - low) / f64::from(u8::MAX));
+        Ok(Scale { step, zero: Some((-low / step).round().cast(U8)) })
+    }
+
+    pub fn dequantise(self, x: Value<'t>) -> Outcome<Value<'t>> {
+        Ok(centred(x, self.zero)?.cast(F32) * self.step)
+    }
+
+    /// The nearest bytes, in the zero point's dtype or else in `dtype`.
+    pub fn quantise(self, x: Value<'t>, dtype: DType) -> Outcome<Value<'t>> {
+        self.round(x / self.step, dtype)
+    }
+
+    /// The same for numbers that are already counted in `steps`.
+    pub fn round(self, steps: Value<'t>, dtype: DType) -> Outcome<Value<'t>> {
+        let dtype = self.zero.map_or(dtype, Value::dtype);
+        require!(matches!(dtype, I8 | U8), "quantising to {dtype} is not supported");
+        Ok(self.zero.map_or(steps.round(), |zero| steps.round() + zero.cast(F32)).cast(dtype))
+    }
+}
+
+/// Bytes less their zero point, in i32.
+pub fn centred<'t>(x: Value<'t>, zero: Option<Value<'t>>) -> Outcome<Value<'t>> {
+    require!(matches!(x.dtype(), I8 | U8), "{} is not a quantised type", x.dtype());
+    Ok(zero.map_or(x.cast(I32), |zero| x.cast(I32) - zero.cast(I32).broadcast(x.shape())))
+}
+
+pub fn quantise_dynamically(x: Value<'_>) -> Outcome<Vec<Value<'_>>> {
+    let scale = Scale::covering(x)?;
+    Ok([scale.quantise(x, U8)?, scale.step].into_iter().chain(scale.zero).collect())
 }

@@ -33,8 +33,12 @@ pub fn position<'t>(n: &Node<'_, 't>, x: Value<'t>, first: Along<'t>) -> Outcome
 
 /// Softmax and its kin. Before opset 13, a row is all the axes from `axis` on.
 pub fn rowwise<'t>(n: &Node<'_, 't>, x: Value<'t>, op: Along<'t>) -> Outcome<Value<'t>> {
-    let axis = n.axis(x, if n.opset < 13 { 1 } else { -1 })?;
-    let is_one_axis = n.opset >= 13 || axis + 1 == x.rank() as isize;
+    rows(x, n.axis(x, if n.opset < 13 { 1 } else { -1 })?, n.opset, op)
+}
+
+/// The same at any `opset`.
+pub fn rows<'t>(x: Value<'t>, axis: isize, opset: i64, op: Along<'t>) -> Outcome<Value<'t>> {
+    let is_one_axis = opset >= 13 || axis + 1 == x.rank() as isize;
     Ok(if is_one_axis {
         op(x, axis)
     } else {
@@ -46,13 +50,19 @@ pub fn hardmax(x: Value<'_>, axis: isize) -> Value<'_> {
     positions(x, axis).equal(x.argmax(axis).unsqueeze(axis)).cast(x.dtype())
 }
 
-pub fn cumsum<'t>(n: &Node<'_, 't>, x: Value<'t>) -> Outcome<Value<'t>> {
+/// A running sum or product, which starts from `identity`.
+pub fn running<'t>(
+    n: &Node<'_, 't>,
+    x: Value<'t>,
+    op: Along<'t>,
+    identity: i32,
+) -> Outcome<Value<'t>> {
     let axis = axis(n.scalar(1)?.to_i64(), x.rank())? as isize;
     let is_reversed = n.or("reverse", false)?;
     let directed = |x: Value<'t>| if is_reversed { x.flip(axis) } else { x };
-    let sums = directed(x).cumsum(axis);
+    let sums = op(directed(x), axis);
     Ok(directed(if n.or("exclusive", false)? {
-        sums.pad(axis, 1, 0, 0).slice(axis, ..x.dim(axis))
+        sums.pad(axis, 1, 0, identity).slice(axis, ..x.dim(axis))
     } else {
         sums
     }))
@@ -60,7 +70,7 @@ pub fn cumsum<'t>(n: &Node<'_, 't>, x: Value<'t>) -> Outcome<Value<'t>> {
 
 pub fn top_k<'t>(n: &Node<'_, 't>, x: Value<'t>) -> Outcome<Vec<Value<'t>>> {
     let axis = n.axis(x, -1)?;
-    let k = count(n.scalar(1)?.to_i64())?;
+    let k = if n.opset < 10 { n.required("k")? } else { count(n.scalar(1)?.to_i64())? };
     let positions =
         if n.or("largest", true)? { x.top_k(axis, k).1 } else { x.sort(axis).1.slice(axis, ..k) };
     Ok(vec![x.gather(axis, positions), positions.cast(I64)])

@@ -94,6 +94,28 @@ pub fn resize<'t>(n: &Node<'_, 't>, x: Value<'t>) -> Outcome<Value<'t>> {
     Ok(if y.dtype().is_float() && !x.dtype().is_float() { y.round() } else { y }.cast(x.dtype()))
 }
 
+/// `Upsample`, and `Resize` at opset 10. They place a position at itself over the scale.
+pub fn upsample<'t>(n: &Node<'_, 't>, x: Value<'t>) -> Outcome<Value<'t>> {
+    let is_linear =
+        n.choice("mode", &[("nearest", false), ("linear", true), ("bilinear", true)])?;
+    let scales: Vec<f64> = match n.fixed(1)? {
+        Some(scales) => scales.into_iter().map(Scalar::to_f64).collect(),
+        None => n.required("scales")?,
+    };
+    require!(scales.len() == x.rank(), "it needs a scale for each of {} axes", x.rank());
+    let mut y = if is_linear { real(x) } else { x };
+    for (axis, scale) in scales.into_iter().enumerate().filter(|(_, scale)| *scale != 1.0) {
+        require!(scale > 0.0, "the scale {scale} is not above zero");
+        let length = count((x.shape()[axis] as f64 * scale) as f32 as i64)?;
+        let round: Rounding = if scale < 1.0 { f32::ceil } else { f32::floor };
+        y = y.resample(axis, length, |position| match position as f64 / scale {
+            place if is_linear => Filter::Linear.taps(place, 1.0),
+            place => vec![(round(place as f32) as i64, 1.0)],
+        })?;
+    }
+    Ok(y.cast(x.dtype()))
+}
+
 const TRANSFORMATION: &str = "coordinate_transformation_mode";
 
 fn crops(n: &Node<'_, '_>) -> Outcome<bool> {

@@ -46,6 +46,12 @@ pub fn split<'t>(n: &Node<'_, 't>, x: Value<'t>) -> Outcome<Vec<Value<'t>>> {
         None if n.opset < 18 => vec![most; parts],
         None => (0..parts).map(|part| total.saturating_sub(part * most).min(most)).collect(),
     };
+    self::parts(x, axis, lengths)
+}
+
+/// `x` cut into parts of these `lengths`.
+pub fn parts(x: Value<'_>, axis: isize, lengths: Vec<usize>) -> Outcome<Vec<Value<'_>>> {
+    let total = x.dim(axis);
     require!(
         lengths.iter().sum::<usize>() == total,
         "parts of {lengths:?} do not add up to {total}"
@@ -55,6 +61,22 @@ pub fn split<'t>(n: &Node<'_, 't>, x: Value<'t>) -> Outcome<Vec<Value<'t>>> {
         Some(x.slice(axis, *end - length..*end))
     };
     Ok(lengths.into_iter().scan(0, next).collect())
+}
+
+/// Crops or pads axes about their centres. An odd position goes or comes at the end.
+pub fn centre<'t>(n: &Node<'_, 't>, x: Value<'t>) -> Outcome<Value<'t>> {
+    let lengths = counts(&n.required_list(1, "shape")?)?;
+    let changed = axes(&n.or("axes", Vec::from_iter(0..x.rank() as i64))?, x.rank())?;
+    require!(lengths.len() == changed.len(), "each of {} axes needs a length", changed.len());
+    Ok(changed.into_iter().zip(lengths).fold(x, |x, (axis, new)| {
+        let (axis, old) = (axis as isize, x.dim(axis as isize));
+        let (half, odd) = (old.abs_diff(new) / 2, old.abs_diff(new) % 2);
+        if new < old {
+            x.slice(axis, half..half + new)
+        } else {
+            x.pad(axis, half, half + odd, x.tracer().full(x.dtype(), [], 0))
+        }
+    }))
 }
 
 /// Where a position outside an axis of some length is read from.

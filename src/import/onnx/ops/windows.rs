@@ -1,9 +1,10 @@
 //! Convolution and pooling.
 
+use super::super::node::counts;
 use super::{Node, Outcome, along, axes_from, positions};
-use crate::DType::I64;
+use crate::DType::{I32, I64};
 use crate::trace::require;
-use crate::{Conv, Keep, Pool, Value};
+use crate::{Combine, Conv, Keep, Pool, Value};
 use gradloom_ir::{Reduction, Span};
 
 /// The attributes that place windows, with an entry for each spatial axis.
@@ -107,13 +108,15 @@ fn list(n: &Node<'_, '_>, name: &str, length: usize, default: usize) -> Outcome<
     Ok(list)
 }
 
-fn with_bias<'t>(n: &Node<'_, 't>, y: Value<'t>) -> Value<'t> {
-    n.optional(2).map_or(y, |bias| y + along(bias, y, 1))
+/// `y` plus a number for each channel, if there are any.
+pub fn with_bias<'t>(bias: Option<Value<'t>>, y: Value<'t>) -> Value<'t> {
+    bias.map_or(y, |bias| y + along(bias, y, 1))
 }
 
+/// Without a bias.
 pub fn conv<'t>(n: &Node<'_, 't>, x: Value<'t>, filters: Value<'t>) -> Outcome<Value<'t>> {
     let placement = Placement::new(n, x, filters.shape().get(2..).unwrap_or_default())?;
-    Ok(with_bias(n, x.conv(filters, placement.over_input().conv(n)?)))
+    Ok(x.conv(filters, placement.over_input().conv(n)?))
 }
 
 pub fn conv_transpose<'t>(
@@ -141,7 +144,10 @@ pub fn conv_transpose<'t>(
             extra[axis] += wanted.saturating_sub(whole);
         }
     }
-    Ok(with_bias(n, x.conv_transpose(filters, placement.conv(n)?.output_padding(extra))))
+    Ok(with_bias(
+        n.optional(2),
+        x.conv_transpose(filters, placement.conv(n)?.output_padding(extra)),
+    ))
 }
 
 pub fn pool(n: &Node<'_, '_>, x: Value<'_>) -> Outcome<Pool> {
@@ -174,4 +180,96 @@ pub fn max_pool<'t>(n: &Node<'_, 't>, x: Value<'t>) -> Outcome<Vec<Value<'t>>> {
         first = by_column.flatten(0).take(0, first);
     }
     Ok(vec![greatest, first.cast(I64)])
+}
+
+pub fn sum_pool<'t>(n: &Node<'_, 't>, x: Value<'t>) -> Outcome<Value<'t>> {
+    let (windows, within) = pool(n, x)?.windows(x, Reduction::Sum)?;
+    Ok(windows.sum(within))
+}
+
+/// The `p`-norms of the groups of elements that `sum` adds up.
+pub fn lp<'t>(
+    n: &Node<'_, 't>,
+    x: Value<'t>,
+    sum: impl FnOnce(Value<'t>) -> Outcome<Value<'t>>,
+) -> Outcome<Value<'t>> {
+    let p = n.or("p", 2usize)? as f64;
+    require!(p > 0.0, "p is zero");
+    let total = sum(x.widened()?.abs().pow(p))?;
+    // As with `abs`, the slope at zero is zero.
+    let is_zero = total.equal(0);
+    Ok(is_zero.select(0, is_zero.select(1, total).pow(p.recip())).cast(x.dtype()))
+}
+
+/// Zeros, with the elements of `x` at the flat `places` that `MaxPool` gave.
+pub fn max_unpool<'t>(n: &Node<'_, 't>, x: Value<'t>, places: Value<'t>) -> Outcome<Value<'t>> {
+    require!(places.shape() == x.shape(), "the indices must have the input's shape");
+    let sizes: Vec<usize> = n.required("kernel_shape")?;
+    let Placement { lengths, strides, before, after, .. } = Placement::new(n, x, &sizes)?;
+    let length = |axis: usize| {
+        let spread = lengths[axis].saturating_sub(1).saturating_mul(strides[axis]);
+        spread.saturating_add(sizes[axis]).saturating_sub(before[axis] + after[axis])
+    };
+    let shape = match n.list(2, "output_shape")? {
+        Some(given) => counts(&given)?,
+        None => [x.dim(0), x.dim(1)].into_iter().chain((0..sizes.len()).map(length)).collect(),
+    };
+    let zeros = n.t.full(x.dtype(), &shape, 0).flatten(0);
+    let fits = places.greater_equal(0) & places.less(zeros.dim(0) as i64);
+    n.t.assert(fits, places, "an index is outside the output");
+    Ok(zeros.put(0, places, x, Combine::Replace).reshape(shape))
+}
+
+/// Where each tap of each window lies in an image.
+pub struct Taps<'t> {
+    /// How many windows there are along each spatial axis.
+    pub counts: Vec<usize>,
+    /// For each of those axes, i32 `[taps, windows]`. Those in the padding are outside the image.
+    pub places: Vec<Value<'t>>,
+}
+
+impl<'t> Taps<'t> {
+    pub fn new(n: &Node<'_, 't>, image: Value<'t>, sizes: &[usize]) -> Outcome<Taps<'t>> {
+        let Placement { lengths, strides, dilations, reaches, before, after, .. } =
+            Placement::new(n, image, sizes)?;
+        let count = |axis: usize| {
+            let room = (before[axis] + lengths[axis] + after[axis]).checked_sub(reaches[axis]);
+            room.map(|room| room / strides[axis] + 1).ok_or("a window is larger than the image")
+        };
+        let counts = (0..sizes.len()).map(count).collect::<Result<Vec<_>, _>>()?;
+        let flat = |shape: &[usize], axis: usize| {
+            let whole = n.t.full(I32, shape, 0);
+            (whole + positions(whole, axis as isize)).flatten(0)
+        };
+        let place = |axis: usize| {
+            let start = flat(&counts, axis) * strides[axis] as i64 - before[axis] as i64;
+            flat(sizes, axis).unsqueeze(1) * dilations[axis] as i64 + start
+        };
+        Ok(Taps { places: (0..sizes.len()).map(place).collect(), counts })
+    }
+}
+
+/// Adds each window's elements to the pixels that it covers.
+pub fn columns_to_image<'t>(n: &Node<'_, 't>, x: Value<'t>) -> Outcome<Value<'t>> {
+    let sides = counts(&n.required_list(1, "image_shape")?)?;
+    let pixels = n.t.full(x.dtype(), [&[1, 1], &sides[..]].concat(), 0);
+    let Taps { places, .. } = Taps::new(n, pixels, &counts(&n.required_list(2, "block_shape")?)?)?;
+    let [taps, windows] = places[0].dims();
+    let [batch, rows, columns] = x.dims();
+    require!(
+        rows.checked_rem(taps) == Some(0) && columns == windows,
+        "the input must be [batch, channels * {taps}, {windows}]"
+    );
+    let area = pixels.ty().elements();
+    let mut flat = n.t.full(I32, [], 0);
+    let mut is_inside = flat.equal(0);
+    for (place, &side) in places.into_iter().zip(&sides) {
+        flat = flat * side as i64 + place;
+        is_inside = is_inside & place.greater_equal(0) & place.less(side as i64);
+    }
+    // A place that is out of range drops its element.
+    let flat = is_inside.select(flat, area as i64);
+    let image = n.t.full(x.dtype(), [batch, rows / taps, area], 0);
+    let sums = image.put(2, flat, x.reshape([batch, rows / taps, taps, windows]), Combine::Add);
+    Ok(sums.reshape([&[batch, rows / taps], &sides[..]].concat()))
 }
