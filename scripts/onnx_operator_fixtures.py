@@ -125,6 +125,13 @@ def quantised() -> None:
         store(kind.lower(), [node], {}, ["y"], 21, (*weights, numpy_helper.from_array(f(3, 3), "scale")))
 
 
+def long_sums() -> None:
+    """Sums far above 2^24, where f32 would round."""
+    case("long_product", "MatMulInteger", [u8(2, 1500) | 0xE0, u8(1500, 3) | 0xE0])
+    case("long_conv", "ConvInteger", [u8(1, 150, 3, 4) | 0xE0, u8(2, 150, 3, 3) | 0xE0])
+    case("long_groups", "ConvInteger", [u8(1, 300, 3, 3) | 0xE0, u8(2, 150, 3, 3) | 0xE0], group=2)
+
+
 def fused() -> None:
     x, gain = f(2, 3, 16), f(16)
     case("skip", ".SkipLayerNormalization", [x, f(3, 16), gain, f(16), f(16)], "y,,,sum", epsilon=1e-5)
@@ -185,7 +192,7 @@ def attention() -> None:
     )
 
     def grouped(name: str, operands: list[Array | None], **options: object) -> None:
-        case(name, ".GroupQueryAttention", operands, "y,k,v", num_heads=4, kv_num_heads=2, **options)
+        case(name, ".GroupQueryAttention", operands, "y,k,v", 17, num_heads=4, kv_num_heads=2, **options)
 
     def new(batch: int, steps: int) -> list[Array | None]:
         return [f(batch, steps, 64), f(batch, steps, 32), f(batch, steps, 32)]
@@ -203,12 +210,18 @@ def attention() -> None:
 
 def images() -> None:
     x = f(2, 4, 6, 7)
-    regions, owners = floats([[0, 0, 8, 10], [-3, 2.5, 5.2, 4], [9, 7, 19, 14]]), longs([1, 0, 1])
+    regions, owners = floats([[0.0, 0, 8, 10], [-3, 2.5, 5.2, 4], [9.0, 7, 19, 14]]), longs([1, 0, 1])
     bins: dict[str, Any] = {"output_height": 2, "output_width": 3, "spatial_scale": 0.5}
     case("align", "RoiAlign", [x, regions, owners], **bins)
     case("align_old", "RoiAlign", [x, regions, owners], version=10, **bins)
     case("align_max", "RoiAlign", [x, regions, owners], mode="max", sampling_ratio=2, **bins)
-    case("region_max", "MaxRoiPool", [x, np.c_[floats(owners), regions]], pooled_shape=[2, 2], spatial_scale=0.5)
+    case(
+        "region_max",
+        "MaxRoiPool",
+        [x, np.column_stack([floats(owners), regions])],
+        pooled_shape=[2, 2],
+        spatial_scale=0.5,
+    )
     case("cubic", "GridSample", [x, f(2, 3, 2, 2)], version=20, mode="cubic", padding_mode="reflection")
     case("affine", "AffineGrid", [f(2, 3, 4), longs([2, 1, 2, 3, 4])], version=20)
     deformed = [x, f(6, 2, 2, 3), f(2, 24, 3, 5), f(6), f(2, 12, 3, 5)]
@@ -263,6 +276,6 @@ def others() -> None:
 
 
 if __name__ == "__main__":
-    for kind in (quantised, fused, attention, images, signals, others):
+    for kind in (quantised, fused, attention, images, signals, others, long_sums):
         kind()
     save_file(stored, FILE)

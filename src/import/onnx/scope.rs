@@ -104,10 +104,9 @@ impl<'a, 't> Scope<'a, 't> {
 
     fn node(&self, position: usize) -> Outcome<Node<'a, 't>> {
         let proto = &self.network.steps[position].node;
-        let is_tensor = |name: &str| {
-            !name.is_empty()
-                && !(self.collections.contains_key(name) && self.involves_sequences(position))
-        };
+        let is_taken_apart =
+            |name: &str| self.collections.contains_key(name) && self.involves_sequences(position);
+        let is_tensor = |name: &str| !name.is_empty() && !is_taken_apart(name);
         let input = |name: &String| is_tensor(name).then(|| self.get(name)).transpose();
         Ok(Node {
             t: self.t,

@@ -107,6 +107,7 @@ impl<'t> Value<'t> {
     }
 
     /// The determinant of each matrix, which may be singular.
+    #[cfg(feature = "onnx")]
     #[track_caller]
     pub(crate) fn determinant(self) -> Value<'t> {
         self.tracer.op("determinant", &[self], || {

@@ -160,3 +160,25 @@ fn an_optional_file_that_fails_is_an_error_and_is_asked_for_again() {
     says(1, "does not have commit", &mut command(&folder, GENERATE, &empty));
     says(0, "downloading generation_config.json", &mut command(&folder, GENERATE, &serve(&folder)));
 }
+
+#[cfg(feature = "onnx")]
+#[test]
+fn an_onnx_file_comes_with_its_external_data_from_a_revision_without_a_config() {
+    let folder = Folder::with_model();
+    fs::create_dir(folder.path("onnx")).unwrap();
+    fs::write(folder.path("onnx/weights"), 10f32.to_le_bytes()).unwrap();
+    fs::write(folder.path("README.md"), "A model").unwrap();
+    crate::language::onnx::model::Model::new(18)
+        .input("x", gradloom::DType::F32, "1 2")
+        .external("w", &[1], &[("location", "weights")])
+        .node("y = Add(x, w)", &[])
+        .output("y")
+        .write(&folder.path("onnx"));
+    let hub = serve(&folder);
+    let run =
+        |file| format!("run owner/model@v2/onnx/{file} --input in --output out --backend cpu");
+    says(0, "downloading onnx/weights", &mut command(&folder, &run("model.onnx"), &hub));
+    assert_eq!(folder.read("out", "y"), [11.0, 12.0]);
+    assert_eq!(fs::read_to_string(cached(&folder, "refs/v2")).unwrap(), COMMIT);
+    says(1, "cannot fetch onnx/other.onnx", &mut command(&folder, &run("other.onnx"), &hub));
+}

@@ -259,7 +259,7 @@ fn every_operator_in_the_manual_is_supported() {
     let add = |model: Model, name: &str| {
         let graphs = match name {
             "If" => &branches[..],
-            "Loop" | "Scan" => &[("body", Attribute::Graph(&branch))],
+            "Loop" | "Scan" | "SequenceMap" => &[("body", Attribute::Graph(&branch))],
             _ => &[],
         };
         model.node(&format!("{name} = {name}()"), graphs)

@@ -41,7 +41,7 @@ pub fn affine_grid<'t>(n: &Node<'_, 't>, theta: Value<'t>) -> Outcome<Value<'t>>
             true => steps * (2.0 / (side as f64 - 1.0).max(1.0)) - 1.0,
             false => (steps * 2.0 + 1.0) / side as f64 - 1.0,
         };
-        places = places + line.reshape([vec![side], vec![1; number + 1]].concat()) * column(number);
+        places += line.reshape([vec![side], vec![1; number + 1]].concat()) * column(number);
     }
     Ok(places.cast(theta.dtype()))
 }

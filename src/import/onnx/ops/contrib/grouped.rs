@@ -17,7 +17,7 @@ pub fn attention<'t>(n: &Node<'_, 't>, given: Value<'t>) -> Outcome<Vec<Value<'t
 
     // A first prompt starts at zero, and is padded on the right.
     let lengths = n.input(5)?.cast(I64).reshape([batch, 1]) + 1;
-    let first = if steps == total { lengths * 0 } else { lengths - steps as i64 };
+    let first = if steps == total { n.t.full(I64, [batch, 1], 0) } else { lengths - steps as i64 };
     let fits = first.greater_equal(0) & lengths.less_equal(capacity as i64);
     n.t.assert(fits, lengths, &format!("a sequence's length is outside {steps} to {capacity}"));
     let places = first + n.t.arange(steps).cast(I64);
@@ -41,7 +41,7 @@ pub fn attention<'t>(n: &Node<'_, 't>, given: Value<'t>) -> Outcome<Vec<Value<'t
     let behind = places - n.t.arange(capacity).cast(I64);
     let mut visible = behind.greater_equal(0);
     if let Some(window) = n.attribute("local_window_size")?.filter(|&size: &i64| size >= 0) {
-        visible = visible & behind.less(window);
+        visible &= behind.less(window);
     }
     let scale = n.attribute("scale")?.filter(|&own: &f64| own != 0.0);
     let scale = scale.unwrap_or((width as f64).sqrt().recip());

@@ -36,7 +36,7 @@ pub fn embedding<'t>(n: &Node<'_, 't>, ids: Value<'t>) -> Outcome<Vec<Value<'t>>
     let positions = n.optional(8).unwrap_or_else(|| n.t.arange(length));
     let mut sum = ids.embedding(n.input(2)?) + positions.embedding(n.input(3)?);
     if let Some(segments) = n.optional(1) {
-        sum = sum + segments.embedding(n.input(4)?);
+        sum += segments.embedding(n.input(4)?);
     }
     let y = sum.layer_norm(n.or("epsilon", EPSILON)?) * n.input(5)? + n.input(6)?;
     let counts = match n.optional(7) {
