@@ -25,7 +25,7 @@ fn covariance<'t>(x: Value<'t>, y: Value<'t>, scale: Value<'t>, length: Value<'t
 
 fn main() -> Result<()> {
     let xs: Vec<f32> = Tensor::uniform([SAMPLES], -4.0..4.0, 0)?.to_vec()?;
-    let errors: Vec<f32> = Tensor::normal([SAMPLES], NOISE.into(), 1)?.to_vec()?;
+    let errors: Vec<f32> = Tensor::normal([SAMPLES], NOISE, 1)?.to_vec()?;
     let ys =
         Vec::from_iter(xs.iter().zip(errors).map(|(x, error)| (2.0 * x).sin() + x / 3.0 + error));
     let (x, y) = (Tensor::new(&xs, [SAMPLES])?, Tensor::new(&ys, [SAMPLES])?);

@@ -64,7 +64,7 @@ fn inputs_are_named_one_by_one_and_converted_only_if_no_value_changes() {
     fs::copy(folder.path("in"), folder.path("misnamed.npz")).unwrap();
     fs::write(
         folder.path("cut.npy"),
-        &fs::read(folder.path("two.npy")).unwrap().split_last().unwrap().1,
+        fs::read(folder.path("two.npy")).unwrap().split_last().unwrap().1,
     )
     .unwrap();
     let causes = [
