@@ -89,6 +89,15 @@ impl<'a> Work<'a> {
         self.job.target.profile.enough_groups()
     }
 
+    /// Into how many parts sums may be cut only to fill the device, if each stores so many `elements`.
+    /// They may have twice the elements of the region's inputs.
+    pub fn affordable_parts(&self, elements: usize) -> usize {
+        /// So many sums take a mebibyte, which no plan misses.
+        const FREE: usize = 1 << 18;
+        let inputs: usize = self.graph.inputs().map(|(.., ty)| ty.elements()).sum();
+        (inputs.saturating_mul(2).max(FREE) / elements).max(1)
+    }
+
     /// Threads that keep the device busy.
     pub fn enough_threads(&self) -> usize {
         self.enough_groups() * THREADS

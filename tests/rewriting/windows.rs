@@ -175,9 +175,9 @@ fn assert_needs_little(graph: &Graph, what: &str) {
     let operands_and_results = bytes_in_and_out(graph);
     for numerics in [Numerics::default(), Numerics::Exact] {
         for target in [Target::WebGpu, Target::Matrix16] {
-            let peak = public(graph).plan(target, numerics).unwrap().peak_bytes();
-            let times = peak as f64 / operands_and_results as f64;
-            assert!(times <= 4.0, "{what} takes {times:.1} times under {numerics} on {target:?}");
+            let plan = public(graph).plan(target, numerics).unwrap();
+            let times = plan.peak_bytes() as f64 / operands_and_results as f64;
+            assert!(times <= 4.0, "{what} takes {times:.1} times on {target:?}:\n{plan}");
         }
     }
 }

@@ -75,7 +75,8 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
 
 /// The whole depth, and each cut into subtrees whose sums fit in scratch memory.
 fn slicings(work: &Work<'_>, product: &Product) -> Vec<Slicing> {
-    let most = work.scratch_limit() / (DType::F32.size() * product.elements());
+    let fitting = work.scratch_limit() / (DType::F32.size() * product.elements());
+    let most = fitting.min(work.affordable_parts(product.elements()));
     let depths = (0..).map(|height| BLOCK << height).take_while(|&depth| depth < product.depth);
     let cuts = depths.map(|depth| Slicing { count: product.depth.div_ceil(depth), depth });
     let whole = Slicing { count: 1, depth: product.depth };

@@ -63,6 +63,8 @@ impl Tiling {
             }
             false => term_tiles.next_power_of_two().min(WARP),
         };
+        let affordable = work.affordable_parts(stencil.elements()) * team_size;
+        let threads_of_a_sum = threads_of_a_sum.min(affordable.max(for_accuracy));
         let turns = term_tiles.div_ceil(threads_of_a_sum.next_multiple_of(team_size));
         let parts = term_tiles.div_ceil(turns * team_size);
         Tiling { results, terms, is_interleaved, team_size, turns, parts }
