@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Compares gradloom with its peers on two real ONNX models from the Hugging Face hub.
+"""Compares gradloom with its peers on real ONNX models from the Hugging Face hub.
 
 usage: real_onnx_models.py BINARY [GRADLOOM FLAGS...]
 Needs onnxruntime, onnxscript, safetensors, timm and torch.
@@ -19,8 +19,8 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file, save_file
 
 Tensors = dict[str, np.ndarray]
-# A name, the command's arguments, its inputs, and the peer's outputs.
-Comparison = tuple[str, list[str], Tensors, Tensors]
+# A name, the command's arguments, its inputs, the peer's outputs, and the tolerance.
+Comparison = tuple[str, list[str], Tensors, Tensors, float]
 
 # As a share of the largest expected element.
 TOLERANCE = 1e-4
@@ -32,7 +32,36 @@ def minilm() -> Iterator[Comparison]:
     mask = (np.arange(48) < np.array([[48], [29]])).astype(np.int64)
     inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
     (hidden,) = onnxruntime.InferenceSession(model).run(["last_hidden_state"], inputs)
-    yield "all-MiniLM-L6-v2 against ONNX Runtime", ["run", model], inputs, {"last_hidden_state": hidden}
+    yield "all-MiniLM-L6-v2 against ONNX Runtime", ["run", model], inputs, {"last_hidden_state": hidden}, TOLERANCE
+
+
+def quantised_minilm() -> Iterator[Comparison]:
+    repository, file = "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"
+    ids = np.random.default_rng(0).integers(1000, 30000, (1, 128))
+    inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+    model = hf_hub_download(repository, file)
+    (hidden,) = onnxruntime.InferenceSession(model).run(None, inputs)
+    # One rounding can move an activation by a whole step, so the peer differs from itself without its optimiser.
+    plain = onnxruntime.SessionOptions()
+    plain.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    spread = np.abs(onnxruntime.InferenceSession(model, plain).run(None, inputs)[0] - hidden).max()
+    name = f"the same in int8, where the peer's own spread is {spread:.1e}"
+    yield (
+        name,
+        ["run", f"{repository}/{file}"],
+        inputs,
+        {"last_hidden_state": hidden},
+        2 * spread / np.abs(hidden).max(),
+    )
+
+
+def piper() -> Iterator[Comparison]:
+    repository, file = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    hello = np.array([[1, 0, 20, 0, 59, 0, 24, 0, 120, 0, 27, 0, 100, 0, 2]])
+    without_noise = np.array([0, 1, 0], np.float32)
+    inputs = {"input": hello, "input_lengths": np.array([hello.size]), "scales": without_noise}
+    (sound,) = onnxruntime.InferenceSession(hf_hub_download(repository, file)).run(None, inputs)
+    yield "a Piper voice against ONNX Runtime", ["run", f"{repository}/{file}"], inputs, {"output": sound}, TOLERANCE
 
 
 def resnet(folder: Path) -> Iterator[Comparison]:
@@ -41,7 +70,7 @@ def resnet(folder: Path) -> Iterator[Comparison]:
     model = str(folder / "resnet18.onnx")
     torch.onnx.export(network, (image,), model, input_names=["image"], output_names=["logits"], verbose=False)
     inputs = {"image": image.numpy()}
-    yield "resnet18 against PyTorch", ["run", model], inputs, {"logits": network(image).detach().numpy()}
+    yield "resnet18 against PyTorch", ["run", model], inputs, {"logits": network(image).detach().numpy()}, TOLERANCE
 
 
 def main() -> int:
@@ -49,14 +78,19 @@ def main() -> int:
     worst = 0.0
     with tempfile.TemporaryDirectory() as scratch:
         given, written = Path(scratch, "input.safetensors"), Path(scratch, "output.safetensors")
-        for name, arguments, inputs, expected in [*minilm(), *resnet(Path(scratch))]:
+        for name, arguments, inputs, expected, tolerance in [
+            *minilm(),
+            *quantised_minilm(),
+            *piper(),
+            *resnet(Path(scratch)),
+        ]:
             save_file(inputs, given)
             subprocess.run([binary, *arguments, "--input", given, "--output", written, *flags], check=True)
             for output, wanted in expected.items():
                 difference, largest = np.abs(load_file(written)[output] - wanted).max(), np.abs(wanted).max()
                 print(f"{name}: {output} differs by at most {difference:.1e}, with elements up to {largest:.1f}")
-                worst = np.maximum(worst, difference / largest)
-    return 0 if worst <= TOLERANCE else 1
+                worst = np.maximum(worst, difference / largest / tolerance)
+    return 0 if worst <= 1 else 1
 
 
 if __name__ == "__main__":

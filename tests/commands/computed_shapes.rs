@@ -48,3 +48,15 @@ fn inspecting_needs_real_inputs_and_says_what_it_leaves_out() {
     }
     folder.fails("emit model.onnx --input in --format stablehlo", 1, "the model is not one graph");
 }
+
+#[test]
+fn an_open_axis_that_cannot_be_one_is_named_with_the_flag_to_give() {
+    let model = Model::new(18)
+        .input("x", gradloom::DType::F32, "width")
+        .initializer("w", &Tensor::normal([3, 2], 1.0, 0).unwrap())
+        .node("y = MatMul(x, w)", &[])
+        .output("y");
+    let folder = folder_with(&model);
+    folder.fails("explain model.onnx --backend cpu", 1, "give --dim width=N");
+    folder.succeeds("explain model.onnx --backend cpu --dim width=3");
+}
