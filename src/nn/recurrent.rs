@@ -320,8 +320,7 @@ fn live_steps(lengths: Value<'_>, batch: usize, length: usize) -> Result<Value<'
         "the lengths must be i32[{batch}] or i64[{batch}]"
     );
     let t = lengths.tracer();
-    let fits = lengths.greater_equal(0) & lengths.less_equal(length as i64);
-    t.assert(fits, lengths, &format!("a sequence's length is outside 0 to {length}"));
+    t.assert_lengths(lengths, length);
     let steps = t.arange(length).cast(lengths.dtype());
     Ok(steps.reshape([length, 1, 1]).less(lengths.reshape([batch, 1])))
 }

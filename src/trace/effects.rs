@@ -47,6 +47,13 @@ impl Tracer {
     pub(crate) fn assert_in_range<'t>(&'t self, indices: Value<'t>, length: usize, message: &str) {
         self.assert(indices.is_in_range(length), indices, message);
     }
+
+    /// Asserts that each of the sequences' `lengths` is from zero to `most`.
+    #[track_caller]
+    pub(crate) fn assert_lengths<'t>(&'t self, lengths: Value<'t>, most: usize) {
+        let fits = lengths.greater_equal(0) & lengths.less_equal(most as i64);
+        self.assert(fits, lengths, &format!("a sequence's length is outside 0 to {most}"));
+    }
 }
 
 impl<'t> Value<'t> {

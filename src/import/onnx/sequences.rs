@@ -6,6 +6,7 @@ use super::need::Stop;
 use super::node::{Node, Outcome, count, counts};
 use super::ops;
 use super::scope::Scope;
+use super::steps::Step;
 use crate::DType::{Bool, I64};
 use crate::Value;
 use crate::trace::{position, require};
@@ -44,14 +45,12 @@ impl<'a, 't> Scope<'a, 't> {
     /// Whether the step at `position` takes or gives more than tensors.
     pub fn involves_sequences(&self, position: usize) -> bool {
         let steps = &self.network.steps;
-        match &*steps[position].node.op_type {
-            "Identity" | "Loop" => {
-                let with_body = &steps[position..];
-                let count =
-                    if with_body[0].results.is_empty() { 1 } else { with_body[0].next - position };
-                let mut names = with_body[..count].iter().flat_map(|step| &step.node.input);
-                names.any(|name| self.collections.contains_key(&**name))
-            }
+        let step = &steps[position];
+        let reads_one =
+            |step: &Step| step.node.input.iter().any(|name| self.collections.contains_key(&**name));
+        match &*step.node.op_type {
+            "Identity" => reads_one(step),
+            "Loop" => steps[position..step.next].iter().any(reads_one),
             "ConcatFromSequence" | "SplitToSequence" => true,
             op => op.starts_with("Sequence") || op.starts_with("Optional"),
         }

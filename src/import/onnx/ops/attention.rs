@@ -97,8 +97,7 @@ impl<'t> Sight<'t> {
         let past = n.optional(4).map_or(0, |past| past.dim(2)) as i64;
         let lengths = n.optional(6).map(|lengths| lengths.reshape([query.dim(0), 1, 1, 1]));
         if let Some(lengths) = n.optional(6) {
-            let fits = lengths.greater_equal(0) & lengths.less_equal(keys as i64);
-            n.t.assert(fits, lengths, &format!("a sequence's length is outside 0 to {keys}"));
+            n.t.assert_lengths(lengths, keys);
         }
         let row = n.t.arange(queries).unsqueeze(1);
         let column = n.t.arange(keys);

@@ -193,8 +193,7 @@ pub fn reverse_prefixes<'t>(
         "the batch and the time must be axes 0 and 1"
     );
     let most = x.dim(time);
-    let fits = lengths.greater_equal(0) & lengths.less_equal(most as i64);
-    n.t.assert(fits, lengths, &format!("a sequence's length is outside 0 to {most}"));
+    n.t.assert_lengths(lengths, most);
     let (lengths, steps) = (super::along(lengths.cast(I32), x, batch), positions(x, time));
     Ok(x.gather(time, steps.less(lengths).select(lengths - 1 - steps, steps)))
 }

@@ -25,12 +25,18 @@ fn spread<'t>(n: &Node<'_, 't>, numbers: Value<'t>, x: Value<'t>) -> Outcome<Val
 }
 
 pub fn quantise<'t>(n: &Node<'_, 't>, x: Value<'t>, scale: Value<'t>) -> Outcome<Value<'t>> {
-    let dtype = n.optional(2).map(Value::dtype).or(n.dtype("output_dtype")?).unwrap_or(U8);
-    require!(matches!(dtype, I8 | U8), "quantising to {dtype} is not supported");
+    let dtype = n.dtype("output_dtype")?.unwrap_or(U8);
     let precision =
         n.dtype("precision")?.unwrap_or(if scale.dtype().is_float() { scale.dtype() } else { F32 });
     let steps = (x.cast(precision) / spread(n, scale, x)?.cast(precision)).round().cast(F32);
     let zero = n.optional(2).map(|zero| spread(n, zero, x)).transpose()?;
+    to_bytes(steps, zero, dtype)
+}
+
+/// Whole f32 `steps` from a zero point, as bytes of its dtype or else of `dtype`. They saturate.
+fn to_bytes<'t>(steps: Value<'t>, zero: Option<Value<'t>>, dtype: DType) -> Outcome<Value<'t>> {
+    let dtype = zero.map_or(dtype, Value::dtype);
+    require!(matches!(dtype, I8 | U8), "quantising to {dtype} is not supported");
     Ok(zero.map_or(steps, |zero| steps + zero.cast(F32)).cast(dtype))
 }
 
@@ -78,9 +84,7 @@ impl<'t> Scale<'t> {
 
     /// The same for numbers that are already counted in `steps`.
     pub fn round(self, steps: Value<'t>, dtype: DType) -> Outcome<Value<'t>> {
-        let dtype = self.zero.map_or(dtype, Value::dtype);
-        require!(matches!(dtype, I8 | U8), "quantising to {dtype} is not supported");
-        Ok(self.zero.map_or(steps.round(), |zero| steps.round() + zero.cast(F32)).cast(dtype))
+        to_bytes(steps.round(), self.zero, dtype)
     }
 }
 

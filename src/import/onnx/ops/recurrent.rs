@@ -56,8 +56,7 @@ pub fn layer<'t>(
     let lengths =
         n.optional(4).unwrap_or_else(|| n.t.full(crate::DType::I32, [batch], length as i64));
     if n.optional(4).is_some() {
-        let fits = lengths.greater_equal(0) & lengths.less_equal(length as i64);
-        n.t.assert(fits, lengths, &format!("a sequence's length is outside 0 to {length}"));
+        n.t.assert_lengths(lengths, length);
     }
     let is_live = n.t.arange(length).reshape([length, 1, 1]).less(lengths.reshape([batch, 1]));
 
