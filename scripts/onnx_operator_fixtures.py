@@ -132,6 +132,37 @@ def long_sums() -> None:
     case("long_groups", "ConvInteger", [u8(1, 300, 3, 3) | 0xE0, u8(2, 150, 3, 3) | 0xE0], group=2)
 
 
+def packed() -> None:
+    """Weights in the file, which are repacked, and zero points of every kind."""
+    for bits in (2, 4, 8):
+        parts = {"w": u8(5, 3, 2 * bits), "scale": f(5, 3) / 50, "zero": u8(5, (3 * bits + 7) // 8), "bias": f(5)}
+        names = ["x", "w", "scale", "" if bits == 2 else "zero", "", "bias"]
+        sizes: dict[str, Any] = {"K": 43, "N": 5, "bits": bits, "block_size": 16}
+        node = helper.make_node("MatMulNBits", names, ["y"], domain="com.microsoft", **sizes)
+        weights = tuple(numpy_helper.from_array(x, own) for own, x in parts.items() if own in names)
+        store(f"packed_{bits}", [node], {"x": f(2, 43)}, ["y"], 21, weights)
+    layouts: dict[str, tuple[tuple[int, ...], dict[str, Any]]] = {
+        "blocks": ((4, 6), {"axis": 0, "block_size": 6}),
+        "columns": ((6,), {}),
+        "whole": ((), {}),
+    }
+    for name, (shape, options) in layouts.items():
+        weights = tuple(
+            helper.make_tensor(own, onnx.TensorProto.INT4, size, RANDOM.integers(-8, 8, size).flatten().tolist())
+            for own, size in (("w", (21, 6)), ("zero", shape))
+        )
+        nodes = [
+            helper.make_node("DequantizeLinear", ["w", "scale", "zero"], ["matrix"], **options),
+            helper.make_node("MatMul", ["x", "matrix"], ["y"]),
+        ]
+        scale = numpy_helper.from_array(f(*shape), "scale")
+        store(f"packed_{name}", nodes, {"x": f(3, 21)}, ["y", "matrix"], 21, (*weights, scale))
+    zero = np.array(101, np.uint8)
+    case("integer_vector", "MatMulInteger", [u8(40), u8(40, 6), zero, zero])
+    case("integer_padded", "ConvInteger", [u8(2, 3, 5, 6), u8(6, 3, 3, 2), zero, zero], pads=[1, 0, 2, 1])
+    case("integer_groups", "ConvInteger", [u8(1, 60, 4, 4), u8(4, 30, 3, 3), zero, zero], group=2, pads=[1] * 4)
+
+
 def fused() -> None:
     x, gain = f(2, 3, 16), f(16)
     case("skip", ".SkipLayerNormalization", [x, f(3, 16), gain, f(16), f(16)], "y,,,sum", epsilon=1e-5)
@@ -276,6 +307,6 @@ def others() -> None:
 
 
 if __name__ == "__main__":
-    for kind in (quantised, fused, attention, images, signals, others, long_sums):
+    for kind in (quantised, fused, attention, images, signals, others, long_sums, packed):
         kind()
     save_file(stored, FILE)

@@ -5,7 +5,7 @@
 use crate::infer::{along, require};
 use crate::{
     Attention, AttentionPart, Compare, Contraction, DType, Defined, Delta, Error, Expr, Fourier,
-    Graph, Int4, Node, Op, Reduction, Scalar, Type, Unary,
+    Graph, Node, Op, Quantised, Reduction, Scalar, Type, Unary,
 };
 use std::f64::consts::FRAC_1_SQRT_2;
 
@@ -40,8 +40,8 @@ pub enum Composite {
     /// queries, the keys and the values. `overlap` is `[.., s, 1]` in the accumulator's dtype: each
     /// row's dot of `y` and its cotangent.
     AttentionGradients(Attention),
-    /// See [`Int4`].
-    Int4(Int4),
+    /// See [`Quantised`].
+    Quantised(Quantised),
     /// See [`Delta`].
     Delta,
     /// See [`Fourier`].
@@ -77,7 +77,7 @@ impl Composite {
             Composite::AttentionGradients(_) => {
                 &["attention_query_gradient", "attention_key_gradient", "attention_value_gradient"]
             }
-            Composite::Int4(_) => &["linear_int4"],
+            Composite::Quantised(_) => &["linear_quantised"],
             Composite::Delta => &["delta_rule", "delta_rule_state"],
             Composite::Fourier(_) => &["fft_real", "fft_imaginary"],
             Composite::Defined(_) => &["defined"],
@@ -148,7 +148,7 @@ impl Composite {
             | Composite::AttentionGradients(attention) => {
                 return attention.decompose(AttentionPart::of(self)[index], args);
             }
-            Composite::Int4(int4) => int4.decompose(args),
+            Composite::Quantised(op) => op.decompose(args),
             Composite::Delta => Delta::RESULTS[index].decompose(args),
             Composite::Fourier(op) => op.decompose(args)[index],
             Composite::Defined(op) => return args[0].builder.inline(&op.definition, args)[0],
@@ -190,9 +190,7 @@ impl Composite {
                 | Composite::AttentionGradients(attention),
                 _,
             ) => attention.infer(AttentionPart::of(self)[index], operands),
-            (Composite::Int4(int4), &[words, scales, zeros]) => {
-                int4.infer([x, words, scales, zeros])
-            }
+            (Composite::Quantised(op), parts) => op.infer(x, parts),
             (Composite::Delta, &[key, value, decay, strength, state]) => {
                 Delta::RESULTS[index].infer([x, key, value, decay, strength, state])
             }

@@ -58,6 +58,12 @@ impl DType {
         !self.is_float() && self != DType::Bool
     }
 
+    /// Whether this is an integer of eight bits.
+    #[doc(hidden)]
+    pub fn is_byte(self) -> bool {
+        matches!(self, DType::I8 | DType::U8)
+    }
+
     /// The type in which sums of this type accumulate: f32 for the half types, otherwise itself.
     #[doc(hidden)]
     pub fn accumulator(self) -> DType {

@@ -22,6 +22,7 @@ macro_rules! named {
         }
     };
 }
+pub(crate) use named;
 
 named! {
     /// Functions of one number. Integers wrap.

@@ -71,7 +71,7 @@ impl Formula {
                     along(&[node.ty.rank() - 1])
                 }
                 Composite::Gelu | Composite::GeluTanh => Formula::Map,
-                Composite::Dense(..) | Composite::Int4(_) => Formula::multiplying(graph, node),
+                Composite::Dense(..) | Composite::Quantised(_) => Formula::multiplying(graph, node),
                 Composite::Delta => Formula::Recurrence,
                 Composite::Fourier(_) => Formula::Fourier,
                 Composite::Defined(_) => Formula::Own,

@@ -1,8 +1,8 @@
 //! The ops. Their doc comments, with the interpreter, are the IR's specification.
 
 use crate::{
-    Array, Axes, Body, Composite, Contraction, Control, Elementwise, Int4, Linalg, Reduction,
-    Scalar, Shape, Type,
+    Array, Axes, Body, Composite, Contraction, Control, Elementwise, Linalg, Reduction, Scalar,
+    Shape, Type,
 };
 use smallvec::SmallVec;
 use std::sync::Arc;
@@ -246,11 +246,11 @@ impl Op {
             Op::Dot(dot) | Op::Composite(Composite::Dense(dot, _)) => {
                 Some(dot.sizes(operands[0], operands[1]))
             }
-            Op::Composite(Composite::Int4(int4)) => {
+            Op::Composite(Composite::Quantised(op)) => {
                 let x = operands[0];
                 let words = operands[1];
-                let weights = words.with_length(0, words.shape[0] * Int4::PER_WORD);
-                Some(int4.contraction(x.rank()).sizes(x, &weights))
+                let weights = words.with_length(0, op.format.depth(words.shape[0]));
+                Some(op.contraction(x.rank()).sizes(x, &weights))
             }
             _ => None,
         }

@@ -13,29 +13,22 @@ pub fn named(inputs: &Inputs) -> impl Iterator<Item = (&str, &Tensor)> {
 }
 
 /// Normal floats. Anything else is zeros and ones, which serve as masks and as indices into almost
-/// any table.
+/// any table. No element is drawn until one is read, so planning alone draws none.
 pub fn seeded<'a>(
     types: impl Iterator<Item = (&'a str, DType, impl AsRef<[usize]>)>,
 ) -> Outcome<Inputs> {
     let mut inputs = Inputs::new();
     for ((name, dtype, shape), seed) in types.zip(0..) {
-        let (shape, too_large) = (shape.as_ref(), || {
-            format!(
-                "there is not enough memory for a seeded input {name:?} of shape {:?}",
-                shape.as_ref()
-            )
-        });
-        let elements = shape
-            .iter()
-            .try_fold(1, |count: usize, &length| count.checked_mul(length))
-            .ok_or_else(too_large)?;
-        Vec::<f32>::new().try_reserve_exact(elements).map_err(|_| too_large())?;
-        let tensor = if dtype.is_float() {
-            Tensor::normal(shape, 1.0, seed)
-        } else {
-            Tensor::integers(shape, 0..2, seed)
+        let own = shape.as_ref().to_vec();
+        let draw = move || {
+            let tensor = match dtype.is_float() {
+                true => Tensor::normal(&own, 1.0, seed)?,
+                false => Tensor::integers(&own, 0..2, seed)?,
+            };
+            tensor.cast(dtype)?.array()
         };
-        inputs.insert(name.into(), tensor?.cast(dtype)?);
+        let tensor = Tensor::deferred(dtype, shape.as_ref(), draw);
+        inputs.insert(name.into(), tensor.map_err(|cause| format!("input {name:?}: {cause}"))?);
     }
     Ok(inputs)
 }

@@ -1,7 +1,7 @@
 //! Sums of products.
 
 use super::{Operand, Tracer, Value};
-use gradloom_ir::{Composite, Contraction, Int4, Op};
+use gradloom_ir::{Contraction, Format, Offset, Quantised};
 
 /// The labels of an einsum's `...` are below this, and those of its letters are not.
 const LETTERS: usize = 'A' as usize;
@@ -77,9 +77,19 @@ impl<'t> Value<'t> {
             self.beside(scales),
             zeros.traced(self.tracer, None),
         ];
-        let op = Op::Composite(Composite::Int4(Int4 { group, transposed: false }));
+        let op = Quantised::op(Format::new(4, group, Offset::Zero));
         self.tracer.op("linear_int4", &operands, || {
             Ok(self.tracer.builder.add(op, &operands.map(Value::expr)))
+        })
+    }
+
+    /// The same for the `parts` of weights in any format.
+    #[track_caller]
+    pub(crate) fn linear_quantised(self, format: Format, parts: &[Value<'t>]) -> Value<'t> {
+        let operands = [&[self], parts].concat();
+        self.tracer.op("linear_quantised", &operands, || {
+            let operands = Vec::from_iter(operands.iter().map(|operand| operand.expr()));
+            Ok(self.tracer.builder.add(Quantised::op(format), &operands))
         })
     }
 }

@@ -25,6 +25,14 @@ fn case(link: &str) -> (Graph, f64, f64) {
         "gpu sliced tiles" | "gpu matrices" | "gpu tiles" => (product(32), 65_536.0, 8e-6),
         "gpu matvec" | "cpu simd" => (product(32), 65_536.0, 5e-6),
         "cpu exact" => (product(32), 65_536.0, 0.0),
+        "gpu byte tiles" => {
+            // Without floats it would have no error.
+            let graph = function([&[32, 32]], |[y]| {
+                let bytes = y.tracer().input("bytes", DType::I8, [32, 32]).cast(DType::I32);
+                bytes.matmul(bytes).cast(DType::F32) * y
+            });
+            (graph, 68_608.0, 5e-6)
+        }
         "gpu stencil" => (product(8), 1024.0, 5e-6),
         "gpu flash f16 matrices" => attention(1.1e-3),
         "gpu flash" | "gpu flash matrices" => attention(8e-6),

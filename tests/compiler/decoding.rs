@@ -116,7 +116,7 @@ fn words_larger_than_a_binding_stay_packed() {
     for group in [64, 48, 1000] {
         let (graph, inputs) = int4([1, 240, 20, group]);
         let plan = device.plan(&graph, Numerics::default()).unwrap();
-        assert!(plan.to_ir().matches("linear_int4").count() > 1, "{plan}");
+        assert!(plan.to_ir().matches("linear_quantised").count() > 1, "{plan}");
         assert_close(&run(&graph, &device, &inputs), &run(&graph, &Device::reference(), &inputs));
     }
 }

@@ -2,6 +2,7 @@
 
 mod assertions;
 mod attention;
+mod bytes;
 mod chain;
 mod checking;
 mod control;

@@ -45,7 +45,7 @@ pub enum Family {
     Stencil,
     /// A dot as a reduction, for few rows or columns and for integers.
     Matvec,
-    /// Vectors times matrices of floats or of int4, with each sum inside one workgroup.
+    /// Vectors times float or quantised matrices, with each sum inside one workgroup.
     Vector,
     /// The same with the depth split among workgroups, and a second kernel that adds their sums.
     SplitVector,
@@ -53,6 +53,8 @@ pub enum Family {
     SlicedTiles,
     /// A dot in tiles of f32 registers.
     Tiles,
+    /// A dot of bytes in tiles of i32 registers, on packed dot instructions.
+    ByteTiles,
     /// A dot on matrix units, with f32 operands split into two f16s each.
     Matrices,
     /// The same, with f32 operands rounded to f16's precision.
@@ -97,6 +99,7 @@ pub enum ExactFamily {
     Reduce,
     /// A dot in register tiles, which takes the steps that have tiny operands more slowly.
     Tiles,
+    ByteTiles,
     /// A dot with a thread for each block of each sum.
     Chains,
     Delta,
@@ -131,8 +134,8 @@ impl Family {
             return strip::lower(job, is_printed, is_exact);
         }
         let mut work = Work::new(job, |op| match op {
-            Composite::Int4(int4) => {
-                matches!(self, Family::Vector | Family::SplitVector) && vector::reads_words(int4)
+            Composite::Quantised(op) => {
+                matches!(self, Family::Vector | Family::SplitVector) && op.is_plain()
             }
             Composite::Delta | Composite::Fourier(_) | Composite::Defined(_) => true,
             op => op.attention().is_some(),
@@ -152,6 +155,7 @@ impl Family {
                 Family::Delta | Family::Exact(Exact::Delta) => delta::lower(&work),
                 Family::SlicedTiles => matmul::sliced::lower(&work),
                 Family::Tiles => matmul::tiles::lower(&work),
+                Family::ByteTiles | Family::Exact(Exact::ByteTiles) => matmul::bytes::lower(&work),
                 Family::Matrices => matmul::matrices::lower(&work, false),
                 Family::RoundedMatrices => matmul::matrices::lower(&work, true),
                 Family::Flash => flash::registers::lower(&work),

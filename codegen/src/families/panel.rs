@@ -47,8 +47,18 @@ fn stride(lines: usize) -> usize {
 
 impl<'s> Panel<'s> {
     pub fn new(stem: &'static str, lines: usize, depth: usize, thread: Index<'s>) -> Panel<'s> {
-        let quad = thread.shader().float_kind().wide(4);
-        let memory = thread.shader().shared(stem, quad, depth * stride(lines));
+        Panel::of_kind(thread.shader().float_kind(), stem, lines, depth, thread)
+    }
+
+    /// The same for elements of any `kind`.
+    pub fn of_kind(
+        kind: Kind,
+        stem: &'static str,
+        lines: usize,
+        depth: usize,
+        thread: Index<'s>,
+    ) -> Panel<'s> {
+        let memory = thread.shader().shared(stem, kind.wide(4), depth * stride(lines));
         Panel::within(memory, stem, lines, depth, thread)
     }
 

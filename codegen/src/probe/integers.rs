@@ -2,7 +2,7 @@
 
 use super::{Assumption, INPUT, OUTPUT, Probe, kernel};
 use crate::Target;
-use crate::shader::{Kind, LONG};
+use crate::shader::{I32, Kind, LONG, U32};
 
 /// Four times the 65,535 at which Mesa 22 ends a loop. A GPU takes about a millisecond over them.
 const TRIPS: u32 = 1 << 18;
@@ -17,6 +17,8 @@ const LONG_A: u64 = 0x9e37_79b9_7f4a_7c15;
 /// Functions of the library, and what they give for the two.
 const FUNCTIONS: [(&str, i32); 3] =
     [("signed_divide", A / B), ("signed_remainder", A % B), ("signed_shift_right", A >> B)];
+/// With a product of longs and the two packed dots. The state of the loop follows them.
+const RESULTS: usize = FUNCTIONS.len() + 3;
 
 impl Probe {
     /// The probe of integers and loops.
@@ -29,7 +31,9 @@ impl Probe {
             let long = shader.construct(LONG, &[low, high]);
             let results = FUNCTIONS.map(|(name, _)| a.library(name, &[b]).bitcast(Kind::U32));
             let square = long.library("long_multiply", &[long]).lane(1);
-            for (at, result) in results.into_iter().chain([square]).enumerate() {
+            let signed = shader.intrinsic("dot4I8Packed", I32, &[low, high]).bitcast(Kind::U32);
+            let unsigned = shader.intrinsic("dot4U8Packed", U32, &[low, high]);
+            for (at, result) in results.into_iter().chain([square, signed, unsigned]).enumerate() {
                 output.store(shader.index(at), result);
             }
 
@@ -37,15 +41,15 @@ impl Probe {
             shader.repeat_until("trip", trips.assume_below(TRIPS as usize + 1), |_| {
                 state.update(|state| state * shader.word(MULTIPLIER) + shader.word(INCREMENT));
             });
-            output.store(shader.index(FUNCTIONS.len() + 1), state.get());
+            output.store(shader.index(RESULTS), state.get());
         });
         Probe {
             kernel,
             input,
-            output_words: FUNCTIONS.len() + 2,
+            output_words: RESULTS + 1,
             assumptions: &[Assumption::Integers, Assumption::LongLoops],
             judge: Box::new(|assumption, output| match assumption {
-                Assumption::LongLoops => judge_loop(output[FUNCTIONS.len() + 1]),
+                Assumption::LongLoops => judge_loop(output[RESULTS]),
                 _ => judge_functions(output),
             }),
         }
@@ -54,7 +58,11 @@ impl Probe {
 
 fn judge_functions(output: &[u32]) -> Result<(), String> {
     let square = ("long_multiply", (LONG_A.wrapping_mul(LONG_A) >> 32) as i32);
-    let mut results = FUNCTIONS.into_iter().chain([square]).zip(output);
+    let bytes = LONG_A.to_le_bytes();
+    let dot = |widen: fn(u8) -> i32| (0..4).map(|at| widen(bytes[at]) * widen(bytes[at + 4])).sum();
+    let signed = ("dot4I8Packed", dot(|byte| (byte as i8).into()));
+    let unsigned = ("dot4U8Packed", dot(i32::from));
+    let mut results = FUNCTIONS.into_iter().chain([square, signed, unsigned]).zip(output);
     match results.find(|&((_, wanted), &got)| got as i32 != wanted) {
         Some(((name, wanted), &got)) => Err(format!("{name} gave {}, not {wanted}", got as i32)),
         None => Ok(()),

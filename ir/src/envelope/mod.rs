@@ -186,7 +186,7 @@ fn composite(
         | Composite::Gelu
         | Composite::GeluTanh
         | Composite::Dense(..)
-        | Composite::Int4(_)
+        | Composite::Quantised(_)
         | Composite::Delta
         | Composite::Attention(_)
         | Composite::AttentionTangent(_)

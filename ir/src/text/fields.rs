@@ -52,6 +52,11 @@ impl<'t> Fields<'t> {
         })
     }
 
+    /// Gives the line an attribute that its text leaves out.
+    pub fn imply(&mut self, key: &'static str, value: &str) {
+        self.attributes.insert(key, value.into());
+    }
+
     pub fn has(&self, key: &str) -> bool {
         self.attributes.contains_key(key)
     }

@@ -4,7 +4,8 @@ use super::fields::{Fields, list};
 use crate::infer::require;
 use crate::{
     Array, Attention, Axes, Band, Composite, Contraction, Control, DType, Defined, Edge,
-    Elementwise, Fourier, Int4, Linalg, Mode, Op, Reduction, Scalar, Scan, Span, Window,
+    Elementwise, Format, Fourier, Linalg, Mode, Offset, Op, Quantised, Reduction, Scalar, Scan,
+    Span, Window,
 };
 
 /// `stored` gives the value of a constant that lists none.
@@ -114,10 +115,19 @@ pub(super) fn read(
                 f.has("activation").then(|| f.with("activation", plain)).transpose()?;
             Op::Composite(Composite::Dense(f.with("axes", contraction)?, activation.map(Box::new)))
         }
-        "linear_int4" => Op::Composite(Composite::Int4(Int4 {
-            group: f.get("group")?,
-            transposed: f.get("transposed")?,
-        })),
+        "linear_quantised" => {
+            let offset = |text: &str| Offset::ALL.iter().copied().find(|own| own.name() == text);
+            let format = Format {
+                bits: f.get("bits")?,
+                group: f.get("group")?,
+                offset: f.with("offset", offset)?,
+                superblock: f.optional("superblock")?,
+            };
+            Op::Composite(Composite::Quantised(Quantised {
+                format,
+                transposed: f.get("transposed")?,
+            }))
+        }
         "delta_rule" => Op::Composite(Composite::Delta),
         "fft" => Op::Composite(Composite::Fourier(Fourier::Complex)),
         "rfft" => Op::Composite(Composite::Fourier(Fourier::Real)),

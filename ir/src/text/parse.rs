@@ -77,6 +77,7 @@ impl Reader<'_> {
                         fields.graphs.push(self.graph(depth + 1, inline)?);
                         has_graph = self.has_else;
                     }
+                    version_1::name_format(&mut fields);
                     let result = version_1::take_result(&mut fields);
                     let op = ops::read(&mut fields, || constant(own))?;
                     let ty = fields.ty.clone();

@@ -1,7 +1,7 @@
 //! Writing the text form. What a node's type already says is not repeated as an attribute.
 
 use super::RESULTS;
-use crate::{Composite, Control, Graph, Mode, Node, Op, Port, Scan, Window};
+use crate::{Composite, Control, Graph, Mode, Node, Op, Port, Quantised, Scan, Window};
 use std::fmt::{self, Display, Formatter};
 
 impl Display for Graph {
@@ -124,7 +124,17 @@ fn composite_attributes(f: &mut Formatter<'_>, composite: &Composite) -> fmt::Re
         | Composite::Delta
         | Composite::Fourier(_) => Ok(()),
         Composite::Defined(op) => write!(f, " name={}", quote(&op.name)),
-        Composite::Int4(int4) => write!(f, " group={} transposed={}", int4.group, int4.transposed),
+        Composite::Quantised(Quantised { format, transposed }) => {
+            write!(
+                f,
+                " bits={} group={} offset={}",
+                format.bits,
+                format.group,
+                format.offset.name()
+            )?;
+            format.superblock.iter().try_for_each(|rows| write!(f, " superblock={rows}"))?;
+            write!(f, " transposed={transposed}")
+        }
         Composite::Dense(contraction, activation) => {
             write!(f, " axes={contraction}")?;
             activation.iter().try_for_each(|op| write!(f, " activation={}", op.name()))

@@ -2,6 +2,8 @@
 //!
 //! It had no nodes with several results, so each result of a composite was an op of its own. Such
 //! a line becomes the composite and that one result. Simplifying merges the composites again.
+//!
+//! It also had only one quantised format, which had an op of its own.
 
 use super::fields::Fields;
 use crate::Type;
@@ -26,4 +28,13 @@ pub(super) fn take_result(line: &mut Fields<'_>) -> Option<(usize, Type)> {
     }
     line.name = composite;
     Some((index, std::mem::replace(&mut line.ty, Type::of_results())))
+}
+
+/// If a line has the product with that format, makes it the line of the product with any.
+pub(super) fn name_format(line: &mut Fields<'_>) {
+    if line.name == "linear_int4" {
+        line.name = "linear_quantised";
+        line.imply("bits", "4");
+        line.imply("offset", "zero");
+    }
 }

@@ -4,8 +4,8 @@ use super::path::ALWAYS;
 use super::sweep::Rules;
 use super::{alias, control};
 use gradloom_ir::{
-    Binary, Compare, Composite, Contraction, Edge, Elementwise, Expr, Fourier, Int4, Linalg, Node,
-    Op, Reduction, Scalar, Span, Unary, inverse,
+    Binary, Compare, Composite, Contraction, Edge, Elementwise, Expr, Fourier, Linalg, Node, Op,
+    Quantised, Reduction, Scalar, Span, Unary, inverse,
 };
 
 /// The cotangent of each of `unknowns` that is there, given `c`, that of a `y` that is linear in
@@ -84,8 +84,10 @@ fn rule<'b>(y: Expr<'b>, c: Expr<'b>, linear: &[bool]) -> Vec<Option<Expr<'b>>> 
         (Op::Dot(dot), [false, true]) => {
             vec![None, Some(x.dot(Contraction::new(&dot.lhs, &dot.result(), &dot.rhs), c))]
         }
-        (&Op::Composite(Composite::Int4(int4)), [true, false, false, false]) => {
-            let back = Composite::Int4(Int4 { transposed: !int4.transposed, ..int4 });
+        (&Op::Composite(Composite::Quantised(op)), [true, parts @ ..])
+            if !parts.contains(&true) =>
+        {
+            let back = Composite::Quantised(Quantised { transposed: !op.transposed, ..op });
             all(&[y.builder.add(Op::Composite(back), &[&[c], &args[1..]].concat())])
         }
         (Op::Linalg(Linalg::Solve), [false, true]) => {

@@ -87,10 +87,10 @@ fn rule<'b>(size: usize, y: Expr<'b>, batches: &[Option<Expr<'b>>]) -> Option<Ex
                 let sum = given(0).dot(sum, given(1)) + spread(2);
                 activation.map_or(sum, |op| sum.apply(*op))
             }
-            Composite::Int4(_) if batches[1..].iter().all(Option::is_none) => {
+            Composite::Quantised(_) if batches[1..].iter().all(Option::is_none) => {
                 y.builder.add(Op::Composite(op), &Vec::from_iter((0..args.len()).map(given)))
             }
-            Composite::Int4(_) | Composite::Defined(_) => {
+            Composite::Quantised(_) | Composite::Defined(_) => {
                 let singles =
                     Vec::from_iter(args.iter().map(|arg| placeholder(y.builder, arg.ty())));
                 let seeds = Vec::from_iter(

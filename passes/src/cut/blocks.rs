@@ -5,8 +5,8 @@ use super::pages::{Block, capacity, halves, lengths, whole, with};
 use crate::expand::concat;
 use gradloom_ir::interpreter::order;
 use gradloom_ir::{
-    Axes, Binary, Builder, Compare, Composite, Edge, Expr, Int4, Node, Op, Reduction, Span, Window,
-    inverse, strides,
+    Axes, Binary, Builder, Compare, Composite, Edge, Expr, Format, Node, Op, Quantised, Reduction,
+    Span, Window, inverse, strides,
 };
 
 /// The most parts that a window or a scatter is taken in.
@@ -102,8 +102,8 @@ impl<'b> Cutter<'_, 'b> {
                     };
                     self.regrouped(&space, &labels, &dot.labels().summed, Reduction::Sum, &product)?
                 }
-                &Op::Composite(Composite::Int4(int4)) => {
-                    self.int4(&whole(&self.args[1].ty().shape), int4)
+                Op::Composite(Composite::Quantised(op)) => {
+                    self.quantised(&whole(&self.args[1].ty().shape), op.format)
                 }
                 &Op::CumSum(axis) => self.cumsum(block, axis)?,
                 &Op::Gather(axis) => {
@@ -162,31 +162,38 @@ impl<'b> Cutter<'_, 'b> {
         self.keeps_order && matches!(reduction, Reduction::Sum | Reduction::Product)
     }
 
-    /// The product with some whole rows of the words, which are the only large operand. Half types
-    /// stay in f32.
-    fn int4(&self, words: &Block, int4: Int4) -> Expr<'b> {
-        if let Some((axis, at)) = self.excess(1, words) {
-            let [a, b] = halves(words, axis, at).map(|half| self.int4(&half, int4));
-            return a + b;
+    /// The product with some whole blocks of the words, which are the only large operand. Half
+    /// types stay in f32.
+    fn quantised(&self, words: &Block, format: Format) -> Expr<'b> {
+        let (rows, columns) = (words[0], words[1].length);
+        let unit = format.block_words();
+        if let Some((axis, at)) = self.excess(1, words).filter(|_| rows.length > unit) {
+            // A block that lies in two pages is a product of its own, so that only it is copied.
+            let boundary = halves(words, axis, at)[1][0].start;
+            let ends =
+                [rows.start, boundary / unit * unit, boundary.next_multiple_of(unit), rows.end()];
+            let spans = ends.windows(2).map(|pair| Span::new(pair[0], pair[1] - pair[0]));
+            let parts = spans.filter(|span| span.length > 0);
+            let products = parts.map(|span| self.quantised(&with(words, 0, span), format));
+            return products.reduce(|a, b| a + b).expect("the words have rows");
         }
         let x = self.args[0].whole().cast(self.node.ty.dtype.accumulator());
-        let columns = words[1].length;
-        let depth = Span::new(words[0].start * Int4::PER_WORD, words[0].length * Int4::PER_WORD);
+        let depth = Span::new(format.depth(rows.start), format.depth(rows.length));
         // Where the rows start within a group, the groups are divided until they do not.
-        let own = int4.group.min(x.shape()[x.rank() - 1]);
+        let own = format.group.min(x.shape()[x.rank() - 1]);
         let group = (1..=own)
             .rfind(|&part| own.is_multiple_of(part) && depth.start.is_multiple_of(part))
             .unwrap_or(1);
-        let [scales, zeros] = [2, 3].map(|operand| {
-            let rows = self.args[operand].whole();
-            let count = self.args[operand].ty().shape[0];
-            let divided =
-                rows.reshape(&[count, 1, columns]).broadcast(&[count, own / group, columns]);
+        let coefficients = self.args[2..].iter().map(|part| {
+            let count = part.ty().shape[0];
+            let divided = part.whole().reshape(&[count, 1, columns]);
+            let divided = divided.broadcast(&[count, own / group, columns]);
             let needed = Span::new(depth.start / group, depth.length.div_ceil(group));
             divided.reshape(&[count * own / group, columns]).slice(0, needed)
         });
-        let operands = [x.slice(x.rank() - 1, depth), self.args[1].read(words), scales, zeros];
-        self.builder.add(Op::Composite(Composite::Int4(Int4 { group, ..int4 })), &operands)
+        let mut operands = vec![x.slice(x.rank() - 1, depth), self.args[1].read(words)];
+        operands.extend(coefficients);
+        self.builder.add(Quantised::op(Format { group, ..format }), &operands)
     }
 
     /// The running sums within the block, plus the total of everything before it.

@@ -15,7 +15,7 @@ pub use pages::Pages;
 use crate::expand::expand;
 use crate::sweep::behind_views;
 use gradloom_ir::{
-    Builder, Composite, Error, Expr, Graph, Id, Int4, Node, Numerics, Op, Port, Span, Type,
+    Builder, Composite, Error, Expr, Graph, Id, Node, Numerics, Op, Port, Span, Type,
 };
 use indexmap::IndexMap;
 use pages::{Block, halves, lengths, whole};
@@ -44,12 +44,11 @@ pub fn cut(
     // A composite reads through a large view as well as through a small one.
     let is_stored_large = |graph: &Graph, id: Id| is_large(&graph[behind_views(graph, id)].ty);
     let is_cuttable = |graph: &Graph, node: &Node| {
-        // Words are cut along the depth, as they would take eight times the memory once they were
+        // Words are cut along the depth, as they would take many times the memory once they were
         // unpacked. That regroups the sum.
-        let has_words =
-            matches!(node.op, Op::Composite(Composite::Int4(Int4 { transposed: false, .. })))
-                && !is_exact(node)
-                && Pages::of(&graph[node.args[1]].ty, limit).is_some_and(|pages| pages.axis == 0);
+        let has_words = matches!(node.op, Op::Composite(Composite::Quantised(op)) if op.is_plain())
+            && !is_exact(node)
+            && Pages::of(&graph[node.args[1]].ty, limit).is_some_and(|pages| pages.axis == 0);
         let mut operands = graph
             .owner(node)
             .args

@@ -80,7 +80,7 @@ impl<'g> Views<'g> {
     fn step(&mut self, node: &'g Node, operand: usize, frame: Frame) -> Frame {
         use gradloom_ir::Composite::{
             Attention, AttentionGradients, AttentionTangent, CrossEntropy, Defined, Delta, Dense,
-            Fourier, Int4,
+            Fourier, Quantised,
         };
         const FEW_QUERIES: usize = gradloom_ir::Attention::FEW_QUERIES;
         let from = &self.graph[node.args[operand]].ty;
@@ -98,7 +98,7 @@ impl<'g> Views<'g> {
             Op::Linalg(Linalg::Solve) if operand == 0 => (false, true),
             Op::Linalg(_) | Op::Composite(Fourier(_)) => (false, false),
             Op::Dot(_)
-            | Op::Composite(Dense(..) | Int4(_) | Delta | Defined(_))
+            | Op::Composite(Dense(..) | Quantised(_) | Delta | Defined(_))
             | Op::Composite(Attention(_) | AttentionTangent(_) | AttentionGradients(_)) => {
                 (false, true)
             }
@@ -126,6 +126,8 @@ fn is_cheap(graph: &Graph, node: &Node, base: Option<Id>, numerics: Numerics) ->
         Op::Fill(..) | Op::Iota(_) => true,
         // It would take its readers off the GPU.
         Op::Map(_) if uses_f64(graph, node) => false,
+        // Products have kernels for bytes, which must therefore see them.
+        Op::Map(Elementwise::Cast(DType::I32)) if graph[node.args[0]].ty.dtype.is_byte() => true,
         // Converting a stored tensor on the fly saves holding a second copy of it.
         Op::Map(Elementwise::Cast(_)) => base.is_none_or(|base| graph[base].op.is_stored()),
         // A random number takes many rounds of hashing.

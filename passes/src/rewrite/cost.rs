@@ -21,7 +21,7 @@ pub(super) fn cost(forms: &Forms, form: Id) -> i128 {
     let is_dot = |&form: &Id| {
         matches!(
             forms.term(form).op,
-            Op::Dot(_) | Op::Composite(Composite::Dense(..) | Composite::Int4(_))
+            Op::Dot(_) | Op::Composite(Composite::Dense(..) | Composite::Quantised(_))
         )
     };
     match &term.op {

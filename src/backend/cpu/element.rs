@@ -1,10 +1,9 @@
-//! The Rust types behind dtypes, and casts between them.
+//! The Rust types behind dtypes.
 
 use super::Simd;
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use gradloom_ir::interpreter::Number;
 use gradloom_ir::{Binary, DType, Scalar};
-use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 /// How a dtype is stored. Conversions follow [`Scalar::cast`].
@@ -165,24 +164,4 @@ pub fn each<A: Pod, B: Pod>(x: &[u8], y: &mut [u8], function: impl Fn(A) -> B) {
 /// Copies wide numbers, with the canonical NaN for any other.
 pub fn canonicalise(simd: Simd, dtype: DType, x: &[u8], y: &mut [u8]) {
     with_type!(N = wide dtype, simd.run(#[inline(always)] || each(x, y, N::canonical)));
-}
-
-/// A cast from a wide dtype to any but bool, or from any to its wide one.
-pub fn cast(from: DType, to: DType, x: &[u8], y: &mut [u8]) {
-    match (from, to) {
-        (DType::F16, _) => {
-            cast_slice::<_, f16>(x).convert_to_f32_slice(cast_slice_mut(y));
-            cast_slice_mut(y).iter_mut().for_each(|y: &mut f32| *y = y.canonical());
-        }
-        (DType::F32, DType::F16) => {
-            let halves: &mut [f16] = cast_slice_mut(y);
-            halves.convert_from_f32_slice(cast_slice(x));
-            halves.iter_mut().for_each(|y| *y = if y.is_nan() { f16::NAN } else { *y });
-        }
-        (DType::F32, DType::BF16) => each(x, y, |x: f32| bf16::from_f32(x.canonical())),
-        _ if from == wide(from) => {
-            with_type!(N = wide from, with_type!(T = element to, each(x, y, N::convert::<T>)))
-        }
-        _ => with_type!(T = element from, each(x, y, |x: T| x.widen().canonical())),
-    }
 }

@@ -1,7 +1,8 @@
 //! Elementwise ops on a tile. The arithmetic is the interpreter's own, in loops that the compiler
 //! vectorises.
 
-use super::element::{Wide, cast, each, with_type};
+use super::casts::cast;
+use super::element::{Wide, each, with_type};
 use super::layout::MemoryLayout;
 use super::{Setting, Simd, exact_functions, functions, strided};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
@@ -47,10 +48,11 @@ pub fn map(
                 _ => with_type!(N = wide from, unary::<N>(simd, op, a, y)),
             }
         }
+        Elementwise::Binary(op) if from == DType::I32 => wrapping(simd, op, a, b, y),
         Elementwise::Binary(op) => with_type!(N = wide from, binary::<N>(simd, op, a, b, y)),
         Elementwise::Compare(op) => with_type!(N = wide from, compare::<N>(simd, op, a, b, y)),
         Elementwise::Select => with_type!(T = bits to, select::<T>(simd, a, b, c, y)),
-        Elementwise::Cast(_) => cast(from, to, a, y),
+        Elementwise::Cast(_) => cast(simd, from, to, a, y),
         Elementwise::Threefry => simd.run(
             #[inline(always)]
             || {
@@ -133,7 +135,7 @@ impl Mixed {
 fn unary<N: Wide>(simd: Simd, op: Unary, x: &[u8], y: &mut [u8]) {
     // Given a NaN that it can see, the compiler keeps the one that a square root makes.
     let nan = std::hint::black_box(N::from_float(f64::NAN));
-    specialised!(simd, op in Unary::{Neg, Abs, Relu, Sqrt}, match op {
+    specialised!(simd, op in Unary::{Neg, Abs, Relu, Round, Sqrt}, match op {
         Unary::Relu => {
             each(x, y, |x: N| if x <= N::default() { N::default() } else { x.canonical() })
         }
@@ -151,6 +153,13 @@ fn unary<N: Wide>(simd: Simd, op: Unary, x: &[u8], y: &mut [u8]) {
 fn binary<N: Wide>(simd: Simd, op: Binary, a: &[u8], b: &[u8], y: &mut [u8]) {
     specialised!(simd, op in Binary::{Add, Sub, Mul, Div, Max, Min}, {
         each_pair(a, b, y, |a: N, b| a.combine(op, b).canonical())
+    });
+}
+
+/// A sum, a difference or a product in i32, which is that in i64 without its high bits.
+fn wrapping(simd: Simd, op: Binary, a: &[u8], b: &[u8], y: &mut [u8]) {
+    specialised!(simd, op in Binary::{Add, Sub, Mul}, {
+        each_pair(a, b, y, |a: i32, b| i64::from(a).combine(op, b.into()) as i32)
     });
 }
 

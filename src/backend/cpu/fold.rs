@@ -16,7 +16,8 @@
 //! Each sum meets its terms by ascending position in the window, as the interpreter's does.
 
 use super::Simd;
-use super::element::{Wide, cast, with_type};
+use super::casts::cast;
+use super::element::{Wide, with_type};
 use super::layout::{Axis, MemoryLayout};
 use super::memory::{LINE, Memory, View, carve, carved};
 use super::stage::{Crew, Stage, piece, pieces};
@@ -168,8 +169,8 @@ impl Fold {
         }
         if let Some(dtype) = rounding {
             let rounded = &mut rounded[..count * dtype.size()];
-            cast(N::DTYPE, dtype, cast_slice(own), rounded);
-            cast(dtype, N::DTYPE, rounded, cast_slice_mut(own));
+            cast(self.simd, N::DTYPE, dtype, cast_slice(own), rounded);
+            cast(self.simd, dtype, N::DTYPE, rounded, cast_slice_mut(own));
         }
         count
     }

@@ -1,6 +1,9 @@
 //! The instruction sets, and running code that is compiled for the one that was chosen.
 
 use super::element::Element;
+use super::product::dots::DotJob;
+#[cfg(target_arch = "x86_64")]
+use super::product::dots::x86::{Pairs256, Pairs512, Quads256, Quads512};
 use super::vector::Vector;
 use gradloom_ir::DType;
 use half::{bf16, f16};
@@ -117,6 +120,34 @@ impl Simd {
         }
     }
 
+    /// Runs `job` on this level's best packed dot instructions for bytes, of which one side is
+    /// signed and the other not if they `are_mixed`.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+    pub(super) fn in_dots(self, are_mixed: bool, job: impl DotJob) {
+        // SAFETY: a `Simd` holds only a level that was detected, and VNNI is detected here.
+        unsafe {
+            match self.0 {
+                #[cfg(target_arch = "x86_64")]
+                Level::Avx512 if are_mixed && is_x86_feature_detected!("avx512vnni") => {
+                    avx512_vnni(job)
+                }
+                #[cfg(target_arch = "x86_64")]
+                Level::Avx2 if are_mixed && is_x86_feature_detected!("avxvnni") => avx_vnni(job),
+                #[cfg(target_arch = "x86_64")]
+                Level::Avx512 => avx512(
+                    #[inline(always)]
+                    || job.run::<Pairs512>(),
+                ),
+                #[cfg(target_arch = "x86_64")]
+                Level::Avx2 => avx2(
+                    #[inline(always)]
+                    || job.run::<Pairs256>(),
+                ),
+                _ => job.run::<[i32; 4]>(),
+            }
+        }
+    }
+
     /// Runs `job` on this level's vectors of f32.
     pub(super) fn in_floats<J: FloatJob>(self, job: J) -> J::Output {
         // SAFETY: a `Simd` holds only a level that was detected.
@@ -150,6 +181,20 @@ fn avx512<R>(work: impl FnOnce() -> R) -> R {
 #[target_feature(enable = "avx2,fma,f16c")]
 fn avx2<R>(work: impl FnOnce() -> R) -> R {
     work()
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2,avx512f,avx512bw,avx512vl,avx512vnni")]
+fn avx512_vnni(job: impl DotJob) {
+    // SAFETY: this function runs only with those instructions.
+    unsafe { job.run::<Quads512>() }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2,avxvnni")]
+fn avx_vnni(job: impl DotJob) {
+    // SAFETY: this function runs only with those instructions.
+    unsafe { job.run::<Quads256>() }
 }
 
 impl fmt::Display for Simd {

@@ -13,6 +13,7 @@ mod network;
 mod nibbles;
 mod node;
 mod ops;
+mod packing;
 mod proto;
 mod provenance;
 mod scope;
@@ -38,6 +39,7 @@ use node::Outcome;
 use prost::Message;
 use provenance::Provenance;
 use rayon::prelude::*;
+use std::collections::HashSet;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use steps::Step;
@@ -128,7 +130,8 @@ impl Onnx {
         let (mut steps, repairs) = untied_steps(&mut graph, &model.producer_name)?;
         let Repairs { untied, zeros, mut doubts } = repairs;
         require!(graph.sparse_initializer.is_empty(), "sparse initializers are not supported");
-        nibbles::check_readers(&graph, &steps)?;
+        let narrow = nibbles::names(&graph);
+        nibbles::check_readers(&graph, &steps, &narrow)?;
         let attributes = steps
             .iter()
             .flat_map(|step| &step.node.attribute)
@@ -145,7 +148,7 @@ impl Onnx {
         let initializer = |tensor: proto::Tensor| {
             let array = tensors::read_with(&tensor, &data)
                 .map_err(|cause| format!("tensor {:?}: {cause}", tensor.name))?;
-            Ok((tensor.name.clone(), Parameter::new(&tensor.name, Tensor::host(array))))
+            Ok((tensor.name, array))
         };
         let input = |input: proto::ValueInfo| {
             let declaration = Declaration::new(input.ty)
@@ -155,7 +158,11 @@ impl Onnx {
         // Most of the time goes into touching new memory, which threads can share.
         let stored = std::mem::take(&mut graph.initializer);
         let initializers: Vec<_> = stored.into_par_iter().map(initializer).collect();
-        let mut initializers: IndexMap<_, _> = initializers.into_iter().collect::<Outcome<_>>()?;
+        let mut arrays: IndexMap<_, _> = initializers.into_iter().collect::<Outcome<_>>()?;
+        let packed = packing::pack(&graph, &mut steps, &mut arrays, &narrow);
+        let parameter =
+            |(name, array): (String, _)| (name.clone(), Parameter::new(&name, Tensor::host(array)));
+        let mut initializers = IndexMap::<_, _>::from_iter(arrays.into_iter().map(parameter));
         for (name, ty) in &zeros {
             let tensor =
                 Tensor::full(ty.dtype, &ty.shape, 0.0).map_err(|error| error.to_string())?;
@@ -187,7 +194,7 @@ impl Onnx {
             buffers: IndexSet::new(),
             weights: Weights::seeded(0),
         };
-        onnx.choose_parameters(&are_learnt).map_err(|error| error.to_string())?;
+        onnx.choose_parameters(&are_learnt, &packed).map_err(|error| error.to_string())?;
         untied.iter().for_each(|own| onnx.note_untied(own));
         for (name, _) in &zeros {
             if let Ok(bias) = onnx.weights.get(name) {
@@ -215,14 +222,18 @@ impl Onnx {
         }
     }
 
-    /// `are_learnt` has what the file shows of each initializer.
-    fn choose_parameters(&mut self, are_learnt: &[Option<bool>]) -> Result<()> {
+    /// `are_learnt` has what the file shows of each initializer. The `packed` ones are weights.
+    fn choose_parameters(
+        &mut self,
+        are_learnt: &[Option<bool>],
+        packed: &HashSet<String>,
+    ) -> Result<()> {
         let settings = settings(&self.network.steps);
         for ((name, initializer), &is_learnt) in self.network.initializers.iter().zip(are_learnt) {
             let can_train = initializer.dtype().is_float() && !settings.contains(name);
             let is_learnt_number =
                 can_train && is_learnt == Some(true) && initializer.shape().is_empty();
-            if !is_weight(initializer) && !is_learnt_number {
+            if !is_weight(initializer) && !is_learnt_number && !packed.contains(name) {
                 continue;
             }
             let is_buffer = can_train && is_learnt == Some(false);

@@ -1,6 +1,7 @@
 //! Tensors of four bits, which become bytes as they are read.
 //!
 //! A byte has another range, so only `DequantizeLinear`, which does not depend on that, may read one.
+//! Matrices are then [packed](super::packing) again.
 
 use super::node::Outcome;
 use super::proto;
@@ -26,13 +27,21 @@ pub fn unpack(bytes: &Array, ty: Type) -> Array {
     Array::build(ty, |all: &mut [u8]| all.iter_mut().zip(numbers).for_each(|(to, own)| *to = own))
 }
 
-pub fn check_readers(graph: &proto::Graph, steps: &[Step]) -> Outcome<()> {
+/// The names of the initializers of four bits.
+pub fn names(graph: &proto::Graph) -> HashSet<String> {
     let narrow = graph.initializer.iter().filter(|tensor| holder(tensor.data_type).is_some());
-    let narrow = HashSet::<&String>::from_iter(narrow.map(|tensor| &tensor.name));
+    narrow.map(|tensor| tensor.name.clone()).collect()
+}
+
+pub fn check_readers(
+    graph: &proto::Graph,
+    steps: &[Step],
+    narrow: &HashSet<String>,
+) -> Outcome<()> {
     let others = steps.iter().filter(|step| step.node.op_type != "DequantizeLinear");
     let outputs = graph.output.iter().map(|output| &output.name);
     let mut read = others.flat_map(|step| &step.node.input).chain(outputs);
-    match read.find(|name| narrow.contains(name)) {
+    match read.find(|name| narrow.contains(*name)) {
         Some(name) => Err(format!("{name:?} has four bits, which only DequantizeLinear may read")),
         None => Ok(()),
     }

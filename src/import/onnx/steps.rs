@@ -5,6 +5,7 @@
 //! its body, which ends likewise, and jumps over that.
 
 use super::node::Outcome;
+use super::packing::Packed;
 use super::proto;
 use crate::trace::require;
 use std::collections::{HashMap, HashSet};
@@ -23,6 +24,8 @@ pub struct Step {
     pub arguments: Vec<String>,
     /// Those of the outputs of a loop's body, or of an `If`.
     pub results: Vec<String>,
+    /// How its weights are stored, if they have been packed. Their parts are then among its inputs.
+    pub packed: Option<Packed>,
 }
 
 impl Step {
@@ -147,6 +150,7 @@ impl List<'_> {
             otherwise: None,
             arguments: Vec::new(),
             results: Vec::new(),
+            packed: None,
         });
     }
 

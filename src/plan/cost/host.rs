@@ -52,9 +52,9 @@ impl Load {
             let elements = node.ty.elements() as f64;
             match &region.owner(node).op {
                 Op::Dot(_) => load.products += flops,
-                Op::Composite(Composite::Dense(..) | Composite::Int4(_) | Composite::Delta) => {
-                    load.products += flops
-                }
+                Op::Composite(
+                    Composite::Dense(..) | Composite::Quantised(_) | Composite::Delta,
+                ) => load.products += flops,
                 Op::Composite(Composite::Defined(op)) => {
                     load = [load, Load::of(&op.definition)].into_iter().sum()
                 }

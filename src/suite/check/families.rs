@@ -3,7 +3,16 @@
 
 use crate::DType::{self, BF16, Bool, F16, F32, I8, I32, I64, U8, U32};
 use crate::{Attention, Conv, Graph, Keep, Pool, Tracer, Value, grad, trace};
+use gradloom_ir::{Format, Offset};
 use std::cell::Cell;
+
+/// Between them they have every other size of code, and every other way to decode one.
+const FORMATS: [Format; 4] = [
+    Format::new(2, 16, Offset::Minimum),
+    Format { superblock: Some(64), ..Format::new(5, 32, Offset::Minimum) },
+    Format { superblock: Some(64), ..Format::new(6, 16, Offset::Centre) },
+    Format::new(8, 32, Offset::Centre),
+];
 
 pub struct Family {
     pub name: &'static str,
@@ -46,12 +55,40 @@ impl<'t> Leaves<'t> {
         functions.iter().map(|function| function(self.f32([13, 79]))).collect()
     }
 
-    /// Products fill all eight nibbles of a word, and scales stay finite.
+    /// Integers with bits of every kind, which small seeded ones lack.
+    fn scrambled(&self, dtype: DType, shape: impl AsRef<[usize]>) -> Value<'t> {
+        let words = self.of(I32, shape) * 0x3779_b97f;
+        if dtype == I32 { words } else { (words >> 11).cast(dtype) }
+    }
+
+    /// A product with weights in `format`, whose scales stay finite.
+    fn quantised(&self, rows: usize, [depth, columns]: [usize; 2], format: Format) -> Value<'t> {
+        let floats = |rows_each: usize| {
+            (self.of(I32, [depth.div_ceil(rows_each), columns]).cast(F32) * 0.01).cast(F16)
+        };
+        let groups = [depth.div_ceil(format.group), columns];
+        let scales =
+            || format.superblock.map_or_else(|| floats(format.group), |_| self.of(I8, groups));
+        let mut parts = vec![self.scrambled(I32, [depth * format.bits / 32, columns]), scales()];
+        match format.offset {
+            Offset::Centre => {}
+            Offset::Zero => parts.push(self.of(U8, groups)),
+            Offset::Minimum => {
+                parts.push(scales());
+                parts.extend(format.superblock.map(floats));
+            }
+        }
+        parts.extend(format.superblock.map(floats));
+        self.f32([rows, depth]).linear_quantised(format, &parts)
+    }
+
     fn int4(&self, rows: usize, [depth, columns, group]: [usize; 3]) -> Value<'t> {
-        let words = self.of(I32, [depth / 8, columns]) * 0x3779_b97f;
-        let groups = [depth.div_ceil(group), columns];
-        let scales = (self.of(I32, groups).cast(F32) * 0.01).cast(F16);
-        self.f32([rows, depth]).linear_int4(words, scales, self.of(U8, groups), group)
+        self.quantised(rows, [depth, columns], Format::new(4, group, Offset::Zero))
+    }
+
+    /// Bytes of any value, in i32.
+    fn bytes(&self, dtype: DType, shape: impl AsRef<[usize]>) -> Value<'t> {
+        self.scrambled(dtype, shape).cast(I32)
     }
 
     /// A convolution with both its gradients.
@@ -182,6 +219,10 @@ pub const FAMILIES: &[Family] = families! { l;
     };
     "matmul: half types" => [F16, BF16]
         .map(|dtype| l.of(dtype, [131, 96]).matmul(l.of(dtype, [96, 140])));
+    "matmul: bytes" => [
+        l.bytes(U8, [35, 41]).matmul(l.bytes(I8, [41, 29])),
+        l.bytes(I8, [2, 67, 96]).linear(l.bytes(I8, [72, 96])).cast(F32) * l.f32([72]),
+    ];
     "matmul: integers" => [l.of(I32, [35, 41]).matmul(l.of(I32, [41, 29]))];
 
     "vector: along the depth" => [[576, 192], [1030, 37]]
@@ -204,6 +245,8 @@ pub const FAMILIES: &[Family] = families! { l;
     };
     "vector: int4" => [[256, 72, 128], [200, 35, 48], [64, 12, 20], [16_384, 8, 64]]
         .map(|sizes| l.int4(1, sizes));
+    "vector: other formats" => FORMATS.map(|format| l.quantised(1, [192, 36], format));
+    "matmul: six bits" => [l.quantised(19, [96, 35], FORMATS[2])];
     "matmul: int4" => [l.int4(67, [256, 72, 128]), l.int4(3, [200, 35, 20])];
 
     "convolution" => [l.f32([2, 5, 19, 23]).conv(l.f32([37, 5, 3, 3]), Conv::new().padding([1]))];

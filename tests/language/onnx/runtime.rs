@@ -21,6 +21,11 @@ fn operators_give_what_onnx_runtime_gives() {
         std::fs::write(&path, bytes.to_bytes().unwrap()).unwrap();
         let model = Onnx::open(path).unwrap();
         let inputs = under(&all, &format!("{case}/input/"));
+        if case.starts_with("packed") {
+            let graph = model.graph(inputs.clone()).unwrap().to_string();
+            assert!(graph.contains("linear_quantised"), "{case}: {graph}");
+            assert!(model.weights().get("w").is_err(), "{case} keeps its weights twice");
+        }
         for device in &*DEVICES {
             let outputs = model.function(device, Numerics::default()).run(inputs.clone()).unwrap();
             for (name, expected) in under(&all, &format!("{case}/output/")) {

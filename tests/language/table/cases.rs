@@ -264,7 +264,7 @@ table! {
         attention_tangent(q [3, 2], k [3, 2]) =
             gradloom::jvp(q.attention(k, k, Attention::new()), [q, k], [k, q]);
     }
-    Composite(C::Int4(_)) => {
+    Composite(C::Quantised(_)) => {
         linear_int4(x [2, 16] UNIT, scales [3, 2] SMALL) = {
             let words = tensor(&[0x7654_3210, -0x0123_4568, 0x1f2e_3d4c, 0x0a0b_0c0d], &[2, 2]);
             x.linear_int4(&words, scales, &tensor(&[8u8, 0, 16, 7, 3, 9], &[3, 2]), 6)

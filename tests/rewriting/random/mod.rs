@@ -70,7 +70,7 @@ fn assert_complete(graphs: &[Graph]) {
     let others = "input constant fill iota select cast threefry reshape transpose broadcast slice \
                   reverse pad unfold fold concat reduce_sum reduce_product reduce_max reduce_min \
                   cumsum dot gather scatter argsort softmax log_softmax layer_norm rms_norm gelu \
-                  gelu_tanh cross_entropy dense attention linear_int4 delta_rule result \
+                  gelu_tanh cross_entropy dense attention linear_quantised delta_rule result \
                   stop_gradient barrier custom";
     let ops = (Unary::ALL.iter().map(|op| op.name()))
         .chain(Binary::ALL.iter().map(|op| op.name()))

@@ -3,7 +3,8 @@
 use super::generator::{Generator, Kind};
 use gradloom_ir::{
     Attention, Axes, Binary, Body, Compare, Composite, Contraction, DType, Delta, Edge,
-    Elementwise, Expr, Graph, Int4, Mode, Op, Reduction, Scalar, Shape, Span, Type, Unary, Window,
+    Elementwise, Expr, Format, Graph, Mode, Offset, Op, Quantised, Reduction, Scalar, Shape, Span,
+    Type, Unary, Window,
 };
 
 type Step = for<'b> fn(&Generator<'b>) -> Expr<'b>;
@@ -327,7 +328,7 @@ fn projections<'b>(g: &Generator<'b>) -> Expr<'b> {
             nibbles(groups).cast(x.dtype()) * 0.01,
             nibbles(groups).cast(DType::U8),
         ];
-        g.builder.add(Op::Composite(Composite::Int4(Int4 { group, transposed: false })), &operands)
+        g.builder.add(Quantised::op(Format::new(4, group, Offset::Zero)), &operands)
     };
     if g.dice.one_in(2) { project() } else { project() * project() }
 }

@@ -9,7 +9,7 @@ use super::runs::Steps;
 use crate::evaluate::Evaluator;
 use crate::families::places::quad;
 use crate::families::reduce::add_parts;
-use crate::shader::{Function, Index, Length, Place, U32, Val};
+use crate::shader::{Function, Index, Kind, Length, Place, U32, Val};
 use crate::work::Work;
 use crate::{Refusal, Slot};
 use gradloom_ir::DType;
@@ -198,7 +198,8 @@ impl<'p> TileGrid<'p> {
     pub fn epilogue<'s>(&self, values: &Evaluator<'s>, offsets: &[QuadOffset]) -> Function<'s> {
         let product = self.product;
         let mut parameters = vec![("matrix", U32), ("row", U32), ("quad", U32)];
-        let sums = values.shader.float_kind().wide(4);
+        let sums =
+            if product.is_of_bytes() { Kind::I32 } else { values.shader.float_kind() }.wide(4);
         parameters.extend(EPILOGUE_QUADS[..offsets.len()].iter().map(|&name| (name, sums)));
         values.shader.function("epilogue", &parameters, |args| {
             let tiles = product.tiles(self.tile);

@@ -13,11 +13,13 @@
 //! | `runs` | The main loop, with its two-level summation |
 //! | `tiles` | The kernel in f32 registers |
 //! | `shapes`, `panels` | Its table of tile shapes, and its loads. The exact kernel shares both. |
+//! | `bytes` | The same kernel for bytes, on packed dot instructions |
 //! | `sliced` | The kernel for small products, which shares the depth out within a workgroup |
 //! | `matrices` | The kernel on matrix units (tensor cores), and its table of tile shapes |
 //! | `terms` | A dot as a line of terms for each element, without tiles |
-//! | `matvec` | The fallback for narrow products and integers. The fast GEMV is the `vector` family. |
+//! | `matvec` | The fallback for narrow products and wider integers. The fast GEMV is the `vector` family. |
 
+pub mod bytes;
 pub mod grid;
 pub mod matrices;
 pub mod matvec;

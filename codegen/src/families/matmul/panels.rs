@@ -1,11 +1,11 @@
 //! Both operands' way from memory to their [`Panel`]s, by way of registers that are one step ahead.
 
 use super::grid::WorkgroupTile;
-use super::product::Product;
+use super::product::{BYTES_A_WORD, Product};
 use super::shapes::TileShape;
 use crate::evaluate::Evaluator;
 use crate::families::panel::{Panel, PanelQuads};
-use crate::shader::{Index, Length, Val, Var};
+use crate::shader::{Index, Kind, Length, Val, Var};
 
 pub struct Panels<'a, 's> {
     values: &'a Evaluator<'s>,
@@ -28,9 +28,10 @@ impl<'a, 's> Panels<'a, 's> {
         thread: Index<'s>,
     ) -> Panels<'a, 's> {
         let shader = values.shader;
+        let kind = if product.is_of_bytes() { Kind::U32 } else { shader.float_kind() };
         let [a, b] = product.operands.each_ref().map(|operand| {
             let lines = shape.workgroup.along(operand.factor);
-            Panel::new(operand.factor.lines_name(), lines, shape.step_depth, thread)
+            Panel::of_kind(kind, operand.factor.lines_name(), lines, shape.step_depth, thread)
         });
         let threads = shape.threads();
         let rows = a.quads((thread / threads.columns).hint("thread_row"), threads.rows);
@@ -77,7 +78,13 @@ impl<'a, 's> Panels<'a, 's> {
         let panel = self.panel(operand);
         let operand = &self.product.operands[operand];
         panel.fetch(operand.is_k_major, |line, k| {
-            operand.value(self.values, self.tile.element(operand, line, k + step * panel.depth()))
+            let k = k + step * panel.depth();
+            match self.product.is_of_bytes() {
+                true => {
+                    operand.word(self.values, self.tile.element(operand, line, k * BYTES_A_WORD))
+                }
+                false => operand.value(self.values, self.tile.element(operand, line, k)),
+            }
         })
     }
 }

@@ -3,13 +3,15 @@
 use crate::Refusal;
 use crate::evaluate::{Evaluator, constant};
 use crate::kernel::require;
-use crate::shader::{Index, Length, Strided, Val};
+use crate::shader::{Index, Kind, Length, Strided, Val};
 use crate::work::Work;
 use gradloom_ir::{Axes, DType, Elementwise, Graph, Id, Op, Scalar, Shape};
 use std::fmt;
 
 /// With fewer rows or columns than this, a tile would be mostly padding.
 const NARROWEST: usize = 5;
+/// The terms that a packed dot instruction takes from each operand.
+pub const BYTES_A_WORD: usize = 4;
 
 /// Which operand of `A * B`.
 #[derive(Clone, Copy, PartialEq)]
@@ -126,12 +128,26 @@ impl Operand {
 
     /// An element in f32. Past the end of the depth it is zero.
     pub fn value<'s>(&self, values: &Evaluator<'s>, at: Element<'s>) -> Val<'s> {
+        // The padding's product is then -0, which leaves even a sum of -0 as it is.
+        let zero = if values.shader.is_exact && self.factor == Factor::A { -0.0 } else { 0.0 };
+        self.padded(values, at, constant(values.shader, Scalar::float(DType::F32, zero)))
+    }
+
+    /// The bytes from an element on along the depth, with the first in the lowest bits.
+    pub fn word<'s>(&self, values: &Evaluator<'s>, at: Element<'s>) -> Val<'s> {
+        let shader = values.shader;
+        let placed = |number: usize| {
+            let own = Element { k: at.k + number, ..at };
+            let byte = self.padded(values, own, shader.literal(Kind::I32, 0)).bitcast(Kind::U32);
+            (byte & shader.word(0xff)) << shader.word(8 * number as u32)
+        };
+        (1..BYTES_A_WORD).fold(placed(0), |word, number| word | placed(number))
+    }
+
+    fn padded<'s>(&self, values: &Evaluator<'s>, at: Element<'s>, padding: Val<'s>) -> Val<'s> {
         let k = at.k.clamped(self.term_count);
         let offset =
             self.batch.offset(at.batch) + self.lines.offset(at.line) + self.depth.offset(k.at);
-        // The padding's product is then -0, which leaves even a sum of -0 as it is.
-        let zero = if values.shader.is_exact && self.factor == Factor::A { -0.0 } else { 0.0 };
-        let padding = constant(values.shader, Scalar::float(DType::F32, zero));
         k.inside.select(values.widened(self.id, offset), padding)
     }
 }
@@ -244,9 +260,20 @@ impl Product {
         batches.offset(batch) + rows.offset(row) + columns.offset(column)
     }
 
-    /// Refuses a product that is better computed as a reduction.
+    /// Whether it sums products of bytes in i32.
+    pub fn is_of_bytes(&self) -> bool {
+        let is_bytes = |operand: &Operand| operand.widened_from.is_some_and(DType::is_byte);
+        self.dtype == DType::I32 && self.operands.iter().all(is_bytes)
+    }
+
+    /// Refuses a product that does not suit tiles of floats.
     pub fn require_tiles(&self) -> Result<(), Refusal> {
         require!(self.dtype.is_float(), "it needs floats, and got {}", self.dtype);
+        self.require_width()
+    }
+
+    /// Refuses a product that is better computed as a reduction.
+    pub fn require_width(&self) -> Result<(), Refusal> {
         require!(
             self.rows.min(self.columns) >= NARROWEST && self.depth > 0,
             "it needs {NARROWEST} rows and columns or more, and some depth, and got {self}"

@@ -3,7 +3,7 @@
 //! Neighbouring threads must read neighbouring memory, so there are two mappings:
 //!
 //! ```text
-//! K-major (a column is contiguous)        N-major (a row is contiguous, as in int4)
+//! K-major (a column is contiguous)        N-major (a row is contiguous, as if quantised)
 //!   a team is consecutive threads           neighbouring threads are in different teams
 //!   a strip is one 16-byte load along K     a team's columns are one load of up to four
 //! ```
@@ -14,10 +14,10 @@
 //! state.
 
 use super::bundle::Bundle;
-use super::dot::INT4_BITS;
+use super::dot::Dot;
 use crate::families::accumulator::LONGEST_CHAIN;
 use crate::work::{THREADS, Work};
-use gradloom_ir::Int4;
+use gradloom_ir::Format;
 use std::fmt;
 
 /// The most slices of split-K. One thread of the second kernel adds them all, with no loop.
@@ -59,8 +59,8 @@ pub struct GemvMapping {
     pub is_k_major: bool,
     /// The columns of a team. It divides `columns`.
     pub team_columns: usize,
-    /// The consecutive terms that a thread takes in one turn. For int4 they are whole words of one
-    /// group.
+    /// The consecutive terms that a thread takes in one turn. It is a power of two, and whole
+    /// blocks of any quantised weights.
     pub strip: usize,
     /// The threads of a team: a power of two, up to a workgroup's 256.
     pub team_size: usize,
@@ -90,7 +90,8 @@ impl GemvMapping {
             team_columns = power_of_two_dividing(columns, MOST_TEAM_COLUMNS);
             // At least two loads, so that one is in flight while the other is used.
             let loads = doubled(loads.max(2), variation.loads);
-            let terms_a_load = if weight_bits == INT4_BITS { Int4::PER_WORD } else { 1 };
+            let terms_a_load =
+                bundle.dots[0].format().map_or(1, |format| u32::BITS as usize / format.bits);
             strip = longest_strip(bundle, loads * terms_a_load);
         }
 
@@ -182,10 +183,15 @@ fn loads_a_turn(work: &Work<'_>, matrix_bits: usize) -> usize {
     (matrix_bits / LOAD_BITS / (work.enough_threads() * WAVES)).clamp(1, MOST_LOADS)
 }
 
-/// The longest strip up to `most`, a power of two, that all the bundle's dots allow.
+/// The longest strip up to `most` that lies in one group of any quantised weights, or else the
+/// shortest that is whole blocks of them.
 fn longest_strip(bundle: &Bundle, most: usize) -> usize {
-    let mut strips = (0..=most.ilog2()).rev().map(|exponent| 1 << exponent);
-    strips.find(|&strip| bundle.dots.iter().all(|dot| dot.allows(strip))).unwrap_or(Int4::PER_WORD)
+    let formats = bundle.dots.iter().filter_map(Dot::format);
+    let within = |most, format: Format| {
+        power_of_two_dividing(format.group, power_of_two_dividing(bundle.depth, most))
+    };
+    let longest = formats.clone().fold(1 << most.ilog2(), within);
+    formats.map(Format::block).fold(longest, usize::max)
 }
 
 /// The greatest power of two up to `most` that divides `length`.

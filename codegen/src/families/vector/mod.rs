@@ -26,7 +26,8 @@
 //! | File | Job |
 //! |---|---|
 //! | `bundle` | Finds the region's dots, and groups those that can share threads. |
-//! | `dot` | One strip of one dot, with weights that are floats or int4. |
+//! | `dot` | One strip of one dot, with weights that are floats or quantised. |
+//! | `packed` | Decoding a strip of quantised weights. |
 //! | `mapping` | How threads share a matrix. A new shape for the tuner goes there. |
 //! | `sums` | A team's loop along K. |
 //! | `split_k` | The partial sums, and the kernel that adds them. |
@@ -34,10 +35,9 @@
 mod bundle;
 mod dot;
 mod mapping;
+mod packed;
 mod split_k;
 mod sums;
-
-pub use dot::reads_words;
 
 use super::places::lanes;
 use super::team::Team;

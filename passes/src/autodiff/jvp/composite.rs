@@ -59,7 +59,7 @@ pub(super) fn rule<'b>(
             let operands: Vec<Expr<'b>> = args.iter().copied().chain([y]).chain(tangents).collect();
             y.builder.add(Op::Composite(Composite::AttentionTangent(attention.clone())), &operands)
         }
-        Composite::Int4(_) if tangents[1..].iter().all(Option::is_none) => {
+        Composite::Quantised(_) if tangents[1..].iter().all(Option::is_none) => {
             y.builder.add(y.op(), &[&[tangents[0]?], &args[1..]].concat())
         }
         Composite::Fourier(op) => {
@@ -71,7 +71,7 @@ pub(super) fn rule<'b>(
         Composite::Gelu
         | Composite::GeluTanh
         | Composite::Dense(..)
-        | Composite::Int4(_)
+        | Composite::Quantised(_)
         | Composite::Delta
         | Composite::Defined(_)
         | Composite::Attention(_)

@@ -83,7 +83,7 @@ fn is_elementwise(graph: &Graph, id: Id) -> bool {
 /// Whether a kernel reads its operands element by element, so that any can be computed on the way.
 fn takes_prologue(region: &Region) -> bool {
     use Formula::{Map, Matmul, Reduce, Rows};
-    let reads_words = |op: &Op| matches!(op, Op::Composite(Composite::Int4(_)));
+    let reads_words = |op: &Op| matches!(op, Op::Composite(Composite::Quantised(_)));
     matches!(region.graph.formula(), Map | Rows { .. } | Reduce | Matmul)
         && !region.graph.nodes.iter().any(|node| reads_words(&node.op))
 }

@@ -3,7 +3,7 @@
 use super::{Lowering, prepare};
 use crate::backend::cpu::layout::MemoryLayout;
 use crate::backend::cpu::memory::View;
-use crate::backend::cpu::product::{Banded, Correlation, Gemm, Matrix, Matvec, Product};
+use crate::backend::cpu::product::{Banded, ByteGemm, Correlation, Gemm, Matrix, Matvec, Product};
 use crate::backend::cpu::tape::Tape;
 use gradloom_ir::{Axes, Contraction, Id, Node, Type, strides};
 
@@ -63,13 +63,19 @@ impl Lowering<'_> {
             .then(|| Banded { contraction: contraction.clone(), space: space.clone() });
         let row_count = space.extent(&rows);
 
+        let bytes = [left, right].map(|id| prepare::bytes_under(graph, id));
+        if let [Some(left), Some(right)] = bytes {
+            let left = self.stored_matrix(left, &left_roles);
+            let right = self.stored_matrix(right, &right_roles);
+            let product = Product { left, right, result, banded: None, epilogue, setting };
+            return self.stages.push(ByteGemm::new(product));
+        }
         if row_count <= Correlation::MOST_ROWS
             && let Some(windows) = self.windows(right)
             && let Some(parts) = windows.layout.split(&graph[right].ty.shape)
             && Correlation::suits(&right_roles.layout(&columns, &parts))
         {
-            let (view, own) = self.strided(left, |layout| layout.split(&graph[left].ty.shape));
-            let left = left_roles.matrix(view, &own);
+            let left = self.stored_matrix(left, &left_roles);
             let right = right_roles.matrix(self.padded(&windows), &parts);
             let product = Product { left, right, result, banded, epilogue, setting };
             return self.stages.push(Correlation::new(product));
@@ -90,6 +96,12 @@ impl Lowering<'_> {
         {
             return roles.matrix(self.padded(&windows), &parts);
         }
+        self.stored_matrix(id, roles)
+    }
+
+    /// A matrix that is all in memory, with any padding.
+    fn stored_matrix(&mut self, id: Id, roles: &Roles<'_>) -> Matrix {
+        let shape = &self.graph[id].ty.shape;
         let (view, parts) = self.strided(id, |layout| layout.split(shape));
         roles.matrix(view, &parts)
     }

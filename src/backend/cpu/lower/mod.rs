@@ -15,11 +15,11 @@ mod slabs;
 mod windows;
 
 use super::Setting;
-use super::int4::Int4Product;
 use super::layout::MemoryLayout;
 use super::linalg::Matrices;
 use super::memory::{Buffer, View};
 use super::padding::{Pad, Padded};
+use super::quantised::QuantisedProduct;
 use super::reduce::Reduce;
 use super::scattered::Gather;
 use super::stage::Stages;
@@ -28,7 +28,6 @@ use super::tape::{Action, Step, Tape};
 use gradloom_ir::interpreter::order::BLOCK;
 use gradloom_ir::{Array, Composite, Formula, Graph, Id, Op, Reduction, Scalar, Span, Type};
 use gradloom_passes::indexing::is_selection;
-use std::array::from_fn;
 
 /// The stages of `region`, whose inputs lie at `inputs`.
 pub(super) fn lower(region: &Graph, inputs: Vec<View>, setting: Setting) -> Stages {
@@ -186,14 +185,14 @@ impl Lowering<'_> {
             }
             Op::Fold(..) => self.fold(id, None, target),
             Op::Slice(spans) if self.crops_fold(id) => self.fold(node.args[0], Some(spans), target),
-            Op::Composite(Composite::Int4(int4)) => {
-                let operands = from_fn(|arg| self.dense(node.args[arg]));
+            Op::Composite(Composite::Quantised(op)) => {
+                let operands = node.args.iter().map(|&arg| self.dense(arg)).collect();
                 let depth = from.shape[from.rank() - 1];
                 let sizes = [from.elements() / depth, graph[node.args[1]].ty.shape[1], depth];
-                self.stages.push(Int4Product {
+                self.stages.push(QuantisedProduct {
                     operands,
                     sizes,
-                    group: int4.group,
+                    format: op.format,
                     result: target.clone(),
                     simd,
                 });

@@ -1,5 +1,6 @@
 //! Rewriting a region, bit for bit, into the forms that have kernels.
 
+use crate::backend::cpu::casts::is_direct;
 use crate::backend::cpu::element::wide;
 use gradloom_ir::{
     Axes, Binary, Builder, Compare, Composite, Contraction, DType, Edge, Elementwise, Expr, Graph,
@@ -13,13 +14,13 @@ const LEAST_COLUMNS: usize = 16;
 const LEAST_ROW: usize = 64;
 
 /// The region with only the composites that have kernels, with no empty operand, and with all
-/// arithmetic in wide dtypes.
+/// arithmetic in wide dtypes, but for sums and products in i32.
 pub fn prepare(region: &Graph) -> Graph {
     let is_empty =
         region.nodes.iter().any(|node| node.ty.elements() == 0 && !node.op.has_results());
     let uses_f64 = region.nodes.iter().any(|node| node.ty.dtype == DType::F64);
     let has_kernel = |op: &Composite| match op {
-        Composite::Int4(int4) => !int4.transposed && !uses_f64,
+        Composite::Quantised(op) => op.is_plain() && !uses_f64,
         Composite::Delta | Composite::Fourier(_) => true,
         op => op.attention().is_some(),
     };
@@ -38,7 +39,9 @@ fn prepared<'b>(builder: &'b Builder, node: &Node, args: &[Expr<'b>]) -> Expr<'b
     let is_empty = |x: &Expr<'_>| x.ty().elements() == 0;
     let fill = |value: Scalar| builder.add(Op::Fill(value, node.ty.shape.clone()), &[]);
     let widened = |arg: usize| cast(args[arg], wide(args[arg].dtype()));
-    let widens_half = |x: Expr<'_>| half_under(&builder.graph(), x.id).is_some();
+    let widens_bytes = |x: Expr<'_>| bytes_under(&builder.graph(), x.id).is_some();
+    let widens_narrow =
+        |x: Expr<'_>| half_under(&builder.graph(), x.id).is_some() || widens_bytes(x);
     match &node.op {
         Op::StopGradient | Op::Barrier | Op::Custom(..) => args[0],
         &Op::Result(index, _) => cast(args[0].result(index), dtype),
@@ -62,6 +65,11 @@ fn prepared<'b>(builder: &'b Builder, node: &Node, args: &[Expr<'b>]) -> Expr<'b
         Op::Map(Elementwise::Unary(Unary::Not)) if dtype == DType::Bool => {
             cast(widened(0).binary(Binary::Xor, widened(0).like(1.0)), dtype)
         }
+        op @ Op::Map(Elementwise::Binary(Binary::Add | Binary::Sub | Binary::Mul))
+            if dtype == DType::I32 =>
+        {
+            builder.add(op.clone(), args)
+        }
         &Op::Fold(window, length) => fold(args[0], window, length),
         op @ (Op::Map(Elementwise::Unary(_) | Elementwise::Binary(_) | Elementwise::Compare(_))
         | Op::CumSum(_)) => {
@@ -70,9 +78,14 @@ fn prepared<'b>(builder: &'b Builder, node: &Node, args: &[Expr<'b>]) -> Expr<'b
         Op::Reduce(reduction, axes) => {
             cast(reduce(widened(0), *reduction, axes).reshape(&node.ty.shape), dtype)
         }
+        Op::Dot(contraction) if args.iter().copied().all(widens_bytes) => {
+            dot(args[0], args[1], contraction)
+        }
         Op::Dot(contraction) => cast(dot(widened(0), widened(1), contraction), dtype),
-        op @ Op::Composite(Composite::Int4(_)) => {
-            cast(builder.add(op.clone(), &[widened(0), args[1], widened(2), args[3]]), dtype)
+        op @ Op::Composite(Composite::Quantised(_)) => {
+            let operand =
+                |arg: usize| if args[arg].dtype().is_float() { widened(arg) } else { args[arg] };
+            cast(builder.add(op.clone(), &Vec::from_iter((0..args.len()).map(operand))), dtype)
         }
         op @ Op::Composite(Composite::Delta | Composite::Fourier(_)) => {
             builder.add(op.clone(), &Vec::from_iter((0..args.len()).map(widened)))
@@ -81,13 +94,13 @@ fn prepared<'b>(builder: &'b Builder, node: &Node, args: &[Expr<'b>]) -> Expr<'b
             let indices = widened(1).broadcast(&node.ty.shape);
             before_casts(args[0], &|table| builder.add(op.clone(), &[table, indices]))
         }
-        Op::Pad(edges, value) if widens_half(args[0]) && value.to_f64().to_bits() == 0 => {
-            let half = args[0].args()[0];
-            cast(half.apply(Op::Pad(edges.clone(), Scalar::integer(half.dtype(), 0))), dtype)
+        Op::Pad(edges, value) if widens_narrow(args[0]) && value.to_f64().to_bits() == 0 => {
+            let narrow = args[0].args()[0];
+            cast(narrow.apply(Op::Pad(edges.clone(), Scalar::integer(narrow.dtype(), 0))), dtype)
         }
         Op::Pad(edges, value) => pad(args[0], edges, *value),
         op if op.is_view()
-            && (matches!(op, Op::Slice(_) | Op::Reshape(_)) || widens_half(args[0])) =>
+            && (matches!(op, Op::Slice(_) | Op::Reshape(_)) || widens_narrow(args[0])) =>
         {
             before_casts(args[0], &|x| x.apply(op.clone()))
         }
@@ -105,6 +118,12 @@ pub fn half_under(graph: &Graph, id: Id) -> Option<Id> {
     from.filter(|&from| matches!(graph[from].ty.dtype, DType::F16 | DType::BF16))
 }
 
+/// The same for bytes that are widened to i32.
+pub fn bytes_under(graph: &Graph, id: Id) -> Option<Id> {
+    let is_cast = graph[id].op == Op::Map(Elementwise::Cast(DType::I32));
+    graph[id].args.first().copied().filter(|&from| is_cast && graph[from].ty.dtype.is_byte())
+}
+
 /// Picks elements before they are cast, so that a table of weights is never converted whole.
 fn before_casts<'b>(x: Expr<'b>, pick: &dyn Fn(Expr<'b>) -> Expr<'b>) -> Expr<'b> {
     match x.op() {
@@ -113,7 +132,7 @@ fn before_casts<'b>(x: Expr<'b>, pick: &dyn Fn(Expr<'b>) -> Expr<'b>) -> Expr<'b
     }
 }
 
-/// A cast in steps that each go from or to a wide dtype.
+/// A cast in steps that have [kernels](crate::backend::cpu::casts).
 pub fn cast(x: Expr<'_>, dtype: DType) -> Expr<'_> {
     match x.op() {
         _ if x.dtype() == dtype => x,
@@ -122,6 +141,7 @@ pub fn cast(x: Expr<'_>, dtype: DType) -> Expr<'_> {
             let constant = |value: f64| x.builder.fill(value, &x.ty().with_dtype(dtype));
             x.select(constant(1.0), constant(0.0))
         }
+        _ if is_direct(x.dtype(), dtype) => x.cast(dtype),
         _ => match x.cast(wide(x.dtype())) {
             x if dtype == DType::Bool => x.compare(Compare::Ne, x.like(0.0)),
             x => x.cast(dtype),

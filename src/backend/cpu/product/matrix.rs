@@ -17,7 +17,7 @@ const SPARSEST: usize = 10;
 /// An element's offset is the sum of those of its batch, its line and its depth.
 pub struct Matrix {
     pub buffer: Buffer,
-    /// It may be a half type, which widens as it is read.
+    /// It may be a half type or a byte, which widens as it is read.
     pub dtype: DType,
     pub batch: MemoryLayout,
     /// The left operand's rows, or the right one's columns.

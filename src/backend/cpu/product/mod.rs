@@ -2,7 +2,9 @@
 //! of windows.
 
 mod bands;
+mod bytes;
 mod correlation;
+pub mod dots;
 mod gemm;
 mod leftover;
 mod matrix;
@@ -12,6 +14,7 @@ mod tasks;
 mod tile;
 
 pub use bands::Banded;
+pub use bytes::ByteGemm;
 pub use correlation::Correlation;
 pub use gemm::Gemm;
 pub use matrix::Matrix;
@@ -49,7 +52,7 @@ impl Product {
 
     /// The dtype of the sums.
     fn dtype(&self) -> DType {
-        wide(self.left.dtype)
+        if self.left.dtype.is_byte() { DType::I32 } else { wide(self.left.dtype) }
     }
 
     /// The elements of the result.

@@ -1,26 +1,22 @@
 //! Products of quantised tensors, which are exact.
 //!
-//! The fast kernels are those for floats. So a product is summed in runs that are too short for f32 to
-//! round, and those are added in i32.
+//! Both backends have kernels for a dot of bytes that are cast to i32. So the zero points are
+//! multiplied out: `(a - p)(b - q) = ab - p sum(b - q) - q sum(a)`. If `b` and `q` are weights, the
+//! first of those sums is prepared.
 
-use super::quantised::{Scale, centred};
-use super::{Node, Outcome, windows};
+use super::quantised::{Scale, centred, check_bytes};
+use super::{Node, Outcome, along, windows};
 use crate::DType::{F32, I32};
 use crate::trace::require;
-use crate::{Numerics, Value};
-use std::ops::Range;
+use crate::{Keep, Numerics, Value};
 
-/// The terms of a run. Each is at most 255 squared, so their sum stays under 2^24.
-const RUN: usize = 256;
+/// The most terms whose sum f32 cannot round. Each is at most 255 squared, and it stays under 2^24.
+const EXACT_IN_FLOATS: usize = 256;
 
-/// The i32 sum of what `product` makes of each `run` of so many positions.
-fn in_runs<'t>(
-    count: usize,
-    run: usize,
-    product: impl Fn(Range<usize>) -> Outcome<Value<'t>>,
-) -> Outcome<Value<'t>> {
-    let part = |start: usize| Outcome::Ok(product(start..count.min(start + run))?.cast(I32));
-    (run..count).step_by(run).try_fold(part(0)?, |sum, start| Ok(sum + part(start)?))
+/// A zero point in i32, unless it is known to be zero.
+fn nonzero<'t>(n: &Node<'_, 't>, zero: Option<Value<'t>>) -> Option<Value<'t>> {
+    let is_zero = |zero| n.folded(zero).is_some_and(|own| own.scalars().all(|x| x.to_i64() == 0));
+    zero.filter(|&zero| !is_zero(zero)).map(|zero| zero.cast(I32))
 }
 
 /// A number for each row of the left factor, or one for all, laid out to broadcast to it.
@@ -30,21 +26,33 @@ pub fn by_row(numbers: Value<'_>) -> Value<'_> {
 
 /// The same for each filter of a convolution.
 fn by_filter<'t>(numbers: Value<'t>, filters: Value<'t>) -> Value<'t> {
-    if numbers.ty().elements() == 1 { numbers } else { super::along(numbers, filters, 0) }
+    if numbers.ty().elements() == 1 { numbers } else { along(numbers, filters, 0) }
 }
 
 /// The product of two matrices, less their zero points.
 pub fn matmul<'t>(
+    n: &Node<'_, 't>,
     [a, b]: [Value<'t>; 2],
     [a_zero, b_zero]: [Option<Value<'t>>; 2],
 ) -> Outcome<Value<'t>> {
-    let (a, b) = (centred(a, a_zero.map(by_row))?, centred(b, b_zero)?);
-    let (depth, rows) = (a.dim(-1), if b.rank() == 1 { 0 } else { -2 });
-    require!(b.dim(rows) == depth, "the inner lengths are {depth} and {}", b.dim(rows));
-    in_runs(depth, RUN, |run| {
-        let (a, b) = (a.slice(-1, run.clone()).cast(F32), b.slice(rows, run).cast(F32));
-        Ok(a.tracer().with_numerics(Numerics::Exact, || a.matmul(b)))
-    })
+    check_bytes(a)?;
+    check_bytes(b)?;
+    // A vector is one row or one column, whose axis the result lacks.
+    let left = if a.rank() == 1 { a.unsqueeze(0) } else { a };
+    let right = if b.rank() == 1 { b.unsqueeze(1) } else { b };
+    let (a_zero, b_zero) = (nonzero(n, a_zero).map(by_row), nonzero(n, b_zero));
+    let mut sums = left.cast(I32).matmul(right.cast(I32));
+    if let Some(zero) = a_zero {
+        let mut rows = left.shape();
+        rows.last_mut().into_iter().for_each(|length| *length = 1);
+        sums -= zero.broadcast(rows) * centred(right, b_zero)?.sum(Keep(-2));
+    }
+    if let Some(zero) = b_zero {
+        require!(zero.rank() < 2 || zero.dim(-2) == 1, "a column must have one zero point");
+        sums -= left.cast(I32).sum(Keep(-1)) * zero.broadcast(right.sum(Keep(-2)).shape());
+    }
+    let sums = if a.rank() == 1 { sums.squeeze(-2) } else { sums };
+    Ok(if b.rank() == 1 { sums.squeeze(-1) } else { sums })
 }
 
 /// The same for a convolution, whose padding stands for zero.
@@ -53,26 +61,34 @@ pub fn conv<'t>(
     [x, filters]: [Value<'t>; 2],
     [x_zero, filter_zero]: [Option<Value<'t>>; 2],
 ) -> Outcome<Value<'t>> {
-    let x = centred(x, x_zero.map(|zero| zero.reshape([])))?;
-    let filters = centred(filters, filter_zero.map(|zero| by_filter(zero, filters)))?;
-    let in_floats = |x: Value<'t>, filters: Value<'t>| {
-        n.t.with_numerics(Numerics::Exact, || windows::conv(n, x.cast(F32), filters.cast(F32)))
-    };
-    let channels = filters.dim(1);
-    let taps = filters.shape().iter().skip(2).product::<usize>().max(1);
-    if channels * taps <= RUN {
-        return Ok(in_floats(x, filters)?.cast(I32));
+    check_bytes(x)?;
+    let x_zero = x_zero.map(|zero| zero.reshape([]));
+    let centred_filters = centred(filters, filter_zero.map(|zero| by_filter(zero, filters)))?;
+    let groups: usize = n.or("group", 1)?;
+    // Depthwise filters have too few terms for packed dots, and their kernels take floats.
+    if groups > 1 && filters.shape().iter().skip(1).product::<usize>() <= EXACT_IN_FLOATS {
+        let [x, filters] = [centred(x, x_zero)?, centred_filters].map(|own| own.cast(F32));
+        return Ok(n.t.with_numerics(Numerics::Exact, || windows::conv(n, x, filters))?.cast(I32));
     }
-    // A run is of whole channels, and a group's would not lie side by side.
-    if taps > RUN || x.dim(1) != channels {
-        return windows::conv(n, x, filters);
+
+    let (x, options) = windows::padded_for_conv(n, x, filters, x_zero)?;
+    let mut sums = x.cast(I32).conv(filters.cast(I32), options.clone());
+    if let Some(zero) = nonzero(n, x_zero) {
+        sums -= along(zero * centred_filters.flatten(1).sum(1), sums, 1);
     }
-    in_runs(channels, RUN / taps, |run| in_floats(x.slice(1, run.clone()), filters.slice(1, run)))
+    if let Some(zero) = nonzero(n, filter_zero) {
+        let mut shape = filters.shape();
+        shape[0] = groups;
+        let ones = n.t.full(x.dtype(), shape, 1).cast(I32);
+        let of_windows = x.cast(I32).conv(ones, options).repeat(1, filters.dim(0) / groups.max(1));
+        sums -= of_windows * along(zero.broadcast([filters.dim(0)]), sums, 1);
+    }
+    Ok(sums)
 }
 
 pub fn linear_matmul<'t>(n: &Node<'_, 't>) -> Outcome<Value<'t>> {
     let [a, b, y] = [Scale::at(n, 1)?, Scale::at(n, 4)?, Scale::at(n, 6)?];
-    let sums = matmul([n.input(0)?, n.input(3)?], [a.zero, b.zero])?;
+    let sums = matmul(n, [n.input(0)?, n.input(3)?], [a.zero, b.zero])?;
     y.round(sums.cast(F32) * (by_row(a.step) * b.step / y.step), n.input(0)?.dtype())
 }
 
@@ -81,5 +97,5 @@ pub fn linear_conv<'t>(n: &Node<'_, 't>) -> Outcome<Value<'t>> {
     let sums = conv(n, [n.input(0)?, n.input(3)?], [x.zero, filters.zero])?;
     let sums = windows::with_bias(n.optional(8).map(|bias| bias.cast(I32)), sums);
     let factors = (x.step * filters.step / y.step).broadcast([sums.dim(1)]);
-    y.round(sums.cast(F32) * super::along(factors, sums, 1), n.input(0)?.dtype())
+    y.round(sums.cast(F32) * along(factors, sums, 1), n.input(0)?.dtype())
 }

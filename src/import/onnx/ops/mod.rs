@@ -8,6 +8,7 @@ mod indexing;
 mod integer;
 mod losses;
 mod norms;
+mod packed;
 mod quantised;
 mod random;
 mod recurrent;
@@ -31,6 +32,7 @@ use crate::trace::require;
 use crate::{DType, Value};
 use std::collections::BTreeSet;
 
+pub use contrib::check_blocks;
 pub use slicing::parts;
 
 /// The last opset whose changes the table follows.
@@ -96,6 +98,9 @@ pub fn check_signature(node: &proto::Node) -> Outcome<()> {
 
 /// The outputs of a node.
 pub fn apply<'t>(node: &Node<'_, 't>) -> Outcome<Vec<Value<'t>>> {
+    if let Some(packed) = node.network.steps[node.position].packed {
+        return Ok(vec![packed::apply(node, packed)?]);
+    }
     check_signature(node.proto)?;
     (find(node.proto).expect("it has a signature").build)(node)
 }

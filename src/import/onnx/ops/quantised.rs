@@ -88,9 +88,14 @@ impl<'t> Scale<'t> {
     }
 }
 
+pub fn check_bytes(x: Value<'_>) -> Outcome<()> {
+    require!(x.dtype().is_byte(), "{} is not a quantised type", x.dtype());
+    Ok(())
+}
+
 /// Bytes less their zero point, in i32.
 pub fn centred<'t>(x: Value<'t>, zero: Option<Value<'t>>) -> Outcome<Value<'t>> {
-    require!(matches!(x.dtype(), I8 | U8), "{} is not a quantised type", x.dtype());
+    check_bytes(x)?;
     Ok(zero.map_or(x.cast(I32), |zero| x.cast(I32) - zero.cast(I32).broadcast(x.shape())))
 }
 

@@ -158,7 +158,7 @@ operators! {
     LRN 1 (x) => norms::local_response(n, x)?;
     LSTM 7 (x, w, r) => recurrent::layer(n, Cell::Lstm, x, w, r)?;
     MatMul 1 (a, b) => a.matmul(b);
-    MatMulInteger 10 (a, b) => integer::matmul([a, b], [n.optional(2), n.optional(3)])?;
+    MatMulInteger 10 (a, b) => integer::matmul(n, [a, b], [n.optional(2), n.optional(3)])?;
     Max 1 (first) => elementwise::fold(n, first, Value::maximum)?;
     MaxPool 1 (x) => windows::max_pool(n, x)?;
     MaxRoiPool 1 (x, regions) => regions::max_pool(n, x, regions)?;

@@ -2,7 +2,7 @@
 
 use super::super::node::counts;
 use super::{Node, Outcome, along, axes_from, positions};
-use crate::DType::{I32, I64};
+use crate::DType::{Bool, I32, I64};
 use crate::trace::require;
 use crate::{Combine, Conv, Keep, Pool, Value};
 use gradloom_ir::{Reduction, Span};
@@ -117,6 +117,27 @@ pub fn with_bias<'t>(bias: Option<Value<'t>>, y: Value<'t>) -> Value<'t> {
 pub fn conv<'t>(n: &Node<'_, 't>, x: Value<'t>, filters: Value<'t>) -> Outcome<Value<'t>> {
     let placement = Placement::new(n, x, filters.shape().get(2..).unwrap_or_default())?;
     Ok(x.conv(filters, placement.over_input().conv(n)?))
+}
+
+/// `x` with a convolution's padding, which is `value` or else zero, and the options that are left.
+pub fn padded_for_conv<'t>(
+    n: &Node<'_, 't>,
+    x: Value<'t>,
+    filters: Value<'t>,
+    value: Option<Value<'t>>,
+) -> Outcome<(Value<'t>, Conv)> {
+    let mut placement =
+        Placement::new(n, x, filters.shape().get(2..).unwrap_or_default())?.over_input();
+    let is_padded = placement.before.iter().chain(&placement.after).any(|&count| count > 0);
+    let Some(value) = value.filter(|_| is_padded) else { return Ok((x, placement.conv(n)?)) };
+    let edges = (2..).zip(placement.before.iter().zip(&placement.after));
+    let padded = |x: Value<'t>| {
+        edges.clone().fold(x, |x, (axis, (&before, &after))| x.pad(axis, before, after, 0))
+    };
+    let x = padded(n.t.full(Bool, x.shape(), 1)).select(padded(x), value);
+    placement.before.fill(0);
+    placement.after.fill(0);
+    Ok((x, placement.conv(n)?))
 }
 
 pub fn conv_transpose<'t>(

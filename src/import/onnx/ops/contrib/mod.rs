@@ -12,6 +12,8 @@ use super::table::{Results, operators, required};
 use super::{Operator, axes_from, elementwise, reductions, scaled, windows};
 use crate::Keep;
 
+pub use products::check_blocks;
+
 pub const DOMAIN: &str = "com.microsoft";
 
 operators! {

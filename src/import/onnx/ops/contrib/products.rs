@@ -4,7 +4,6 @@ use super::super::{Node, Outcome, axes_from, scaled};
 use crate::DType::{I32, U8};
 use crate::Value;
 use crate::trace::require;
-use gradloom_ir::Int4;
 
 pub fn fused<'t>(n: &Node<'_, 't>, a: Value<'t>, b: Value<'t>) -> Outcome<Value<'t>> {
     let factor = |mut x: Value<'t>, letter: char| {
@@ -21,7 +20,14 @@ pub fn fused<'t>(n: &Node<'_, 't>, a: Value<'t>, b: Value<'t>) -> Outcome<Value<
     Ok(scaled(factor(a, 'A')?.matmul(factor(b, 'B')?), n.or("alpha", 1.0)?))
 }
 
-/// `MatMulNBits`. Each output has a row of weights, in blocks that share a scale and a zero point.
+pub fn check_blocks(bits: usize, block: usize) -> Outcome<()> {
+    require!([2, 4, 8].contains(&bits), "weights of {bits} bits are not supported");
+    require!(block >= 16 && block.is_power_of_two(), "a block of {block} is not supported");
+    Ok(())
+}
+
+/// `MatMulNBits`, with weights that could not be [packed](crate::import::onnx::packing). Each output
+/// has a row of them, in blocks that share a scale and a zero point.
 pub fn blockwise<'t>(
     n: &Node<'_, 't>,
     x: Value<'t>,
@@ -30,8 +36,7 @@ pub fn blockwise<'t>(
 ) -> Outcome<Value<'t>> {
     let (inputs, outputs): (usize, usize) = (n.required("K")?, n.required("N")?);
     let (bits, block): (usize, usize) = (n.or("bits", 4)?, n.required("block_size")?);
-    require!([2, 4, 8].contains(&bits), "weights of {bits} bits are not supported");
-    require!(block >= 16 && block.is_power_of_two(), "a block of {block} is not supported");
+    check_blocks(bits, block)?;
     require!(n.optional(4).is_none(), "g_idx is not supported");
     require!(bytes.dtype() == U8, "the weights must be packed in u8");
     require!(x.dim(-1) == inputs, "the input's last axis is not K, {inputs}");
@@ -47,18 +52,10 @@ pub fn blockwise<'t>(
         }
         Some(floats) => floats.reshape([outputs, blocks]),
     };
-    let y = if bits == 4 && zeros.dtype() == U8 {
-        let quads = bytes.cast(I32).reshape([outputs, depth / Int4::PER_WORD, 4]);
-        // The four bytes have no bit in common, so their sum is their union.
-        let words = (quads << (n.t.arange(4) * 8)).sum(2);
-        let [words, scales, zeros] = [words, scales, zeros].map(|rows| rows.transpose(0, 1));
-        x.pad(-1, 0, depth - inputs, 0.0).linear_int4(words, scales, zeros, block)
-    } else {
-        let wide = x.dtype().accumulator();
-        let [scales, zeros] = [scales, zeros].map(|rows| rows.cast(wide).repeat(1, block));
-        let weights = (unpacked(bytes, bits).cast(wide) - zeros) * scales;
-        x.linear(weights.slice(1, ..inputs).cast(x.dtype()))
-    };
+    let wide = x.dtype().accumulator();
+    let [scales, zeros] = [scales, zeros].map(|rows| rows.cast(wide).repeat(1, block));
+    let weights = (unpacked(bytes, bits).cast(wide) - zeros) * scales;
+    let y = x.linear(weights.slice(1, ..inputs).cast(x.dtype()));
     Ok(n.optional(5).map_or(y, |bias| y + bias))
 }
 

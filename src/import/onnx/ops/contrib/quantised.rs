@@ -56,7 +56,7 @@ pub fn gemm<'t>(n: &Node<'_, 't>) -> Outcome<Value<'t>> {
         Outcome::Ok(if n.or(attribute, false)? { x.transpose(0, 1) } else { x })
     };
     let [a, b] = [Scale::at(n, 1)?, Scale::at(n, 4)?];
-    let sums = integer::matmul([factor(0, "transA")?, factor(3, "transB")?], [a.zero, b.zero])?;
+    let sums = integer::matmul(n, [factor(0, "transA")?, factor(3, "transB")?], [a.zero, b.zero])?;
     let sums = n.optional(6).map_or(sums, |bias| sums + bias.cast(I32)).cast(F32);
     let step = scaled(a.step, n.or("alpha", 1.0)?) * b.step;
     if n.optional(7).is_none() {
@@ -68,14 +68,14 @@ pub fn gemm<'t>(n: &Node<'_, 't>) -> Outcome<Value<'t>> {
 
 pub fn scaled_matmul<'t>(n: &Node<'_, 't>, a: Value<'t>, b: Value<'t>) -> Outcome<Value<'t>> {
     let (a_step, b_step) = (n.input(2)?, n.input(3)?);
-    let sums = integer::matmul([a, b], [n.optional(4), n.optional(5)])?.cast(F32);
+    let sums = integer::matmul(n, [a, b], [n.optional(4), n.optional(5)])?.cast(F32);
     let y = (sums * (by_row(a_step).cast(F32) * b_step.cast(F32))).cast(a_step.dtype());
     Ok(n.optional(6).map_or(y, |bias| y + bias))
 }
 
 pub fn dynamic_matmul<'t>(n: &Node<'_, 't>, a: Value<'t>, b: Value<'t>) -> Outcome<Value<'t>> {
     let (own, weights) = (Scale::covering(a)?, Scale::at(n, 2)?);
-    let sums = integer::matmul([own.quantise(a, U8)?, b], [own.zero, weights.zero])?;
+    let sums = integer::matmul(n, [own.quantise(a, U8)?, b], [own.zero, weights.zero])?;
     let y = sums.cast(F32) * (own.step * weights.step);
     Ok(n.optional(4).map_or(y, |bias| y + bias))
 }
