@@ -5,7 +5,7 @@
 //! parameters changes. What is kept takes memory for as long as the program lives, so large values
 //! are prepared only within a budget.
 
-use crate::partition::Placement;
+use crate::partition::{Placement, widens_bytes};
 use gradloom_ir::{Graph, Op, Port};
 use std::collections::HashSet;
 
@@ -62,7 +62,7 @@ fn prepared_up_to(graph: &Graph, placements: &[Placement], largest: usize) -> Ve
             _ if is_output[id.index()] => None,
             _ if placements[id.index()] == Placement::Inlined => None,
             Op::Page { .. } | Op::Fill(..) | Op::Iota(_) => operands,
-            op if op.is_view() => operands,
+            op if op.is_view() || widens_bytes(graph, node) => operands,
             _ => operands.filter(|&read| bytes <= largest && bytes <= read.max(SMALL)),
         });
         let is_input = matches!(node.op, Op::Input(..));
@@ -86,7 +86,9 @@ fn kept_bytes(graph: &Graph, prepared: &[bool]) -> usize {
     let mut is_read = vec![false; graph.nodes.len()];
     let mut kept = 0;
     for (id, node) in graph.iter().rev() {
-        let is_view = node.op.is_view() || matches!(node.op, Op::Fill(..) | Op::Iota(_));
+        let is_view = node.op.is_view()
+            || widens_bytes(graph, node)
+            || matches!(node.op, Op::Fill(..) | Op::Iota(_));
         if !prepared[id.index()] || is_view && is_read[id.index()] {
             graph.owner(node).args.iter().for_each(|arg| is_read[arg.index()] = true);
         } else if is_read[id.index()] {

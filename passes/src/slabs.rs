@@ -113,8 +113,13 @@ mod tests {
 
     #[test]
     fn slabs_of_any_size_give_the_bits_of_the_whole() {
-        let attention =
-            Attention { scale: Scalar::real(0.4), causal: Some(1), bias: true, mask: true };
+        let attention = Attention {
+            scale: Scalar::real(0.4),
+            causal: Some(1),
+            bias: true,
+            mask: true,
+            finite: false,
+        };
         let ty = |rows, columns| Type::new(DType::F32, &[2, 3, rows, columns]);
         let [query, key, value, y] = [ty(5, 4), ty(7, 4), ty(7, 6), ty(5, 6)];
         let own =

@@ -9,10 +9,10 @@
 
 use super::loader::{DEVIATION, Loader};
 use crate::DType::{F16, I32, U8};
-use crate::nn::{Dequantisation, Linear, Storage};
+use crate::nn::{Linear, Packed};
 use crate::trace::require;
 use crate::{Result, Tensor};
-use gradloom_ir::{Array, Type};
+use gradloom_ir::{Array, Format, Offset, Type};
 use serde::Deserialize;
 use serde_json::Value as Json;
 use std::collections::BTreeMap;
@@ -224,8 +224,8 @@ pub(super) fn linear(
     let words = layer.keep("qweight", words, false)?;
     let scales = layer.keep("scales", scales, false)?;
     let zeros = layer.keep("zeros", zeros, false)?;
-    let dequantisation = Dequantisation { scales, zeros, group, order };
-    Ok(Linear::from_stored(words, Storage::Int4(Box::new(dequantisation))))
+    let format = Format::new(4, group, Offset::Zero);
+    Ok(Linear::from_packed(Packed { format, parts: vec![words, scales, zeros], order }))
 }
 
 fn nibble(word: u32, at: usize) -> u32 {

@@ -1,6 +1,6 @@
 //! The linear layer.
 
-use super::{Init, Weights};
+use super::{Init, Packed, Weights};
 use crate::DType::{BF16, F16, F32};
 use crate::{Parameter, Result, Value};
 
@@ -22,19 +22,8 @@ pub(crate) enum Storage {
     Plain,
     /// `[inputs, outputs]` floats, as in GPT-2.
     Transposed,
-    /// `[inputs / 8, outputs]` words of eight 4-bit integers each, which stay packed.
-    Int4(Box<Dequantisation>),
-}
-
-/// What turns 4-bit integers into weights. See [`Value::linear_int4`].
-#[derive(Clone, Debug)]
-pub(crate) struct Dequantisation {
-    pub scales: Parameter,
-    pub zeros: Parameter,
-    /// The number of inputs that share a scale and a zero point.
-    pub group: usize,
-    /// Under activation order, the input that each row of integers belongs to.
-    pub order: Option<Parameter>,
+    /// The words of a quantised matrix.
+    Packed(Box<Packed>),
 }
 
 impl Linear {
@@ -62,6 +51,11 @@ impl Linear {
         Linear { weight, storage, bias: None }
     }
 
+    /// A layer with no bias, over a quantised matrix.
+    pub(crate) fn from_packed(packed: Packed) -> Linear {
+        Linear::from_stored(packed.parts[0].clone(), Storage::Packed(packed.into()))
+    }
+
     pub(crate) fn with_bias(self, bias: Parameter) -> Linear {
         Linear { bias: Some(bias), ..self }
     }
@@ -77,14 +71,7 @@ impl Linear {
         let y = match &self.storage {
             Storage::Plain => x.linear(widened_for(x, &self.weight)),
             Storage::Transposed => x.matmul(widened_for(x, &self.weight)),
-            Storage::Int4(dequantisation) => {
-                let Dequantisation { scales, zeros, group, order } = &**dequantisation;
-                let x = match order {
-                    Some(order) => x.take(-1, order),
-                    None => x,
-                };
-                x.linear_int4(&self.weight, scales, zeros, *group)
-            }
+            Storage::Packed(packed) => packed.product(x),
         };
         match &self.bias {
             Some(bias) => y + widened_for(x, bias),

@@ -228,7 +228,7 @@ fn compile(link: &Link, region: &Region, in_place: &[(usize, usize)], setting: &
                 Ok(simd) => *simd,
                 Err(absence) => return Answer::Ineligible(absence.clone()),
             };
-            match Routine::new(&region.graph, is_exact, simd, setting.threads) {
+            match Routine::new(&region.graph, in_place, is_exact, simd, setting.threads) {
                 Ok(routine) => Answer::Accepted(Code::Routine(Arc::new(routine))),
                 Err(reason) => Answer::Unsupported(reason),
             }

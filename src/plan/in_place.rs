@@ -2,8 +2,8 @@
 //!
 //! A parameter's new value overwrites its old one, and one large result of a region may overwrite
 //! an input of the same dtype and size. Either needs that no later region reads the old value, and
-//! that within the region each old element is read only by the thread that overwrites it. Only
-//! kernels on the GPU do this, and none in a loop or a branch.
+//! that within the region each old element is read only by the thread that overwrites it. No
+//! kernel in a loop or a branch does this. On the CPU only a scatter that replaces elements does.
 
 use super::Schedule;
 use gradloom_ir::{Composite, Delta, Formula, Graph, Id, Op, Type};
@@ -82,7 +82,11 @@ fn reads_where_it_writes(region: &Graph, input: usize, output: usize) -> bool {
     let ty = &region[region.outputs[output].value].ty;
     let formula = region.formula();
     if matches!(formula, Formula::Scatter | Formula::Recurrence) {
-        return ty.dtype.size() >= 4 && is_state(region, input, output);
+        // Narrow elements are combined in a wide copy.
+        let is_replaced =
+            region.anchor().is_some_and(|(_, node)| matches!(node.op, Op::Scatter(_, None)));
+        let needs_no_copy = ty.dtype.size() >= 4 || (is_replaced && ty.dtype.is_float());
+        return needs_no_copy && is_state(region, input, output);
     }
     let row_shape = RowShape::of(formula);
     let is_whole = |ty: &Type| row_shape.is_some_and(|shape| shape.is_filled_by(ty.elements()));

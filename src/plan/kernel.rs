@@ -6,7 +6,7 @@ use super::in_place::{Overwrite, pairs};
 use super::rebase;
 use crate::backend::cpu::Routine;
 use gradloom_codegen::{self as codegen, Job, Lowered};
-use gradloom_ir::{Composite, Op};
+use gradloom_ir::{Composite, Id, Op};
 use gradloom_passes::partition::Region;
 use indexmap::IndexSet;
 use std::fmt;
@@ -50,6 +50,12 @@ pub struct Declined {
 }
 
 impl Kernel {
+    /// The old and the new value, if it is a routine that works in place.
+    pub(crate) fn host_overwrite(&self) -> Option<(Id, Id)> {
+        let Code::Routine(routine) = &self.code else { return None };
+        Some((self.region.inputs[routine.overwritten()?], self.region.outputs[0]))
+    }
+
     /// The ops that it fuses and the type of its first result, such as `dense+add f32[128, 64]`.
     pub fn name(&self) -> String {
         const SHOWN: usize = 6;

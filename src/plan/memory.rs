@@ -44,6 +44,8 @@ pub(crate) struct Memory {
     /// The pages of each output, in the graph's order. Those of one output are all on the GPU, or
     /// none is.
     pub ports: IndexMap<Port, Vec<Id>>,
+    /// The parameters whose next values are written over them on the host.
+    pub changed_on_host: Vec<Id>,
     /// Whether independent kernels are to run side by side.
     pub overlaps: bool,
 }
@@ -168,7 +170,16 @@ impl Memory {
         gpu.values.extend(Vec::from_iter(
             heirs.into_iter().map(|(&heir, first)| (heir, gpu.values[first])),
         ));
-        let host = Side::new(graph, &on_host, |id| home(id, &returned), &[], until);
+        let is_update = |&(old, new): &(Id, Id)| {
+            matches!(graph[old].op, Op::Parameter(..)) && returned.contains(&new)
+        };
+        let changed =
+            Vec::from_iter(kernels.iter().filter_map(Kernel::host_overwrite).filter(is_update));
+        let old_of: HashMap<Id, Id> = changed.iter().map(|&(old, new)| (new, old)).collect();
+        let home_on_host =
+            |id| old_of.get(&id).map(|&old| Home::Leaf(old)).or_else(|| home(id, &returned));
+        let host = Side::new(graph, &on_host, home_on_host, &[], until);
+        let changed_on_host = changed.into_iter().map(|(old, _)| old).collect();
         let routines = kernels.iter().filter_map(|kernel| match &kernel.code {
             Code::Routine(routine) => Some(routine),
             _ => None,
@@ -176,7 +187,16 @@ impl Memory {
         let wakes_threads = routines.clone().any(|routine| !routine.is_serial());
         let needs = routines.map(|routine| routine.scratch_bytes(wakes_threads));
         let working_bytes = Scratch::held_bytes(needs.max().unwrap_or(0));
-        Memory { gpu, host, working_bytes, downloads, awaits_condition, ports, overlaps: false }
+        Memory {
+            gpu,
+            host,
+            working_bytes,
+            downloads,
+            awaits_condition,
+            ports,
+            changed_on_host,
+            overlaps: false,
+        }
     }
 }
 

@@ -122,14 +122,48 @@ impl CompiledPlan {
             lock.take_if(|_| !state.is_updated);
         }
         let prepared = block(self.prepared(&parameters))?;
-        let values = parameters.values;
+        let mut values = parameters.values;
         let mut stepper = Stepper::new(self, inputs, &values, &prepared, destinations)?;
+        self.hand_over(&mut stepper, &mut locks, &mut values)?;
         let steps = block(stepper.run());
         let is_spoilt = steps.is_ok() || stepper.has_overwritten();
         match steps.and_then(|()| stepper.finish()) {
             Err(cause) if is_spoilt => Err(self.roll_back(&mut locks, &values, cause)),
             finished => self.commit(locks, finished?, inputs),
         }
+    }
+
+    /// Leaves `stepper` the only handle to each parameter that the host changes in place, so that it
+    /// needs no copy. That takes a run which cannot fail once it has its memory: one of routines alone.
+    fn hand_over(
+        &self,
+        stepper: &mut Stepper<'_>,
+        locks: &mut [Option<Lock<'_>>],
+        values: &mut [Tensor],
+    ) -> Result<()> {
+        let Plan { kernels, memory, .. } = &*self.plan;
+        let is_infallible = || {
+            kernels.iter().all(|kernel| matches!(kernel.code, Code::Routine(_)))
+                && memory.ports.values().all(|pages| pages.len() == 1)
+        };
+        if memory.changed_on_host.is_empty() || !is_infallible() {
+            return Ok(());
+        }
+        let changed =
+            memory.changed_on_host.iter().filter_map(|&id| match self.leaves.stored[&id].source {
+                Source::Parameter(position) => Some((id, position)),
+                _ => None,
+            });
+        let mut set = |position: usize, value| locks[position].as_mut().map(|lock| lock.set(value));
+        for (_, position) in changed.clone() {
+            values[position] = Tensor::scalar(0);
+            set(position, Err(Error::Lost("a run panicked while it was updating this".into())));
+        }
+        stepper.reserve().inspect_err(|_| {
+            for (id, position) in changed {
+                set(position, Ok(Tensor::host(stepper.host.array(id))));
+            }
+        })
     }
 
     /// A run that yields midway can hold no lock, and may be dropped. It starts over if another has

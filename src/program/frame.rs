@@ -1,6 +1,6 @@
 //! A run's values on the host, in buffers that the next run reuses.
 
-use crate::backend::arrays::zeros;
+use crate::backend::arrays::{written, zeros};
 use crate::backend::places::{Place, Places};
 use crate::backend::spares::Spares;
 use crate::plan::Home;
@@ -78,6 +78,23 @@ impl<'p> Frame<'p> {
             return array.clone();
         }
         Array::build(ty.clone(), |copy| copy.copy_from_slice(self.bytes(id)))
+    }
+
+    /// Gives `new` the elements of `old`, in a buffer that nothing else sees. If they have one buffer and
+    /// that is so already, this costs nothing.
+    pub fn inherit(&mut self, old: Id, new: Id) -> Result<()> {
+        let buffer = self.place(new).buffer;
+        if buffer != self.place(old).buffer {
+            self.write(&[new], |host, new| new[0].copy_from_slice(host.bytes(old)));
+        } else if self.blocks[buffer].as_mut().is_some_and(|own| own.array.bytes_mut().is_none()) {
+            let copy = |bytes: &mut [u8]| {
+                bytes.copy_from_slice(self.bytes(old));
+                Ok(())
+            };
+            self.blocks[buffer] =
+                Some(Block { array: written(&self.plan.graph[old].ty, copy)?, start: 0 });
+        }
+        Ok(())
     }
 
     /// Lets `fill` overwrite some values while it reads others.

@@ -121,6 +121,19 @@ impl<'e> Stepper<'e> {
         Ok(Stepper { gpu: Some(run), ..stepper })
     }
 
+    /// Takes all the memory that routines may yet ask for, and a copy of each parameter that they change
+    /// if anything else can see it.
+    pub(super) fn reserve(&mut self) -> Result<()> {
+        let plan = &self.compiled.plan;
+        let are_awake = self.compiled.threads.is_some();
+        for kernel in &plan.kernels {
+            if let Code::Routine(routine) = &kernel.code {
+                routine.reserve(&mut self.scratch, are_awake).map_err(Error::Memory)?;
+            }
+        }
+        plan.memory.changed_on_host.iter().try_for_each(|&old| self.host.inherit(old, old))
+    }
+
     /// Runs or queues all that is left.
     pub async fn run(&mut self) -> Result<()> {
         while self.instruction().is_some() {
@@ -332,11 +345,16 @@ impl<'e> Stepper<'e> {
         self.begun = self.begun.max(step + 1);
         match &kernel.code {
             Code::Shaders(_) => return running(&mut self.gpu).dispatch(step),
-            Code::Routine(routine) => self.host.write(&region.outputs, |host, outputs| {
-                let inputs: SmallVec<[_; 8]> =
-                    region.inputs.iter().map(|&id| host.bytes(id)).collect();
-                routine.run(&inputs, outputs, &mut self.scratch).map_err(Error::Memory)
-            })?,
+            Code::Routine(routine) => {
+                let overwrite = kernel.host_overwrite();
+                overwrite.map_or(Ok(()), |(old, new)| self.host.inherit(old, new))?;
+                self.host.write(&region.outputs, |host, outputs| {
+                    let is_old = |id| overwrite.is_some_and(|(old, _)| old == id);
+                    let bytes = |&id: &Id| if is_old(id) { &[] } else { host.bytes(id) };
+                    let inputs: SmallVec<[_; 8]> = region.inputs.iter().map(bytes).collect();
+                    routine.run(&inputs, outputs, &mut self.scratch).map_err(Error::Memory)
+                })?
+            }
             Code::Interpreter => {
                 require_room(interpreted_bytes(&region.graph), "the reference")?;
                 let inputs = region.inputs.iter().zip(region.graph.inputs());

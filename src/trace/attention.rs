@@ -13,6 +13,7 @@ pub struct Attention<'t> {
     bias: Option<Value<'t>>,
     mask: Option<Value<'t>>,
     dropout: f64,
+    is_finite: bool,
 }
 
 impl<'t> Attention<'t> {
@@ -70,6 +71,11 @@ impl<'t> Attention<'t> {
     pub fn dropout(self, rate: f64) -> Attention<'t> {
         Attention { dropout: rate, ..self }
     }
+
+    /// Promises that the values are finite, so that those which are hidden need not be read.
+    pub(crate) fn over_finite_values(self) -> Attention<'t> {
+        Attention { is_finite: true, ..self }
+    }
 }
 
 impl<'t> Value<'t> {
@@ -126,6 +132,7 @@ impl<'t> Value<'t> {
                 causal: options.is_causal.then_some(options.offset.unwrap_or(aligned)),
                 bias: options.bias.is_some(),
                 mask: options.mask.is_some(),
+                finite: options.is_finite,
             };
             let rate = options.dropout;
             require!((0.0..1.0).contains(&rate), "the dropout rate {rate} is not in 0..1");

@@ -155,6 +155,7 @@ fn attention(f: &mut Fields<'_>) -> Result<Attention, String> {
         causal: f.optional("causal")?,
         bias: f.get("bias")?,
         mask: f.get("mask")?,
+        finite: f.optional("finite")?.unwrap_or(false),
     })
 }
 

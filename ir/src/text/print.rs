@@ -147,6 +147,9 @@ fn composite_attributes(f: &mut Formatter<'_>, composite: &Composite) -> fmt::Re
                 " scale={} bias={} mask={}",
                 attention.scale, attention.bias, attention.mask
             )?;
+            if attention.finite {
+                write!(f, " finite=true")?;
+            }
             attention.causal.iter().try_for_each(|offset| write!(f, " causal={offset}"))
         }
     }

@@ -15,6 +15,8 @@ mod merge;
 mod outliers;
 mod views;
 
+pub(crate) use views::widens_bytes;
+
 use crate::fuse::Verdict;
 use draft::Draft;
 use gradloom_ir::{Graph, Id, Node, Numerics, Op, Output};

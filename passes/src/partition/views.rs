@@ -126,8 +126,7 @@ fn is_cheap(graph: &Graph, node: &Node, base: Option<Id>, numerics: Numerics) ->
         Op::Fill(..) | Op::Iota(_) => true,
         // It would take its readers off the GPU.
         Op::Map(_) if uses_f64(graph, node) => false,
-        // Products have kernels for bytes, which must therefore see them.
-        Op::Map(Elementwise::Cast(DType::I32)) if graph[node.args[0]].ty.dtype.is_byte() => true,
+        Op::Map(_) if widens_bytes(graph, node) => true,
         // Converting a stored tensor on the fly saves holding a second copy of it.
         Op::Map(Elementwise::Cast(_)) => base.is_none_or(|base| graph[base].op.is_stored()),
         // A random number takes many rounds of hashing.
@@ -152,6 +151,11 @@ fn offsets_parameter_vector(graph: &Graph, node: &Node) -> bool {
     matches!(node.op, Op::Map(Elementwise::Binary(Binary::Add | Binary::Sub)))
         && matches!(&graph[node.args[0]].op, Op::Parameter(_, ty) if ty.rank() == 1)
         && matches!(graph[node.args[1]].op, Op::Fill(..))
+}
+
+/// Whether a node casts bytes to i32. That is never stored, so that products see the bytes.
+pub(crate) fn widens_bytes(graph: &Graph, node: &Node) -> bool {
+    node.op == Op::Map(Elementwise::Cast(DType::I32)) && graph[node.args[0]].ty.dtype.is_byte()
 }
 
 pub(super) fn uses_f64(graph: &Graph, node: &Node) -> bool {

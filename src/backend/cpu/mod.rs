@@ -79,13 +79,15 @@ pub struct Routine {
     /// The most threads that it uses.
     threads: usize,
     is_serial: bool,
+    overwritten: Option<usize>,
 }
 
 impl Routine {
     /// Compiles `region` for a pool of so many `threads`, or says why not. With `is_exact` the
-    /// routine gives the reference's bits.
+    /// routine gives the reference's bits. It may work `in_place` on these inputs and outputs.
     pub fn new(
         region: &Graph,
+        in_place: &[(usize, usize)],
         is_exact: bool,
         simd: Simd,
         threads: usize,
@@ -93,7 +95,11 @@ impl Routine {
         if let Some((scan, body)) = region.as_strip() {
             let sizes = sizes(region);
             let strip = Some(Strip { scan, state_sizes: sizes[..scan.carried].to_vec() });
-            return Ok(Routine { strip, sizes, ..Routine::new(body, is_exact, simd, threads)? });
+            return Ok(Routine {
+                strip,
+                sizes,
+                ..Routine::new(body, &[], is_exact, simd, threads)?
+            });
         }
         let is_foreign = |node: &&Node| match node.op {
             Op::Composite(Composite::Delta) => !Recurrence::suits(&region[node.args[1]].ty),
@@ -107,12 +113,37 @@ impl Routine {
             return Err(format!("it has no kernel for {}", op.name()));
         }
         let inputs = region.inputs().enumerate();
-        let views = inputs.map(|(position, (.., ty))| View::dense(Buffer::Input(position), ty));
-        let sizes = sizes(region);
-        let work = simple_work(region, sizes.iter().sum());
+        let overwritten =
+            in_place.first().map(|&(input, _)| input).filter(|&input| replaces_in(region, input));
+        let buffer = |position| match overwritten == Some(position) {
+            true => Buffer::Output(0),
+            false => Buffer::Input(position),
+        };
+        let views = inputs.map(|(position, (.., ty))| View::dense(buffer(position), ty));
+        let mut sizes = sizes(region);
+        let work = match overwritten {
+            Some(input) => {
+                sizes[input] = 0;
+                sizes[..sizes.len() - 1].iter().sum::<usize>() as f64
+            }
+            None => simple_work(region, sizes.iter().sum()),
+        };
         let threads = if work < SHARED_WORK_AWAKE { 1 } else { threads };
         let stages = lower::lower(region, views.collect(), Setting { simd, is_exact, threads });
-        Ok(Routine { stages, strip: None, sizes, threads, is_serial: work < SHARED_WORK })
+        Ok(Routine {
+            stages,
+            strip: None,
+            sizes,
+            threads,
+            is_serial: work < SHARED_WORK,
+            overwritten,
+        })
+    }
+
+    /// The input that its one output must hold when it starts, if it works in place. That input is then
+    /// given as no bytes.
+    pub fn overwritten(&self) -> Option<usize> {
+        self.overwritten
     }
 
     /// Whether it is so small that it needs no pool, and can run on the calling thread alone.
@@ -124,6 +155,13 @@ impl Routine {
     pub fn scratch_bytes(&self, are_awake: bool) -> usize {
         let threads = if are_awake { self.threads } else { 1 };
         self.stages.scratch_bytes(threads) + self.strip.as_ref().map_or(0, Strip::scratch_bytes)
+    }
+
+    /// Grows `scratch` to what it asks for, and gives those bytes.
+    pub fn reserve(&self, scratch: &mut Scratch, are_awake: bool) -> Result<usize, String> {
+        let bytes = self.scratch_bytes(are_awake);
+        scratch.reserve(bytes).map_err(|_| format!("the host cannot allocate {bytes} bytes"))?;
+        Ok(bytes)
     }
 
     /// Overwrites `outputs`, with any threads that are [standing by](with_threads_standing_by). It
@@ -144,14 +182,22 @@ impl Routine {
         );
         let are_awake = standby::is_leading();
         let threads = if are_awake { self.threads } else { 1 };
-        let bytes = self.scratch_bytes(are_awake);
-        scratch.reserve(bytes).map_err(|_| format!("the host cannot allocate {bytes} bytes"))?;
+        let bytes = self.reserve(scratch, are_awake)?;
         match &self.strip {
             Some(strip) => strip.run(&self.stages, inputs, outputs, scratch.bytes(bytes), threads),
             None => self.stages.run(inputs, outputs, scratch.bytes(bytes), threads),
         }
         Ok(())
     }
+}
+
+/// Whether a region only replaces some elements of one of its inputs.
+fn replaces_in(region: &Graph, input: usize) -> bool {
+    let [output] = &region.outputs[..] else { return false };
+    let node = &region[output.value];
+    matches!(node.op, Op::Scatter(_, None))
+        && node.args[0].index() == input
+        && region[node.args[2]].ty.elements() > 0
 }
 
 /// The bytes of each input, and then of each output.

@@ -12,7 +12,7 @@
 
 use super::Simd;
 use super::element::{Wide, with_type};
-use super::memory::{Memory, View};
+use super::memory::{Buffer, Memory, View};
 use super::stage::{Crew, Stage, TASK, piece};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use gradloom_ir::interpreter::Number;
@@ -196,6 +196,10 @@ impl Apply {
         self.reduction == Some(Reduction::Sum) && self.result.dtype == DType::F32
     }
 
+    fn is_in_place(&self) -> bool {
+        matches!((&self.start.buffer, &self.result.buffer), (Buffer::Output(a), Buffer::Output(b)) if a == b)
+    }
+
     fn block_elements(&self) -> usize {
         self.buckets.block_size * self.buckets.geometry.columns
     }
@@ -281,7 +285,9 @@ impl Stage for Apply {
                 let positions = self.positions(block);
                 // SAFETY: each task has blocks of its own.
                 let values = unsafe { memory.slice_mut(&self.result, positions.clone()) };
-                memory.load(self.simd, &self.start, std::iter::once(positions), values);
+                if !self.is_in_place() {
+                    memory.load(self.simd, &self.start, std::iter::once(positions), values);
+                }
                 self.write(block, values, scratch);
             }
         });

@@ -293,7 +293,13 @@ fn attention<'b>(g: &Generator<'b>) -> Expr<'b> {
     let causal = g.dice.one_in(3).then(|| g.dice.pick(&[-1, 0, 2]));
     composite(
         g,
-        Composite::Attention(Attention { scale: Scalar::real(0.3), causal, bias, mask }),
+        Composite::Attention(Attention {
+            scale: Scalar::real(0.3),
+            causal,
+            bias,
+            mask,
+            finite: false,
+        }),
         &args,
     )
 }

@@ -42,11 +42,13 @@
 //! | `scores` | From a product to a score, or to a gradient's weight |
 //! | `softmax` | The online softmax in f32 |
 //! | `causal` | The blocks that a causal mask lets a tile skip |
+//! | `hidden` | Those that any other mask does |
 //! | `epilogue` | The store of the result |
 
 mod causal;
 pub mod decode;
 mod epilogue;
+mod hidden;
 pub mod matrices;
 mod operand;
 mod problem;

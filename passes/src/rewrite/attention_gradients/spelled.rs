@@ -164,7 +164,8 @@ impl<'g> Matcher<'g> {
         let mask = scores.mask.filter(|_| causal.is_none());
         let bias = scores.bias;
         let scale = Scalar::real(scale);
-        let attention = Attention { scale, causal, bias: bias.is_some(), mask: mask.is_some() };
+        let attention =
+            Attention { scale, causal, bias: bias.is_some(), mask: mask.is_some(), finite: false };
         Some(Spelled { attention, query, key, value, cotangent, bias, mask, hidden_rows, results })
     }
 

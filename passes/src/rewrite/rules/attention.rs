@@ -88,7 +88,8 @@ fn attention<'b>(
     let scale = Scalar::real(found.number("scale").unwrap_or(1.0));
     let second = found.value("second").map(|second| second.reshape(&shape));
     let bias = found.value("bias").into_iter().chain(second).reduce(|first, second| first + second);
-    let attention = Attention { scale, causal, bias: bias.is_some(), mask: mask.is_some() };
+    let attention =
+        Attention { scale, causal, bias: bias.is_some(), mask: mask.is_some(), finite: false };
     let args: Vec<Expr<'b>> = [query, key, value]
         .into_iter()
         .chain(bias)

@@ -3,7 +3,7 @@
 use super::block::{Definition, Role};
 use super::{Lowering, lower};
 use crate::backend::cpu::Setting;
-use crate::backend::cpu::attention::Blocks;
+use crate::backend::cpu::attention::{Blocks, Search};
 use crate::backend::cpu::layout::{Axis, MemoryLayout};
 use crate::backend::cpu::memory::{Buffer, View};
 use crate::backend::cpu::tape::Tape;
@@ -22,6 +22,8 @@ const CAUSAL_BLOCKS: usize = 8;
 const LEAST_CAUSAL_ROWS: usize = 64;
 /// The most shortcuts that are compiled. Blocks that see about as much share one.
 const SHORTCUTS: usize = 16;
+/// With fewer keys, compiling the shortcuts for a mask costs more than many runs would save.
+const LEAST_SEARCHED_KEYS: usize = 512;
 
 /// An operand as matrices.
 struct Operand {
@@ -82,12 +84,18 @@ impl Lowering<'_> {
                 .iter()
                 .enumerate()
                 .map(|(at, operand)| operand.blocks(at, cut, [first, count, height]));
-            let (operands, (types, inputs)): (Vec<View>, (Vec<Type>, Vec<View>)) = parts.unzip();
+            let (starts_of_parts, (types, inputs)): (Vec<View>, (Vec<Type>, Vec<View>)) =
+                parts.unzip();
             let definition = Definition { attention, part, types: &types, roles: &roles };
             let compile = |graph: Graph| {
                 lower(&graph, inputs.clone(), Setting { threads: 1, ..self.setting })
             };
-            let mut extents = IndexSet::new();
+            let is_forward = matches!(part, AttentionPart::Output | AttentionPart::Statistics);
+            let mask = (attention.mask && is_forward && keys >= LEAST_SEARCHED_KEYS)
+                .then(|| attention.arity() - 1);
+            let search = mask.and_then(|mask| search(&operands, mask, height, self.setting));
+            let prefixes = search.iter().flat_map(|own| (own.unit..keys).step_by(own.unit));
+            let mut extents = IndexSet::<_>::from_iter(prefixes.map(|end| 0..end));
             let choose = |block: usize| {
                 let start = first + block * height;
                 let seen = seen(skipping?, cut, start..start + height, others);
@@ -103,10 +111,12 @@ impl Lowering<'_> {
             let ty = Type::new(node.ty.dtype, &[height, features]);
             self.stages.push(Blocks {
                 block: compile(definition.whole()),
+                check: definition.check().filter(|_| !extents.is_empty()).map(compile),
+                search,
                 shortcuts: extents.into_iter().map(shortcut).collect(),
                 choices,
                 is_exact: self.setting.is_exact,
-                operands,
+                operands: starts_of_parts,
                 ty,
                 starts,
                 epilogue: epilogue.clone(),
@@ -138,6 +148,30 @@ impl Operand {
     }
 }
 
+/// The search of the operand at position `mask`, for blocks of `height`, if it has its keys side by side.
+fn search(operands: &[Operand], mask: usize, height: usize, setting: Setting) -> Option<Search> {
+    let forward = |axis: &MemoryLayout| usize::try_from(axis.stride()?).ok();
+    let [rows, keys] = &operands[mask].axes;
+    let pitch = forward(rows).filter(|_| keys.is_dense())?;
+    let stride = |operand: &Operand| match operand.roles.iter().position(|&role| role == Role::Keys)
+    {
+        Some(axis) => Some(forward(&operand.axes[axis])? * operand.view.dtype.size()),
+        None => Some(0),
+    };
+    Some(Search {
+        mask,
+        rows: (0..if pitch == 0 { 1 } else { height }).map(|row| row * pitch).collect(),
+        keys: keys.elements(),
+        unit: unit(keys.elements()),
+        strides: if setting.is_exact { None } else { operands.iter().map(stride).collect() },
+    })
+}
+
+/// The keys or the queries by which one shortcut is longer than the last, if there are `count`.
+fn unit(count: usize) -> usize {
+    count.div_ceil(SHORTCUTS).next_multiple_of(MOST_LANES)
+}
+
 /// Causality depends only on the distance from query to key, so its mask is a view of one line.
 fn causal_mask(offset: i32, heads: usize, [queries, keys]: [usize; 2]) -> Operand {
     let ty = Type::new(DType::Bool, &[queries + keys - 1]);
@@ -157,7 +191,7 @@ fn causal_mask(offset: i32, heads: usize, [queries, keys]: [usize; 2]) -> Operan
 /// For a block of queries, a range of the keys outside which it sees none. For a block of keys, the
 /// same of the queries that see it. There are `others` of those, and the range is never empty.
 fn seen(offset: i32, cut: Role, block: Range<usize>, others: usize) -> Range<usize> {
-    let unit = others.div_ceil(SHORTCUTS).next_multiple_of(MOST_LANES);
+    let unit = unit(others);
     let last = others as i64 - 1;
     if cut == Role::Queries {
         let last_key = (block.end as i64 - 1 + i64::from(offset)).clamp(0, last) as usize;

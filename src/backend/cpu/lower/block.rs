@@ -1,7 +1,7 @@
-//! One block of attention in primitives, whole or without the scores that causality hides.
+//! One block of attention in primitives, whole or without the scores that are hidden.
 
 use gradloom_ir::interpreter::order::BLOCK;
-use gradloom_ir::{Attention, AttentionPart, Binary, Compare, DType, Expr, Graph, Span, Type};
+use gradloom_ir::{Attention, AttentionPart, Binary, Compare, Expr, Graph, Span, Type};
 use std::ops::Range;
 
 /// What an axis of an operand counts.
@@ -27,41 +27,41 @@ impl Definition<'_> {
         graph.expect("a block has valid operands")
     }
 
-    /// The block from only those of its `count` keys or queries that are `seen`, and whether the
-    /// factors that the others would have contributed are all finite.
+    /// The block from only those of its `count` keys or queries that are `seen`.
     pub fn shortcut(&self, seen: Range<usize>, count: usize) -> Graph {
-        let graph = Graph::function(self.types, |builder, args| {
-            let factor = match self.part {
-                AttentionPart::Output => Some(2),
-                AttentionPart::Query => Some(1),
-                AttentionPart::Key => Some(0),
-                AttentionPart::Value => Some(self.attention.arity() + 1),
-                AttentionPart::Statistics => None,
-                AttentionPart::Tangent => unreachable!("a tangent has no shortcut"),
-            };
-            let is_by_key = matches!(self.part, AttentionPart::Key | AttentionPart::Value);
-            let (result, hidden) = match is_by_key {
-                true => (self.over_queries(args, 0..count, seen.start), 0..seen.start),
-                // Leaving out the last terms of a sum does not regroup the others.
-                false => (self.over(args, Role::Keys, seen.clone()), seen.end..count),
-            };
+        let graph = Graph::function(self.types, |_, args| {
             let result = match self.part {
-                AttentionPart::Statistics => result,
-                _ => result.cast(args[0].dtype()),
-            };
-            let is_finite = match factor {
-                Some(factor) => {
-                    let hidden = args[factor].slice(0, Span::new(hidden.start, hidden.len()));
-                    // A sum that overflows only costs the shortcut.
-                    let sums = hidden.cast(hidden.dtype().accumulator()).sum(&[0]);
-                    let sum = (sums * 0.0).sum(&[1]);
-                    sum.compare(Compare::Eq, sum.like(0.0))
+                AttentionPart::Key | AttentionPart::Value => {
+                    self.over_queries(args, 0..count, seen.start)
                 }
-                None => builder.fill(1.0, &Type::new(DType::Bool, &[])),
+                // Leaving out the last terms of a sum does not regroup the others.
+                _ => self.over(args, Role::Keys, seen.clone()),
             };
-            vec![result, is_finite]
+            vec![if self.part == AttentionPart::Statistics {
+                result
+            } else {
+                result.cast(args[0].dtype())
+            }]
         });
         graph.expect("a block has valid operands")
+    }
+
+    /// Whether the factor that the weights multiply is finite, if there is one and that is not known.
+    pub fn check(&self) -> Option<Graph> {
+        let factor = match self.part {
+            AttentionPart::Output if !self.attention.finite => 2,
+            AttentionPart::Query => 1,
+            AttentionPart::Key => 0,
+            AttentionPart::Value => self.attention.arity() + 1,
+            _ => return None,
+        };
+        let graph = Graph::function(self.types, |_, args| {
+            // A sum that overflows only costs the shortcut.
+            let sums = args[factor].cast(args[factor].dtype().accumulator()).sum(&[0]);
+            let sum = (sums * 0.0).sum(&[1]);
+            vec![sum.compare(Compare::Eq, sum.like(0.0))]
+        });
+        Some(graph.expect("a block has valid operands"))
     }
 
     /// The sum over the queries from `first` on in one `subtree` of Exact's order. Leaving out the

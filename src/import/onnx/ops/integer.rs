@@ -19,6 +19,13 @@ fn nonzero<'t>(n: &Node<'_, 't>, zero: Option<Value<'t>>) -> Option<Value<'t>> {
     zero.filter(|&zero| !is_zero(zero)).map(|zero| zero.cast(I32))
 }
 
+/// The sums of `bytes` less their `zero` along an axis, which keeps length one. The zero point comes
+/// last, so that no value as large as the weights has to be prepared.
+fn centred_sums<'t>(bytes: Value<'t>, zero: Option<Value<'t>>, axis: isize) -> Value<'t> {
+    let sums = bytes.cast(I32).sum(Keep(axis));
+    zero.map_or(sums, |zero| sums - zero * bytes.dim(axis) as i64)
+}
+
 /// A number for each row of the left factor, or one for all, laid out to broadcast to it.
 pub fn by_row(numbers: Value<'_>) -> Value<'_> {
     if numbers.rank() == 1 && numbers.dim(0) != 1 { numbers.unsqueeze(1) } else { numbers }
@@ -45,7 +52,7 @@ pub fn matmul<'t>(
     if let Some(zero) = a_zero {
         let mut rows = left.shape();
         rows.last_mut().into_iter().for_each(|length| *length = 1);
-        sums -= zero.broadcast(rows) * centred(right, b_zero)?.sum(Keep(-2));
+        sums -= zero.broadcast(rows) * centred_sums(right, b_zero, -2);
     }
     if let Some(zero) = b_zero {
         require!(zero.rank() < 2 || zero.dim(-2) == 1, "a column must have one zero point");
@@ -74,7 +81,8 @@ pub fn conv<'t>(
     let (x, options) = windows::padded_for_conv(n, x, filters, x_zero)?;
     let mut sums = x.cast(I32).conv(filters.cast(I32), options.clone());
     if let Some(zero) = nonzero(n, x_zero) {
-        sums -= along(zero * centred_filters.flatten(1).sum(1), sums, 1);
+        let each = filter_zero.map(|zero| zero.cast(I32).reshape([zero.ty().elements(), 1]));
+        sums -= along(zero * centred_sums(filters.flatten(1), each, 1).flatten(0), sums, 1);
     }
     if let Some(zero) = nonzero(n, filter_zero) {
         let mut shape = filters.shape();

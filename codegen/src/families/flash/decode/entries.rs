@@ -174,7 +174,8 @@ impl<'s> Entries<'_, 's> {
         quad(feature_quad, self.problem.value_width).into_iter().map(load).collect()
     }
 
-    fn record(self, partials: Partials, entry: Index<'s>) -> Index<'s> {
+    /// The number of one of the query's partial results.
+    pub fn record(self, partials: Partials, entry: Index<'s>) -> Index<'s> {
         self.query * partials.per_query + entry
     }
 }

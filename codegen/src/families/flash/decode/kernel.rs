@@ -1,4 +1,5 @@
-//! The kernel of one pass: a softmax and a weighted sum over one block of one query's entries.
+//! The kernel of one pass: a softmax and a weighted sum over one block of entries, for each of a
+//! few queries.
 //!
 //! The threads form a grid, with a row for each team and a column for each member. A dot is summed
 //! along a row. The softmax and the weighted values are reduced down a column.
@@ -8,30 +9,57 @@ use super::pass::Pass;
 use crate::families::flash::epilogue::{Epilogue, ResultQuad};
 use crate::families::flash::softmax::INITIAL_MAX;
 use crate::families::team::{Team, tree};
-use crate::shader::{Index, Kind, Place, Shader, Val, quad_of};
-use std::array;
+use crate::shader::{Index, Kind, Place, Shader, U32, Val, Var, quad_of, vector};
 
 pub struct Kernel<'a, 's> {
     shader: &'s Shader,
-    entries: Entries<'a, 's>,
+    /// The entries of each query.
+    queries: Vec<Entries<'a, 's>>,
+    pass: Pass,
+    block: Index<'s>,
+    thread: Index<'s>,
     /// The neighbouring threads that have the same entries as this one, and other features.
     team: Team<'s>,
     /// The threads, one from each team, that have the same features as this one.
     column: Team<'s>,
-    /// The team's entries. They are a workgroup's teams apart, so neighbours read neighbours.
-    places: Vec<Place<'s>>,
+    /// This thread's quads among the features of a key, and of a value.
+    key_quads: Vec<Index<'s>>,
+    value_quads: Vec<Index<'s>>,
 }
 
-/// The softmax of a block, before it is normalised.
-struct BlockSoftmax<'s> {
+/// One query's softmax over some entries, before it is normalised.
+struct Softmax<'s> {
     header: Header<'s>,
-    /// The weight of each of the team's entries.
-    weights: Vec<Val<'s>>,
+    /// The sum of weights times values, in each of this thread's quads.
+    sums: Vec<Val<'s>>,
+}
+
+impl<'s> Softmax<'s> {
+    fn parts(&self) -> impl Iterator<Item = Val<'s>> {
+        let Header { max, sum, visible } = self.header;
+        [max, sum, visible].into_iter().chain(self.sums.iter().copied())
+    }
+
+    /// The one whose [parts](Softmax::parts) are in `variables`.
+    fn held(variables: &[Var<'s>]) -> Softmax<'s> {
+        let [max, sum, visible] = [0, 1, 2].map(|at| variables[at].get());
+        Softmax {
+            header: Header { max, sum, visible },
+            sums: variables[3..].iter().map(Var::get).collect(),
+        }
+    }
+
+    /// The same under a greater maximum.
+    fn rescaled(&self, max: Val<'s>) -> Softmax<'s> {
+        let factor = (self.header.max - max).builtin("exp", &[]).hint("rescale");
+        let header = Header { max, sum: self.header.sum * factor, ..self.header };
+        Softmax { header, sums: self.sums.iter().map(|&sums| sums * factor).collect() }
+    }
 }
 
 impl<'a, 's> Kernel<'a, 's> {
     pub fn new(
-        entries: Entries<'a, 's>,
+        queries: Vec<Entries<'a, 's>>,
         pass: Pass,
         subgroup: Option<usize>,
         block: Index<'s>,
@@ -39,148 +67,201 @@ impl<'a, 's> Kernel<'a, 's> {
     ) -> Self {
         let team = Team::consecutive(thread, pass.team_size, subgroup);
         let column = Team::strided(thread, pass.teams(), pass.team_size, subgroup);
-        let first_entry = block * pass.block_entries() + team.number().hint("team");
-        let places = (0..pass.team_entries)
-            .map(|turn| (first_entry + turn * pass.teams()).hint("entry").clamped(pass.entries))
-            .collect();
-        Kernel { shader: entries.values.shader, entries, team, column, places }
-    }
-
-    /// Leaves the block's partial result as a `record` of `output`. The last pass has no such
-    /// buffer, and stores the result itself.
-    pub fn generate(&self, output: Option<Partials>, record: Index<'s>) {
-        let value_quads = self.feature_quads(self.entries.problem.value_width);
-        let key_quads = self.feature_quads(self.entries.problem.key_width);
-        let partial_dots: Vec<Val<'s>> =
-            self.places.iter().map(|key| self.entries.partial_dot(key.at, &key_quads)).collect();
-        self.issue_loads(&partial_dots, &value_quads);
-        let entries = self.scored_entries(partial_dots);
-        let softmax = self.softmax(&entries);
-        match output {
-            Some(partials) => self.store_partial(&softmax, &value_quads, partials, record),
-            None => self.store_result(&softmax, &value_quads),
+        let Entries { problem, values, .. } = queries[0];
+        let [key_quads, value_quads] = [problem.key_width, problem.value_width].map(|width| {
+            let turns = 0..width.div_ceil(4 * team.size());
+            turns.map(|turn| (team.member() + turn * team.size()).hint("feature_quad")).collect()
+        });
+        Kernel {
+            shader: values.shader,
+            queries,
+            pass,
+            block,
+            thread,
+            team,
+            column,
+            key_quads,
+            value_quads,
         }
     }
 
-    /// This thread's quads among `width` features.
-    fn feature_quads(&self, width: usize) -> Vec<Index<'s>> {
-        let size = self.team.size();
-        (0..width.div_ceil(4 * size))
-            .map(|turn| (self.team.member() + turn * size).hint("feature_quad"))
-            .collect()
+    /// Leaves each query's partial result in `output`. The last pass has no such buffer, and stores
+    /// the results themselves.
+    pub fn generate(&self, output: Option<Partials>) {
+        for (&entries, of_team) in self.queries.iter().zip(self.take_rounds()) {
+            let softmax = self.across_teams(&of_team);
+            self.shader.comment("The first team stores the sums.");
+            self.shader.when(self.column.member().is_zero(), || match output {
+                Some(partials) => self.store_partial(entries, &softmax, partials),
+                None => self.store_result(entries, &softmax),
+            });
+        }
     }
 
-    /// Puts all the kernel's loads first. Its time is that of memory, and a driver moves no load up
-    /// past a shuffle or a barrier.
-    fn issue_loads(&self, partial_dots: &[Val<'s>], value_quads: &[Index<'s>]) {
+    /// Each query's softmax over the team's entries.
+    fn take_rounds(&self) -> Vec<Softmax<'s>> {
         let shader = self.shader;
-        // An entry loads the same bias and mask whatever its dot is.
-        let any_dot = shader.float(1.0);
-        let entries: Vec<Entry<'s>> =
-            self.places.iter().map(|&place| self.entries.entry(place, any_dot)).collect();
-        shader.comment("Issue every load before waiting for the first.");
-        shader.keep_loads(partial_dots.iter().copied());
-        shader.keep_loads(
-            entries.iter().flat_map(|entry| [entry.score, entry.multiplicity, entry.is_visible]),
-        );
-        let mut features = Vec::new();
-        for &quad in value_quads {
-            for place in &self.places {
-                features.extend(self.entries.value_quad(place.at, quad));
-            }
+        let rounds = self.rounds();
+        if rounds.constant() == Some(1) {
+            return self.round(shader.index(0), None);
         }
-        shader.keep_loads(features);
+        let zero = shader.float(0.0);
+        let empty = Softmax {
+            header: Header { max: shader.float(INITIAL_MAX), sum: zero, visible: zero },
+            sums: vec![shader.zero_quad(); self.value_quads.len()],
+        };
+        let variables = |_| Vec::from_iter(empty.parts().map(|part| shader.var("running", part)));
+        let running = Vec::from_iter(self.queries.iter().map(variables));
+        let held = || Vec::from_iter(running.iter().map(|own| Softmax::held(own)));
+        shader.repeat_until("round", rounds, |round| {
+            for (variables, next) in running.iter().zip(self.round(round, Some(held()))) {
+                let parts = Vec::from_iter(next.parts().map(|part| shader.define("next", part)));
+                variables.iter().zip(parts).for_each(|(variable, part)| variable.set(part));
+            }
+            self.team.release();
+        });
+        held()
     }
 
-    /// The team's entries, from each member's part of their dots with the query.
-    fn scored_entries(&self, partial_dots: Vec<Val<'s>>) -> Vec<Entry<'s>> {
-        let dots = if self.entries.partials.is_some() {
-            partial_dots
-        } else {
+    /// The rounds to take. A block that is wholly hidden has none, if its values are known to be
+    /// finite.
+    fn rounds(&self) -> Index<'s> {
+        let (shader, pass) = (self.shader, self.pass);
+        let Entries { problem, partials, .. } = self.queries[0];
+        let may_skip = problem.attention.finite && problem.mask.is_some() && partials.is_none();
+        if !may_skip || pass.blocks().nominal() == 1 {
+            return shader.index(pass.rounds);
+        }
+        shader.comment("Find whether any key of the block is visible.");
+        let rounds = shader.shared("rounds", U32, 1);
+        let only = shader.index(0);
+        rounds.store_racing(only, shader.word(0));
+        shader.barrier();
+        let mut seen = Vec::new();
+        for first in (0..pass.block_entries()).step_by(pass.threads) {
+            let within = (self.thread + first).at_most(pass.block_entries() - 1);
+            let place = (self.block * pass.block_entries() + within).clamped(pass.entries);
+            seen.extend(
+                self.queries.iter().map(|own| own.entry(place, shader.float(1.0)).is_visible),
+            );
+        }
+        shader.when(tree(&seen, &|a, b| a | b), || {
+            rounds.store_racing(only, shader.word(pass.rounds as u32));
+        });
+        rounds.read_uniformly("rounds", only).assume_below(pass.rounds + 1).likely()
+    }
+
+    /// Each query's softmax over the team's entries of one round, and over any `earlier` ones.
+    fn round(&self, round: Index<'s>, earlier: Option<Vec<Softmax<'s>>>) -> Vec<Softmax<'s>> {
+        let pass = self.pass;
+        let start = self.block * pass.block_entries() + round * pass.round_entries();
+        // A team's entries are a workgroup's teams apart, so neighbours read neighbours.
+        let entry = |turn| start + self.team.number().hint("team") + turn * pass.teams();
+        let places =
+            (0..pass.team_entries).map(|turn| entry(turn).hint("entry").clamped(pass.entries));
+        let places = Vec::from_iter(places);
+        self.shader.comment("Issue every load before waiting for the first.");
+        self.queries.iter().for_each(|&entries| self.issue_loads(entries, &places));
+        let softmax = |(number, &entries): (usize, &Entries<'a, 's>)| {
+            self.softmax(entries, &places, earlier.as_ref().map(|all| &all[number]))
+        };
+        self.queries.iter().enumerate().map(softmax).collect()
+    }
+
+    /// The kernel's time is that of memory, and a driver moves no load up past a shuffle or a
+    /// barrier.
+    fn issue_loads(&self, entries: Entries<'a, 's>, places: &[Place<'s>]) {
+        let shader = self.shader;
+        shader.keep_loads(places.iter().map(|key| entries.partial_dot(key.at, &self.key_quads)));
+        // An entry loads the same bias and mask whatever its dot is.
+        let each = places.iter().map(|&place| entries.entry(place, shader.float(1.0)));
+        shader
+            .keep_loads(each.flat_map(|entry| [entry.score, entry.multiplicity, entry.is_visible]));
+        for &quad in &self.value_quads {
+            shader.keep_loads(places.iter().flat_map(|place| entries.value_quad(place.at, quad)));
+        }
+    }
+
+    /// The entries at `places`, with their scores.
+    fn scored(&self, entries: Entries<'a, 's>, places: &[Place<'s>]) -> Vec<Entry<'s>> {
+        let mut dots =
+            Vec::from_iter(places.iter().map(|key| entries.partial_dot(key.at, &self.key_quads)));
+        if entries.partials.is_none() {
             self.shader.comment("Sum each dot of the query and a key within its team.");
             // Four dots share each shuffle.
             let sum_in_team = |dots| self.team.combine_lanes("product", dots, add);
-            partial_dots.chunks(4).flat_map(sum_in_team).collect()
-        };
-        self.places.iter().zip(dots).map(|(&place, dot)| self.entries.entry(place, dot)).collect()
+            dots = dots.chunks(4).flat_map(sum_in_team).collect();
+        }
+        places.iter().zip(dots).map(|(&place, dot)| entries.entry(place, dot)).collect()
     }
 
-    fn softmax(&self, entries: &[Entry<'s>]) -> BlockSoftmax<'s> {
+    fn softmax(
+        &self,
+        entries: Entries<'a, 's>,
+        places: &[Place<'s>],
+        earlier: Option<&Softmax<'s>>,
+    ) -> Softmax<'s> {
         let shader = self.shader;
-        let zero = shader.float(0.0);
-        let lowest = shader.float(INITIAL_MAX);
-        shader.comment("The block's greatest score, across the teams.");
+        let (zero, lowest) = (shader.float(0.0), shader.float(INITIAL_MAX));
+        let scored = self.scored(entries, places);
         let scores =
-            entries.iter().map(|entry| entry.is_visible.select(entry.score, lowest).hint("masked"));
-        let team_max = scores.fold(lowest, |max, score| max.max(score).hint("team_max"));
-        let max = self.column.combine("block_max", team_max, Val::max);
+            scored.iter().map(|entry| entry.is_visible.select(entry.score, lowest).hint("masked"));
+        let start = earlier.map_or(lowest, |earlier| earlier.header.max);
+        let max = shader
+            .define("team_max", scores.fold(start, |max, score| max.max(score).hint("team_max")));
 
-        shader.comment("The weights, their sum, and the count of visible entries.");
-        let mut weights = Vec::new();
-        let mut sum_terms = Vec::new();
-        let mut visible_terms = Vec::new();
-        for entry in entries {
+        let mut terms = Vec::from_iter(earlier.map(|earlier| earlier.rescaled(max)));
+        for (entry, place) in scored.iter().zip(places) {
             let if_visible = |value| entry.is_visible.select(value, zero);
             let weight = if_visible((entry.score - max).builtin("exp", &[])).hint("weight");
-            weights.push(weight);
-            sum_terms.push(if_visible((weight * entry.multiplicity).hint("term")).hint("term"));
-            visible_terms.push(if_visible(shader.float(1.0)).hint("count"));
+            let sum = if_visible((weight * entry.multiplicity).hint("term")).hint("term");
+            let header = Header { max, sum, visible: if_visible(shader.float(1.0)).hint("count") };
+            let weighted = |&quad: &Index<'s>| {
+                let features = entries.value_quad(place.at, quad);
+                quad_of(|lane| place.inside.select(weight * features[lane], zero)).hint("weighted")
+            };
+            terms.push(Softmax { header, sums: self.value_quads.iter().map(weighted).collect() });
         }
-        let team_sum = tree(&sum_terms, &add).hint("team_sum");
-        let team_visible = tree(&visible_terms, &add).hint("team_visible");
-        // Padded to a quad, the two share one reduction, and its workgroup memory with the sums'.
-        let padded = [team_sum, team_visible, team_sum, team_visible];
-        let totals = self.column.combine_lanes("totals", &padded, add);
-        BlockSoftmax { header: Header { max, sum: totals[0], visible: totals[1] }, weights }
+        let total = |part: &dyn Fn(&Softmax<'s>) -> Val<'s>| {
+            tree(&Vec::from_iter(terms.iter().map(part)), &add)
+        };
+        let sum = total(&|term| term.header.sum).hint("team_sum");
+        let visible = total(&|term| term.header.visible).hint("team_visible");
+        let sums = (0..self.value_quads.len())
+            .map(|quad| total(&|term| term.sums[quad]).hint("team_sums"));
+        Softmax { header: Header { max, sum, visible }, sums: sums.collect() }
     }
 
-    /// One quad of features of the sum, over the whole block, of weights times values.
-    fn weighted_sums(&self, softmax: &BlockSoftmax<'s>, quad: Index<'s>) -> Vec<Val<'s>> {
+    /// The softmax of the whole block, from that of each team.
+    fn across_teams(&self, of_team: &Softmax<'s>) -> Softmax<'s> {
         self.shader
-            .comment("Sum a quad of weighted values across the teams. The first team stores it.");
-        let zero = self.shader.float(0.0);
-        let mut terms_by_lane: [Vec<Val<'s>>; 4] = Default::default();
-        for (place, &weight) in self.places.iter().zip(&softmax.weights) {
-            let features = self.entries.value_quad(place.at, quad);
-            for (terms, feature) in terms_by_lane.iter_mut().zip(features) {
-                terms.push(place.inside.select(weight * feature, zero).hint("weighted"));
-            }
-        }
-        let team_sums: [Val<'s>; 4] = array::from_fn(|lane| tree(&terms_by_lane[lane], &add));
-        self.column.combine_lanes("sums", &team_sums, add)
-    }
-
-    fn store_partial(
-        &self,
-        softmax: &BlockSoftmax<'s>,
-        value_quads: &[Index<'s>],
-        partials: Partials,
-        record: Index<'s>,
-    ) {
-        let values = self.entries.values;
-        let all_quads = self.entries.problem.value_width.div_ceil(4);
-        for (turn, &quad) in value_quads.iter().enumerate() {
-            let sums = self.weighted_sums(softmax, quad);
-            self.in_first_team(|| {
-                partials.store_sums(values, record, quad.clamped(all_quads), &sums);
-                if turn == 0 {
-                    partials.store_header(values, record, quad.is_zero(), softmax.header);
-                }
-            });
+            .comment("Bring the teams' sums under the block's greatest score, and add them.");
+        let max = self.column.combine("block_max", of_team.header.max, Val::max);
+        let Softmax { header: Header { sum, visible, .. }, sums } = of_team.rescaled(max);
+        // Padded to a quad, the two share one reduction, and its workgroup memory with the sums'.
+        let totals = self.column.combine("totals", vector(&[sum, visible, sum, visible]), add);
+        let header = Header { max, sum: totals.lane(0), visible: totals.lane(1) };
+        Softmax {
+            header,
+            sums: sums.iter().map(|&own| self.column.combine("sums", own, add)).collect(),
         }
     }
 
-    fn store_result(&self, softmax: &BlockSoftmax<'s>, value_quads: &[Index<'s>]) {
-        let epilogue = Epilogue::new(self.entries.values, self.entries.problem);
+    fn store_partial(&self, entries: Entries<'a, 's>, softmax: &Softmax<'s>, partials: Partials) {
+        let record = entries.record(partials, self.block);
+        let all_quads = entries.problem.value_width.div_ceil(4);
+        for (&quad, sums) in self.value_quads.iter().zip(&softmax.sums) {
+            partials.store_sums(entries.values, record, quad.clamped(all_quads), &sums.lanes());
+        }
+        partials.store_header(entries.values, record, self.team.member().is_zero(), softmax.header);
+    }
+
+    fn store_result(&self, entries: Entries<'a, 's>, softmax: &Softmax<'s>) {
+        let epilogue = Epilogue::new(entries.values, entries.problem);
         let normaliser = self.normaliser(softmax.header);
-        for &quad in value_quads {
-            let sums = self.weighted_sums(softmax, quad);
-            self.in_first_team(|| {
-                let batch = self.entries.batch();
-                let row = self.entries.query_row();
-                let result = quad_of(|lane| sums[lane] * normaliser).hint("result");
-                epilogue.store(ResultQuad { batch, row, quad }, result);
-            });
+        for (&quad, &sums) in self.value_quads.iter().zip(&softmax.sums) {
+            let at = ResultQuad { batch: entries.batch(), row: entries.query_row(), quad };
+            epilogue.store(at, (sums * normaliser).hint("result"));
         }
     }
 
@@ -192,10 +273,6 @@ impl<'a, 's> Kernel<'a, 's> {
         let inverse =
             is_zero(header.sum).select(shader.float(f32::NAN), inverse).hint("inverse_sum");
         is_zero(header.visible).select(shader.float(0.0).opaque(), inverse).hint("normaliser")
-    }
-
-    fn in_first_team(&self, body: impl FnOnce()) {
-        self.shader.when(self.column.member().is_zero(), body);
     }
 }
 

@@ -3,15 +3,18 @@
 //! So few queries cannot fill a GPU, so each workgroup takes one query and one block of its keys:
 //!
 //! ```text
-//! load the block's keys and values into registers, all at once
-//! score = scale * dot(query, key) + bias        for each key, within its team
-//! block_max = max(scores)                       across the teams
-//! weight = exp(score - block_max)
-//! block_sum = sum(weights)                      across the teams
-//! sums = sum(weight * value)                    across the teams
+//! for each round of the block, unless a mask hides it all:
+//!     load the round's keys and values into registers, all at once
+//!     score = scale * dot(query, key) + bias    for each key, within its team
+//!     add them to the team's online softmax, and to its sums of weight * value
+//! block_max = max(the teams' maxima)
+//! block_sum, sums = the teams' own, rescaled to that and added up
 //! if there is one block: store sums / block_sum
 //! else:                  store the partial result (block_max, block_sum, sums)
 //! ```
+//!
+//! Where that leaves enough workgroups, one takes all the queries that have the same keys, as the heads
+//! of grouped-query attention do. It then loads each key and value once.
 //!
 //! Partial results combine as keys do, with `block_max` for the score and `sums` for the value. So
 //! the same generator makes each later *pass*, until one block is left. An *entry* is what a pass
@@ -19,12 +22,11 @@
 //!
 //! | Level | Computes | Holds |
 //! |---|---|---|
-//! | Workgroup (thread block) | One query over one block | Only the terms of its reductions |
+//! | Workgroup (thread block) | One query, or a few, over one block | Only the terms of its reductions |
 //! | Team of up to 32 threads, often a subgroup (warp) | A few entries | Their scores |
 //! | Thread | A quad or two of features | Those of the query, and of its team's keys and values |
 //!
-//! See Dao, Haziza, Massa and Sizov, "Flash-Decoding for long-context inference" (2023). A block
-//! here is small enough for registers, so the kernel has no loop.
+//! See Dao, Haziza, Massa and Sizov, "Flash-Decoding for long-context inference" (2023).
 //!
 //! | File | Holds |
 //! |---|---|
@@ -36,14 +38,20 @@ mod entries;
 mod kernel;
 mod pass;
 
+use super::operand::Element;
 use super::problem::Problem;
 use crate::Refusal;
+use crate::evaluate::Evaluator;
 use crate::kernel::require;
+use crate::shader::Shader;
 use crate::work::{Launch, Work};
 use entries::{Entries, Partials};
 use gradloom_ir::Attention;
 use kernel::Kernel;
 use pass::Pass;
+
+/// The most queries of a workgroup. Each has its own features and sums in every thread's registers.
+const MOST_QUERIES: usize = 4;
 
 pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
     let problem = &Problem::of(work)?;
@@ -65,12 +73,16 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
     );
     require!(keys.get() > 0, "it needs at least one key, and got none");
     let target = work.job.target;
-    let limits = work.choose(pass::candidates(problem, target))?;
+    let shapes =
+        work.choose(pass::candidates(work, problem, queries_with_same_keys(work, problem)))?;
 
     let all_queries = problem.batch.get() * queries;
     let mut input: Option<Partials> = None;
     loop {
-        let pass = Pass::new(problem, limits, input.map_or(keys, |partials| partials.per_query));
+        let pass = match input {
+            None => Pass::new(shapes.of_keys, keys),
+            Some(partials) => Pass::new(shapes.of_partials, partials.per_query),
+        };
         let blocks = pass.blocks();
         let output = match blocks.nominal() {
             1 => None,
@@ -79,18 +91,40 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
         let launch = Launch {
             name: if input.is_some() { "combine" } else { "flash_decode" },
             summary: format!("{problem}, {pass}"),
-            groups: all_queries * blocks.get(),
+            groups: all_queries / pass.queries * blocks.get(),
             threads: pass.threads,
         };
         work.kernel(launch, |values, group, thread| {
-            let query = (group / blocks).hint("query");
+            let first = (group / blocks).hint("query") * pass.queries;
             let block = (group % blocks).hint("block");
-            let entries = Entries { values, problem, query, partials: input };
-            Kernel::new(entries, pass, target.subgroup, block, thread).generate(output, group);
+            let entries =
+                |query| Entries { values, problem, query: first + query, partials: input };
+            let queries = (0..pass.queries).map(entries).collect();
+            Kernel::new(queries, pass, target.subgroup, block, thread).generate(output);
         })?;
         if output.is_none() {
             return Ok(());
         }
         input = output;
     }
+}
+
+/// The most consecutive queries, up to [`MOST_QUERIES`], that load the very same keys and values.
+fn queries_with_same_keys(work: &Work<'_>, problem: &Problem) -> usize {
+    let all = problem.batch.get() * problem.resident_rows().get();
+    let share = |&count: &usize| {
+        let shader = Shader::sketch();
+        let values = &Evaluator::new(&shader, &work.graph, work.job);
+        let [first, row] = shader.workgroup([all / count, problem.streamed_rows().get()]);
+        let loads = |query: usize| {
+            let entries = Entries { values, problem, query: first * count + query, partials: None };
+            let element = Element { batch: entries.batch(), row, column: shader.index(0) };
+            let operands = problem.summed.into_iter().chain([problem.scores.streamed]);
+            Vec::from_iter(operands.map(|operand| operand.load_clamped(values, element)))
+        };
+        (1..count).all(|query| loads(query) == loads(0))
+    };
+    let counts =
+        (2..=MOST_QUERIES).rev().filter(|&count| all >= count && all.is_multiple_of(count));
+    counts.filter(|_| !problem.batch.varies()).find(share).unwrap_or(1)
 }

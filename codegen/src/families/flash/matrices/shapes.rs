@@ -6,10 +6,11 @@
 use super::columns::{self, Measurement};
 use super::exchange::FragmentExchange;
 use super::scales::SCALES_BYTES;
-use super::skipping::{self, SKIPPING_BYTES};
+use super::skipping;
 use super::stream::Stream;
 use super::tiling::{SubgroupTiling, TileShape};
 use crate::Target;
+use crate::families::flash::hidden::SEARCH_BYTES;
 use crate::families::flash::problem::Problem;
 use crate::shader::Length;
 use crate::work::MatrixUnits;
@@ -143,7 +144,7 @@ fn bytes(tiling: SubgroupTiling, problems: &[Problem]) -> usize {
         + FragmentExchange::bytes(tiling)
         + Measurement::bytes(&columns::measured(problems, tiling), tiling)
         + SCALES_BYTES
-        + SKIPPING_BYTES
+        + SEARCH_BYTES
 }
 
 /// An estimate of the 32-bit registers that a thread holds during the main loop.

@@ -3,6 +3,7 @@
 //! Exported models spell causality and padding as a mask, or as a bias of a huge negative number.
 //! So a tile of queries looks for the last block of keys with a weight that may not be zero, and a
 //! tile of keys for the first such block of queries. That reads only the mask and the bias.
+//! Attention itself also leaves out the first blocks of keys, if a mask hides them.
 //!
 //! A visible score has a weight of zero if it lies so far below its row's greatest that the
 //! exponential underflows. That is sure if
@@ -19,29 +20,20 @@ use super::exchange::{FragmentExchange, RowQuads};
 use super::tiling::SubgroupTiling;
 use crate::evaluate::Evaluator;
 use crate::families::flash::causal::BlockRange;
+use crate::families::flash::hidden::{End, is_worth_a_search};
 use crate::families::flash::problem::Problem;
 use crate::families::flash::scores::{Recalled, RowPair, Score, bias_alone};
 use crate::families::team::tree;
-use crate::shader::{Index, Kind, U32, Val};
+use crate::shader::{Index, Kind, Val};
 
 /// `exp` of anything below minus this rounds to zero in f32.
 const UNDERFLOW: f32 = 104.0;
 /// The share by which the floor is lowered and the reach raised, for the roundings in a score.
 const SLACK: f32 = 1.0 / 256.0;
-/// With fewer streamed rows than this, the search costs more than it could save.
-const FEWEST_ROWS: usize = 256;
-/// The same on emulated matrix units, whose tests are small.
-const FEWEST_EMULATED_ROWS: usize = 32;
-/// The workgroup memory of the search: one word, padded to a quad.
-pub const SKIPPING_BYTES: usize = 16;
 
 /// Whether a kernel looks for blocks to skip.
 pub fn searches(problem: &Problem, is_software: bool) -> bool {
-    let fewest = if is_software { FEWEST_EMULATED_ROWS } else { FEWEST_ROWS };
-    // The size class that ends at the threshold is almost all below it.
-    let rows = problem.streamed_rows();
-    let length = if rows.varies() { rows.nominal() - 1 } else { rows.get() };
-    (problem.bias.is_some() || problem.mask.is_some()) && length >= fewest
+    (problem.bias.is_some() || problem.mask.is_some()) && is_worth_a_search(problem, is_software)
 }
 
 /// One thread's part in the search. It tests the scores that it would compute.
@@ -77,41 +69,30 @@ impl<'s> Search<'_, 's> {
     pub fn needed(&self, blocks: BlockRange<'s>, reaches: Option<Vec<Val<'s>>>) -> BlockRange<'s> {
         let shader = self.values.shader;
         let all_blocks = self.problem.streamed_rows().div_ceil(self.tiling.block_rows());
-        let from_the_end = self.problem.queries_are_resident();
-        shader.comment("Count the blocks that are left without those whose weights are all zero.");
-        let most = shader.shared("needed", U32, 1);
-        let only = shader.index(0);
-        most.store_racing(only, shader.word(0));
         let floors = reaches.as_ref().filter(|_| !self.problem.is_gradient());
         let floors = floors.map(|reaches| self.floors_in_first_block(reaches));
+        let is_visible = |_, pair| bias_alone(self.values, self.problem, pair).is_visible;
+        let counts = |row: usize, pair: RowPair<'s>| {
+            let Score { value: bias, is_visible } = bias_alone(self.values, self.problem, pair);
+            let Some(reaches) = &reaches else { return is_visible };
+            let floor = floors.as_ref().map_or_else(|| self.saved_floor(pair), |all| all[row]);
+            let lowered = floor - floor.abs() * shader.float(SLACK) - shader.float(UNDERFLOW);
+            let limit = (lowered.hint("lowered") - reaches[row]).hint("limit");
+            is_visible & !is_negative(bias - limit)
+        };
+        let end = if self.problem.queries_are_resident() { End::Last } else { End::First };
+        let blocks = blocks.trimmed(end, all_blocks, |block| self.any(block, &counts));
+        match self.problem.mask.is_some() && !self.problem.is_gradient() {
+            true => blocks.trimmed(End::First, all_blocks, |block| self.any(block, &is_visible)),
+            false => blocks,
+        }
+    }
 
-        let left = shader.var("left", blocks.count.val());
-        shader.repeat_until("tested", blocks.count, |tested| {
-            let last = (left.get() - shader.word(1)).assume_below(all_blocks.bound());
-            let block = blocks.first + if from_the_end { last } else { tested };
-            let block = match all_blocks.varies() {
-                true => block.clamped(all_blocks).at,
-                false => block.at_most(all_blocks.get() - 1),
-            };
-            let counts = |row: usize, pair: RowPair<'s>| {
-                let Score { value: bias, is_visible } = bias_alone(self.values, self.problem, pair);
-                let Some(reaches) = &reaches else { return is_visible };
-                let floor = floors.as_ref().map_or_else(|| self.saved_floor(pair), |all| all[row]);
-                let lowered = floor - floor.abs() * shader.float(SLACK) - shader.float(UNDERFLOW);
-                let limit = (lowered.hint("lowered") - reaches[row]).hint("limit");
-                is_visible & !is_negative(bias - limit)
-            };
-            let all = (0..self.rows.len())
-                .flat_map(|row| self.pairs(row, block).map(move |pair| counts(row, pair)));
-            shader.leave_when(tree(&Vec::from_iter(all), &|a, b| (a | b).hint("counts")));
-            left.set(last.val());
-        });
-        shader.barrier();
-        most.raise(only, left.get());
-        let count = most.read_uniformly("needed", only).assume_below(all_blocks.bound() + 1);
-        // The blocks of queries that a tile of keys sees always reach to the last.
-        let first = if from_the_end { blocks.first } else { count.short_of(all_blocks) };
-        BlockRange { first, count }
+    /// Whether `test` holds for any of the thread's rows and pairs in a block.
+    fn any(&self, block: Index<'s>, test: &impl Fn(usize, RowPair<'s>) -> Val<'s>) -> Val<'s> {
+        let all = (0..self.rows.len())
+            .flat_map(|row| self.pairs(row, block).map(move |pair| test(row, pair)));
+        tree(&Vec::from_iter(all), &|a, b| (a | b).hint("counts"))
     }
 
     /// The thread's pairs in one of its rows and one block.

@@ -6,9 +6,11 @@ use super::thread_tile::ThreadTile;
 use super::tiling::TileShape;
 use crate::families::flash::causal::Blocks;
 use crate::families::flash::epilogue::{Epilogue, ResultQuad};
+use crate::families::flash::hidden::{End, is_worth_a_search};
 use crate::families::flash::problem::Problem;
-use crate::families::flash::scores::{RowPair, Score, gradient_weight, score};
+use crate::families::flash::scores::{RowPair, Score, bias_alone, gradient_weight, score};
 use crate::families::flash::softmax::OnlineSoftmax;
+use crate::families::team::tree;
 use crate::shader::{Index, Val, Var, quad_of};
 use std::array;
 
@@ -22,7 +24,7 @@ struct MainLoop<'a, 's> {
     softmaxes: Vec<OnlineSoftmax<'a, 's>>,
 }
 
-pub fn generate(tile: &ThreadTile<'_, '_>, problem: &Problem) {
+pub fn generate(tile: &ThreadTile<'_, '_>, problem: &Problem, is_software: bool) {
     let shader = tile.values.shader;
     let tiling = tile.tiling;
     let TileShape { row_quads, block_rows, .. } = tiling.shape;
@@ -34,15 +36,25 @@ pub fn generate(tile: &ThreadTile<'_, '_>, problem: &Problem) {
     let softmaxes = (0..softmax_count).map(|_| OnlineSoftmax::new(&tile.team, problem)).collect();
     let state = MainLoop { tile, problem, sums, softmaxes };
 
-    let blocks = Blocks::of_tile(problem, tile.first_row, tiling.tile_rows(), block_rows);
-    if let Some((summed, skipped)) = problem.summed.zip(blocks.skipped) {
-        tile.poison(&state.sums, summed, skipped);
-    }
     let all_blocks = problem.streamed_rows().div_ceil(block_rows);
+    let Blocks { mut visible, skipped } =
+        Blocks::of_tile(problem, tile.first_row, tiling.tile_rows(), block_rows);
+    let mut skipped = Vec::from_iter(skipped);
+    if problem.mask.is_some() && !problem.is_gradient() && is_worth_a_search(problem, is_software) {
+        for end in [End::Last, End::First] {
+            visible = visible.trimmed(end, all_blocks, |block| state.sees_any(block * block_rows));
+        }
+        skipped = visible.others(all_blocks).into();
+    }
+    if let Some(summed) =
+        problem.summed.filter(|_| !skipped.is_empty() && !problem.attention.finite)
+    {
+        tile.poison(&state.sums, summed, &skipped);
+    }
     shader.comment("The main loop, over the blocks of streamed rows that the tile can see.");
-    shader.repeat_until("block", blocks.visible.count.likely(), |trip| {
+    shader.repeat_until("block", visible.count.likely(), |trip| {
         let block_start =
-            (blocks.visible.first + trip).val().assume_below(all_blocks.bound()) * block_rows;
+            (visible.first + trip).val().assume_below(all_blocks.bound()) * block_rows;
         shader.comment("The dots of queries and keys.");
         let products = tile.dots("product", problem.scores, block_start);
         let weights = match problem.is_gradient() {
@@ -70,6 +82,14 @@ impl<'s> MainLoop<'_, 's> {
             resident: self.tile.resident_row(register % row_quads, lane).hint("resident_row"),
             streamed: (block_start + column_quad * 4 + column % 4).hint("streamed_row"),
         }
+    }
+
+    /// Whether any of the thread's scores in a block is visible.
+    fn sees_any(&self, block_start: Index<'s>) -> Val<'s> {
+        let scores = 0..4 * self.tile.registers(self.tile.tiling.shape.block_rows);
+        let pairs = scores.map(|at| self.pair(block_start, at / 4, at % 4));
+        let each = pairs.map(|pair| bias_alone(self.tile.values, self.problem, pair).is_visible);
+        tree(&Vec::from_iter(each), &|a, b| (a | b).hint("counts"))
     }
 
     /// The block's weights by the online softmax, which also rescales the sums.

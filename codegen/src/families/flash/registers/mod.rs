@@ -58,6 +58,6 @@ fn add_kernel(work: &Work<'_>, problem: &Problem, tiling: TeamTiling) -> Result<
     };
     work.kernel(launch, |values, group, thread| {
         let tile = ThreadTile::new(values, problem, tiling, target.subgroup, group, thread);
-        main_loop::generate(&tile, problem);
+        main_loop::generate(&tile, problem, target.is_software);
     })
 }

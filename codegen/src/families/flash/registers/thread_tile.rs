@@ -160,29 +160,33 @@ impl<'a, 's> ThreadTile<'a, 's> {
 
     /// Sets `sums` to NaN in each feature of `summed` that is not finite in some `skipped` block,
     /// and to zero in the others. [`causal`] says why.
-    pub fn poison(&self, sums: &[Var<'s>], summed: Operand, skipped: BlockRange<'s>) {
+    pub fn poison(&self, sums: &[Var<'s>], summed: Operand, skipped: &[BlockRange<'s>]) {
         let shader = self.values.shader;
         let TileShape { row_quads, block_rows, .. } = self.tiling.shape;
         let teams = self.tiling.teams();
         let PanelQuads { panel, quads: feature_quads } = self.columns(self.tiling.features);
-        shader
-            .comment("Blocks that causality skips add zero times their values, which may be NaN.");
+        shader.comment("Blocks that are skipped add zero times their values, which may be NaN.");
         let zero = splat(shader.float(0.0).opaque().hint("zero"));
         let poisons = shader.zero_quads("poison", feature_quads.len());
         // The teams take a block's rows in turn.
-        shader.repeat_until("skipped", skipped.count, |trip| {
-            let block_start = (skipped.first + trip) * block_rows;
-            for turn in 0..block_rows / teams {
-                let row = block_start + self.team.number() + turn * teams;
-                for (poison, &quad) in poisons.iter().zip(&feature_quads) {
-                    let features = quad_of(|lane| {
-                        let column = self.first_feature + quad * 4 + lane;
-                        summed.load_clamped(self.values, Element { batch: self.batch, row, column })
-                    });
-                    poison.update(|poison| features.fma(zero, poison));
+        for skipped in skipped {
+            shader.repeat_until("skipped", skipped.count, |trip| {
+                let block_start = (skipped.first + trip) * block_rows;
+                for turn in 0..block_rows / teams {
+                    let row = block_start + self.team.number() + turn * teams;
+                    for (poison, &quad) in poisons.iter().zip(&feature_quads) {
+                        let features = quad_of(|lane| {
+                            let column = self.first_feature + quad * 4 + lane;
+                            summed.load_clamped(
+                                self.values,
+                                Element { batch: self.batch, row, column },
+                            )
+                        });
+                        poison.update(|poison| features.fma(zero, poison));
+                    }
                 }
-            }
-        });
+            });
+        }
 
         for (number, quad_sums) in sums.chunks(4 * row_quads).enumerate() {
             let of_this_team = poisons[number].get();

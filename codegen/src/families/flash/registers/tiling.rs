@@ -5,6 +5,7 @@
 //! the rules that every row must keep.
 
 use crate::Target;
+use crate::families::flash::hidden::SEARCH_BYTES;
 use crate::families::flash::problem::Problem;
 use crate::families::panel::Panel;
 use crate::shader::Length;
@@ -88,7 +89,7 @@ impl TeamTiling {
         copies_evenly(block_rows)
             && copies_evenly(self.features)
             && has_a_depth_for_each_team
-            && panel_bytes + exchange_bytes <= target.workgroup_bytes
+            && panel_bytes + exchange_bytes + SEARCH_BYTES <= target.workgroup_bytes
     }
 }
 
