@@ -28,6 +28,7 @@ HYBRID = DECODER | {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
+NARROW = DECODER | {"hidden_size": 16, "intermediate_size": 12}
 ENCODER = SIZES | {"num_hidden_layers": 2, "relative_attention": True}
 
 
@@ -135,6 +136,54 @@ def qwen() -> None:
     quantised("qwen3_5_int4", text, {"checkpoint_format": "gptq", "group_size": 16, "desc_act": True}, "in_proj_a")
 
 
+def windows() -> None:
+    """Each window is far shorter than the answer's sequences, but reaches from the padding to a token."""
+    mistral = transformers.MistralConfig(**NARROW, head_dim=6, sliding_window=8)
+    saved("mistral", transformers.MistralForCausalLM(mistral), torch.bfloat16)
+
+    qwen3 = transformers.Qwen3Config(
+        **NARROW, head_dim=4, use_sliding_window=True, sliding_window=9, max_window_layers=1
+    )
+    folder = saved("qwen3_sliding", transformers.Qwen3ForCausalLM(qwen3), torch.bfloat16)
+    write_json(folder / "config.json", qwen3.to_diff_dict() | {"layer_types": None})
+
+
+def phi3() -> None:
+    """With LongRoPE as the first configs name it, over half of each head. The answer is past its short context."""
+    scaling = {"type": "su", "short_factor": [1.0, 1.5], "long_factor": [2.0, 7.0]}
+    settings = NARROW | {"num_attention_heads": 2, "num_key_value_heads": 1, "sliding_window": 8, "pad_token_id": 0}
+    settings |= {"original_max_position_embeddings": 18, "partial_rotary_factor": 0.5, "rope_theta": 50.0}
+    config = transformers.Phi3Config(**settings, rope_scaling=scaling | {"original_max_position_embeddings": 18})
+    folder = saved("phi3", transformers.Phi3ForCausalLM(config), torch.bfloat16)
+    write_json(folder / "config.json", {"model_type": "phi3", "rope_scaling": scaling} | settings)
+
+
+def gemma3() -> None:
+    """A text model, and an untied multimodal one with its settings as transformers 4 wrote them."""
+    text = NARROW | {"head_dim": 8, "sliding_window": 8, "query_pre_attn_scalar": 3}
+    config = transformers.Gemma3TextConfig(
+        **text, layer_types=["full_attention", "sliding_attention"], final_logit_softcapping=2.0, attention_bias=True
+    )
+    saved("gemma3_text", transformers.Gemma3ForCausalLM(config), torch.bfloat16)
+
+    text |= {"sliding_window_pattern": 2, "rope_theta": 500.0, "rope_local_base_freq": 20.0}
+    old = text | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "final_logit_softcapping": 2.0}
+    vision = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 0, "num_attention_heads": 1}
+    vision |= {"image_size": 2, "patch_size": 1, "vision_use_head": False}
+    settings = {"text_config": old, "vision_config": vision, "mm_tokens_per_image": 1, "tie_word_embeddings": False}
+    whole = transformers.Gemma3Config(**json.loads(json.dumps(settings)))
+    folder = saved("gemma3", transformers.Gemma3ForConditionalGeneration(whole), torch.bfloat16)
+    write_json(folder / "config.json", {"model_type": "gemma3"} | settings)
+
+
+def experts() -> None:
+    """Each expert has its own tensors, as in a saved model. Only the second of four layers has any."""
+    settings = NARROW | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
+    settings |= {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "norm_topk_prob": True}
+    config = transformers.Qwen3MoeConfig(**settings, use_sliding_window=True, sliding_window=8)
+    saved("qwen3_moe", transformers.Qwen3MoeForCausalLM(config), torch.bfloat16)
+
+
 def gpt2() -> None:
     config = transformers.GPT2Config(vocab_size=VOCABULARY, n_embd=24, n_layer=2, n_head=3, n_positions=150)
     settings = {"checkpoint_format": "gptq_v2", "group_size": -1, "desc_act": False}
@@ -161,7 +210,8 @@ def deberta() -> None:
 def heads() -> None:
     """Each family under each of its heads, in one file whose names begin with the class.
 
-    The second sequence ends in padding, which the first has within it.
+    The second sequence ends in padding, which the first has within it. Each family's first class
+    also has its outputs for other positions. Experts are stacked, as transformers holds them.
     """
     sizes = {"vocab_size": 12, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
     sizes |= {"num_hidden_layers": 1, "max_position_embeddings": 8, "pad_token_id": 2}
@@ -169,6 +219,9 @@ def heads() -> None:
     hybrid = decoder | {"layer_types": ["full_attention"]}
     vision = {"depth": 0, "hidden_size": 4, "num_heads": 1, "out_hidden_size": 8}
     vision |= {"patch_size": 1, "num_position_embeddings": 4}
+    factors = {"short_factor": [1.0, 1.5], "long_factor": [4.0, 9.0], "rope_theta": 10.0}
+    phi = sizes | {"original_max_position_embeddings": 6, "rope_parameters": {"rope_type": "longrope"} | factors}
+    sparse = decoder | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 4}
     every = ["ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering"]
     families: list[tuple[str, dict[str, Any], list[str]]] = [
         ("Bert", sizes, every),
@@ -179,11 +232,19 @@ def heads() -> None:
         ("Qwen3", decoder, [every[0], "Model"]),
         ("Qwen3_5Text", hybrid, every[:1]),
         ("Qwen3_5", {"text_config": hybrid, "vision_config": vision}, every[:2]),
+        ("Roberta", sizes, every),
+        ("XLMRoberta", sizes, every[:1]),
+        ("DistilBert", {key: size for key, size in sizes.items() if "inter" not in key} | {"hidden_dim": 8}, every),
+        ("Mistral", decoder | {"sliding_window": 3}, every[2:]),
+        ("Phi3", phi, every[:1]),
+        ("Gemma3Text", decoder | {"sliding_window": 3}, every[:1]),
+        ("Qwen3Moe", sparse, every[1:2]),
     ]
+    positions = torch.tensor([[3, 4, 0, 1, 2], [7, 5, 6, 1, 1]])
     ids = torch.tensor([[5, 2, 7, 9, 4], [11, 3, 6, 2, 2]])
     inputs = {"input_ids": ids, "attention_mask": torch.tensor([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])}
     folder, configs = fresh("heads"), {}
-    tensors = {f"inputs/{name}": tensor for name, tensor in inputs.items()}
+    tensors = {f"inputs/{name}": tensor for name, tensor in inputs.items()} | {"position_ids": positions}
     for stem, settings, endings in families:
         for ending in endings:
             name, labels = stem + ending, 2 if ending == "ForQuestionAnswering" else 3
@@ -195,6 +256,9 @@ def heads() -> None:
                 (gradient,) = torch.autograd.grad(next(iter(outputs.values())).sum(), table)
             tensors |= {f"{name}/weights/{key}": weight.half() for key, weight in model.named_parameters()}
             tensors |= {f"{name}/outputs/{key}": value.detach().contiguous() for key, value in outputs.items()}
+            if ending == endings[0]:
+                key, value = next(iter(model(**inputs, position_ids=positions).items()))
+                tensors[f"{name}/placed/{key}"] = value.contiguous()
             path = next(key for key, weight in model.named_parameters() if weight is table)
             tensors[f"{name}/gradient/{path}"] = gradient
             configs[name] = config.to_diff_dict()
@@ -205,6 +269,6 @@ def heads() -> None:
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    for make in (llama, qwen, gpt2, deberta, heads):
+    for make in (llama, qwen, windows, phi3, gemma3, experts, gpt2, deberta, heads):
         torch.manual_seed(0)
         make()

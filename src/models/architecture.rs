@@ -7,18 +7,19 @@
 use super::checkpoint::settings;
 #[cfg(feature = "hub")]
 use super::checkpoint::{Configs, refuse_adapter};
+use super::distilbert::DistilBert;
 use super::gptq::Quantisation;
 use super::heads::{Head, Site};
 use super::inventory::Ledger;
 use super::loader::{Loader, Supply};
 use super::pass::Pass;
+use super::roberta::Roberta;
 use super::task::{Lineage, Task};
 use super::{Checkpoint, Model, bert::Bert, deberta::Deberta, gpt2::Gpt2, llama, llama::Llama};
-use crate::nn::{Linear, Weights};
+use crate::nn::Weights;
 use crate::trace::require;
 use crate::{DType, Error, Result, Value};
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::{Value as Json, json};
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -33,20 +34,36 @@ struct Family {
 }
 
 const QWEN3_5: &[&str] = &["Qwen3_5", "Qwen3_5Text"];
+const GEMMA3: &[&str] = &["Gemma3", "Gemma3Text"];
 
 /// All that are supported.
 const FAMILIES: &[Family] = &[
     Family::of::<Bert>("bert", &["Bert"]),
     Family::of::<Deberta>("deberta-v2", &["DebertaV2"]),
+    Family::of::<DistilBert>("distilbert", &["DistilBert"]),
+    Family {
+        make: |source, config, task| {
+            build::<Llama>(source, &llama::text_config(config, "gemma3_text"), task)
+        },
+        ..Family::of::<Llama>("gemma3", GEMMA3)
+    },
+    Family::of::<Llama>("gemma3_text", GEMMA3),
     Family::of::<Gpt2>("gpt2", &["GPT2"]),
     Family::of::<Llama>("llama", &["Llama"]),
+    Family::of::<Llama>("mistral", &["Mistral"]),
+    Family::of::<Llama>("phi3", &["Phi3"]),
     Family::of::<Llama>("qwen2", &["Qwen2"]),
     Family::of::<Llama>("qwen3", &["Qwen3"]),
     Family {
-        make: |source, config, task| build::<Llama>(source, &llama::text_config(config), task),
+        make: |source, config, task| {
+            build::<Llama>(source, &llama::text_config(config, "qwen3_5_text"), task)
+        },
         ..Family::of::<Llama>("qwen3_5", QWEN3_5)
     },
     Family::of::<Llama>("qwen3_5_text", QWEN3_5),
+    Family::of::<Llama>("qwen3_moe", &["Qwen3Moe"]),
+    Family::of::<Roberta>("roberta", &["Roberta"]),
+    Family::of::<Roberta>("xlm-roberta", &["XLMRoberta"]),
 ];
 
 impl Family {
@@ -92,25 +109,32 @@ pub(super) struct Outline {
     pub vocabulary: usize,
     /// None if it ignores them.
     pub token_types: Option<usize>,
+    /// The rows in its table of positions. None if it has none, and so takes any position.
+    pub positions: Option<usize>,
     pub max_length: usize,
-    /// Of the hidden state.
-    pub width: usize,
+    /// If a sequence outgrows this length, the keys of all its tokens change. A decoder's cache is
+    /// then no larger than this for as long as the sequence is not.
+    pub short_context: Option<usize>,
+}
+
+impl Outline {
+    pub fn new(vocabulary: usize, max_length: usize) -> Outline {
+        Outline { vocabulary, token_types: None, positions: None, max_length, short_context: None }
+    }
 }
 
 pub(super) trait Network: Send + Sync {
     /// The last hidden state, `[batch, length, width]`.
-    fn hidden<'t>(&self, pass: &Pass<'t, '_>) -> Value<'t>;
+    fn hidden<'t>(&self, pass: &Pass<'t>) -> Value<'t>;
 
-    /// What makes logits of it, in a language model.
-    fn head(&self) -> Option<&Linear> {
-        None
+    /// The logits of that state in a language model, and in any other the state itself.
+    fn logits<'t>(&self, hidden: Value<'t>) -> Value<'t> {
+        hidden
     }
 }
 
 pub(super) trait Architecture: Network + Sized + 'static {
-    type Config: DeserializeOwned;
-    /// What `Config` flattens. It is read alone first, as serde cannot name a wrong key within it.
-    type Flattened: DeserializeOwned;
+    type Config;
     /// The usual prefix of its names.
     const BASE: &'static str;
     /// The name of its table of tokens, after that prefix.
@@ -121,8 +145,12 @@ pub(super) trait Architecture: Network + Sized + 'static {
 
     /// transformers' values for the settings that a config leaves out.
     fn defaults(config: &Json) -> Json;
+    /// The settings in a config that has those defaults.
+    fn read(config: &Json) -> Result<Self::Config, String>;
     /// Refuses any setting that it does not support.
     fn outline(config: &Self::Config) -> Result<Outline, String>;
+    /// That of the hidden state.
+    fn width(config: &Self::Config) -> usize;
     fn new(config: Self::Config, base: &Loader<'_>, ends: &Ends<'_, '_>) -> Result<Self>;
 }
 
@@ -172,11 +200,12 @@ impl Source<'_> {
             Vec::from_iter(prefixes.filter(|prefix| prefix.is_empty() || prefix.ends_with('.')));
         let usual =
             Vec::from_iter(found.iter().copied().filter(|prefix| prefix.starts_with(A::BASE)));
+        // transformers finds the weights of these classes under no other prefix.
+        let has_old_prefix = A::LINEAGE == Lineage::Llama
+            && task == Task::QuestionAnswering
+            && self.checkpoint.config["model_type"] != "mistral";
         match (&found[..], &usual[..]) {
-            // transformers finds the weights of this one class under no other prefix.
-            ([], _) if A::LINEAGE == Lineage::Llama && task == Task::QuestionAnswering => {
-                Ok("transformer".into())
-            }
+            ([], _) if has_old_prefix => Ok("transformer".into()),
             ([], _) => Ok(A::BASE.into()),
             ([only], _) | (_, [only]) => Ok(only.trim_end_matches('.').into()),
             _ => Err(format!("it holds several models, under {found:?}")),
@@ -195,8 +224,8 @@ fn build<A: Architecture>(source: Source<'_>, given: &Json, task: Task) -> Resul
             merged[name] = value.clone();
         }
     }
-    settings::<A::Flattened>(&merged).map_err(fault)?;
-    let config = settings(&merged).map_err(fault)?;
+    let config = A::read(&merged).map_err(fault)?;
+    let width = A::width(&config);
     let outline = A::outline(&config).map_err(fault)?;
     check_common(given, A::LINEAGE.is_decoder()).map_err(fault)?;
     let padding = padding_id(&merged).map_err(fault)?;
@@ -220,32 +249,42 @@ fn build<A: Architecture>(source: Source<'_>, given: &Json, task: Task) -> Resul
         None => Weights::seeded(0).reading(ledger.clone()),
     };
     let root = Loader { weights, supply: &supply };
-    let base = if prefix.is_empty() { root.clone() } else { root.at(prefix) };
+    let base = if prefix.is_empty() { root.clone() } else { root.at(&prefix) };
 
-    let language_head = root.at("lm_head");
+    let language_head = language_head(&root, &prefix);
     let ends = Ends { padding, language_head: (task == Task::NextToken).then_some(&language_head) };
     let network = A::new(config, &base, &ends).map_err(blame)?;
     let site =
-        Site { lineage: A::LINEAGE, config: &merged, outline, padding, base: &base, root: &root };
+        Site { lineage: A::LINEAGE, config: &merged, width, padding, base: &base, root: &root };
     let head = Head::new(task, &site).map_err(blame)?;
     supply.verdict()?;
     check_merged(&ledger).map_err(fault)?;
-    warn_of_unused(checkpoint, &base.weights);
+    warn_of_unused(&ledger, &base.weights);
     Ok(Model {
         config: checkpoint.config.clone(),
         built: root.weights.all().len(),
-        table: base.at(A::WORDS).name("weight"),
+        table: Some(base.at(A::WORDS).name("weight")),
         is_quantised: supply.quantisation.is_some(),
         weights: root.weights,
         outline,
         network: Arc::new(network),
+        is_language_model: task == Task::NextToken,
         head: head.map(Arc::new),
         ledger,
     })
 }
 
+/// Where a language model's head is. A model that also takes images may nest it beside the network
+/// under `prefix`, as in `language_model.model` and `language_model.lm_head`.
+fn language_head<'s>(root: &Loader<'s>, prefix: &str) -> Loader<'s> {
+    let nested = prefix.rsplit_once('.').map(|(owner, _)| root.at(owner).at("lm_head"));
+    let is_stored = |head: &Loader<'_>| head.has("weight") || head.has("qweight");
+    let usual = root.at("lm_head");
+    nested.filter(|head| is_stored(head) && !is_stored(&usual)).unwrap_or(usual)
+}
+
 /// The config's `pad_token_id`, which some writers of JSON spell as a float.
-fn padding_id(config: &Json) -> Result<Option<i64>, String> {
+pub(super) fn padding_id(config: &Json) -> Result<Option<i64>, String> {
     let given = &config["pad_token_id"];
     match given.as_f64() {
         Some(id) if id.fract() == 0.0 && id.abs() <= f64::from(i32::MAX) => Ok(Some(id as i64)),
@@ -284,7 +323,7 @@ pub(super) fn overlaid(under: Json, over: &Json) -> Json {
 }
 
 /// A config may leave out layers on purpose, but more often it belongs to another model.
-fn warn_of_unused(checkpoint: &Checkpoint, base: &Weights) {
+fn warn_of_unused(ledger: &Ledger, base: &Weights) {
     let parameters = base.all();
     let used: HashSet<&str> = parameters.iter().map(|parameter| parameter.name()).collect();
     let is_of_layer = |name: &str| {
@@ -295,9 +334,10 @@ fn warn_of_unused(checkpoint: &Checkpoint, base: &Weights) {
     };
     let is_unused = |name: &&str| {
         (name.strip_prefix(base.prefix()).is_some_and(is_of_layer) || is_bias(name))
+            && !ledger.has_read(name)
             && !used.contains(name)
     };
-    if let unused @ [first, ..] = &Vec::from_iter(checkpoint.names().filter(is_unused))[..] {
+    if let unused @ [first, ..] = &Vec::from_iter(ledger.checkpoint.names().filter(is_unused))[..] {
         tracing::warn!(
             "the config has no use for {} weights of the checkpoint, such as {first:?}",
             unused.len()

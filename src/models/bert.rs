@@ -2,6 +2,7 @@
 //! pooler.
 
 use super::architecture::{Architecture, Ends, Network, Outline};
+use super::checkpoint::settings;
 use super::layers::{Activation, joined};
 use super::loader::Loader;
 use super::pass::Pass;
@@ -10,25 +11,27 @@ use crate::nn::{Embedding, LayerNorm, Linear, by_head, dropout};
 use crate::trace::require;
 use crate::{Result, Value};
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::{Value as Json, json};
 
-/// The settings that DeBERTa has too.
+/// The settings that its descendants have too.
 #[derive(Clone, Debug, Deserialize)]
 pub(super) struct Config {
     pub vocab_size: usize,
     pub hidden_size: usize,
     pub num_hidden_layers: usize,
     pub num_attention_heads: usize,
-    intermediate_size: usize,
-    hidden_act: Activation,
+    pub intermediate_size: usize,
+    pub hidden_act: Activation,
     pub max_position_embeddings: usize,
     pub type_vocab_size: usize,
     pub hidden_dropout_prob: f64,
-    layer_norm_eps: f64,
-    position_embedding_type: Option<String>,
+    pub layer_norm_eps: f64,
+    pub position_embedding_type: Option<String>,
     #[serde(default)]
-    is_decoder: bool,
+    pub is_decoder: bool,
+    /// Whether there is no dropout on the result of attention.
+    #[serde(skip)]
+    pub spares_attention: bool,
 }
 
 impl Config {
@@ -40,12 +43,8 @@ impl Config {
             "hidden_size {width} does not divide into {heads} heads"
         );
         let token_types = Some(self.type_vocab_size).filter(|&count| count > 0);
-        Ok(Outline {
-            vocabulary: self.vocab_size,
-            token_types,
-            max_length: self.max_position_embeddings,
-            width,
-        })
+        let rows = self.max_position_embeddings;
+        Ok(Outline { token_types, positions: Some(rows), ..Outline::new(self.vocab_size, rows) })
     }
 
     pub fn norm(&self, loader: &Loader<'_>) -> Result<LayerNorm> {
@@ -53,16 +52,37 @@ impl Config {
     }
 }
 
+/// Where the layers are, and what each calls its parts.
+pub(super) struct Names {
+    pub layers: &'static str,
+    /// Those of queries, keys and values.
+    pub projections: [&'static str; 3],
+    pub mix: &'static str,
+    pub attention_norm: &'static str,
+    pub widen: &'static str,
+    pub narrow: &'static str,
+    pub output_norm: &'static str,
+}
+
+pub(super) const NAMES: Names = Names {
+    layers: "encoder.layer",
+    projections: ["attention.self.query", "attention.self.key", "attention.self.value"],
+    mix: "attention.output.dense",
+    attention_norm: "attention.output.LayerNorm",
+    widen: "intermediate.dense",
+    narrow: "output.dense",
+    output_norm: "output.LayerNorm",
+};
+
 #[derive(Debug)]
 pub(super) struct Bert {
     config: Config,
-    embeddings: Embeddings,
+    pub embeddings: Embeddings,
     layers: Vec<Layer>,
 }
 
 impl Architecture for Bert {
     type Config = Config;
-    type Flattened = IgnoredAny;
     const BASE: &'static str = "";
     const WORDS: &'static str = "embeddings.word_embeddings";
     const LINEAGE: Lineage = Lineage::Bert;
@@ -76,16 +96,33 @@ impl Architecture for Bert {
         })
     }
 
+    fn read(config: &Json) -> Result<Config, String> {
+        settings(config)
+    }
+
     fn outline(config: &Config) -> Result<Outline, String> {
         let positions = config.position_embedding_type.as_deref().unwrap_or("absolute");
         require!(positions == "absolute", "position_embedding_type {positions:?} is not supported");
         config.outline()
     }
 
+    fn width(config: &Config) -> usize {
+        config.hidden_size
+    }
+
     fn new(config: Config, base: &Loader<'_>, ends: &Ends<'_, '_>) -> Result<Bert> {
-        let layer = |number| {
-            Layer::new(&base.at("encoder.layer").at(number), ["query", "key", "value"], &config)
-        };
+        Bert::named(&NAMES, config, base, ends)
+    }
+}
+
+impl Bert {
+    pub fn named(
+        names: &Names,
+        config: Config,
+        base: &Loader<'_>,
+        ends: &Ends<'_, '_>,
+    ) -> Result<Bert> {
+        let layer = |number| Layer::new(&base.at(names.layers).at(number), names, &config);
         Ok(Bert {
             embeddings: Embeddings::new(&base.at("embeddings"), ends, true, &config)?,
             layers: (0..config.num_hidden_layers).map(layer).collect::<Result<_>>()?,
@@ -95,7 +132,7 @@ impl Architecture for Bert {
 }
 
 impl Network for Bert {
-    fn hidden<'t>(&self, pass: &Pass<'t, '_>) -> Value<'t> {
+    fn hidden<'t>(&self, pass: &Pass<'t>) -> Value<'t> {
         let config = &self.config;
         let options = pass.tokens.attention(self.config.is_decoder);
         let attend = |[query, key, value]: [Value<'t>; 3]| query.attention(key, value, options);
@@ -107,7 +144,7 @@ impl Network for Bert {
 #[derive(Debug)]
 pub(super) struct Embeddings {
     words: Embedding,
-    positions: Option<Embedding>,
+    pub positions: Option<Embedding>,
     token_types: Option<Embedding>,
     norm: LayerNorm,
 }
@@ -130,7 +167,7 @@ impl Embeddings {
         })
     }
 
-    pub fn forward<'t>(&self, pass: &Pass<'t, '_>) -> Value<'t> {
+    pub fn forward<'t>(&self, pass: &Pass<'t>) -> Value<'t> {
         let ids = pass.tokens.ids;
         let types = pass.tokens.types;
         let types = (self.token_types.as_ref()).map(|table| {
@@ -156,21 +193,19 @@ pub(super) struct Layer {
 }
 
 impl Layer {
-    pub fn new(
-        loader: &Loader<'_>,
-        [query, key, value]: [&str; 3],
-        config: &Config,
-    ) -> Result<Layer> {
+    pub fn new(loader: &Loader<'_>, names: &Names, config: &Config) -> Result<Layer> {
         let width = config.hidden_size;
         let inner = config.intermediate_size;
-        let projection = |part| loader.at("attention.self").at(part).linear(width, width, true);
+        let projection = |name| loader.at(name).linear(width, width, true);
+        let norm = |name| loader.at(name).layer_norm(width, config.layer_norm_eps);
+        let [query, key, value] = names.projections;
         Ok(Layer {
             projections: [projection(query)?, projection(key)?, projection(value)?],
-            mix: loader.at("attention.output.dense").linear(width, width, true)?,
-            attention_norm: config.norm(&loader.at("attention.output"))?,
-            widen: loader.at("intermediate.dense").linear(width, inner, true)?,
-            narrow: loader.at("output.dense").linear(inner, width, true)?,
-            output_norm: config.norm(&loader.at("output"))?,
+            mix: projection(names.mix)?,
+            attention_norm: norm(names.attention_norm)?,
+            widen: loader.at(names.widen).linear(width, inner, true)?,
+            narrow: loader.at(names.narrow).linear(inner, width, true)?,
+            output_norm: norm(names.output_norm)?,
         })
     }
 
@@ -186,7 +221,9 @@ impl Layer {
         let attended = joined(attend(
             self.projections.each_ref().map(|linear| by_head(linear.forward(x), heads)),
         ));
-        let x = self.attention_norm.forward(dropout(self.mix.forward(attended), rate) + x);
+        let mixed = self.mix.forward(attended);
+        let mixed = if config.spares_attention { mixed } else { dropout(mixed, rate) };
+        let x = self.attention_norm.forward(mixed + x);
         let widened = config.hidden_act.forward(self.widen.forward(x));
         self.output_norm.forward(dropout(self.narrow.forward(widened), rate) + x)
     }

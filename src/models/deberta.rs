@@ -4,7 +4,8 @@
 //! key of that distance, and the key against a query of it.
 
 use super::architecture::{Architecture, Ends, Network, Outline};
-use super::bert::{self, Embeddings, Layer};
+use super::bert::{self, Embeddings, Layer, Names};
+use super::checkpoint::settings;
 use super::loader::Loader;
 use super::pass::Pass;
 use super::task::Lineage;
@@ -15,6 +16,15 @@ use gradloom_ir::Unary;
 use gradloom_ir::interpreter::Number;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
+
+const NAMES: Names = Names {
+    projections: [
+        "attention.self.query_proj",
+        "attention.self.key_proj",
+        "attention.self.value_proj",
+    ],
+    ..bert::NAMES
+};
 
 #[derive(Clone, Debug, Deserialize)]
 pub(super) struct Config {
@@ -80,7 +90,6 @@ pub(super) struct Deberta {
 
 impl Architecture for Deberta {
     type Config = Config;
-    type Flattened = bert::Config;
     const BASE: &'static str = "";
     const WORDS: &'static str = "embeddings.word_embeddings";
     const LINEAGE: Lineage = Lineage::Deberta;
@@ -94,6 +103,12 @@ impl Architecture for Deberta {
             "position_buckets": -1, "position_biased_input": true, "share_att_key": false,
             "norm_rel_ebd": "none", "pos_att_type": [], "conv_kernel_size": 0, "pad_token_id": 0,
         })
+    }
+
+    fn read(config: &Json) -> Result<Config, String> {
+        // serde cannot name a wrong key within what is flattened, so that is read alone first.
+        settings::<bert::Config>(config)?;
+        settings(config)
     }
 
     fn outline(config: &Config) -> Result<Outline, String> {
@@ -118,8 +133,12 @@ impl Architecture for Deberta {
         Ok(if config.position_biased_input {
             outline
         } else {
-            Outline { max_length: i32::MAX as usize, ..outline }
+            Outline { max_length: i32::MAX as usize, positions: None, ..outline }
         })
+    }
+
+    fn width(config: &Config) -> usize {
+        config.bert.hidden_size
     }
 
     fn new(config: Config, base: &Loader<'_>, ends: &Ends<'_, '_>) -> Result<Deberta> {
@@ -127,8 +146,8 @@ impl Architecture for Deberta {
         let encoder = base.at("encoder");
         let width = config.bert.hidden_size;
         let layer = |number| {
-            let loader = encoder.at("layer").at(number);
-            let layer = Layer::new(&loader, ["query_proj", "key_proj", "value_proj"], bert)?;
+            let loader = base.at(NAMES.layers).at(number);
+            let layer = Layer::new(&loader, &NAMES, bert)?;
             let projection = |part: usize, name| match (config.terms()[part], config.share_att_key)
             {
                 (false, _) => Ok(None),
@@ -185,9 +204,9 @@ impl Deberta {
 }
 
 impl Network for Deberta {
-    fn hidden<'t>(&self, pass: &Pass<'t, '_>) -> Value<'t> {
+    fn hidden<'t>(&self, pass: &Pass<'t>) -> Value<'t> {
         let bert = &self.config.bert;
-        let [distances, rows] = self.distances(pass.positions);
+        let [distances, rows] = self.distances(pass.indices);
         let heads = bert.num_attention_heads;
         let rate = bert.hidden_dropout_prob;
         let terms = 1 + self.config.terms().into_iter().filter(|&has| has).count();

@@ -1,6 +1,7 @@
 //! GPT-2 (Radford et al., 2019), as transformers' `GPT2LMHeadModel` computes it.
 
 use super::architecture::{Architecture, Ends, Network, Outline};
+use super::checkpoint::settings;
 use super::layers::{Activation, joined, words_and_head};
 use super::loader::{DEVIATION, Loader};
 use super::pass::Pass;
@@ -9,7 +10,6 @@ use crate::nn::{Embedding, LayerNorm, Linear, by_head, dropout};
 use crate::trace::require;
 use crate::{Result, Value};
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::{Value as Json, json};
 
 #[derive(Clone, Debug, Deserialize)]
@@ -48,7 +48,6 @@ pub(super) struct Gpt2 {
 
 impl Architecture for Gpt2 {
     type Config = Config;
-    type Flattened = IgnoredAny;
     const BASE: &'static str = "transformer";
     const WORDS: &'static str = "wte";
     const LINEAGE: Lineage = Lineage::Gpt2;
@@ -69,6 +68,10 @@ impl Architecture for Gpt2 {
         })
     }
 
+    fn read(config: &Json) -> Result<Config, String> {
+        settings(config)
+    }
+
     fn outline(config: &Config) -> Result<Outline, String> {
         let Config { n_embd, n_head, vocab_size, n_positions, .. } = *config;
         require!(
@@ -77,11 +80,14 @@ impl Architecture for Gpt2 {
         );
         require!(!config.add_cross_attention, "add_cross_attention is not supported");
         Ok(Outline {
-            vocabulary: vocab_size,
             token_types: Some(vocab_size),
-            max_length: n_positions,
-            width: n_embd,
+            positions: Some(n_positions),
+            ..Outline::new(vocab_size, n_positions)
         })
+    }
+
+    fn width(config: &Config) -> usize {
+        config.n_embd
     }
 
     fn new(config: Config, base: &Loader<'_>, ends: &Ends<'_, '_>) -> Result<Gpt2> {
@@ -102,7 +108,7 @@ impl Architecture for Gpt2 {
 }
 
 impl Network for Gpt2 {
-    fn hidden<'t>(&self, pass: &Pass<'t, '_>) -> Value<'t> {
+    fn hidden<'t>(&self, pass: &Pass<'t>) -> Value<'t> {
         let x = self.words.rows(pass.tokens.ids) + pass.placed(&self.positions);
         let x = dropout(
             pass.tokens.types.map_or(x, |types| x + self.words.rows(types)),
@@ -112,14 +118,13 @@ impl Network for Gpt2 {
             .forward(self.blocks.iter().fold(x, |x, block| block.forward(x, pass, &self.config)))
     }
 
-    fn head(&self) -> Option<&Linear> {
-        self.head.as_ref()
+    fn logits<'t>(&self, hidden: Value<'t>) -> Value<'t> {
+        self.head.as_ref().map_or(hidden, |head| head.forward(hidden))
     }
 }
 
 #[derive(Debug)]
 struct Block {
-    number: usize,
     scale: f64,
     norms: [LayerNorm; 2],
     attend: Linear,
@@ -140,7 +145,6 @@ impl Block {
         let by_depth =
             if config.scale_attn_by_inverse_layer_idx { number as f64 + 1.0 } else { 1.0 };
         Ok(Block {
-            number,
             scale: 1.0 / (by_width * by_depth),
             norms: [config.norm(&loader.at("ln_1"))?, config.norm(&loader.at("ln_2"))?],
             attend: loader.at("attn.c_attn").transposed_linear(
@@ -154,13 +158,13 @@ impl Block {
         })
     }
 
-    fn forward<'t>(&self, x: Value<'t>, pass: &Pass<'t, '_>, config: &Config) -> Value<'t> {
+    fn forward<'t>(&self, x: Value<'t>, pass: &Pass<'t>, config: &Config) -> Value<'t> {
         let projected = self
             .attend
             .forward(self.norms[0].forward(x))
             .split(-1)
             .map(|x| by_head(x, config.n_head));
-        let attended = joined(pass.attend(self.number, projected, self.scale));
+        let attended = joined(pass.attend_with(projected, Some(self.scale), None));
         let x = x + dropout(self.mix.forward(attended), config.resid_pdrop);
         let widened =
             config.activation_function.forward(self.widen.forward(self.norms[1].forward(x)));

@@ -1,7 +1,6 @@
 //! The heads of fine-tuned models, as in transformers: sequence classification, token
 //! classification and extractive question answering.
 
-use super::architecture::Outline;
 use super::checkpoint::settings;
 use super::layers::Activation;
 use super::loader::Loader;
@@ -24,6 +23,9 @@ struct Config {
     id2label: Option<Map<String, Json>>,
     classifier_dropout: Option<f64>,
     cls_dropout: Option<f64>,
+    dropout: Option<f64>,
+    qa_dropout: Option<f64>,
+    seq_classif_dropout: Option<f64>,
     hidden_dropout: Option<f64>,
     hidden_dropout_prob: Option<f64>,
     pooler_dropout: Option<f64>,
@@ -36,10 +38,16 @@ impl Config {
         self.num_labels.or(self.id2label.as_ref().map(Map::len)).unwrap_or(DEFAULT_LABELS)
     }
 
-    /// The rate before the last layer of a classifier.
+    /// The rate before the last layer of a head.
     fn dropout(&self, lineage: Lineage, task: Task) -> f64 {
         let rate = match (lineage, task) {
-            (Lineage::Bert, _) => self.classifier_dropout.or(self.hidden_dropout_prob),
+            (Lineage::DistilBert, Task::QuestionAnswering) => self.qa_dropout,
+            (Lineage::DistilBert, Task::SequenceClassification) => self.seq_classif_dropout,
+            (Lineage::DistilBert, _) => self.dropout,
+            (_, Task::QuestionAnswering) => Some(0.0),
+            (Lineage::Bert | Lineage::Roberta, _) => {
+                self.classifier_dropout.or(self.hidden_dropout_prob)
+            }
             (Lineage::Deberta, Task::SequenceClassification) => {
                 self.cls_dropout.or(self.hidden_dropout_prob)
             }
@@ -57,7 +65,7 @@ pub(super) enum Head {
     /// Without a pooler it labels each token.
     Classifier { pooler: Option<Pooler>, dropout: f64, output: Linear },
     /// Scores each token as the start of the answer, and as its end.
-    Span(Linear),
+    Span { dropout: f64, output: Linear },
 }
 
 /// What makes one vector of a sequence.
@@ -73,7 +81,8 @@ pub(super) enum Pooler {
 pub(super) struct Site<'a, 's> {
     pub lineage: Lineage,
     pub config: &'a Json,
-    pub outline: Outline,
+    /// Of the hidden state.
+    pub width: usize,
     pub padding: Option<i64>,
     /// Where the network's weights are.
     pub base: &'a Loader<'s>,
@@ -83,29 +92,30 @@ pub(super) struct Site<'a, 's> {
 impl Head {
     /// None if the network does all of `task`.
     pub fn new(task: Task, site: &Site<'_, '_>) -> Result<Option<Head>> {
+        let config = || settings::<Config>(site.config).map_err(Error::Input);
         let head = match task {
             Task::Features | Task::NextToken => return Ok(None),
             Task::SequenceClassification | Task::TokenClassification => {
-                Head::classifier(task, site)?
+                Head::classifier(task, &config()?, site)?
             }
-            Task::QuestionAnswering => {
-                Head::Span(site.root.at("qa_outputs").head_linear(site.outline.width, 2, true)?)
-            }
+            Task::QuestionAnswering => Head::Span {
+                dropout: config()?.dropout(site.lineage, task),
+                output: site.root.at("qa_outputs").head_linear(site.width, 2, true)?,
+            },
         };
         Ok(Some(head))
     }
 
-    fn classifier(task: Task, site: &Site<'_, '_>) -> Result<Head> {
-        let config: Config = settings(site.config).map_err(Error::Input)?;
+    fn classifier(task: Task, config: &Config, site: &Site<'_, '_>) -> Result<Head> {
         let is_pooled = task == Task::SequenceClassification;
-        let pooler = is_pooled.then(|| Pooler::new(&config, site)).transpose()?;
+        let pooler = is_pooled.then(|| Pooler::new(config, site)).transpose()?;
         let (name, has_bias) = match site.lineage {
             Lineage::Gpt2 | Lineage::Llama if is_pooled => ("score", false),
             Lineage::Llama => ("score", config.token_classification_bias.unwrap_or(true)),
-            Lineage::Bert | Lineage::Deberta | Lineage::Gpt2 => ("classifier", true),
+            Lineage::Roberta if is_pooled => ("classifier.out_proj", true),
+            _ => ("classifier", true),
         };
-        let output =
-            site.root.at(name).head_linear(site.outline.width, config.labels(), has_bias)?;
+        let output = site.root.at(name).head_linear(site.width, config.labels(), has_bias)?;
         Ok(Head::Classifier { pooler, dropout: config.dropout(site.lineage, task), output })
     }
 
@@ -120,8 +130,8 @@ impl Head {
                 };
                 vec![("logits", output.forward(dropout(features, *rate)))]
             }
-            Head::Span(output) => {
-                let both = output.forward(hidden);
+            Head::Span { dropout: rate, output } => {
+                let both = output.forward(dropout(hidden, *rate));
                 vec![("start_logits", both.at(-1, 0)), ("end_logits", both.at(-1, 1))]
             }
         }
@@ -130,18 +140,28 @@ impl Head {
 
 impl Pooler {
     fn new(config: &Config, site: &Site<'_, '_>) -> Result<Pooler> {
-        let width = site.outline.width;
-        let dense = |owner: &Loader<'_>| owner.at("pooler.dense").head_linear(width, width, true);
+        let width = site.width;
+        let dense = |owner: &Loader<'_>, name: &str| owner.at(name).head_linear(width, width, true);
         Ok(match site.lineage {
             Lineage::Bert => Pooler::First {
                 dropout: 0.0,
-                dense: dense(site.base)?,
+                dense: dense(site.base, "pooler.dense")?,
                 activation: Activation::Tanh,
             },
             Lineage::Deberta => Pooler::First {
                 dropout: config.pooler_dropout.unwrap_or(0.0),
-                dense: dense(site.root)?,
+                dense: dense(site.root, "pooler.dense")?,
                 activation: config.pooler_hidden_act.unwrap_or(Activation::Gelu),
+            },
+            Lineage::DistilBert => Pooler::First {
+                dropout: 0.0,
+                dense: dense(site.root, "pre_classifier")?,
+                activation: Activation::Relu,
+            },
+            Lineage::Roberta => Pooler::First {
+                dropout: config.dropout(site.lineage, Task::SequenceClassification),
+                dense: dense(site.root, "classifier.dense")?,
+                activation: Activation::Tanh,
             },
             Lineage::Gpt2 | Lineage::Llama => Pooler::Last { padding: site.padding },
         })

@@ -5,7 +5,7 @@ use crate::nn::Stored;
 use crate::sync::lock;
 use crate::{Parameter, Result, Tensor};
 use gradloom_ir::Type;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
 
 /// Where a model's parameters came from, and what is left of its checkpoint. Each list is sorted.
@@ -60,11 +60,20 @@ pub(super) struct Ledger {
     read: Mutex<BTreeSet<String>>,
     /// Those of them that are a fine-tuned head's, which users may ask for again.
     of_head: Mutex<BTreeSet<String>>,
+    /// For each parameter that was joined from several tensors, their names in order.
+    parts: Mutex<BTreeMap<String, Vec<String>>>,
 }
 
 impl Ledger {
     pub fn new(checkpoint: Checkpoint, is_seeded: bool, base: String) -> Ledger {
-        Ledger { checkpoint, is_seeded, base, read: Mutex::default(), of_head: Mutex::default() }
+        Ledger {
+            checkpoint,
+            is_seeded,
+            base,
+            read: Mutex::default(),
+            of_head: Mutex::default(),
+            parts: Mutex::default(),
+        }
     }
 
     /// Notes that the parameter called `name` was read.
@@ -74,6 +83,15 @@ impl Ledger {
 
     pub fn note_head(&self, name: &str) {
         lock(&self.of_head).insert(name.into());
+    }
+
+    pub fn note_parts(&self, name: String, parts: Vec<String>) {
+        lock(&self.parts).insert(name, parts);
+    }
+
+    /// The tensors that the parameter called `name` was joined from, if it was.
+    pub fn parts(&self, name: &str) -> Option<Vec<String>> {
+        lock(&self.parts).get(name).cloned()
     }
 
     pub fn has_read(&self, name: &str) -> bool {

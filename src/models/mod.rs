@@ -3,9 +3,12 @@
 
 mod architecture;
 mod bert;
+mod cache;
 mod checkpoint;
+mod custom;
 mod deberta;
 mod decoding;
+mod distilbert;
 mod gpt2;
 mod gptq;
 mod heads;
@@ -16,17 +19,21 @@ mod layers;
 mod llama;
 mod loader;
 mod pass;
+mod roberta;
 mod saving;
+mod stack;
 mod task;
 #[cfg(feature = "tokenizers")]
 mod text;
 mod tokens;
 
 pub use checkpoint::Checkpoint;
+pub use custom::LanguageModel;
 pub use decoding::{Continuation, Decoder, Generation};
 #[cfg(feature = "hub")]
 pub use hub::Repository;
 pub use inventory::Inventory;
+pub use pass::Pass;
 #[cfg(feature = "tokenizers")]
 pub use text::{Chat, Stream, Tokenizer};
 pub use tokens::Tokens;
@@ -37,7 +44,6 @@ use crate::{Named, Result, Value};
 use architecture::{Network, Outline, Source};
 use heads::Head;
 use inventory::Ledger;
-use pass::Pass;
 use std::fmt;
 use std::sync::Arc;
 
@@ -51,14 +57,15 @@ pub struct Model {
     weights: Weights,
     outline: Outline,
     network: Arc<dyn Network>,
+    is_language_model: bool,
     /// A fine-tuned one. A language model's is part of its network.
     head: Option<Arc<Head>>,
     is_quantised: bool,
     ledger: Arc<Ledger>,
     /// How many parameters it was built with. Users added those that follow.
     built: usize,
-    /// The name of its table of tokens.
-    table: String,
+    /// The name of its table of tokens. None in a custom model.
+    table: Option<String>,
 }
 
 impl Model {
@@ -97,7 +104,7 @@ impl Model {
 
     /// Whether it predicts the next token, as opposed to an encoder or a classifier.
     pub fn is_language_model(&self) -> bool {
-        self.network.head().is_some()
+        self.is_language_model
     }
 
     /// A language model's `[batch, length, vocabulary]` logits, or any other's last hidden state.
@@ -107,7 +114,7 @@ impl Model {
     /// model does not have [fails the run](crate::Tracer::assert).
     #[track_caller]
     pub fn forward<'t>(&self, tokens: Tokens<'t>) -> Value<'t> {
-        self.finish(self.hidden(tokens))
+        self.network.logits(self.hidden(tokens))
     }
 
     /// The results of the class in the config's `architectures`, under transformers' names.
@@ -119,25 +126,34 @@ impl Model {
     /// | Token classifier | `logits`, `[batch, length, labels]` |
     /// | Question answering | `start_logits` and `end_logits`, `[batch, length]` |
     ///
-    /// All but language models also give `last_hidden_state`, which comes last.
+    /// All but language models also give `last_hidden_state`, which follows those. A mixture of
+    /// experts with `output_router_logits` ends with `router_logits`, `[layers, tokens, experts]`.
     #[track_caller]
     pub fn outputs<'t>(&self, tokens: Tokens<'t>) -> Named<'t> {
-        let hidden = self.hidden(tokens);
+        let pass = self.pass(tokens);
+        let hidden = self.network.hidden(&pass);
         let mut outputs = match &self.head {
             Some(head) => head.forward(hidden, tokens.ids),
             None => Vec::new(),
         };
-        outputs.push(match self.network.head() {
-            Some(head) => ("logits", head.forward(hidden)),
-            None => ("last_hidden_state", hidden),
-        });
+        let name = if self.is_language_model { "logits" } else { "last_hidden_state" };
+        outputs.push((name, self.network.logits(hidden)));
+        if let layers @ [_, ..] = &pass.router_logits.take()[..] {
+            outputs.push(("router_logits", hidden.tracer().stack(layers, 0)));
+        }
         Named::new(hidden.tracer(), outputs)
     }
 
     /// The `[batch, length, width]` last hidden state, for embeddings or a head of your own.
     #[track_caller]
     pub fn hidden<'t>(&self, tokens: Tokens<'t>) -> Value<'t> {
-        let [_, length] = tokens.ids.dims();
+        self.network.hidden(&self.pass(tokens))
+    }
+
+    /// A pass over whole sequences, once they are checked.
+    #[track_caller]
+    fn pass<'t>(&self, tokens: Tokens<'t>) -> Pass<'t> {
+        let [batch, length] = tokens.ids.dims();
         tokens.ids.tracer().attempt("model", &[tokens.ids], || {
             require!(length <= self.max_length(), "it takes {} tokens at most", self.max_length());
             let mut others = tokens.mask.iter().chain(&tokens.types);
@@ -149,14 +165,21 @@ impl Model {
             if let Some((types, count)) = tokens.types.zip(self.outline.token_types) {
                 assert_below(types, count, "token type");
             }
+            if let Some(positions) = tokens.positions {
+                require!(
+                    positions.dtype().is_integer()
+                        && [[batch, length], [1, length]]
+                            .iter()
+                            .any(|own| positions.shape() == own),
+                    "positions must be integers, shaped as the ids or as one row of them"
+                );
+                if let Some(count) = self.outline.positions {
+                    assert_below(positions, count, "position");
+                }
+            }
             Ok(())
         });
-        self.network.hidden(&Pass::whole(tokens))
-    }
-
-    /// The logits for a hidden state, if it is a language model.
-    fn finish<'t>(&self, hidden: Value<'t>) -> Value<'t> {
-        self.network.head().map_or(hidden, |head| head.forward(hidden))
+        Pass::whole(tokens)
     }
 }
 

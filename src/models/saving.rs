@@ -3,6 +3,7 @@
 
 use super::Model;
 use super::checkpoint::{CONFIG, ENCODER_CONFIG, INDEX, WEIGHTS, shard_names};
+use super::stack::part_of;
 use crate::files::{Staged, despite_earlier_runs};
 use crate::nn::Weights;
 use crate::{Error, Parameter, Result, Tensor};
@@ -12,14 +13,20 @@ use std::fs;
 use std::path::Path;
 
 /// The names under which a checkpoint may hold a copy of its table of tokens, for a tied head.
-const TIED_COPIES: [&str; 2] = ["lm_head.weight", "cls.predictions.decoder.weight"];
+const TIED_COPIES: [&str; 5] = [
+    "lm_head.weight",
+    "language_model.lm_head.weight",
+    "cls.predictions.decoder.weight",
+    "lm_head.decoder.weight",
+    "vocab_projector.weight",
+];
 
 impl Model {
     /// Writes its config and its weights into `folder`, which may be the one that it came from.
     ///
     /// The checkpoint's tensors that it does not use, such as a vision tower, are written too, but
     /// the tokenizer's files are not. A quantised model is refused, since its weights are
-    /// rearranged as they load.
+    /// rearranged as they load. So is a [custom](Model::custom) one, which has no config.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
         despite_earlier_runs(|| self.write(folder.as_ref()))
     }
@@ -28,8 +35,11 @@ impl Model {
         if self.is_quantised {
             return Err(Error::file(folder, "a quantised model cannot be saved as a checkpoint"));
         }
+        let Some(table) = &self.table else {
+            return Err(Error::file(folder, "a custom model is no checkpoint; save its weights"));
+        };
         let whole = Weights::seeded(0);
-        for (name, tensor) in self.tensors()? {
+        for (name, tensor) in self.tensors(table)? {
             whole.buffer(&name, tensor)?;
         }
         let configs = match &self.ledger.checkpoint.outer_config {
@@ -43,18 +53,20 @@ impl Model {
         remove_shards(folder)
     }
 
-    /// The checkpoint's tensors as they are now, and the parameters that it lacks.
-    fn tensors(&self) -> Result<BTreeMap<String, Tensor>> {
+    /// The checkpoint's tensors as they are now, and the parameters that it lacks. `table` names
+    /// its table of tokens.
+    fn tensors(&self, table: &str) -> Result<BTreeMap<String, Tensor>> {
         let checkpoint = &self.ledger.checkpoint;
         let mut tensors = BTreeMap::new();
         let parameters = self.weights.all();
         for (parameter, value) in parameters.iter().zip(Parameter::snapshot(parameters.iter())?) {
-            let name = checkpoint.stored_name(parameter.name());
-            let value = match checkpoint.tensor(&name) {
-                Ok(stored) if is_only_converted(&stored, &value)? => stored,
-                _ => value,
-            };
-            tensors.insert(name, value);
+            for (name, value) in self.as_stored(parameter.name(), value)? {
+                let value = match checkpoint.tensor(&name) {
+                    Ok(stored) if is_only_converted(&stored, &value)? => stored,
+                    _ => value,
+                };
+                tensors.insert(name, value);
+            }
         }
         for name in checkpoint.names() {
             if tensors.contains_key(name) {
@@ -62,8 +74,8 @@ impl Model {
             }
             let stored = checkpoint.tensor(name)?;
             // A copy that stayed behind while the table was trained would untie the head.
-            let value = match tensors.get(&self.table) {
-                Some(table) if self.is_tied_copy(name, &stored)? => table.clone(),
+            let value = match tensors.get(table) {
+                Some(trained) if self.is_tied_copy(name, &stored, table)? => trained.clone(),
                 _ => stored,
             };
             tensors.insert(name.into(), value);
@@ -71,11 +83,24 @@ impl Model {
         Ok(tensors)
     }
 
-    fn is_tied_copy(&self, name: &str, stored: &Tensor) -> Result<bool> {
+    /// The parameter called `name` as the tensor or tensors that it came from.
+    fn as_stored(&self, name: &str, value: Tensor) -> Result<Vec<(String, Tensor)>> {
+        let checkpoint = &self.ledger.checkpoint;
+        let Some(names) = self.ledger.parts(name) else {
+            return Ok(vec![(checkpoint.stored_name(name), value)]);
+        };
+        let part = |(number, name): (usize, String)| {
+            let part = part_of(&value, number, checkpoint.tensor(&name)?.shape())?;
+            Ok((name, part))
+        };
+        names.into_iter().enumerate().map(part).collect()
+    }
+
+    fn is_tied_copy(&self, name: &str, stored: &Tensor, table: &str) -> Result<bool> {
         if !TIED_COPIES.contains(&name) || self.config["tie_word_embeddings"] == false {
             return Ok(false);
         }
-        stored.has_values_of(&self.ledger.checkpoint.tensor(&self.table)?)
+        stored.has_values_of(&self.ledger.checkpoint.tensor(table)?)
     }
 }
 

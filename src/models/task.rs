@@ -17,8 +17,10 @@ pub(super) enum Task {
 pub(super) enum Lineage {
     Bert,
     Deberta,
+    DistilBert,
     Gpt2,
     Llama,
+    Roberta,
 }
 
 impl Lineage {

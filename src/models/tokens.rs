@@ -1,4 +1,5 @@
-//! The inputs of every architecture: token ids, and optionally an attention mask and token types.
+//! The inputs of every architecture: token ids, and optionally an attention mask, token types and
+//! positions.
 
 use super::Model;
 use crate::trace::require;
@@ -12,6 +13,7 @@ pub struct Tokens<'t> {
     pub(super) ids: Value<'t>,
     pub(super) mask: Option<Value<'t>>,
     pub(super) types: Option<Value<'t>>,
+    pub(super) positions: Option<Value<'t>>,
     attention_dropout: f64,
 }
 
@@ -19,7 +21,13 @@ impl<'t> Tokens<'t> {
     /// Tokens by their integer ids.
     #[track_caller]
     pub fn new(ids: Value<'t>) -> Tokens<'t> {
-        Tokens { ids: as_index(ids), mask: None, types: None, attention_dropout: 0.0 }
+        Tokens {
+            ids: as_index(ids),
+            mask: None,
+            types: None,
+            positions: None,
+            attention_dropout: 0.0,
+        }
     }
 
     /// With a zero in `mask` for each token, such as padding, that the others must not see.
@@ -31,6 +39,13 @@ impl<'t> Tokens<'t> {
     #[track_caller]
     pub fn types(self, types: Value<'t>) -> Tokens<'t> {
         Tokens { types: Some(as_index(types)), ..self }
+    }
+
+    /// With each token's integer position, as transformers' `position_ids`. One row may serve the
+    /// whole batch. Positions do not change which tokens see each other.
+    #[track_caller]
+    pub fn positions(self, positions: Value<'t>) -> Tokens<'t> {
+        Tokens { positions: Some(as_index(positions)), ..self }
     }
 
     /// With [dropout on attention's weights](Attention::dropout) in training. A config's own rate does
@@ -56,8 +71,8 @@ fn as_index(ids: Value<'_>) -> Value<'_> {
 }
 
 impl Model {
-    /// The graph from `input_ids`, and perhaps `attention_mask` and `token_type_ids`, to its
-    /// [`outputs`](Model::outputs).
+    /// The graph from `input_ids`, and perhaps `attention_mask`, `token_type_ids` and
+    /// `position_ids`, to its [`outputs`](Model::outputs).
     ///
     /// It takes tensors of the types of `inputs`, whose ids must be in range.
     pub fn graph<'a>(
@@ -70,9 +85,10 @@ impl Model {
             let declare =
                 |name: &str, tensor: &Tensor| t.input(name, tensor.dtype(), tensor.shape());
             let ids = declare("input_ids", inputs["input_ids"]);
-            let [mask, types] = ["attention_mask", "token_type_ids"]
+            let [mask, types, positions] = ["attention_mask", "token_type_ids", "position_ids"]
                 .map(|name| Some(declare(name, inputs.get(name)?)));
-            let tokens = Tokens { mask, types: types.map(as_index), ..Tokens::new(ids) };
+            let [types, positions] = [types, positions].map(|own| own.map(as_index));
+            let tokens = Tokens { mask, types, positions, ..Tokens::new(ids) };
             for (name, value) in self.outputs(tokens).iter() {
                 t.output(name, value);
             }
@@ -91,18 +107,20 @@ impl Model {
         );
         for (&name, tensor) in inputs {
             let count = match name {
-                "input_ids" => self.vocabulary_size(),
-                "token_type_ids" => self.outline.token_types.unwrap_or(usize::MAX),
-                "attention_mask" => 2,
+                "input_ids" => Some(self.vocabulary_size()),
+                "token_type_ids" => Some(self.outline.token_types.unwrap_or(usize::MAX)),
+                "attention_mask" => Some(2),
+                "position_ids" => self.outline.positions,
                 _ => {
                     return Err(format!(
-                        "there is no input {name:?}, only input_ids, attention_mask and \
-                         token_type_ids"
+                        "there is no input {name:?}, only input_ids, attention_mask, \
+                         token_type_ids and position_ids"
                     ));
                 }
             };
             require!(
-                tensor.shape() == ids.shape(),
+                tensor.shape() == ids.shape()
+                    || (name == "position_ids" && tensor.shape() == [1, length]),
                 "{name} is {}, but input_ids is {}",
                 tensor.ty(),
                 ids.ty()
@@ -112,6 +130,7 @@ impl Model {
                 "{name} is {}, not integers",
                 tensor.ty()
             );
+            let Some(count) = count else { continue };
             let values = tensor.array().map_err(|error| error.to_string())?;
             let is_valid =
                 |value: f64| value.fract() == 0.0 && (0.0..count as f64).contains(&value);

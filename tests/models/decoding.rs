@@ -4,13 +4,18 @@ use super::{VOCABULARY, assert_close, assert_refused, device, generate, logits, 
 use gradloom::models::{Decoder, Generation, Model};
 use gradloom::{Backend, DType, Numerics, Result, Tensor};
 
-fn decoder(model: &Model, backend: Backend) -> Decoder {
+pub fn decoder(model: &Model, backend: Backend) -> Decoder {
     model.decoder(&device(backend), Numerics::default()).unwrap()
 }
 
 /// Each token must come from the logits that one pass over the whole sequence gives.
 #[track_caller]
-fn assert_matches_a_full_pass(model: &Model, decoder: &mut Decoder, length: usize, count: usize) {
+pub fn assert_matches_a_full_pass(
+    model: &Model,
+    decoder: &mut Decoder,
+    length: usize,
+    count: usize,
+) {
     let (mut tokens, mut cached) = (prompt(length), Vec::new());
     // Random tokens, as the likeliest soon repeat themselves.
     let mut continuation =
@@ -38,6 +43,46 @@ fn every_architecture_matches_its_full_pass_and_forgets_the_last_sequence() {
             assert_matches_a_full_pass(&model, &mut decoder, length, 6);
         }
     }
+}
+
+#[test]
+fn families_with_windows_match_their_full_pass_within_and_past_them() {
+    for name in ["mistral", "qwen3_sliding", "gemma3_text", "gemma3", "qwen3_moe"] {
+        let model = model(name);
+        let mut decoder = decoder(&model, Backend::Cpu);
+        for length in [13, 4] {
+            assert_matches_a_full_pass(&model, &mut decoder, length, 7);
+        }
+    }
+}
+
+/// A window of 8 has a ring of 640 slots.
+#[test]
+fn a_window_keeps_a_ring_of_keys_that_pieces_and_steps_go_round() -> Result<()> {
+    let model = model("mistral");
+    assert_eq!(model.cache_bytes(2000)?, 640 * 2 * 2 * 2 * 6 * 4);
+    let mut decoder = decoder(&model, Backend::Cpu);
+    // The first prompt's padding wraps round, and the second's steps do.
+    for length in [800, 636] {
+        assert_matches_a_full_pass(&model, &mut decoder, length, 8);
+    }
+    Ok(())
+}
+
+/// Every token's keys change once the sequence is longer than 18.
+#[test]
+fn longrope_reads_the_sequence_again_as_it_outgrows_the_short_context() -> Result<()> {
+    let model = model("phi3");
+    let mut decoder = decoder(&model, Backend::Cpu);
+    let mut continuation = decoder.generate(&prompt(17), &Generation::new(4).keep_logits())?;
+    for length in 17..21 {
+        continuation.next().unwrap()?;
+        let whole = logits(&model, &continuation.tokens()[..length]);
+        let cached = continuation.logits().unwrap().to_vec()?;
+        assert_close(&cached, &whole[(length - 1) * VOCABULARY..], &format!("after {length}"));
+    }
+    assert_matches_a_full_pass(&model, &mut decoder, 9, 4);
+    Ok(())
 }
 
 #[test]

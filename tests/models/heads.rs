@@ -116,11 +116,12 @@ fn a_classifier_keeps_the_hidden_state_that_its_encoder_has_under_a_pretraining_
 }
 
 #[test]
-fn a_seeded_decoder_has_the_names_that_transformers_gives_its_class() -> Result<()> {
-    for (class, config) in configs()
-        .iter()
-        .filter(|(class, _)| class.starts_with("Llama") || class.starts_with("GPT2For"))
-    {
+fn a_seeded_model_has_the_names_that_transformers_gives_its_class() -> Result<()> {
+    for (class, config) in configs().iter().filter(|(class, _)| {
+        ["Llama", "GPT2For", "Mistral", "Phi3", "Gemma3", "Qwen3Moe", "Roberta", "DistilBert"]
+            .iter()
+            .any(|stem| class.starts_with(stem))
+    }) {
         let names = Vec::from_iter(part(&format!("{class}/weights/")).into_keys());
         assert_eq!(Model::seeded(&config.to_string(), 0)?.inventory().seeded(), names, "{class}");
     }
@@ -219,5 +220,19 @@ fn gpt2_takes_the_usual_names_of_its_sizes_over_its_own() -> Result<()> {
     let (own, usual) = (Model::seeded(&own.to_string(), 0)?, Model::seeded(&usual.to_string(), 0)?);
     assert_eq!(usual.max_length(), 9);
     assert_eq!(logits(&usual, &prompt(5)), logits(&own, &prompt(5)));
+    Ok(())
+}
+
+#[test]
+fn a_seeded_distilbert_may_have_fixed_sinusoidal_positions() -> Result<()> {
+    let config = json!({
+        "model_type": "distilbert", "dim": 4, "n_heads": 1, "n_layers": 0,
+        "sinusoidal_pos_embds": true,
+    });
+    let model = Model::seeded(&config.to_string(), 0)?;
+    let table = model.weights().get("distilbert.embeddings.position_embeddings.weight")?;
+    let wanted = [3f32.sin(), 3f32.cos(), 0.03f32.sin(), 0.03f32.cos()];
+    assert_close(&table.get()?.to_vec()?[12..16], &wanted, "position 3");
+    assert!(model.weights().trainable().iter().all(|other| other.name() != table.name()));
     Ok(())
 }

@@ -178,8 +178,21 @@ fn settings_that_would_change_the_result_are_refused_by_name() {
         ("qwen2", json!({"hidden_size": "wide"}), "hidden_size"),
         ("qwen2", json!({"layer_types": ["full_attention"]}), "1 entries for 2 layers"),
         ("qwen2", json!({"layer_types": ["hyena", "hyena"]}), "hyena"),
+        ("mistral", json!({"sliding_window": 0}), "sliding_window"),
+        ("phi3", json!({"partial_rotary_factor": 1.0}), "short_factor of 4 numbers"),
+        ("gemma3_text", json!({"attn_logit_softcapping": 50.0}), "attn_logit_softcapping"),
+        ("gemma3_text", json!({"use_bidirectional_attention": true}), "use_bidirectional"),
+        ("gemma3_text", json!({"rope_parameters": {"rope_theta": 5}}), "has \"rope_theta\""),
+        ("qwen3_moe", json!({"num_experts_per_tok": 6}), "there are 5 experts"),
+        ("qwen3_moe", json!({"decoder_sparse_step": 0}), "decoder_sparse_step"),
+        ("qwen3_moe", json!({"num_local_experts": 1u64 << 40}), "5.gate_proj.weight\" is missing"),
         (
-            "qwen2",
+            "deberta",
+            json!({"model_type": "roberta", "architectures": [], "pad_token_id": null}),
+            "pad_token_id",
+        ),
+        (
+            "qwen3_5_int4",
             json!({
                 "use_sliding_window": true, "sliding_window": 8, "max_window_layers": 1,
                 "layer_types": null,

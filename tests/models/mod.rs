@@ -1,8 +1,11 @@
 //! Architectures, their checkpoints, and decoding. `scripts/model_fixtures.py` writes the fixtures.
 
+mod custom;
 mod decoding;
+mod experts;
 mod heads;
 mod loading;
+mod positions;
 mod sampling;
 mod saving;
 mod transformers;

@@ -63,7 +63,7 @@ fn encoder(change: impl FnOnce(&mut Tensors)) -> Result<Model> {
 
 #[test]
 fn saving_over_shards_a_vision_tower_or_gliner_keeps_every_tensor_and_config() -> Result<()> {
-    for name in ["llama", "qwen3_5", "gliner"] {
+    for name in ["llama", "qwen3_5", "gliner", "gemma3", "qwen3_moe"] {
         let folder = tempdir().unwrap();
         for file in files(&fixture(name)) {
             let copy = folder.path().join(&file);

@@ -56,3 +56,33 @@ fn deberta_with_projections_of_its_own_for_distances() {
 fn deberta_v3_inside_gliner_past_its_longest_distance() {
     agrees("gliner", &[Reference, Cpu, Gpu]);
 }
+
+#[test]
+fn mistral_past_its_window() {
+    agrees("mistral", &[Reference, Cpu]);
+}
+
+#[test]
+fn qwen3_with_a_window_from_max_window_layers_on() {
+    agrees("qwen3_sliding", &[Cpu]);
+}
+
+#[test]
+fn phi3_with_longrope_over_half_of_each_head() {
+    agrees("phi3", &[Reference, Cpu]);
+}
+
+#[test]
+fn gemma3_with_biases_and_capped_logits() {
+    agrees("gemma3_text", &[Reference, Cpu]);
+}
+
+#[test]
+fn gemma3_inside_an_untied_multimodal_checkpoint_with_the_older_settings() {
+    agrees("gemma3", &[Cpu]);
+}
+
+#[test]
+fn qwen3_with_separately_stored_experts_in_some_layers() {
+    agrees("qwen3_moe", &[Reference, Cpu, Gpu]);
+}

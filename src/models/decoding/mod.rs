@@ -11,7 +11,8 @@ pub use continuation::Continuation;
 pub use generation::Generation;
 
 use super::Model;
-use super::pass::{Cache, Pass};
+use super::cache::{Cache, LONGEST_PIECE};
+use super::pass::Pass;
 use crate::DType::I32;
 use crate::trace::require;
 use crate::{Device, Error, Graph, Numerics, Outputs, Parameter, Program, Result, Tensor, trace};
@@ -23,9 +24,8 @@ use std::fmt;
 const LEAST_CAPACITY: usize = 128;
 /// Attention reads the whole cache, so it starts with room for no more new tokens than this.
 const MOST_RESERVED: usize = 1024;
-/// A prompt goes in pieces, each padded to a power of two between these.
+/// A prompt goes in pieces, each padded to a power of two from this to [`LONGEST_PIECE`].
 const SHORTEST_PIECE: usize = 16;
-const LONGEST_PIECE: usize = 512;
 
 /// A language model on a device, with the cache for one sequence at a time. It keeps the programs
 /// that it compiles.
@@ -86,17 +86,21 @@ impl Model {
         if !self.is_language_model() {
             return Ok(0);
         }
-        let sequence = Sequence::new(self, self.capacity(tokens))?;
+        let sequence = Sequence::new(self, self.capacity(tokens, tokens))?;
         sequence.graph(Form { piece: None, rule: Rule::Greedy, keeps_logits: false })?;
         Ok(sequence.cache.bytes())
     }
 
-    fn capacity(&self, tokens: usize) -> usize {
-        tokens
-            .max(LEAST_CAPACITY)
-            .checked_next_power_of_two()
-            .unwrap_or(tokens)
-            .min(self.max_length())
+    /// That of a cache for a sequence of `length`, with room for `tokens` if it can be had.
+    fn capacity(&self, length: usize, tokens: usize) -> usize {
+        let rounded = tokens.max(LEAST_CAPACITY).checked_next_power_of_two().unwrap_or(tokens);
+        rounded.min(self.largest_capacity(length))
+    }
+
+    /// A sequence that outgrows its short context must fill the cache, so that it is read again.
+    fn largest_capacity(&self, length: usize) -> usize {
+        let short = self.outline.short_context.filter(|&short| length <= short);
+        short.unwrap_or(usize::MAX).min(self.max_length())
     }
 
     fn check_prompt(&self, prompt: &[u32]) -> Result<(), String> {
@@ -151,7 +155,7 @@ impl Sequence {
             };
             let hidden = self.model.network.hidden(&Pass::after(&self.cache, ids, start, count));
             let last = count.map_or(hidden, |count| hidden.take(1, (count - 1).unsqueeze(0)));
-            let logits = self.model.finish(last).flatten(0);
+            let logits = self.model.network.logits(last).flatten(0);
             let end = count.map_or_else(|| start + 1, |count| start + count);
             let token = self.sampler.choose(form.rule, logits, end);
             t.update(&self.token, token);
@@ -189,8 +193,9 @@ impl Decoder {
 
     /// Makes sure of a cache for a sequence of `length` that is to grow until `end`.
     fn reserve(&mut self, length: usize, end: usize) {
-        let capacity = self.sequence.model.capacity(end.min(length + MOST_RESERVED));
-        if capacity > self.sequence.cache.capacity {
+        let Sequence { model, cache, .. } = &self.sequence;
+        let capacity = model.capacity(length, end.min(length + MOST_RESERVED));
+        if !(capacity..=model.largest_capacity(length)).contains(&cache.capacity) {
             self.replace_cache(capacity);
         }
     }

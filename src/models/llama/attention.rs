@@ -1,6 +1,8 @@
 //! Causal self-attention with grouped-query attention (GQA) and rotary position embeddings (RoPE).
 
-use super::config::{Config, Family};
+use super::config::Config;
+use super::family::Family;
+use super::projections::Projections;
 use super::rms_norm;
 use crate::models::layers::joined;
 use crate::models::loader::Loader;
@@ -10,9 +12,8 @@ use crate::{Result, Value};
 
 #[derive(Debug)]
 pub(super) struct SelfAttention {
-    query: Linear,
-    key: Linear,
-    value: Linear,
+    /// Queries, keys and values.
+    projections: Projections<3>,
     /// Of queries and of keys.
     norms: Option<[RmsNorm; 2]>,
     mix: Linear,
@@ -25,21 +26,24 @@ impl SelfAttention {
         let family = config.family;
         let [queries, keys] =
             [config.num_attention_heads, config.groups()].map(|heads| heads.saturating_mul(head));
-        let has_bias = config.attention_bias;
+        let has_bias = config.attention_bias && !matches!(family, Family::Mistral | Family::Phi3);
         let is_qwen2 = family == Family::Qwen2;
-        let projection =
-            |name, outputs| loader.at(name).linear(width, outputs, has_bias || is_qwen2);
+        let gated = queries.saturating_mul(if family == Family::Qwen3_5 { 2 } else { 1 });
+        let layers = [("q_proj", gated), ("k_proj", keys), ("v_proj", keys)];
         let norm = |name| rms_norm(&loader.at(name), head, config);
         Ok(SelfAttention {
-            query: projection(
-                "q_proj",
-                queries.saturating_mul(if family == Family::Qwen3_5 { 2 } else { 1 }),
+            projections: Projections::new(
+                loader,
+                layers,
+                "qkv_proj",
+                has_bias || is_qwen2,
+                config,
             )?,
-            key: projection("k_proj", keys)?,
-            value: projection("v_proj", keys)?,
             norms: match family {
-                Family::Llama | Family::Qwen2 => None,
-                Family::Qwen3 | Family::Qwen3_5 => Some([norm("q_norm")?, norm("k_norm")?]),
+                Family::Llama | Family::Mistral | Family::Phi3 | Family::Qwen2 => None,
+                Family::Qwen3 | Family::Qwen3Moe | Family::Qwen3_5 | Family::Gemma3 => {
+                    Some([norm("q_norm")?, norm("k_norm")?])
+                }
             },
             mix: loader.at("o_proj").linear(queries, width, has_bias && !is_qwen2)?,
         })
@@ -49,14 +53,14 @@ impl SelfAttention {
         &self,
         x: Value<'t>,
         turns: [Value<'t>; 2],
-        layer: usize,
-        pass: &Pass<'t, '_>,
+        window: Option<usize>,
+        pass: &Pass<'t>,
         config: &Config,
     ) -> Value<'t> {
         let width = config.head_width();
-        let projected = by_head(self.query.forward(x), config.num_attention_heads);
-        let [key, value] =
-            [&self.key, &self.value].map(|linear| by_head(linear.forward(x), config.groups()));
+        let [projected, key, value] = self.projections.forward(x);
+        let projected = by_head(projected, config.num_attention_heads);
+        let [key, value] = [key, value].map(|own| by_head(own, config.groups()));
         // In Qwen3.5, each head's query is followed by a gate for its result.
         let (query, gate) = match config.family {
             Family::Qwen3_5 => (projected.slice(-1, ..width), Some(projected.slice(-1, width..))),
@@ -66,11 +70,9 @@ impl SelfAttention {
             .norms
             .as_ref()
             .map_or([query, key], |[own, other]| [own.forward(query), other.forward(key)]);
-        let attended = pass.attend(
-            layer,
-            [turn(query, turns), turn(key, turns), value],
-            1.0 / (width as f64).sqrt(),
-        );
+        let scale = config.gemma.as_ref().map(|gemma| 1.0 / gemma.query_pre_attn_scalar.sqrt());
+        let attended =
+            pass.attend_with([turn(query, turns), turn(key, turns), value], scale, window);
         self.mix.forward(joined(gate.map_or(attended, |gate| attended * gate.sigmoid())))
     }
 }

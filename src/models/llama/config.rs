@@ -1,26 +1,14 @@
-//! The `config.json` of Llama, Qwen2, Qwen3 and Qwen3.5: its settings, their defaults and their
-//! checks.
+//! The `config.json` of Llama and its descendants: its settings and their checks.
 
-use super::rope;
-use crate::models::architecture::{Outline, overlaid};
+use super::family::Family;
+use super::rope::{self, Rope};
+use super::{experts, gemma3};
+use crate::models::architecture::Outline;
+use crate::models::checkpoint::settings;
 use crate::models::layers::Activation;
 use crate::trace::require;
 use serde::Deserialize;
-use serde_json::{Value as Json, json};
-
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum Family {
-    Llama,
-    /// Queries, keys and values have biases.
-    Qwen2,
-    /// Queries and keys are normalised.
-    Qwen3,
-    /// As Qwen3, but attention is gated, most layers are recurrent, and a norm's weight counts from
-    /// one.
-    #[serde(rename = "qwen3_5_text")]
-    Qwen3_5,
-}
+use serde_json::Value as Json;
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 enum LayerType {
@@ -60,36 +48,35 @@ pub(in crate::models) struct Config {
     pub linear_value_head_dim: usize,
     pub linear_num_key_heads: usize,
     pub linear_num_value_heads: usize,
-    #[serde(flatten)]
+    resid_pdrop: Option<f64>,
+    #[serde(skip)]
     rope: rope::Config,
+    /// That of the layers with a window, if they have their own.
+    #[serde(skip)]
+    sliding_rope: Option<rope::Config>,
+    #[serde(skip)]
+    pub(super) gemma: Option<gemma3::Config>,
+    #[serde(skip)]
+    pub(super) experts: Option<experts::Config>,
 }
 
 impl Config {
-    pub fn defaults(given: &Json) -> Json {
-        let llama = json!({
-            "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008,
-            "num_hidden_layers": 32, "num_attention_heads": 32, "hidden_act": "silu",
-            "max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "tie_word_embeddings": false,
-            "attention_bias": false, "mlp_bias": false, "full_attention_interval": 4,
-            "use_sliding_window": false, "sliding_window": 4096, "max_window_layers": 28,
-            "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
-            "linear_num_key_heads": 16, "linear_num_value_heads": 32,
-        });
-        let qwen2 = json!({
-            "vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32,
-            "max_position_embeddings": 32768,
-        });
-        let qwen3_5 = json!({
-            "vocab_size": 248320, "intermediate_size": 12288, "num_attention_heads": 16,
-            "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 32768,
-            "partial_rotary_factor": 0.25,
-        });
-        match given["model_type"].as_str() {
-            Some("qwen2") => overlaid(llama, &qwen2),
-            Some("qwen3") => overlaid(llama, &overlaid(qwen2, &json!({"head_dim": 128}))),
-            Some("qwen3_5_text") => overlaid(llama, &qwen3_5),
-            _ => llama,
+    pub fn read(given: &Json) -> Result<Config, String> {
+        let mut config: Config = settings(given)?;
+        config.rope = settings(given)?;
+        match config.family {
+            Family::Phi3 => config.rope.rename_as_phi3(),
+            Family::Qwen3Moe => config.experts = Some(settings(given)?),
+            Family::Gemma3 => {
+                let gemma: gemma3::Config = settings(given)?;
+                let [full, sliding] = gemma.ropes()?;
+                (config.rope, config.sliding_rope) = (full, Some(sliding));
+                config.hidden_act = gemma.hidden_activation;
+                config.gemma = Some(gemma);
+            }
+            _ => {}
         }
+        Ok(config)
     }
 
     pub fn outline(&self) -> Result<Outline, String> {
@@ -104,12 +91,10 @@ impl Config {
         require!(self.head_width() > 0, "a head has no width");
         let listed = self.layer_types.as_ref().map_or(layers, Vec::len);
         require!(listed >= layers, "layer_types has {listed} entries for {layers} layers");
-        // A window that no sequence outgrows changes nothing.
-        let is_narrow = self.use_sliding_window
-            && self.sliding_window.is_some_and(|own| own < self.max_position_embeddings);
         let has = |wanted| self.layer_types.as_ref().map(|types| types.contains(&wanted));
-        let slides = has(LayerType::Sliding).unwrap_or(self.max_window_layers < layers);
-        require!(!(is_narrow && slides), "use_sliding_window is not supported");
+        self.check_window(has(LayerType::Sliding).unwrap_or(self.max_window_layers < layers))?;
+        self.gemma.iter().try_for_each(gemma3::Config::check)?;
+        self.experts.iter().try_for_each(experts::Config::check)?;
         if self.family == Family::Qwen3_5 {
             let values = self.linear_num_value_heads;
             let keys = self.linear_num_key_heads;
@@ -130,19 +115,67 @@ impl Config {
                 has(LayerType::Linear) != Some(true),
                 "only Qwen3.5 has linear_attention layers"
             );
-            require!(self.rope.share() == 1.0, "only Qwen3.5 has a partial_rotary_factor");
+            let mut ropes = self.sliding_rope.iter().chain([&self.rope]);
+            require!(
+                self.family == Family::Phi3 || ropes.all(|rope| rope.share() == 1.0),
+                "only Phi-3 and Qwen3.5 have a partial_rotary_factor"
+            );
         }
-        self.rope()?;
+        let (rope, sliding_rope) = self.ropes()?;
+        require!(
+            sliding_rope.is_none_or(|own| own.short_context().is_none()),
+            "rope_type \"longrope\" is not supported for sliding_attention"
+        );
         Ok(Outline {
-            vocabulary: self.vocab_size,
-            token_types: None,
-            max_length: self.max_position_embeddings,
-            width: self.hidden_size,
+            // In Gemma 3, any other type marks a token of an image.
+            token_types: self.gemma.is_some().then_some(1),
+            short_context: rope.short_context(),
+            ..Outline::new(self.vocab_size, self.max_position_embeddings)
         })
     }
 
-    pub(super) fn rope(&self) -> Result<rope::Rope, String> {
-        self.rope.rope(self.head_width(), self.max_position_embeddings)
+    /// Refuses a window that is empty, or that `is_asked` of some layer in a family that has none.
+    fn check_window(&self, is_asked: bool) -> Result<(), String> {
+        if matches!(self.family, Family::Llama | Family::Qwen3_5) {
+            // A window that no sequence outgrows changes nothing.
+            let is_narrow = self.use_sliding_window
+                && self.sliding_window.is_some_and(|own| own < self.max_position_embeddings);
+            require!(
+                !(is_narrow && is_asked),
+                "use_sliding_window is not supported for Llama and Qwen3.5"
+            );
+        }
+        require!(self.window() != Some(0), "sliding_window must be at least 1");
+        Ok(())
+    }
+
+    /// The rotary positions, and those of the layers that slide if they have their own.
+    pub(super) fn ropes(&self) -> Result<(Rope, Option<Rope>), String> {
+        let make = |own: &rope::Config| own.rope(self.head_width(), self.max_position_embeddings);
+        Ok((make(&self.rope)?, self.sliding_rope.as_ref().map(make).transpose()?))
+    }
+
+    /// The tokens that each sees in the layers that [slide](Config::slides), if not all.
+    pub fn window(&self) -> Option<usize> {
+        self.sliding_window.filter(|_| match self.family {
+            Family::Llama | Family::Qwen3_5 => false,
+            Family::Qwen2 | Family::Qwen3 | Family::Qwen3Moe => self.use_sliding_window,
+            Family::Mistral | Family::Phi3 | Family::Gemma3 => true,
+        })
+    }
+
+    pub fn slides(&self, layer: usize) -> bool {
+        match (self.family, &self.layer_types, &self.gemma) {
+            (Family::Phi3 | Family::Qwen3Moe, ..) | (Family::Mistral, None, _) => true,
+            (_, Some(types), _) => types[layer] == LayerType::Sliding,
+            (_, None, Some(gemma)) => !(layer + 1).is_multiple_of(gemma.sliding_window_pattern),
+            (_, None, None) => layer >= self.max_window_layers,
+        }
+    }
+
+    /// The rate of dropout on what each layer adds to the residual stream.
+    pub fn residual_dropout(&self) -> f64 {
+        self.resid_pdrop.filter(|_| self.family == Family::Phi3).unwrap_or(0.0)
     }
 
     /// The heads of keys and of values.
@@ -163,21 +196,4 @@ impl Config {
             }
         }
     }
-}
-
-/// The config of the language model in a Qwen3.5 that also takes images.
-pub(in crate::models) fn text_config(whole: &Json) -> Json {
-    let mut text = overlaid(whole["text_config"].clone(), &json!({"model_type": "qwen3_5_text"}));
-    let of_the_whole = [
-        "tie_word_embeddings",
-        "dtype",
-        "id2label",
-        "num_labels",
-        "classifier_dropout",
-        "token_classification_bias",
-    ];
-    for key in of_the_whole.into_iter().filter(|key| !whole[key].is_null()) {
-        text[key] = whole[key].clone();
-    }
-    text
 }

@@ -59,19 +59,13 @@ impl DeltaNet {
         })
     }
 
-    pub fn forward<'t>(
-        &self,
-        x: Value<'t>,
-        layer: usize,
-        pass: &Pass<'t, '_>,
-        config: &Config,
-    ) -> Value<'t> {
+    pub fn forward<'t>(&self, x: Value<'t>, pass: &Pass<'t>, config: &Config) -> Value<'t> {
         let t = x.tracer();
         let x = pass.masked(x);
         let heads = config.linear_num_value_heads;
         let groups = config.linear_num_key_heads;
         let width = config.linear_key_head_dim;
-        let features = config.hidden_act.forward(self.filter(self.project.forward(x), layer, pass));
+        let features = config.hidden_act.forward(self.filter(self.project.forward(x), pass));
         // An RMS norm leaves a length of the root of the width. A key's is one, and a query's one
         // over that root.
         let [query, key] =
@@ -91,19 +85,17 @@ impl DeltaNet {
         let decay = pass.unpadded(decay.transpose(1, 2), 1.0);
         let strength = pass.unpadded(self.strength.forward(x).sigmoid().transpose(1, 2), 0.0);
         let shape = [x.dim(0), heads, width, config.linear_value_head_dim];
-        let read = pass.carry(format!("{layer}.state"), &shape, |state| {
-            query.delta_rule(key, value, decay, strength, state)
-        });
+        let read = pass.carry(&shape, |state| query.delta_rule(key, value, decay, strength, state));
 
         let gate = by_head(self.gate.forward(x), heads).silu();
         self.mix.forward(joined(read.rms_norm(config.rms_norm_eps) * &self.norm * gate))
     }
 
     /// There are so few taps that shifted products, which fuse, do better than a convolution.
-    fn filter<'t>(&self, x: Value<'t>, layer: usize, pass: &Pass<'t, '_>) -> Value<'t> {
+    fn filter<'t>(&self, x: Value<'t>, pass: &Pass<'t>) -> Value<'t> {
         let filters = x.tracer().parameter(&self.filters).squeeze(1);
         let length = x.dim(1);
-        let all = pass.with_earlier(layer, x, filters.dim(1) - 1);
+        let all = pass.with_earlier(x, filters.dim(1) - 1);
         let term = |tap: usize| all.slice(1, tap..tap + length) * filters.at(1, tap as isize);
         (1..filters.dim(1)).fold(term(0), |sum, tap| sum + term(tap))
     }

@@ -1,6 +1,7 @@
 //! The frequencies of rotary position embeddings (RoPE), and the scaling methods that extend them
 //! to a longer context.
 
+use crate::models::pass::Pass;
 use crate::nn::Rotary;
 use crate::trace::require;
 use crate::{DType, Result, Tensor, Value};
@@ -12,8 +13,8 @@ use std::f64::consts::TAU;
 
 /// transformers 5 keeps everything in `rope_parameters`. Earlier releases have `rope_scaling`, and
 /// the rest beside it.
-#[derive(Clone, Debug, Deserialize)]
-pub(in crate::models) struct Config {
+#[derive(Clone, Debug, Default, Deserialize)]
+pub(super) struct Config {
     rope_parameters: Option<Parameters>,
     rope_scaling: Option<Parameters>,
     rope_theta: Option<f64>,
@@ -40,6 +41,8 @@ struct Parameters {
     attention_factor: Option<f64>,
     mscale: Option<f64>,
     mscale_all_dim: Option<f64>,
+    short_factor: Option<Vec<f64>>,
+    long_factor: Option<Vec<f64>>,
 }
 
 impl Config {
@@ -53,6 +56,15 @@ impl Config {
             original_max_position_embeddings: (self.original_max_position_embeddings)
                 .or(own.original_max_position_embeddings),
             ..own
+        }
+    }
+
+    /// Phi-3's first configs call LongRoPE `su` or `yarn`.
+    pub fn rename_as_phi3(&mut self) {
+        for own in self.rope_parameters.iter_mut().chain(&mut self.rope_scaling) {
+            if matches!(own.rope_type.as_deref().or(own.r#type.as_deref()), Some("su" | "yarn")) {
+                own.rope_type = Some("longrope".into());
+            }
         }
     }
 
@@ -78,6 +90,9 @@ impl Config {
             value.ok_or_else(|| format!("rope_type {kind:?} needs a {name}"))
         };
         let plain = Vec::from_iter(Rotary::new(turned, base).frequencies());
+        if kind == "longrope" {
+            return own.long_rope(&plain, original, context);
+        }
         let ramp = |x: f64, from: f64, to: f64| ((x - from) / (to - from)).clamp(0.0, 1.0);
         // Each scaling slows some pairs by a factor, leaves others, and blends those between.
         let (factor, slowed, gain) = match kind {
@@ -101,21 +116,51 @@ impl Config {
             }
             _ => {
                 return Err(format!(
-                    "rope_type {kind:?} is not supported, only default, linear, llama3 and yarn"
+                    "rope_type {kind:?} is not supported, only default, linear, llama3, yarn and \
+                     longrope"
                 ));
             }
         };
-        let blend = |(frequency, slowed): (&f64, f64)| {
-            (frequency * (1.0 - slowed + slowed / factor)) as f32
+        let blend = |(frequency, slowed): (&f64, f64)| frequency * (1.0 - slowed + slowed / factor);
+        let frequencies = checked(plain.iter().zip(slowed).map(blend), gain, kind)?;
+        Ok(Rope { frequencies, long: None, gain })
+    }
+}
+
+/// The `frequencies` in f32, if they and the `gain` of this `kind` of scaling are sound.
+fn checked(
+    frequencies: impl Iterator<Item = f64>,
+    gain: f64,
+    kind: &str,
+) -> Result<Tensor, String> {
+    let frequencies = Vec::from_iter(frequencies.map(|frequency| frequency as f32));
+    let is_sound = frequencies.iter().all(|frequency| *frequency > 0.0 && frequency.is_finite())
+        && gain.is_finite();
+    require!(is_sound, "rope_theta and the factors of rope_type {kind:?} must be positive");
+    Tensor::new(&frequencies, [frequencies.len()]).map_err(|error| error.to_string())
+}
+
+/// LongRoPE (Ding et al., 2024).
+impl Parameters {
+    /// Each pair has a factor for sequences within the `original` context, and one for longer ones.
+    fn long_rope(&self, plain: &[f64], original: f64, context: usize) -> Result<Rope, String> {
+        require!(original >= 1.0, "original_max_position_embeddings must be at least 1");
+        let factor = self.factor.unwrap_or(context as f64 / original);
+        let growth = factor.max(1.0).unary(Unary::Log) / original.unary(Unary::Log);
+        let gain = self.attention_factor.unwrap_or((1.0 + growth).sqrt());
+        let slowed = |name: &str, factors: &Option<Vec<f64>>| {
+            let pairs = plain.len();
+            let factors =
+                (factors.as_ref().filter(|factors| factors.len() == pairs)).ok_or_else(|| {
+                    format!("rope_type \"longrope\" needs a {name} of {pairs} numbers")
+                })?;
+            checked(plain.iter().zip(factors).map(|(own, factor)| own / factor), gain, "longrope")
         };
-        let frequencies = Vec::from_iter(plain.iter().zip(slowed).map(blend));
-        let is_sound =
-            frequencies.iter().all(|frequency| *frequency > 0.0 && frequency.is_finite())
-                && gain.is_finite();
-        require!(is_sound, "rope_theta and the factors of rope_type {kind:?} must be positive");
-        let frequencies =
-            Tensor::new(&frequencies, [plain.len()]).map_err(|error| error.to_string())?;
-        Ok(Rope { frequencies, gain })
+        Ok(Rope {
+            frequencies: slowed("short_factor", &self.short_factor)?,
+            long: Some((original as usize, slowed("long_factor", &self.long_factor)?)),
+            gain,
+        })
     }
 }
 
@@ -149,14 +194,27 @@ impl Parameters {
 pub(super) struct Rope {
     /// The angle by which each pair turns from one position to the next.
     frequencies: Tensor,
+    /// A length, and the frequencies of all tokens in a sequence that is longer.
+    long: Option<(usize, Tensor)>,
     /// What multiplies the turned features.
     gain: f64,
 }
 
 impl Rope {
-    /// The `[length, pairs]` cosines and sines, which all layers share.
-    pub fn factors<'t>(&self, positions: Value<'t>) -> [Value<'t>; 2] {
-        let angles = positions.cast(DType::F32).unsqueeze(-1) * &self.frequencies;
+    /// The longest sequence with the first frequencies, if there are others.
+    pub fn short_context(&self) -> Option<usize> {
+        self.long.as_ref().map(|&(length, _)| length)
+    }
+
+    /// The `[batch or 1, 1, length, pairs]` cosines and sines, which all layers share.
+    pub fn factors<'t>(&self, pass: &Pass<'t>) -> [Value<'t>; 2] {
+        let positions = pass.positions().cast(DType::F32);
+        let short = positions.tracer().constant(&self.frequencies);
+        let frequencies = match &self.long {
+            Some((length, long)) => pass.outgrows(*length).select(long, short),
+            None => short,
+        };
+        let angles = positions.unsqueeze(1).unsqueeze(-1) * frequencies;
         [angles.cos(), angles.sin()]
             .map(|factor| if self.gain == 1.0 { factor } else { factor * self.gain })
     }

@@ -1,0 +1,91 @@
+//! The matrices of a mixture of experts, stacked in one parameter so that a product can gather them.
+//!
+//! transformers holds them so too, but usually saves each expert's by themselves. Those are joined
+//! as they are read, and parted again as they are saved.
+
+use super::loader::{DEVIATION, Loader};
+use crate::backend::arrays::written;
+use crate::nn::Init;
+use crate::{DType, Error, Parameter, Result, Tensor, Value};
+use gradloom_ir::Type;
+
+/// An `[outputs, inputs]` matrix for each expert.
+#[derive(Debug)]
+pub(super) struct Stack(Parameter);
+
+impl Stack {
+    /// `[tokens, choices, outputs]`, from the `[tokens, choices]` `experts` of each token. `x` is
+    /// `[tokens, inputs]`, or has a row for each choice.
+    ///
+    /// The compiler reads a few tokens' matrices where they lie, and sorts many tokens by expert.
+    pub fn forward<'t>(&self, x: Value<'t>, experts: Value<'t>) -> Value<'t> {
+        let t = x.tracer();
+        let matrices = t.parameter(&self.0).cast(DType::F32).take(0, experts);
+        t.einsum(if x.rank() == 2 { "ti,tcoi->tco" } else { "tci,tcoi->tco" }, &[x, matrices])
+    }
+}
+
+impl Loader<'_> {
+    /// The stack called `name`. In it, each of `count` experts has the `[outputs, inputs]` matrices
+    /// of its `layers`, one above another.
+    pub fn stack(
+        &self,
+        name: &str,
+        layers: &[&str],
+        count: usize,
+        [outputs, inputs]: [usize; 2],
+    ) -> Result<Stack> {
+        let shape = [count, outputs.saturating_mul(layers.len()), inputs];
+        let part = |expert: usize, layer: &str| format!("{expert}.{layer}.weight");
+        if self.supply.quantisation.is_some() && !self.has(name) && !self.has(&part(0, layers[0])) {
+            return Err(Error::Input("quantised experts are not supported".into()));
+        }
+        let floats = |name: &str, shape: &[usize]| {
+            self.floats(name, shape, Init::Normal(DEVIATION), self.supply.dtype)
+        };
+        if self.supply.checkpoint.is_none() || self.has(name) {
+            return self.keep(name, floats(name, &shape)?, true).map(Stack);
+        }
+        let (mut names, mut parts) = (Vec::new(), Vec::new());
+        for own in (0..count).flat_map(|expert| layers.iter().map(move |own| part(expert, own))) {
+            parts.push(floats(&own, &[outputs, inputs])?);
+            names.push(self.name(&own));
+        }
+        self.supply.ledger.note_parts(self.name(name), names);
+        self.keep(name, joined(&parts, &shape)?, true).map(Stack)
+    }
+}
+
+/// The elements of equally large `parts` in turn. None is read before it is needed.
+fn joined(parts: &[Tensor], shape: &[usize]) -> Result<Tensor> {
+    let size = parts[0].ty().elements();
+    let is_uniform = parts.iter().all(|part| part.dtype() == parts[0].dtype());
+    let dtype = if is_uniform { parts[0].dtype() } else { DType::F32 };
+    let parts = parts.iter().map(|part| part.cast(dtype)).collect::<Result<Vec<_>>>()?;
+    Tensor::in_pieces(dtype, shape, move |range| {
+        written(&Type::new(dtype, &[range.len()]), |bytes| {
+            let mut at = range.start;
+            while at < range.end {
+                let start = at % size;
+                let length = (size - start).min(range.end - at);
+                let part = parts[at / size].passing_array()?;
+                bytes[(at - range.start) * dtype.size()..][..length * dtype.size()]
+                    .copy_from_slice(&part.view()[start * dtype.size()..][..length * dtype.size()]);
+                at += length;
+            }
+            Ok(())
+        })
+    })
+}
+
+/// The part with this `number` and `shape`, of those that `stack` was joined from.
+pub(super) fn part_of(stack: &Tensor, number: usize, shape: &[usize]) -> Result<Tensor> {
+    let ty = Type::new(stack.dtype(), shape);
+    let stack = stack.clone();
+    Tensor::deferred(ty.dtype, shape, move || {
+        written(&ty, |bytes| {
+            bytes.copy_from_slice(&stack.array()?.view()[number * ty.bytes()..][..ty.bytes()]);
+            Ok(())
+        })
+    })
+}
