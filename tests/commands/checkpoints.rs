@@ -243,3 +243,15 @@ fn an_output_replaces_no_file_of_the_folder_but_an_earlier_output() {
         folder.succeeds(&format!("run . --input in --output {output} --backend cpu"));
     }
 }
+
+#[test]
+fn position_ids_move_the_tokens() {
+    let folder = checkpoint();
+    let usual = hidden_state(&folder, "--backend cpu");
+    let placed = |positions| {
+        folder.write("in", [("input_ids", &ids([3, 49, 0])), ("position_ids", &ids(positions))]);
+        hidden_state(&folder, "--backend cpu")
+    };
+    assert_eq!(placed([0, 1, 2]), usual);
+    assert_ne!(placed([8, 1, 2]), usual);
+}

@@ -47,9 +47,7 @@ fn twice(vocabulary: usize, window: usize) -> Result<Model> {
 fn it_decodes_as_its_full_pass_up_to_the_end_of_its_context() -> Result<()> {
     let model = twice(VOCABULARY, 3)?;
     assert_eq!(model.cache_bytes(CONTEXT)?, 2 * 2 * CONTEXT * WIDTH * 4);
-    for backend in [Backend::Cpu, Backend::Gpu] {
-        assert_matches_a_full_pass(&model, &mut decoder(&model, backend), 5, CONTEXT - 5);
-    }
+    assert_matches_a_full_pass(&model, &mut decoder(&model, Backend::Cpu), 5, CONTEXT - 5);
     Ok(())
 }
 

@@ -87,7 +87,7 @@ fn longrope_reads_the_sequence_again_as_it_outgrows_the_short_context() -> Resul
 
 #[test]
 fn the_gpu_matches_a_full_pass() {
-    for name in ["gpt2_int4", "qwen3_5"] {
+    for name in ["gpt2_int4", "qwen3_5", "qwen3_moe"] {
         let model = model(name);
         let mut decoder = decoder(&model, Backend::Gpu);
         // This leaves a step in the queue that nobody asked for.
