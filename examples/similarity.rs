@@ -2,8 +2,8 @@
 //! query.
 
 use clap::Parser;
-use gradloom::models::{Checkpoint, Model, Tokenizer, Tokens};
-use gradloom::{DType::F32, Device, Function, Keep, Numerics, Result, Tensor};
+use gradloom::models::TextModel;
+use gradloom::{Device, Numerics, Result};
 use std::process::ExitCode;
 
 const SENTENCES: [&str; 5] = [
@@ -20,7 +20,7 @@ struct Options {
     query: String,
     #[arg(default_values = SENTENCES)]
     sentences: Vec<String>,
-    /// An encoder that was trained for the mean of its tokens.
+    /// A model of sentence-transformers.
     #[arg(long, default_value = "sentence-transformers/all-MiniLM-L6-v2")]
     model: String,
 }
@@ -32,34 +32,17 @@ fn main() -> ExitCode {
 }
 
 fn rank(Options { query, sentences, model }: Options) -> Result<()> {
-    let tokenizer = Tokenizer::from_hub(&model)?;
-    let model = Model::load(&Checkpoint::from_hub(&model)?)?;
-    let similarity = Function::new(&Device::auto()?, Numerics::default(), |t, inputs| {
-        let ids = inputs.get("ids");
-        let mask = inputs.get("mask");
-        let hidden = model.forward(Tokens::new(ids).mask(mask));
-        // The sum of a sentence's tokens points the same way as their mean.
-        let sums = (hidden * mask.cast(F32).unsqueeze(-1)).sum(1);
-        let directions = sums / (sums * sums).sum(Keep(-1)).sqrt();
-        t.output("cosines", (directions.slice(0, 1..) * directions.at(0, 0)).sum(-1));
-    });
+    let embedder = TextModel::from_hub(&model)?.embedder(&Device::auto()?, Numerics::default())?;
+    let vectors = embedder.embed([&query].into_iter().chain(&sentences))?;
 
-    // One batch, with the query first, padded to its longest sentence.
-    let rows: Vec<Vec<u32>> = [&query]
-        .into_iter()
-        .chain(&sentences)
-        .map(|text| tokenizer.encode(text))
-        .collect::<Result<_>>()?;
-    let shape = [rows.len(), rows.iter().map(Vec::len).fold(0, usize::max)];
-    let places = || rows.iter().flat_map(|row| (0..shape[1]).map(|at| row.get(at)));
-    let ids =
-        Tensor::new(&Vec::from_iter(places().map(|id| id.map_or(0, |&id| id as i32))), shape)?;
-    let mask = Tensor::new(&Vec::from_iter(places().map(|id| id.is_some())), shape)?;
-
-    let cosines =
-        similarity.run([("ids", &ids), ("mask", &mask)])?.get("cosines")?.to_vec::<f32>()?;
-    let mut ranked = Vec::from_iter(cosines.into_iter().zip(sentences));
+    let cosines = vectors[1..].iter().map(|vector| cosine(&vectors[0], vector));
+    let mut ranked = Vec::from_iter(cosines.zip(sentences));
     ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
     ranked.iter().for_each(|(cosine, sentence)| println!("{cosine:6.3}  {sentence}"));
     Ok(())
+}
+
+fn cosine(a: &[f32], b: &[f32]) -> f32 {
+    let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
+    dot(a, b) / (dot(a, a) * dot(b, b)).sqrt()
 }

@@ -28,7 +28,10 @@ pub use decoding::{Continuation, Decoder, Generation};
 pub use hub::Repository;
 pub use inventory::Inventory;
 #[cfg(feature = "tokenizers")]
-pub use text::{Chat, Stream, Tokenizer};
+pub use text::{
+    Batch, Chat, Classifier, Embedder, Encoding, Grouping, Label, Span, Stream, Tagger, Text,
+    TextModel, Tokenizer,
+};
 pub use tokens::Tokens;
 
 use crate::nn::Weights;

@@ -1,32 +1,42 @@
 //! Tokenizers and chat templates, against what `scripts/text_fixtures.py` got from transformers.
 
+pub mod tasks;
+mod vocabularies;
+
 use gradloom::models::{Chat, Tokenizer};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value as Json, json};
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 const SETTINGS: &str = "tokenizer_config.json";
 
+fn fixture_path(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/text/fixtures").join(name)
+}
+
+/// Writes each of `files`, which is a text or else JSON.
+fn write_files(folder: &Path, files: &Json) {
+    for (name, contents) in files.as_object().unwrap() {
+        let path = folder.join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, contents.as_str().map_or(contents.to_string(), String::from)).unwrap();
+    }
+}
+
 /// The rows of a fixture, which has one on each line.
 fn fixture<T: DeserializeOwned>(name: &str) -> Vec<T> {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/text/fixtures").join(name);
-    let text = fs::read_to_string(path).unwrap();
+    let text = fs::read_to_string(fixture_path(name)).unwrap();
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
 /// The fixtures' tokenizer, in a folder that also has `files`.
 fn open(files: Json) -> gradloom::Result<Tokenizer> {
     let folder = tempfile::tempdir().unwrap();
-    let write = |name: &str, contents: &Json| {
-        fs::write(folder.path().join(name), contents.to_string()).unwrap()
-    };
-    write("tokenizer.json", &fixture("tokenizer.json")[0]);
-    for (name, contents) in files.as_object().unwrap() {
-        write(name, contents);
-    }
+    fs::copy(fixture_path("tokenizer.json"), folder.path().join("tokenizer.json")).unwrap();
+    write_files(folder.path(), &files);
     Tokenizer::open(folder.path())
 }
 

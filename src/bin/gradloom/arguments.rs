@@ -33,6 +33,14 @@ pub enum Command {
     },
     /// Continue a prompt with a language model
     Generate(crate::generate::Request),
+    /// Make a vector of each text
+    Embed(crate::answering::Embed),
+    /// Score the labels of each text, or of each pair
+    Classify(crate::answering::Classify),
+    /// Find the entities in each text, or label its tokens
+    Tag(crate::answering::Tag),
+    /// Print the token ids of each text
+    Tokenize(crate::answering::Tokenize),
     /// Show each kernel of a model, where it runs, and which links declined it
     Explain {
         #[arg(help = MODEL)]

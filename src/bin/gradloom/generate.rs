@@ -2,7 +2,7 @@
 
 use crate::arguments::Options;
 use crate::model::language_model;
-use crate::{Outcome, note};
+use crate::{Outcome, note, progress};
 use clap::Args;
 use gradloom::models::{Chat, Generation};
 use std::io::{self, Write};
@@ -97,6 +97,7 @@ impl Request {
 }
 
 pub fn generate(request: &Request, options: &Options) -> Outcome {
+    let mut spinner = Some(progress::spinner());
     let (device, (model, tokenizer)) = options.device_during(|| language_model(&request.model))?;
     let prompt = match request.chat {
         true => tokenizer.encode_chat(&request.conversation()?)?,
@@ -109,6 +110,8 @@ pub fn generate(request: &Request, options: &Options) -> Outcome {
     let mut stream = tokenizer.stream(&mut continuation)?;
     let mut wait = None;
     for piece in stream.by_ref().chain([Ok("\n".into())]) {
+        // The weights are read, and the programs compiled, for the first piece.
+        drop(spinner.take());
         wait.get_or_insert(start.elapsed());
         let mut out = io::stdout().lock();
         match out.write_all(piece?.as_bytes()).and_then(|()| out.flush()) {

@@ -4,6 +4,7 @@
 #![deny(clippy::print_stdout, clippy::print_stderr)]
 
 mod ablation;
+mod answering;
 mod arguments;
 mod bench;
 mod check;
@@ -14,10 +15,12 @@ mod inputs;
 mod inspecting;
 mod memory;
 mod model;
+mod progress;
 mod running;
 mod sparing;
 mod sweep;
 mod tensors;
+mod texts;
 
 use arguments::{Arguments, Command};
 use clap::error::ErrorKind;
@@ -32,6 +35,7 @@ fn main() -> ExitCode {
         Err(mistake) if mistake.use_stderr() => mistake.exit(),
         Err(help) => console::check_stdout(help.print()),
     };
+    progress::clear();
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -48,8 +52,8 @@ fn execute(arguments: Arguments) -> Outcome {
     console::start_log(arguments.options.verbose);
     let Arguments { command, options } = arguments;
     match command {
-        Command::Run(job) => running::run(&job, &options),
-        Command::Grad { job, wrt } => running::grad(&job, &wrt, &options),
+        Command::Run(job) => progress::during(|| running::run(&job, &options)),
+        Command::Grad { job, wrt } => progress::during(|| running::grad(&job, &wrt, &options)),
         Command::Explain { model, sample, train, format } => {
             inspecting::explain(&model, &sample, train, format, &options)
         }
@@ -69,6 +73,10 @@ fn execute(arguments: Arguments) -> Outcome {
         Command::Bench(request) => bench::bench(&request, &options.for_timing()),
         Command::Cliffs { only } => cliffs::cliffs(&only, &options.untuned()),
         Command::Generate(request) => generate::generate(&request, &options),
+        Command::Embed(request) => answering::embed(&request, &options),
+        Command::Classify(request) => answering::classify(&request, &options),
+        Command::Tag(request) => answering::tag(&request, &options),
+        Command::Tokenize(request) => answering::tokenize(&request),
         Command::Sweep => sweep::sweep(&options),
         Command::Devices => inspecting::devices(&options),
     }

@@ -48,7 +48,7 @@ pub(super) fn download(
                 .make_in(&blobs, |path| File::create_new(path))?
                 .into_temp_path(),
         };
-        receive_verified(client, remote, &partial)?;
+        receive_verified(client, remote, name, &partial)?;
         partial.persist(&path).map_err(|failure| failure.error)?;
     }
     Ok(snapshot.link(name, &blob)?)
@@ -62,11 +62,16 @@ fn is_intact(remote: &RemoteFile, path: &Path) -> io::Result<bool> {
     remote.hash.as_ref().map_or(Ok(true), |hash| hash.matches(path))
 }
 
-fn receive_verified(client: &Client, remote: &RemoteFile, path: &Path) -> Result<(), Failure> {
+fn receive_verified(
+    client: &Client,
+    remote: &RemoteFile,
+    name: &str,
+    path: &Path,
+) -> Result<(), Failure> {
     let mut file = File::options().create(true).write(true).truncate(false).open(path)?;
     // The fault may lie in what an earlier process left, so there is a second try from the start.
     for _ in 0..2 {
-        receive(client, remote, &mut file)?;
+        receive(client, remote, name, &mut file)?;
         if is_intact(remote, path)? {
             return Ok(file.sync_all()?);
         }
@@ -76,10 +81,15 @@ fn receive_verified(client: &Client, remote: &RemoteFile, path: &Path) -> Result
 }
 
 /// Completes `file`. It goes on for as long as its tries get further.
-fn receive(client: &Client, remote: &RemoteFile, file: &mut File) -> Result<(), Failure> {
+fn receive(
+    client: &Client,
+    remote: &RemoteFile,
+    name: &str,
+    file: &mut File,
+) -> Result<(), Failure> {
     let mut backoff = Backoff::default();
     let mut furthest = file.metadata()?.len();
-    while let Err(failure) = receive_rest(client, remote, file) {
+    while let Err(failure) = receive_rest(client, remote, name, file) {
         let length = file.metadata()?.len();
         if length > furthest {
             furthest = length;
@@ -91,7 +101,12 @@ fn receive(client: &Client, remote: &RemoteFile, file: &mut File) -> Result<(), 
 }
 
 /// Makes one request for the bytes that `file` lacks.
-fn receive_rest(client: &Client, remote: &RemoteFile, file: &mut File) -> Result<(), Failure> {
+fn receive_rest(
+    client: &Client,
+    remote: &RemoteFile,
+    name: &str,
+    file: &mut File,
+) -> Result<(), Failure> {
     let length = file.metadata()?.len();
     if remote.size.is_some_and(|size| length >= size) {
         return Ok(());
@@ -102,7 +117,7 @@ fn receive_rest(client: &Client, remote: &RemoteFile, file: &mut File) -> Result
     // One byte too many is enough to show that it is another file.
     let mut reader =
         reader.take(remote.size.map_or(u64::MAX, |size| (size - start).saturating_add(1)));
-    let mut progress = Progress { done: start, total: remote.size, told: Instant::now() };
+    let mut progress = Progress { name, done: start, total: remote.size, told: Instant::now() };
     let mut buffer = vec![0; BUFFER_BYTES];
     loop {
         match reader.read(&mut buffer) {
@@ -120,18 +135,24 @@ fn receive_rest(client: &Client, remote: &RemoteFile, file: &mut File) -> Result
 }
 
 /// How far a download has come, in bytes.
-struct Progress {
+struct Progress<'n> {
+    name: &'n str,
     done: u64,
     total: Option<u64>,
     told: Instant,
 }
 
-impl Progress {
+impl Progress<'_> {
     fn advance(&mut self, count: usize) {
         self.done += count as u64;
+        if let Some(total) = self.total {
+            let (task, done) = (self.name, self.done);
+            tracing::trace!(target: "gradloom::progress", task, done, total, in_bytes = true);
+        }
         if self.told.elapsed() >= PROGRESS {
             let total = self.total.map(|total| format!(" of {}", total.div_ceil(MEGABYTE)));
-            tracing::info!("{}{} MB", self.done / MEGABYTE, total.unwrap_or_default());
+            let (done, total) = (self.done / MEGABYTE, total.unwrap_or_default());
+            tracing::info!(target: "gradloom::progress", "{done}{total} MB");
             self.told = Instant::now();
         }
     }

@@ -9,17 +9,14 @@ use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{DecoderWrapper, NormalizerWrapper, Tokenizer};
 
 /// SentencePiece's sign for a space.
-const SPACE: char = '▁';
+pub(super) const SPACE: char = '▁';
 
 /// Gives a `LlamaTokenizer` the steps that its settings ask for, and leaves any other alone.
 pub(super) fn apply_settings(
     tokenizer: &mut Tokenizer,
     settings: &Settings,
 ) -> tokenizers::Result<()> {
-    let class = settings.tokenizer["tokenizer_class"]
-        .as_str()
-        .or(settings.model["tokenizer_class"].as_str());
-    if !matches!(class, Some("LlamaTokenizer" | "LlamaTokenizerFast")) {
+    if settings.class() != Some("LlamaTokenizer") {
         return Ok(());
     }
     // Mistral's models and some byte-level tokenizers name the class too, but keep their own steps.
@@ -35,6 +32,14 @@ pub(super) fn apply_settings(
     } else {
         PrependScheme::First
     };
+    tokenizer.with_normalizer(None::<NormalizerWrapper>)?;
+    tokenizer.with_pre_tokenizer(Some(Metaspace::new(SPACE, scheme, false)));
+    tokenizer.with_decoder(Some(decoder(adds_space)?));
+    Ok(())
+}
+
+/// From SentencePiece's tokens to text, without the space that was put before it.
+pub(super) fn decoder(adds_space: bool) -> tokenizers::Result<DecoderWrapper> {
     let mut decoders = vec![
         json!({"type": "Replace", "pattern": {"String": SPACE}, "content": " "}),
         json!({"type": "ByteFallback"}),
@@ -43,10 +48,5 @@ pub(super) fn apply_settings(
     if adds_space {
         decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
     }
-    let decoder: DecoderWrapper =
-        serde_json::from_value(json!({"type": "Sequence", "decoders": decoders}))?;
-    tokenizer.with_normalizer(None::<NormalizerWrapper>)?;
-    tokenizer.with_pre_tokenizer(Some(Metaspace::new(SPACE, scheme, false)));
-    tokenizer.with_decoder(Some(decoder));
-    Ok(())
+    Ok(serde_json::from_value(json!({"type": "Sequence", "decoders": decoders}))?)
 }

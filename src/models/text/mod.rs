@@ -1,19 +1,27 @@
 //! A checkpoint's tokenizer: encoding text, decoding tokens, and rendering a chat in the model's
-//! template.
+//! template. `tasks` joins it to a model.
 
 mod chat;
+mod encoding;
+mod gguf;
 mod jinja;
 mod llama;
+mod sentencepiece;
 mod settings;
 mod stream;
+mod tasks;
+mod vocabulary;
 
 pub use chat::Chat;
+pub use encoding::{Batch, Encoding, Text};
 pub use stream::Stream;
+pub use tasks::{Classifier, Embedder, Grouping, Label, Span, Tagger, TextModel};
 
 use super::Continuation;
 use crate::files::{LARGEST_TEXT, read_text};
 use crate::{Error, Result};
 use minijinja::Value;
+use sentencepiece::Scores;
 use settings::Settings;
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
@@ -23,35 +31,38 @@ const TOKENIZER: &str = "tokenizer.json";
 const TEMPLATE: &str = "chat_template.jinja";
 const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 
-/// A checkpoint's `tokenizer.json`, with its chat template and its stop tokens. It neither
-/// truncates nor pads.
+/// A checkpoint's tokenizer, with its chat template and its stop tokens.
 pub struct Tokenizer {
-    folder: PathBuf,
+    /// Where it was read from.
+    path: PathBuf,
+    /// It neither truncates nor pads.
     inner: tokenizers::Tokenizer,
-    settings: Settings,
+    /// Where there are any, they make the tokens in place of the model in `inner`.
+    scores: Option<Scores>,
+    /// The special tokens that templates see, by names such as `bos_token`.
+    named_tokens: BTreeMap<String, String>,
     template: Option<String>,
     /// Some models have another template for a chat with tools.
     tool_template: Option<String>,
+    /// The token with which a chat starts, even if the template leaves it out.
+    chat_start: Option<u32>,
     stop_tokens: Vec<u32>,
+    /// The most tokens that the model was trained for.
+    max_length: usize,
+    /// Whether truncating drops the start of a text.
+    keeps_end: bool,
 }
 
 impl Tokenizer {
-    /// The tokenizer in a checkpoint's folder.
+    /// The tokenizer in a checkpoint's folder: its `tokenizer.json`, or else `vocab.txt`, or
+    /// `vocab.json` with `merges.txt`.
     pub fn open(folder: impl AsRef<Path>) -> Result<Tokenizer> {
         let folder = folder.as_ref();
-        let path = folder.join(TOKENIZER);
-        let mut inner: tokenizers::Tokenizer =
-            read_text(&path, LARGEST_TEXT)?.parse().map_err(|cause| {
-                Error::file(&path, format!("it is not a tokenizer in format 1.0: {cause}"))
-            })?;
-        inner
-            .with_padding(None)
-            .with_truncation(None)
-            .map_err(|cause| Error::file(&path, cause))?;
-        let settings = Settings::read(folder)?;
-        llama::apply_settings(&mut inner, &settings)
-            .and_then(|()| settings.add_tokens_to(&mut inner))
-            .map_err(|cause| Error::file(folder.join(settings::SETTINGS), cause))?;
+        let mut settings = Settings::read(folder)?;
+        let inner = match folder.join(TOKENIZER).exists() {
+            true => read_whole(folder, &settings)?,
+            false => vocabulary::read(folder, &mut settings)?,
+        };
 
         let mut stop_tokens = settings.end_tokens.clone();
         let end = settings.named_tokens().find(|&(name, _)| name == "eos_token");
@@ -67,21 +78,32 @@ impl Tokenizer {
         };
         let template = read_template(TEMPLATE, "default")?;
         let tool_template = read_template(TOOL_TEMPLATE, "tool_use")?;
+        let named_tokens = settings.named_tokens().map(|(name, text)| (name.into(), text.into()));
         Ok(Tokenizer {
-            folder: folder.into(),
+            path: folder.into(),
             inner,
-            settings,
+            scores: None,
+            named_tokens: named_tokens.collect(),
             template,
             tool_template,
+            chat_start: None,
             stop_tokens,
+            max_length: settings.max_length(),
+            keeps_end: settings.tokenizer["truncation_side"] == "left",
         })
     }
 
     /// The tokenizer in a [`Repository`](super::Repository) such as `openai-community/gpt2`.
     #[cfg(feature = "hub")]
     pub fn from_hub(id: &str) -> Result<Tokenizer> {
+        Tokenizer::open(Tokenizer::fetch(&super::Repository::open(id)?)?)
+    }
+
+    /// Brings its files into the cache, and gives their folder.
+    #[cfg(feature = "hub")]
+    fn fetch(repository: &super::Repository) -> Result<PathBuf> {
         use settings::{ADDED, GENERATION, SETTINGS, SPECIAL};
-        let repository = super::Repository::open(id)?;
+        use vocabulary::{BYTE_PAIRS, MERGES, WORD_PIECES};
         // These come first, so that a cache which has the tokenizer is whole when used offline.
         for name in [
             super::checkpoint::CONFIG,
@@ -94,12 +116,28 @@ impl Tokenizer {
         ] {
             repository.optional_file(name)?;
         }
-        Tokenizer::open(repository.file(TOKENIZER)?.with_file_name(""))
+        let name = if repository.optional_file(TOKENIZER)? {
+            TOKENIZER
+        } else if repository.optional_file(MERGES)? {
+            BYTE_PAIRS
+        } else if repository.optional_file(WORD_PIECES)? {
+            WORD_PIECES
+        } else {
+            // The error names the usual file.
+            TOKENIZER
+        };
+        Ok(repository.file(name)?.with_file_name(""))
     }
 
     /// The tokens of `text`, with any that the model expects around it, such as `[CLS]`.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        self.tokens(text, true)
+        Ok(self.run(text.into(), true)?.get_ids().into())
+    }
+
+    /// The same for a text or a pair, with each token's type and its place in the text.
+    pub fn tokenize<'a>(&self, text: impl Into<Text<'a>>) -> Result<Encoding> {
+        let text = text.into();
+        Ok(Encoding::new(&self.run(text, true)?, text, self.keeps_end))
     }
 
     /// The prompt that asks for the assistant's next message, by the model's chat template.
@@ -114,7 +152,10 @@ impl Tokenizer {
 
     /// The tokens of a chat in the model's template.
     pub fn encode_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
-        self.tokens(&self.render_chat(chat)?, false)
+        let encoding = self.run(Text::from(&self.render_chat(chat)?), false)?;
+        let ids = encoding.get_ids();
+        let start = self.chat_start.filter(|start| ids.first() != Some(start));
+        Ok(start.iter().chain(ids).copied().collect())
     }
 
     /// The text of a chat in the model's template, special tokens included.
@@ -122,7 +163,8 @@ impl Tokenizer {
         let template =
             self.tool_template.as_ref().filter(|_| chat.has_tools()).or(self.template.as_ref());
         let template = template.ok_or_else(|| self.fault("the model has no chat template"))?;
-        let tokens = self.settings.named_tokens().map(|(name, text)| (name.into(), text.into()));
+        let tokens =
+            self.named_tokens.iter().map(|(name, text)| (name.clone(), text.as_str().into()));
         let mut variables: BTreeMap<String, Value> = tokens.collect();
         variables.extend(chat.variables.clone());
         jinja::render(template, variables.into())
@@ -148,22 +190,41 @@ impl Tokenizer {
         self.stop_tokens.iter().copied()
     }
 
-    fn tokens(&self, text: &str, adds_special: bool) -> Result<Vec<u32>> {
-        Ok(self
-            .inner
-            .encode_fast(text, adds_special)
-            .map_err(|cause| self.fault(cause))?
-            .get_ids()
-            .into())
+    fn run(&self, text: Text<'_>, adds_special: bool) -> Result<tokenizers::Encoding> {
+        let run = || match (&self.scores, text.second) {
+            (None, None) => self.inner.encode(text.first, adds_special),
+            (None, Some(second)) => self.inner.encode((text.first, second), adds_special),
+            (Some(scores), second) => {
+                let first = scores.encode(&self.inner, text.first, 0)?;
+                let second = second.map(|text| scores.encode(&self.inner, text, 1)).transpose()?;
+                self.inner.post_process(first, second, adds_special)
+            }
+        };
+        run().map_err(|cause| self.fault(cause))
     }
 
     fn fault(&self, cause: impl Display) -> Error {
-        Error::file(&self.folder, cause)
+        Error::file(&self.path, cause)
     }
+}
+
+/// The `tokenizer.json` in `folder`, as the settings change it.
+fn read_whole(folder: &Path, settings: &Settings) -> Result<tokenizers::Tokenizer> {
+    let path = folder.join(TOKENIZER);
+    let mut inner: tokenizers::Tokenizer =
+        read_text(&path, LARGEST_TEXT)?.parse().map_err(|cause| {
+            Error::file(&path, format!("it is not a tokenizer in format 1.0: {cause}"))
+        })?;
+    inner.with_padding(None).with_truncation(None).map_err(|cause| Error::file(&path, cause))?;
+    llama::apply_settings(&mut inner, settings)
+        .and_then(|()| vocabulary::apply_settings(&mut inner, settings))
+        .and_then(|()| settings.add_tokens_to(&mut inner))
+        .map_err(|cause| Error::file(folder.join(settings::SETTINGS), cause))?;
+    Ok(inner)
 }
 
 impl fmt::Debug for Tokenizer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Tokenizer").field("folder", &self.folder).finish_non_exhaustive()
+        f.debug_struct("Tokenizer").field("path", &self.path).finish_non_exhaustive()
     }
 }

@@ -71,6 +71,38 @@ impl Settings {
         Ok(Settings { tokenizer: overlaid(own, &special), model, added_tokens, end_tokens })
     }
 
+    /// The tokenizer's class in transformers, whether it is the fast one or not.
+    pub fn class(&self) -> Option<&str> {
+        let mut classes = [&self.tokenizer, &self.model].into_iter();
+        let class = classes.find_map(|config| config["tokenizer_class"].as_str())?;
+        Some(class.strip_suffix("Fast").unwrap_or(class))
+    }
+
+    /// Fills in the settings that are missing.
+    pub fn default_to(&mut self, defaults: Json) {
+        self.tokenizer = overlaid(defaults, &self.tokenizer);
+    }
+
+    pub fn flag(&self, key: &str) -> Result<Option<bool>, String> {
+        match &self.tokenizer[key] {
+            Json::Null => Ok(None),
+            Json::Bool(flag) => Ok(Some(*flag)),
+            other => Err(format!("{key} is {other}, which is neither true nor false")),
+        }
+    }
+
+    /// The most tokens that the model was trained for. transformers writes 1e30 for no limit.
+    pub fn max_length(&self) -> usize {
+        let mut keys = ["model_max_length", "max_len"].into_iter();
+        let limit = keys.find_map(|key| self.tokenizer[key].as_f64());
+        limit.filter(|&limit| limit >= 1.0).map_or(usize::MAX, |limit| limit as usize)
+    }
+
+    /// The text of the special token with a name such as `bos_token`.
+    pub fn named_token(&self, name: &str) -> Option<&str> {
+        spelling(&self.tokenizer[name])
+    }
+
     /// The text of each special token with a role, by names such as `bos_token`.
     pub fn named_tokens(&self) -> impl Iterator<Item = (&str, &str)> {
         self.named_entries().filter_map(|(name, token)| Some((&**name, spelling(token)?)))

@@ -140,6 +140,48 @@ fn a_tokenizer_is_fetched_with_its_model_and_the_files_that_it_lacks_are_asked_f
 }
 
 #[test]
+fn a_vocabulary_and_the_files_of_sentence_transformers_are_fetched_and_then_serve_offline() {
+    const EMBED: &str = "embed owner/model ada --backend cpu";
+    let folder = super::answering::case("first token, with a default prompt").0;
+    let wanted = folder.succeeds("embed . ada --backend cpu").into_bytes();
+    let hub = serve(&folder);
+    assert_eq!(exits_with(0, &mut command(&folder, EMBED, &hub)).stdout, wanted);
+    let offline = exits_with(0, command(&folder, EMBED, &hub).env("HF_HUB_OFFLINE", "1"));
+    assert_eq!(offline.stdout, wanted);
+}
+
+#[test]
+fn a_vocabulary_of_byte_pairs_is_fetched_with_its_merges() {
+    let folder = Folder::new();
+    fs::write(folder.path("config.json"), r#"{"model_type": "gpt2"}"#).unwrap();
+    fs::write(folder.path("vocab.json"), r#"{"a": 0, "b": 1, "ab": 2}"#).unwrap();
+    fs::write(folder.path("merges.txt"), "a b").unwrap();
+    let mut tokenize = command(&folder, "tokenize owner/model aab", &serve(&folder));
+    assert_eq!(exits_with(0, &mut tokenize).stdout, b"0 2\n");
+}
+
+/// util-linux's `script` gives the command a terminal.
+#[cfg(target_os = "linux")]
+#[test]
+fn a_download_has_a_bar_on_a_terminal_and_nowhere_else() {
+    let folder = checkpoint();
+    // A file that arrives in one piece is done before it has a bar.
+    let mut config = fs::read_to_string(folder.path("config.json")).unwrap();
+    config += &" ".repeat(1_000_000);
+    fs::write(folder.path("config.json"), config).unwrap();
+    let hub = serve(&folder);
+    let plain = says(0, "downloading config.json", &mut command(&folder, RUN, &hub));
+    assert!(!plain.contains(['\r', '\x1b']), "{plain:?}");
+
+    let line = format!("'{}' {RUN}", env!("CARGO_BIN_EXE_gradloom"));
+    let mut script = Command::new("script");
+    script.args(["-qec", &line, "/dev/null"]).current_dir(folder.path("")).env_clear();
+    script.env("TERM", "xterm").env("HF_HOME", folder.path("new")).env("HF_ENDPOINT", &hub.address);
+    let screen = String::from_utf8(exits_with(0, &mut script).stdout).unwrap();
+    assert!(screen.contains("/1.00 MB") && screen.contains("loading and running"), "{screen:?}");
+}
+
+#[test]
 fn an_optional_file_that_fails_is_an_error_and_is_asked_for_again() {
     let failures: [fn() -> Reply; 4] = [
         || Reply::new(500, "").with("Retry-After", 0),

@@ -1,0 +1,109 @@
+//! What the commands that read texts share: their model, their texts and how they print.
+
+use crate::{Outcome, say};
+use clap::Args;
+use gradloom::models::{Text, TextModel, Tokenizer};
+use serde::Serialize;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+#[derive(Args)]
+pub struct Texts {
+    /// A Hugging Face checkpoint folder or a hub id
+    model: PathBuf,
+    /// The texts
+    #[arg(value_name = "TEXT", required_unless_present = "file")]
+    texts: Vec<String>,
+    /// A UTF-8 file with a text on each line, or - for stdin
+    #[arg(long, value_name = "FILE", conflicts_with = "texts")]
+    file: Option<PathBuf>,
+    /// Print a JSON list, with an entry for each text
+    #[arg(long)]
+    json: bool,
+}
+
+/// Where MODEL is.
+enum Place<'a> {
+    Folder(&'a Path),
+    #[cfg(feature = "hub")]
+    Hub(&'a str),
+}
+
+impl Texts {
+    pub fn read(&self) -> Outcome<Vec<String>> {
+        let Some(file) = &self.file else { return Ok(self.texts.clone()) };
+        let (name, contents) = match file.to_str() {
+            Some("-") => ("stdin".into(), io::read_to_string(io::stdin())),
+            _ => (file.display().to_string(), fs::read_to_string(file)),
+        };
+        let contents = contents.map_err(|cause| format!("{name}: {cause}"))?;
+        // An empty line is a text too, so that the answers match the lines.
+        Ok(contents.trim_start_matches('\u{feff}').lines().map(String::from).collect())
+    }
+
+    pub fn model(&self) -> Outcome<TextModel> {
+        Ok(match self.place()? {
+            Place::Folder(folder) => TextModel::open(folder)?,
+            #[cfg(feature = "hub")]
+            Place::Hub(id) => TextModel::from_hub(id)?,
+        })
+    }
+
+    pub fn tokenizer(&self) -> Outcome<Tokenizer> {
+        Ok(match self.place()? {
+            Place::Folder(folder) => Tokenizer::open(folder)?,
+            #[cfg(feature = "hub")]
+            Place::Hub(id) => Tokenizer::from_hub(id)?,
+        })
+    }
+
+    fn place(&self) -> Outcome<Place<'_>> {
+        match self.model.to_str() {
+            _ if self.model.is_dir() => Ok(Place::Folder(&self.model)),
+            #[cfg(feature = "hub")]
+            Some(id) if gradloom::models::Repository::is_id(id) && !self.model.exists() => {
+                Ok(Place::Hub(id))
+            }
+            _ => {
+                let path = self.model.display();
+                Err(format!("{path}: this is neither a checkpoint's folder nor a hub id").into())
+            }
+        }
+    }
+
+    /// Prints the answers as JSON, or else as `lines`.
+    pub fn print(
+        &self,
+        answers: &impl Serialize,
+        mut lines: impl Iterator<Item = String>,
+    ) -> Outcome {
+        if self.json {
+            return say(serde_json::to_string(answers)?);
+        }
+        lines.try_for_each(say)
+    }
+}
+
+#[derive(Args)]
+pub struct Pairing {
+    /// Make each text the second of a pair with this one, as for a reranker
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    query: Option<String>,
+    /// Each text is a pair, with a tab between its parts
+    #[arg(long, conflicts_with = "query")]
+    pairs: bool,
+}
+
+impl Pairing {
+    pub fn apply<'a>(&'a self, texts: &'a [String]) -> Outcome<Vec<Text<'a>>> {
+        let pair = |(text, number): (&'a String, usize)| match &self.query {
+            Some(query) => Ok((query.as_str(), text.as_str()).into()),
+            None if !self.pairs => Ok(text.into()),
+            None => match text.split_once('\t') {
+                Some((first, second)) if !second.contains('\t') => Ok((first, second).into()),
+                _ => Err(format!("with --pairs, text {number} must have exactly one tab").into()),
+            },
+        };
+        texts.iter().zip(1..).map(pair).collect()
+    }
+}
