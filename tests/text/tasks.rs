@@ -108,7 +108,7 @@ fn a_long_text_is_tagged_whole_and_entities_follow_their_prefixes() {
         "id2label": {"0": "B-X", "1": "I-X", "2": "E-X", "3": "S-X", "4": "O"},
     }));
     // Each word then takes the label with its own number.
-    for (name, rows) in [("bert.embeddings.word_embeddings.weight", 9), ("classifier.weight", 5)] {
+    for (name, rows) in [("embeddings.word_embeddings.weight", 9), ("classifier.weight", 5)] {
         let ones = Vec::from_iter((0..rows * 8).map(|at| f32::from(at / 8 == at % 8)));
         model.weights().get(name).unwrap().set(Tensor::new(&ones, [rows, 8]).unwrap()).unwrap();
     }

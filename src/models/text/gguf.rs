@@ -26,12 +26,15 @@ const USER_DEFINED: i32 = 4;
 const ENDING_ROLES: [&str; 6] = ["eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"];
 /// A file names few of those, so llama.cpp also goes by their texts. It takes these for control
 /// tokens, whatever their type.
-const ENDING_TEXTS: [&str; 17] = [
+const ENDING_TEXTS: &[&str] = &[
     "</s>",
     "<EOT>",
     "<end_of_turn>",
     "<end_of_utterance>",
     "<eos>",
+    "<fim-pad>",
+    "<fim_pad>",
+    "<reponame>",
     "<|call|>",
     "<|end_of_text|>",
     "<|endoftext|>",

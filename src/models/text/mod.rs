@@ -131,7 +131,7 @@ impl Tokenizer {
 
     /// The tokens of `text`, with any that the model expects around it, such as `[CLS]`.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.run(text.into(), true)?.get_ids().into())
+        self.ids(text, true)
     }
 
     /// The same for a text or a pair, with each token's type and its place in the text.
@@ -152,10 +152,9 @@ impl Tokenizer {
 
     /// The tokens of a chat in the model's template.
     pub fn encode_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
-        let encoding = self.run(Text::from(&self.render_chat(chat)?), false)?;
-        let ids = encoding.get_ids();
+        let ids = self.ids(&self.render_chat(chat)?, false)?;
         let start = self.chat_start.filter(|start| ids.first() != Some(start));
-        Ok(start.iter().chain(ids).copied().collect())
+        Ok(start.into_iter().chain(ids).collect())
     }
 
     /// The text of a chat in the model's template, special tokens included.
@@ -188,6 +187,15 @@ impl Tokenizer {
     /// [`Generation::stop_at`](super::Generation::stop_at).
     pub fn stop_tokens(&self) -> impl Iterator<Item = u32> {
         self.stop_tokens.iter().copied()
+    }
+
+    /// It is quicker without the offsets.
+    fn ids(&self, text: &str, adds_special: bool) -> Result<Vec<u32>> {
+        let encoding = match self.scores {
+            None => self.inner.encode_fast(text, adds_special).map_err(|cause| self.fault(cause)),
+            Some(_) => self.run(text.into(), adds_special),
+        };
+        Ok(encoding?.get_ids().into())
     }
 
     fn run(&self, text: Text<'_>, adds_special: bool) -> Result<tokenizers::Encoding> {

@@ -50,6 +50,7 @@ impl TextModel {
     fn poolings(&self, steps: Option<&[Module]>) -> Result<(Poolings, bool)> {
         let Some((steps, folder)) = steps.zip(self.folder.as_deref()) else {
             let mode = if self.model.is_language_model() { Pooling::Last } else { Pooling::Mean };
+            tracing::warn!("the model has no modules.json, so its pooling is taken to be {mode:?}");
             return Ok((Poolings { modes: vec![mode], includes_prompt: true }, false));
         };
         match steps {
