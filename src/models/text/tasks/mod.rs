@@ -108,7 +108,7 @@ impl TextModel {
         Ok(encodings)
     }
 
-    /// Whether it has a head that labels each token, or one that labels a sequence. None if neither.
+    /// Whether its head labels each token, and not a sequence. None if it labels neither.
     fn labels_tokens(&self) -> Option<bool> {
         match self.model.head.as_deref()? {
             Head::Classifier { pooler, .. } => Some(pooler.is_none()),

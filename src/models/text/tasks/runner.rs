@@ -18,12 +18,12 @@ pub(super) struct Runner {
 }
 
 impl Runner {
-    /// `answer` gives f32 values for each row of a batch. It also gets all the inputs by name.
+    /// `body` gives f32 values for each row of a batch. It also gets all the inputs by name.
     pub fn new(
         model: &Model,
         device: &Device,
         numerics: Numerics,
-        answer: impl for<'t> Fn(&Model, Tokens<'t>, &Named<'t>) -> Value<'t> + Send + Sync + 'static,
+        body: impl for<'t> Fn(&Model, Tokens<'t>, &Named<'t>) -> Value<'t> + Send + Sync + 'static,
     ) -> Runner {
         let own = model.clone();
         let function = Function::new(device, numerics, move |t, inputs| {
@@ -32,7 +32,7 @@ impl Runner {
             if takes_types(&own) {
                 tokens = tokens.types(inputs.get("token_type_ids"));
             }
-            t.output("answer", answer(&own, tokens, inputs));
+            t.output("answer", body(&own, tokens, inputs));
         });
         Runner { model: model.clone(), function }
     }
