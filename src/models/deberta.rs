@@ -206,7 +206,7 @@ impl Deberta {
 impl Network for Deberta {
     fn hidden<'t>(&self, pass: &Pass<'t>) -> Value<'t> {
         let bert = &self.config.bert;
-        let [distances, rows] = self.distances(pass.indices);
+        let [distances, rows] = self.distances(pass.indices.squeeze(0));
         let heads = bert.num_attention_heads;
         let rate = bert.hidden_dropout_prob;
         let terms = 1 + self.config.terms().into_iter().filter(|&has| has).count();

@@ -29,7 +29,7 @@ mod tokens;
 
 pub use checkpoint::Checkpoint;
 pub use custom::LanguageModel;
-pub use decoding::{Continuation, Decoder, Generation};
+pub use decoding::{Continuation, Continuations, Decoder, Generation};
 #[cfg(feature = "hub")]
 pub use hub::Repository;
 pub use inventory::Inventory;

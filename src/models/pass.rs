@@ -1,11 +1,11 @@
 //! The context of one forward pass: the tokens, their positions, the causal mask and the cache.
 //!
-//! A pass covers either whole sequences with no cache, as in training, or the next tokens of one
-//! sequence, as in decoding. Layers reach the [`Cache`] only through [`Pass`], so each is written
+//! A pass covers either whole sequences with no cache, as in training, or the next tokens of some
+//! sequences, as in decoding. Layers reach the [`Cache`] only through [`Pass`], so each is written
 //! once for both cases.
 
 use super::Tokens;
-use super::cache::Cache;
+use super::cache::{Cache, Kind};
 use crate::DType::{Bool, F32};
 use crate::nn::Embedding;
 use crate::trace::require;
@@ -20,7 +20,7 @@ use std::fmt;
 /// padding. A model that lets tokens meet only in [`attend`](Pass::attend) serves both.
 pub struct Pass<'t> {
     pub(super) tokens: Tokens<'t>,
-    /// `[length]`: how many tokens come before each. Unlike positions, users cannot choose them.
+    /// `[batch or 1, length]`: how many tokens come before each. Unlike positions, users cannot choose them.
     pub(super) indices: Value<'t>,
     past: Option<Past<'t>>,
     /// How many states have been asked for. A state's number is its name in the cache.
@@ -50,7 +50,7 @@ impl<'t> Pass<'t> {
             Some(Past { cache, piece: Some(_) }) => self.indices.minimum(cache.capacity as i64 - 1),
             _ => self.indices,
         };
-        self.tokens.positions.unwrap_or_else(|| counted().unsqueeze(0))
+        self.tokens.positions.unwrap_or_else(counted)
     }
 
     /// Causal [attention](Value::attention) of `[batch, heads, length, width]` queries over these
@@ -77,11 +77,11 @@ impl<'t> Pass<'t> {
 
     /// Whole sequences.
     pub(super) fn whole(tokens: Tokens<'t>) -> Pass<'t> {
-        Pass::new(tokens, tokens.ids.tracer().arange(tokens.ids.dim(1)), None)
+        Pass::new(tokens, tokens.ids.tracer().arange(tokens.ids.dim(1)).unsqueeze(0), None)
     }
 
-    /// `[1, length]` ids that follow the first `start` tokens in `cache`. With a `count`, the rest
-    /// of them are padding.
+    /// `[batch, length]` ids that follow the first `start` tokens of each sequence in `cache`. A lone
+    /// sequence may have a `count`, and the rest of its ids are then padding.
     pub(super) fn after(
         cache: &Cache,
         ids: Value<'t>,
@@ -89,7 +89,11 @@ impl<'t> Pass<'t> {
         count: Option<Value<'t>>,
     ) -> Pass<'t> {
         let past = Past { cache: cache.clone(), piece: count.map(|count| [start, count]) };
-        Pass::new(Tokens::new(ids), ids.tracer().arange(ids.dim(1)) + start, Some(past))
+        Pass::new(
+            Tokens::new(ids),
+            ids.tracer().arange(ids.dim(1)) + start.reshape([ids.dim(0), 1]),
+            Some(past),
+        )
     }
 
     fn new(tokens: Tokens<'t>, indices: Value<'t>, past: Option<Past<'t>>) -> Pass<'t> {
@@ -101,7 +105,7 @@ impl<'t> Pass<'t> {
         match (self.tokens.positions, &self.past) {
             (Some(positions), _) => table.rows(positions),
             (None, Some(_)) => table.rows(self.indices),
-            (None, None) => table.range(self.indices.tracer(), 0..self.indices.dim(0)),
+            (None, None) => table.range(self.indices.tracer(), 0..self.indices.dim(1)),
         }
     }
 
@@ -112,7 +116,7 @@ impl<'t> Pass<'t> {
         match (self.tokens.positions, &self.past) {
             (Some(positions), _) => positions.max(..).greater_equal(length as i64),
             (None, Some(past)) => known(past.cache.capacity > length),
-            (None, None) => known(self.indices.dim(0) > length),
+            (None, None) => known(self.indices.dim(1) > length),
         }
     }
 
@@ -138,12 +142,17 @@ impl<'t> Pass<'t> {
                 return Ok(query.attention(key, value, scaled(self.visible(window))));
             };
             let (slots, is_visible) = self.in_cache(cache, window);
-            let options = scaled(Attention::new().mask(is_visible));
-            let shape = [2, key.dim(1), is_visible.dim(1), key.dim(3)];
-            Ok(cache.revise(t, self.next_state("keys"), &shape, |old| {
-                let both = old.put(2, slots, t.concat(&[key, value], 0), Combine::Replace);
-                let [key, value] = both.split(0);
-                (query.attention(key, value, options), both)
+            // A token whose own value is not finite gets such logits, and the cache is then dropped.
+            let options =
+                scaled(Attention::new().mask(is_visible.unsqueeze(1)).over_finite_values());
+            let shape = [batch, 2, key.dim(1), is_visible.dim(2), key.dim(3)];
+            let kind = if is_visible.dim(2) < cache.capacity { Kind::Ring } else { Kind::Keys };
+            Ok(cache.revise(t, self.next_state(), kind, &shape, |old| {
+                let new = t.stack(&[key, value], 1).cast(cache.dtype);
+                let both =
+                    old.scatter(3, slots.reshape([batch, 1, 1, length, 1]), new, Combine::Replace);
+                let [key, value] = [0, 1].map(|part| both.at(1, part));
+                (query.cast(cache.dtype).attention(key, value, options).cast(F32), both)
             }))
         })
     }
@@ -154,13 +163,15 @@ impl<'t> Pass<'t> {
     /// the later keys without reading a mask.
     fn visible(&self, window: Option<usize>) -> Attention<'t> {
         let causal = self.tokens.attention(true);
-        match window.filter(|&window| window < self.indices.dim(0)) {
-            Some(window) => causal.mask(self.distances(self.indices).less(window as i64)),
+        match window.filter(|&window| window < self.indices.dim(1)) {
+            Some(window) => {
+                causal.mask(self.distances(self.indices.squeeze(0)).squeeze(0).less(window as i64))
+            }
             None => causal,
         }
     }
 
-    /// The slot of each token in a layer's cache, and the `[length, slots]` slots that each sees.
+    /// The slot of each token in a layer's cache, and the `[batch, length, slots]` slots that each sees.
     ///
     /// Padding comes last, so no token sees it, and later tokens overwrite its keys.
     fn in_cache(&self, cache: &Cache, window: Option<usize>) -> (Value<'t>, Value<'t>) {
@@ -180,7 +191,7 @@ impl<'t> Pass<'t> {
         (slots, ages.greater_equal(0) & ages.less_equal(own.minimum(window as i64 - 1)))
     }
 
-    /// `[length, others]`: how far each token comes after each of these indices.
+    /// `[batch or 1, length, others]`: how far each token comes after each of these indices.
     fn distances(&self, others: Value<'t>) -> Value<'t> {
         self.indices.unsqueeze(-1) - others
     }
@@ -209,7 +220,7 @@ impl<'t> Pass<'t> {
         let t = self.indices.tracer();
         match &self.past {
             None => step(t.full(F32, shape, 0.0)).0,
-            Some(past) => past.cache.revise(t, self.next_state("state"), shape, |old| {
+            Some(past) => past.cache.revise(t, self.next_state(), Kind::Summary, shape, |old| {
                 step(self.piece().map_or(old, |[start, _]| start.equal(0).select(0.0, old)))
             }),
         }
@@ -227,8 +238,8 @@ impl<'t> Pass<'t> {
             .map_or(x, |[_, count]| x.tracer().arange(x.dim(-1)).less(count).select(x, neutral))
     }
 
-    fn next_state(&self, kind: &str) -> String {
-        format!("{}.{kind}", self.states.replace(self.states.get() + 1))
+    fn next_state(&self) -> usize {
+        self.states.replace(self.states.get() + 1)
     }
 
     fn piece(&self) -> Option<[Value<'t>; 2]> {

@@ -10,6 +10,9 @@ use indexmap::{IndexMap, IndexSet};
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+/// Parameters of so many bytes take about a second to reach a GPU, so their progress is reported.
+const LONG_LOAD_BYTES: usize = 1 << 30;
+
 pub(super) struct Leaves {
     /// In the graph's order.
     pub parameters: IndexMap<Arc<str>, State>,
@@ -78,6 +81,8 @@ impl Leaves {
 
         let kept: IndexSet<Id> = plan.kept().collect();
 
+        let total: usize = graph.parameters.values().map(|own| own.ty.bytes()).sum();
+        let mut done = 0;
         let mut stored = HashMap::new();
         for (id, node) in plan.graph.iter().filter(|(_, node)| node.op.is_stored()) {
             let is_on_host = plan.memory.host.buffers.contains_key(&Home::Leaf(id));
@@ -107,6 +112,10 @@ impl Leaves {
                     if let Ok(value) = state.parameter.lock().copies() {
                         *value = place(value).map_err(|error| state.parameter.blame(error))?;
                     }
+                    if user.is_some() && total >= LONG_LOAD_BYTES {
+                        done += node.ty.bytes();
+                        tracing::trace!(target: "gradloom::progress", task = "weights", done, total, in_bytes = true);
+                    }
                     Source::Parameter(position)
                 }
                 Op::Constant(array) => {
@@ -123,6 +132,9 @@ impl Leaves {
                 gpu.pages(&plan.graph[leaf].ty).take_while(|page| page.start < start).count()
             });
             stored.insert(id, Stored { source, page, start });
+        }
+        if (1..total).contains(&done) {
+            tracing::trace!(target: "gradloom::progress", task = "weights", done = total, total, in_bytes = true);
         }
         Ok(Leaves { parameters, stored })
     }

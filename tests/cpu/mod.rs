@@ -4,8 +4,10 @@ mod batches;
 mod causality;
 mod digests;
 mod functions;
+mod in_place;
 mod indexing;
 mod kernels;
+mod masks;
 mod pinned;
 mod windows;
 

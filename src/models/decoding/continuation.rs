@@ -1,9 +1,11 @@
 //! The iterator over generated tokens. It runs the prefill, and then one decoding step for each
 //! token.
 
-use super::{Decoder, Form};
+use super::Decoder;
+use super::batch::Request;
+use super::sequence::{Form, chosen};
 use crate::backend::waiting::{block, may_block};
-use crate::{Error, Outputs, Program, Result, Tensor};
+use crate::{Outputs, Program, Result, Tensor};
 
 /// The tokens that [`Decoder::generate`] writes. An error is the last item.
 #[derive(Debug)]
@@ -16,6 +18,7 @@ pub struct Continuation<'d> {
     tokens: Vec<u32>,
     /// The length at which they end.
     end: usize,
+    reused: usize,
     /// The run that chose the last token.
     last: Option<Outputs>,
     /// The run that chooses the next, if it has been queued.
@@ -24,25 +27,24 @@ pub struct Continuation<'d> {
 }
 
 impl<'d> Continuation<'d> {
-    pub(super) fn new(
-        decoder: &'d mut Decoder,
-        form: Form,
-        prompt: &[u32],
-        end: usize,
-        stop: &[u32],
-    ) -> Self {
-        let tokens = prompt.into();
-        let stop_tokens = stop.into();
+    pub(super) fn new(decoder: &'d mut Decoder, request: Request) -> Self {
+        let Request { tokens, end, generation, rule, .. } = request;
         Continuation {
             decoder,
-            form,
-            stop_tokens,
+            form: Form { piece: None, rule, keeps_logits: generation.keeps_logits },
+            stop_tokens: generation.stop_tokens,
             tokens,
             end,
+            reused: 0,
             last: None,
             ahead: None,
             has_stopped: false,
         }
+    }
+
+    /// How many tokens of the prompt were in the cache already, once the first token has been given.
+    pub fn reused_tokens(&self) -> usize {
+        self.reused
     }
 
     /// The `[vocabulary]` logits that the last token was chosen from, with
@@ -66,9 +68,9 @@ impl<'d> Continuation<'d> {
     #[doc(hidden)]
     pub fn program(&mut self) -> Result<&Program> {
         if self.last.is_none() {
-            self.decoder.reserve(self.tokens.len(), self.end);
+            self.decoder.sequence.reserve(self.tokens.len(), self.end);
         }
-        block(self.decoder.program(self.form))
+        block(self.decoder.sequence.program(self.form))
     }
 
     /// [`Iterator::next`] without blocking, as a browser needs.
@@ -80,10 +82,9 @@ impl<'d> Continuation<'d> {
         match token {
             Ok(token) if self.stop_tokens.contains(&token) => self.has_stopped = true,
             Ok(token) => self.tokens.push(token),
-            // The cache may be lost, or hold NaNs that no mask would hide.
             Err(_) => {
                 self.end = 0;
-                self.decoder.replace_cache(0);
+                self.decoder.forget();
             }
         }
         (!self.has_stopped).then_some(token)
@@ -100,16 +101,19 @@ impl<'d> Continuation<'d> {
         let outputs = match self.ahead.clone() {
             Some(outputs) => outputs,
             None if self.last.is_some() && self.can_step(length) => {
-                self.decoder.program(self.form).await?.run_async([]).await?
+                self.decoder.sequence.history.is_whole = false;
+                self.decoder.sequence.program(self.form).await?.run_async([]).await?
             }
             // A full cache gives way to a larger one, which is filled as for a prompt.
             None => {
-                self.decoder.reserve(length, self.end);
+                self.decoder.sequence.reserve(length, self.end);
                 if self.can_step(length + 1) {
                     // Now, so that the tokens come evenly.
-                    self.decoder.program(self.form).await?;
+                    self.decoder.sequence.program(self.form).await?;
                 }
-                self.decoder.read(self.form, &self.tokens).await?
+                let (outputs, reused) = self.decoder.sequence.read(self.form, &self.tokens).await?;
+                self.reused = self.reused.max(reused);
+                outputs
             }
         };
         // In case this future is dropped, so that the step is not taken twice.
@@ -119,12 +123,17 @@ impl<'d> Continuation<'d> {
         let token = outputs.get("token")?;
         let is_due = self.can_step(length + 1) && may_block();
         let mut next = None;
+        self.decoder.sequence.history.is_whole = false;
         token.download_during(|| next = is_due.then(|| self.program()?.run([]))).await?;
-        let token = u32::try_from(token.to_scalar::<i32>()?);
+        let token = token.to_scalar()?;
         (self.last, self.ahead) = (Some(outputs), next.transpose()?);
-        token.map_err(|_| {
-            Error::Input(format!("the model's logits after {length} tokens are not finite"))
-        })
+        let token = chosen(token, length)?;
+
+        let history = &mut self.decoder.sequence.history;
+        history.tokens.extend(&self.tokens[history.tokens.len()..]);
+        history.tokens.extend(self.ahead.as_ref().map(|_| token));
+        history.is_whole = true;
+        Ok(token)
     }
 }
 

@@ -68,6 +68,19 @@ impl Generation {
         Generation { keeps_logits: true, ..self }
     }
 
+    /// The temperature, top-k and top-p.
+    pub(super) fn numbers(&self) -> [f32; 3] {
+        let Generation { temperature, top_k, top_p, .. } = *self;
+        // Rounding may take a running sum past one, which must not cut the tail off.
+        let top_p = if top_p < 1.0 { (top_p as f32).max(f32::MIN_POSITIVE) } else { f32::MAX };
+        [temperature.unwrap_or(0.0) as f32, top_k.unwrap_or(usize::MAX) as f32, top_p]
+    }
+
+    /// The seed as a random key.
+    pub(super) fn key(&self) -> [u32; 2] {
+        [self.seed as u32, (self.seed >> 32) as u32]
+    }
+
     pub(super) fn rule(&self) -> Result<Rule, String> {
         let Generation { temperature, top_k, top_p, .. } = *self;
         let is_truncated = top_k.is_some() || top_p != 1.0;
@@ -120,42 +133,51 @@ impl Sampler {
         Ok(Sampler { numbers, key: Parameter::new("decoder/key", Tensor::new(&[0u32; 2], [2])?) })
     }
 
-    pub fn set(
-        &self,
-        &Generation { temperature, top_k, top_p, seed, .. }: &Generation,
-    ) -> Result<()> {
-        // Rounding may take a running sum past one, which must not cut the tail off.
-        let top_p = if top_p < 1.0 { (top_p as f32).max(f32::MIN_POSITIVE) } else { f32::MAX };
-        let numbers =
-            [temperature.unwrap_or(0.0) as f32, top_k.unwrap_or(usize::MAX) as f32, top_p];
-        self.numbers.set(Tensor::new(&numbers, [3])?)?;
-        self.key.set(Tensor::new(&[seed as u32, (seed >> 32) as u32], [2])?)
+    pub fn set(&self, generation: &Generation) -> Result<()> {
+        self.numbers.set(Tensor::new(&generation.numbers(), [3])?)?;
+        self.key.set(Tensor::new(&generation.key(), [2])?)
     }
 
-    /// The token for `position`, from a vector of logits, or -1 if they are not finite.
+    pub fn parameters(&self) -> [&Parameter; 2] {
+        [&self.numbers, &self.key]
+    }
+
     pub fn choose<'t>(&self, rule: Rule, logits: Value<'t>, position: Value<'t>) -> Value<'t> {
         let t = logits.tracer();
-        let count = logits.dim(0);
-        let greatest = logits.max(0);
-        let [temperature, top_k, top_p] = t.parameter(&self.numbers).split(0);
-        let scaled = (logits - greatest) / temperature;
-        // The greatest of the logits plus Gumbel noise is a draw from their softmax. The winners'
-        // noise comes from the small numbers here, so they get all 32 bits.
-        let bits = t.parameter(&self.key).fold_in(position.cast(U32)).random_bits([count]);
-        let noisy = scaled - (-(-(bits.cast(F32) + 0.5) * 0.5f64.powi(32)).log1p()).log();
-        let token = match rule {
-            Rule::Greedy => logits.argmax(0),
-            Rule::Free => noisy.argmax(0),
-            Rule::Truncated { candidates } => {
-                let count = count.min(candidates);
-                let (sorted, order) = scaled.top_k(0, count);
-                let is_near = t.arange(count).cast(F32).less(top_k);
-                let shares = is_near.select(sorted, f64::NEG_INFINITY).softmax(0);
-                let is_kept =
-                    is_near & ((shares.cumsum(0) - shares).less(top_p) | t.arange(count).equal(0));
-                order.take(0, is_kept.select(noisy.take(0, order), f64::NEG_INFINITY).argmax(0))
-            }
-        };
-        greatest.is_finite().select(token, -1)
+        choose(rule, logits, position, t.parameter(&self.numbers), t.parameter(&self.key))
     }
+}
+
+/// The token for `position`, from a vector of logits, or -1 if they are not finite. It takes a
+/// generation's [numbers](Generation::numbers) and [key](Generation::key).
+pub(super) fn choose<'t>(
+    rule: Rule,
+    logits: Value<'t>,
+    position: Value<'t>,
+    numbers: Value<'t>,
+    key: Value<'t>,
+) -> Value<'t> {
+    let t = logits.tracer();
+    let count = logits.dim(0);
+    let greatest = logits.max(0);
+    let [temperature, top_k, top_p] = numbers.split(0);
+    let scaled = (logits - greatest) / temperature;
+    // The greatest of the logits plus Gumbel noise is a draw from their softmax. The winners'
+    // noise comes from the small numbers here, so they get all 32 bits.
+    let bits = key.fold_in(position.cast(U32)).random_bits([count]);
+    let noisy = scaled - (-(-(bits.cast(F32) + 0.5) * 0.5f64.powi(32)).log1p()).log();
+    let token = match rule {
+        Rule::Greedy => logits.argmax(0),
+        Rule::Free => noisy.argmax(0),
+        Rule::Truncated { candidates } => {
+            let count = count.min(candidates);
+            let (sorted, order) = scaled.top_k(0, count);
+            let is_near = t.arange(count).cast(F32).less(top_k);
+            let shares = is_near.select(sorted, f64::NEG_INFINITY).softmax(0);
+            let is_kept =
+                is_near & ((shares.cumsum(0) - shares).less(top_p) | t.arange(count).equal(0));
+            order.take(0, is_kept.select(noisy.take(0, order), f64::NEG_INFINITY).argmax(0))
+        }
+    };
+    greatest.is_finite().select(token, -1)
 }

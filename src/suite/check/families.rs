@@ -303,6 +303,16 @@ pub const FAMILIES: &[Family] = families! { l;
         let [queries, keys, width] = sizes;
         l.attend([2, 1, queries, keys, width], Attention::new().mask(l.of(Bool, [queries, keys])))
     });
+    "attention: a cache, partly filled" => {
+        let [key, value] = [0; 2].map(|_| l.f32([2, 8, 2200, 16]));
+        let lengths = l.t.arange(2).reshape([2, 1, 1, 1]) * 1500 + l.of(I32, []).abs();
+        let options = Attention::new().mask(l.t.arange(2200).less(lengths)).over_finite_values();
+        [l.f32([2, 24, 1, 16]).attention(key, value, options)]
+    };
+    "attention: a window" => {
+        let ages = l.t.arange(600).unsqueeze(1) - l.t.arange(600);
+        [l.attend([1, 1, 600, 600, 8], Attention::new().causal().mask(ages.less(70)))]
+    };
     "attention: mask and bias" => {
         let options = Attention::new().mask(l.of(Bool, [2, 1, 37, 41])).bias(l.f32([37, 41]));
         [l.attend([2, 2, 37, 41, 20], options)]
