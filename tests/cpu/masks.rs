@@ -8,7 +8,7 @@ const KEYS: usize = 530;
 
 /// Two heads of three queries, of which query `i` sees the keys from `first` up to `last + i`.
 fn between(first: i64, last: i64) -> Graph {
-    function([&[2, 3, 4], &[2, KEYS, 4], &[2, KEYS, 5]], |[q, k, v]| {
+    function(gradloom::DType::F32, [&[2, 3, 4], &[2, KEYS, 4], &[2, KEYS, 5]], |[q, k, v]| {
         let t = q.tracer();
         let keys = t.arange(KEYS);
         let is_seen = keys.greater_equal(first) & keys.less_equal(t.arange(3).unsqueeze(1) + last);
