@@ -151,7 +151,12 @@ def windows() -> None:
 def phi3() -> None:
     """With LongRoPE as the first configs name it, over half of each head. The answer is past its short context."""
     scaling = {"type": "su", "short_factor": [1.0, 1.5], "long_factor": [2.0, 7.0]}
-    settings = NARROW | {"num_attention_heads": 2, "num_key_value_heads": 1, "sliding_window": 8, "pad_token_id": 0}
+    settings: dict[str, Any] = NARROW | {
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "sliding_window": 8,
+        "pad_token_id": 0,
+    }
     settings |= {"original_max_position_embeddings": 18, "partial_rotary_factor": 0.5, "rope_theta": 50.0}
     config = transformers.Phi3Config(**settings, rope_scaling=scaling | {"original_max_position_embeddings": 18})
     folder = saved("phi3", transformers.Phi3ForCausalLM(config), torch.bfloat16)
@@ -160,7 +165,7 @@ def phi3() -> None:
 
 def gemma3() -> None:
     """A text model, and an untied multimodal one with its settings as transformers 4 wrote them."""
-    text = NARROW | {"head_dim": 8, "sliding_window": 8, "query_pre_attn_scalar": 3}
+    text: dict[str, Any] = NARROW | {"head_dim": 8, "sliding_window": 8, "query_pre_attn_scalar": 3}
     config = transformers.Gemma3TextConfig(
         **text, layer_types=["full_attention", "sliding_attention"], final_logit_softcapping=2.0, attention_bias=True
     )

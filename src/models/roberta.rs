@@ -1,4 +1,4 @@
-//! RoBERTa (Liu et al., 2019) and XLM-RoBERTa (Conneau et al., 2020), as transformers computes them.
+//! RoBERTa (Liu et al., 2019) and XLM-RoBERTa (Conneau et al., 2020), as in transformers.
 //!
 //! They are BERT, but positions count from just past the id of the padding token. That token has
 //! its id for a position, and is not counted.

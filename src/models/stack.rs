@@ -1,4 +1,4 @@
-//! The matrices of a mixture of experts, stacked in one parameter so that a product can gather them.
+//! The matrices of a mixture of experts, stacked in one parameter for a product to gather.
 //!
 //! transformers holds them so too, but usually saves each expert's by themselves. Those are joined
 //! as they are read, and parted again as they are saved.
@@ -26,18 +26,11 @@ impl Stack {
 }
 
 impl Loader<'_> {
-    /// The stack called `name`. In it, each of `count` experts has the `[outputs, inputs]` matrices
-    /// of its `layers`, one above another.
-    pub fn stack(
-        &self,
-        name: &str,
-        layers: &[&str],
-        count: usize,
-        [outputs, inputs]: [usize; 2],
-    ) -> Result<Stack> {
-        let shape = [count, outputs.saturating_mul(layers.len()), inputs];
-        let part = |expert: usize, layer: &str| format!("{expert}.{layer}.weight");
-        if self.supply.quantisation.is_some() && !self.has(name) && !self.has(&part(0, layers[0])) {
+    /// The `[outputs, inputs]` matrices of the layer called `name` in each of `count` experts.
+    pub fn stack(&self, name: &str, count: usize, [outputs, inputs]: [usize; 2]) -> Result<Stack> {
+        let shape = [count, outputs, inputs];
+        let part = |expert: usize| format!("{expert}.{name}.weight");
+        if self.supply.quantisation.is_some() && !self.has(name) && !self.has(&part(0)) {
             return Err(Error::Input("quantised experts are not supported".into()));
         }
         let floats = |name: &str, shape: &[usize]| {
@@ -47,7 +40,7 @@ impl Loader<'_> {
             return self.keep(name, floats(name, &shape)?, true).map(Stack);
         }
         let (mut names, mut parts) = (Vec::new(), Vec::new());
-        for own in (0..count).flat_map(|expert| layers.iter().map(move |own| part(expert, own))) {
+        for own in (0..count).map(part) {
             parts.push(floats(&own, &[outputs, inputs])?);
             names.push(self.name(&own));
         }

@@ -49,24 +49,30 @@ impl Config {
 pub(super) struct Experts {
     config: Config,
     router: Linear,
-    /// Each expert's gate, and then its features.
-    widen: Stack,
+    widen: Widen,
     narrow: Stack,
+}
+
+/// What makes each expert's gate and its features. They are joined only if they are stored so,
+/// since a GPU reads a stack in place only while it fits one binding.
+#[derive(Debug)]
+enum Widen {
+    Apart([Stack; 2]),
+    Fused(Stack),
 }
 
 impl Experts {
     pub fn new(loader: &Loader<'_>, width: usize, config: &Config) -> Result<Experts> {
         let (count, inner) = (config.count(), config.moe_intermediate_size);
         let experts = loader.at("experts");
+        let widening = |name, outputs| experts.stack(name, count, [outputs, width]);
         Ok(Experts {
             router: loader.at("gate").linear(width, count, false)?,
-            widen: experts.stack(
-                "gate_up_proj",
-                &["gate_proj", "up_proj"],
-                count,
-                [inner, width],
-            )?,
-            narrow: experts.stack("down_proj", &["down_proj"], count, [width, inner])?,
+            widen: match experts.supply.checkpoint.is_none() || experts.has("gate_up_proj") {
+                true => Widen::Fused(widening("gate_up_proj", inner.saturating_mul(2))?),
+                false => Widen::Apart([widening("gate_proj", inner)?, widening("up_proj", inner)?]),
+            },
+            narrow: experts.stack("down_proj", count, [width, inner])?,
             config: config.clone(),
         })
     }
@@ -80,7 +86,10 @@ impl Experts {
         }
         let (shares, chosen) = logits.softmax(1).top_k(1, self.config.num_experts_per_tok);
         let shares = if self.config.norm_topk_prob { shares / shares.sum(Keep(1)) } else { shares };
-        let [gate, features] = self.widen.forward(tokens, chosen).split(-1);
+        let [gate, features] = match &self.widen {
+            Widen::Apart(stacks) => stacks.each_ref().map(|stack| stack.forward(tokens, chosen)),
+            Widen::Fused(stack) => stack.forward(tokens, chosen).split(-1),
+        };
         let results = self.narrow.forward(activation.forward(gate) * features, chosen);
         (results * shares.unsqueeze(-1)).sum(1).reshape(x.shape())
     }

@@ -87,7 +87,7 @@ impl Network for Llama {
         let sliding_turns = self.sliding_rope.as_ref().map_or(turns, |rope| rope.factors(pass));
         let mut x = self.words.rows(pass.ids());
         if config.family == Family::Gemma3 {
-            x = x * (config.hidden_size as f64).sqrt();
+            x *= (config.hidden_size as f64).sqrt();
         }
         for (number, Block { norms, mixer, perceptron }) in self.blocks.iter().enumerate() {
             x = norms[0].around(x, config, |x| match mixer {
