@@ -4,7 +4,7 @@
 //! these, or all. `benches/peers/llama_cpp.py` gives llama.cpp the same work.
 
 use gradloom::models::{Decoder, Generation, Model};
-use gradloom::{Device, Numerics, Result};
+use gradloom::{Device, Numerics, Profile, Result, Tensor};
 use std::time::Instant;
 
 /// The steps that are timed, as in llama.cpp's own benchmark.
@@ -67,19 +67,21 @@ fn main() -> Result<()> {
                     continue;
                 }
                 let mut decoder = model.decoder(&device, numerics)?;
-                let mut best: f64 = 0.0;
-                for run in 1..=RUNS {
-                    best = best.max(rate(&mut decoder, work, profiles && run == RUNS)?);
-                }
+                let rates =
+                    (0..RUNS).map(|_| rate(&mut decoder, work)).collect::<Result<Vec<_>>>()?;
+                let best = rates.into_iter().fold(0.0, f64::max);
                 println!("{name}: {best:.0}");
+                if profiles {
+                    println!("{}", profile(&model, &mut decoder, work, &device, numerics)?);
+                }
             }
         }
     }
     Ok(())
 }
 
-/// The tokens a second of one run. If it `profiles`, it also prints the times of a step's kernels.
-fn rate(decoder: &mut Decoder, work: Work, profiles: bool) -> Result<f64> {
+/// The tokens a second of one run.
+fn rate(decoder: &mut Decoder, work: Work) -> Result<f64> {
     let generation = Generation::new(1 + STEPS);
     let per_second = |count: usize, start: Instant| count as f64 / start.elapsed().as_secs_f64();
     match work {
@@ -95,11 +97,7 @@ fn rate(decoder: &mut Decoder, work: Work, profiles: bool) -> Result<f64> {
             let mut tokens = decoder.generate(&Vec::from_iter(0..length), &generation)?;
             tokens.next().transpose()?;
             let start = Instant::now();
-            let rate = per_second(tokens.by_ref().collect::<Result<Vec<_>>>()?.len(), start);
-            if profiles {
-                println!("{}", tokens.program()?.profile([])?);
-            }
-            Ok(rate)
+            Ok(per_second(tokens.collect::<Result<Vec<_>>>()?.len(), start))
         }
         Work::Batch(count) => {
             let prompts =
@@ -112,4 +110,26 @@ fn rate(decoder: &mut Decoder, work: Work, profiles: bool) -> Result<f64> {
             Ok(per_second(batch.collect::<Result<Vec<_>>>()?.len(), start))
         }
     }
+}
+
+/// The times of a step's kernels. For other work it is those of a whole pass with the same products.
+fn profile(
+    model: &Model,
+    decoder: &mut Decoder,
+    work: Work,
+    device: &Device,
+    numerics: Numerics,
+) -> Result<Profile> {
+    let shape = match work {
+        Work::Steps(length) => {
+            let mut tokens =
+                decoder.generate(&Vec::from_iter(0..length), &Generation::new(1 + STEPS))?;
+            tokens.next().transpose()?;
+            return tokens.program()?.profile([]);
+        }
+        Work::Prompt(length) => [1, length as usize],
+        Work::Batch(count) => [count as usize, 1],
+    };
+    let inputs = [("input_ids", &Tensor::integers(shape, 0..1000, 0)?)];
+    model.graph(inputs)?.compile(device, numerics)?.profile(inputs)
 }

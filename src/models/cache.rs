@@ -19,6 +19,8 @@ const RING_STEP: usize = 128;
 /// made when it is first traced. Clones share them.
 #[derive(Clone, Debug)]
 pub(super) struct Cache {
+    /// What the names of its parameters start with.
+    name: &'static str,
     /// The most tokens of a sequence.
     pub capacity: usize,
     /// That of keys and values.
@@ -44,9 +46,9 @@ pub(super) enum Kind {
 }
 
 impl Cache {
-    pub fn new(capacity: usize, numerics: Numerics) -> Cache {
+    pub fn new(name: &'static str, capacity: usize, numerics: Numerics) -> Cache {
         let dtype = if numerics.admits(ROUNDED_ERROR) { F16 } else { F32 };
-        Cache { capacity, dtype, states: Arc::default() }
+        Cache { name, capacity, dtype, states: Arc::default() }
     }
 
     /// Whether both are handles to one cache.
@@ -99,7 +101,7 @@ impl Cache {
             let ty = Type::new(dtype, shape);
             let blank = Tensor::deferred(dtype, shape, move || zeros(&ty))
                 .map_err(|error| error.to_string())?;
-            let name = format!("cache/{number}.{kind:?}").to_lowercase();
+            let name = format!("{}/{number}.{kind:?}", self.name).to_lowercase();
             let new = State { parameter: Parameter::new(&name, blank), kind };
             let state = lock(&self.states).entry(name).or_insert(new).parameter.clone();
             let (result, new) = change(t.parameter(&state));

@@ -39,7 +39,7 @@ impl Lanes {
     pub fn new(sequence: &Sequence, layout: Layout) -> Result<Lanes> {
         let Sequence { model, device, numerics, cache: source, .. } = sequence;
         let Layout { lanes, capacity, rule } = layout;
-        let cache = Cache::new(capacity, *numerics);
+        let cache = Cache::new("lanes", capacity, *numerics);
         let step = trace(|t| {
             let ids = t.input("ids", I32, [lanes, 1]);
             let starts = t.input("starts", I32, [lanes]);

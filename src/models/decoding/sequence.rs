@@ -83,7 +83,7 @@ impl Sequence {
             model: model.clone(),
             device: device.clone(),
             numerics,
-            cache: Cache::new(0, numerics),
+            cache: Cache::new("cache", 0, numerics),
             sampler: Sampler::new()?,
             history: History::default(),
             token,
@@ -103,7 +103,7 @@ impl Sequence {
     pub fn replace_cache(&mut self, capacity: usize) {
         self.programs.clear();
         self.history = History::default();
-        self.cache = Cache::new(capacity, self.numerics);
+        self.cache = Cache::new("cache", capacity, self.numerics);
     }
 
     /// Takes in a piece of a prompt, or else the last token, and chooses the next.

@@ -305,6 +305,7 @@ pub const FAMILIES: &[Family] = families! { l;
     });
     "attention: a cache, partly filled" => {
         let [key, value] = [0; 2].map(|_| l.f32([2, 8, 2200, 16]));
+        let value = value.is_finite().select(value, 1.0);
         let lengths = l.t.arange(2).reshape([2, 1, 1, 1]) * 1500 + l.of(I32, []).abs();
         let options = Attention::new().mask(l.t.arange(2200).less(lengths)).over_finite_values();
         [l.f32([2, 24, 1, 16]).attention(key, value, options)]

@@ -38,6 +38,9 @@ impl<'s> BlockRange<'s> {
         all: Length,
         counts: impl Fn(Index<'s>) -> Val<'s>,
     ) -> BlockRange<'s> {
+        if self.count.constant().is_some_and(|count| count <= 1) {
+            return self;
+        }
         let shader = self.first.shader();
         shader.comment("Count the blocks that are left without those whose weights are all zero.");
         let most = shader.shared("needed", U32, 1);

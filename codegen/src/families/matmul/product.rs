@@ -104,6 +104,8 @@ pub struct Operand {
     term_count: Length,
     /// Whether its memory runs along the depth, and not across the lines.
     pub is_k_major: bool,
+    /// Whether neighbours along the depth are decoded from one load, as quantised weights are.
+    pub is_packed: bool,
     /// The dtype that it is cast from, if it is a cast, as half-precision weights are.
     pub widened_from: Option<DType>,
 }
@@ -193,7 +195,10 @@ impl Product {
             let lines = strided(own.lines);
             let depth = strided(&labels.summed);
             let is_k_major = work.runs_along(own.id, &depth, &lines);
+            let first_step = work.spread(own.id, 2, |k| depth.offset(k) + lines.middle());
+            let is_packed = !is_k_major && depth.length() > 1 && first_step == usize::MAX;
             Operand {
+                is_packed,
                 factor,
                 id: own.id,
                 batch: strided(&labels.batch),

@@ -70,12 +70,19 @@ impl<'a, 's> TileLoader<'a, 's> {
     }
 
     /// The quads that this thread moves. Neighbouring threads take neighbouring quads of a row.
+    ///
+    /// Of packed weights, a thread takes consecutive rows, which share their words and their scales.
     fn shares(&self) -> impl Iterator<Item = Share<'s>> {
         let SharedLayout { rows, quads, .. } = self.layout;
         let threads = self.tiling.threads();
-        (0..rows * quads / threads).map(move |turn| {
+        let turns = rows * quads / threads;
+        (0..turns).map(move |turn| {
             let number = self.thread + turn * threads;
-            Share { row: halves::spread_over_banks(number / quads, quads), quad: number % quads }
+            let row = match self.operand.is_packed && !self.layout.is_k_major {
+                true => self.thread / quads * turns + turn,
+                false => halves::spread_over_banks(number / quads, quads),
+            };
+            Share { row, quad: number % quads }
         })
     }
 
