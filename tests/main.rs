@@ -4,6 +4,7 @@
 mod commands;
 mod compiler;
 mod cpu;
+mod gguf;
 mod language;
 mod models;
 mod rewriting;

@@ -74,7 +74,6 @@ impl UnchangedFile {
     }
 
     /// Fills `buffer` from `offset` on. Threads can do that at the same time.
-    #[cfg(feature = "onnx")]
     pub fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         #[cfg(unix)]
         let outcome = std::os::unix::fs::FileExt::read_exact_at(&self.file, buffer, offset);

@@ -259,12 +259,13 @@ fn build<A: Architecture>(source: Source<'_>, given: &Json, task: Task) -> Resul
     let head = Head::new(task, &site).map_err(blame)?;
     supply.verdict()?;
     check_merged(&ledger).map_err(fault)?;
+    check_leftovers(&ledger).map_err(fault)?;
     warn_of_unused(&ledger, &base.weights);
     Ok(Model {
         config: checkpoint.config.clone(),
         built: root.weights.all().len(),
         table: Some(base.at(A::WORDS).name("weight")),
-        is_quantised: supply.quantisation.is_some(),
+        is_quantised: supply.quantisation.is_some() || checkpoint.has_quantised(),
         weights: root.weights,
         outline,
         network: Arc::new(network),
@@ -305,6 +306,16 @@ fn check_merged(ledger: &Ledger) -> Result<(), String> {
         );
     }
     Ok(())
+}
+
+/// Refuses a GGUF file's tensor that nothing has read. Such a file holds only what its model uses.
+fn check_leftovers(ledger: &Ledger) -> Result<(), String> {
+    let checkpoint = &ledger.checkpoint;
+    let mut unread = checkpoint.names().filter(|name| !ledger.has_read(name));
+    match unread.find_map(|name| checkpoint.gguf_name(name)) {
+        Some(name) => Err(format!("tensor {name:?} has no place in a model with these settings")),
+        None => Ok(()),
+    }
 }
 
 /// Refuses the settings with which transformers or AutoRound change any architecture.

@@ -1,7 +1,9 @@
-//! Checkpoint folders, as `save_pretrained` writes them.
+//! Checkpoints: folders as `save_pretrained` writes them, and GGUF files in the same terms.
 
+use super::gguf::{self, Fetch};
 use crate::files::{LARGEST_JSON, TensorFile, read_text, stays_inside};
 use crate::{DType, Error, Result, Tensor};
+use gradloom_ir::Format;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
@@ -17,23 +19,61 @@ pub(super) const INDEX: &str = "model.safetensors.index.json";
 /// What PEFT writes beside an adapter's weights.
 const ADAPTER_CONFIG: &str = "adapter_config.json";
 
-/// A model's `config.json` and its weights, in one safetensors file or in shards.
+/// A model's `config.json` and its weights, in one safetensors file or in shards. A GGUF file
+/// is one too, with the config and the names that it would have in transformers.
 #[derive(Clone, Debug)]
 pub struct Checkpoint {
-    /// None for one that was made in memory.
-    folder: Option<PathBuf>,
+    origin: Origin,
     shards: Arc<[PathBuf]>,
     pub(super) config: Arc<Json>,
     /// The config of the model that the transformer is a part of, if there is one.
     pub(super) outer_config: Option<Arc<Json>>,
     /// A tensor of an unknown dtype is an error only if it is asked for.
     tensors: Arc<BTreeMap<String, Result<Tensor>>>,
+    /// By the name of a layer, the packed form of weights that `tensors` has as floats too.
+    quantised: Arc<BTreeMap<String, Quantised>>,
+}
+
+#[derive(Clone, Debug)]
+enum Origin {
+    Memory,
+    Folder(PathBuf),
+    /// With what the file calls each tensor.
+    Gguf(PathBuf, Arc<BTreeMap<String, String>>),
+}
+
+/// The tensors of a [`Packed`](crate::nn::Packed) matrix.
+#[derive(Clone, Debug)]
+pub(super) struct Quantised {
+    pub format: Format,
+    /// Each with its name within the layer.
+    pub parts: Vec<(&'static str, Tensor)>,
+    pub order: Option<Tensor>,
 }
 
 impl Checkpoint {
-    /// Opens the checkpoint in `folder`. A weight is read when it is first used.
-    pub fn open(folder: impl AsRef<Path>) -> Result<Checkpoint> {
-        let folder = folder.as_ref();
+    /// Opens the checkpoint in a folder, or a GGUF file. A weight is read when it is first used.
+    pub fn open(path: impl AsRef<Path>) -> Result<Checkpoint> {
+        match path.as_ref() {
+            file if Checkpoint::is_gguf(file) => Checkpoint::open_gguf(file, gguf::LOCAL),
+            folder => Checkpoint::open_folder(folder),
+        }
+    }
+
+    pub(super) fn open_gguf(path: &Path, fetch: Fetch<'_>) -> Result<Checkpoint> {
+        let gguf::Contents { files, config, tensors, quantised, spellings } =
+            gguf::Contents::read(path, fetch)?;
+        Ok(Checkpoint {
+            origin: Origin::Gguf(path.into(), spellings.into()),
+            shards: files.into(),
+            config: Arc::new(config),
+            outer_config: None,
+            tensors: Arc::new(tensors.into_iter().map(|(name, own)| (name, Ok(own))).collect()),
+            quantised: Arc::new(quantised),
+        })
+    }
+
+    fn open_folder(folder: &Path) -> Result<Checkpoint> {
         refuse_adapter(folder)?;
         let configs = Configs::read(folder)?;
         let names = match (folder.join(WEIGHTS).exists(), folder.join(INDEX).exists()) {
@@ -55,11 +95,12 @@ impl Checkpoint {
             }
         }
         Ok(Checkpoint {
-            folder: Some(folder.into()),
+            origin: Origin::Folder(folder.into()),
             shards,
             config: Arc::new(configs.network),
             outer_config: configs.outer.map(Arc::new),
             tensors: Arc::new(tensors),
+            quantised: Arc::default(),
         })
     }
 
@@ -79,15 +120,17 @@ impl Checkpoint {
             }
         }
         Ok(Checkpoint {
-            folder: None,
+            origin: Origin::Memory,
             shards: Arc::default(),
             config: Arc::new(config),
             outer_config: None,
             tensors: Arc::new(tensors),
+            quantised: Arc::default(),
         })
     }
 
-    /// The same with every float in f32, as training needs.
+    /// The same with every float in f32, as training needs. A GGUF file's quantised weights are
+    /// decoded.
     pub fn widened(&self) -> Checkpoint {
         let widen = |tensor: Tensor| {
             if tensor.dtype().is_float() { tensor.cast(DType::F32) } else { Ok(tensor) }
@@ -103,6 +146,7 @@ impl Checkpoint {
         Checkpoint {
             tensors: Arc::new(tensors.collect()),
             config: Arc::new(config),
+            quantised: Arc::default(),
             ..self.clone()
         }
     }
@@ -115,19 +159,36 @@ impl Checkpoint {
             .clone()
     }
 
+    /// The packed form of the weights of `layer`, if they have one.
+    pub(super) fn quantised(&self, layer: &str) -> Option<&Quantised> {
+        self.quantised.get(layer)
+    }
+
+    pub(super) fn has_quantised(&self) -> bool {
+        !self.quantised.is_empty()
+    }
+
+    /// If it is a GGUF file, what that calls the tensor `name`.
+    pub(super) fn gguf_name(&self, name: &str) -> Option<&str> {
+        let Origin::Gguf(_, spellings) = &self.origin else { return None };
+        spellings.get(name).map(String::as_str)
+    }
+
     /// For Gradloom's own commands: the files that it was read from, or would be if they were
     /// there.
     #[doc(hidden)]
     pub fn files(&self) -> Vec<PathBuf> {
         let names = [CONFIG, ENCODER_CONFIG, ADAPTER_CONFIG, WEIGHTS, INDEX];
-        let others = self.folder.iter().flat_map(|folder| names.map(|name| folder.join(name)));
+        let others =
+            self.folder().into_iter().flat_map(|folder| names.map(|name| folder.join(name)));
         self.shards.iter().cloned().chain(others).collect()
     }
 
-    /// For Gradloom's own commands: where it was read from.
+    /// For Gradloom's own commands: the folder that it was read from, if it is one.
     #[doc(hidden)]
     pub fn folder(&self) -> Option<&Path> {
-        self.folder.as_deref()
+        let Origin::Folder(folder) = &self.origin else { return None };
+        Some(folder)
     }
 
     /// What it calls the parameter `name`.
@@ -154,6 +215,7 @@ impl Checkpoint {
             && (tensor.dtype() == kind || tensor.dtype().is_float() && kind.is_float());
         let kind = if kind.is_float() { "floats".into() } else { kind.to_string() };
         let cause = || {
+            let name = self.gguf_name(name).unwrap_or(name);
             format!(
                 "tensor {name:?} is {}, but the config needs {kind} of shape {shape:?}",
                 tensor.ty()
@@ -171,9 +233,10 @@ impl Checkpoint {
     }
 
     pub(super) fn fault(&self, cause: String) -> Error {
-        self.folder
-            .as_ref()
-            .map_or_else(|| Error::Input(cause.clone()), |folder| Error::file(folder, &cause))
+        match &self.origin {
+            Origin::Memory => Error::Input(cause),
+            Origin::Folder(path) | Origin::Gguf(path, _) => Error::file(path, cause),
+        }
     }
 }
 

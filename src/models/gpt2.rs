@@ -2,7 +2,7 @@
 
 use super::architecture::{Architecture, Ends, Network, Outline};
 use super::checkpoint::settings;
-use super::layers::{Activation, joined, words_and_head};
+use super::layers::{Activation, Words, joined, words_and_head};
 use super::loader::{DEVIATION, Loader};
 use super::pass::Pass;
 use super::task::Lineage;
@@ -39,7 +39,7 @@ impl Config {
 #[derive(Debug)]
 pub(super) struct Gpt2 {
     config: Config,
-    words: Embedding,
+    words: Words,
     positions: Embedding,
     blocks: Vec<Block>,
     norm: LayerNorm,

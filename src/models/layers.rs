@@ -1,13 +1,13 @@
 //! Loading the layers of [`nn`](crate::nn) from a checkpoint, and other parts that architectures
 //! share.
 //!
-//! Matrices stay as the checkpoint stores them: f32, half or packed int4. Biases and the weights of
+//! Matrices stay as the checkpoint stores them: f32, half or quantised. Biases and the weights of
 //! norms become f32. Every layer computes in f32.
 
 use super::architecture::Ends;
 use super::gptq::{self, Quantisation};
 use super::loader::{DEVIATION, Loader};
-use crate::nn::{Embedding, Init, LayerNorm, Linear, Storage};
+use crate::nn::{Embedding, Init, LayerNorm, Linear, Packed, Storage};
 use crate::{Result, Value};
 use serde::Deserialize;
 
@@ -20,7 +20,10 @@ impl Loader<'_> {
     pub fn linear(&self, inputs: usize, outputs: usize, has_bias: bool) -> Result<Linear> {
         let layer = match self.quantisation() {
             Some(quantisation) => gptq::linear(self, quantisation, inputs, outputs)?,
-            None => Linear::from_parameters(self.matrix([outputs, inputs], DEVIATION)?, None),
+            None => match self.packed([outputs, inputs])? {
+                Some(packed) => Linear::from_packed(packed),
+                None => Linear::from_parameters(self.matrix([outputs, inputs], DEVIATION)?, None),
+            },
         };
         if has_bias { self.add_bias(layer, outputs) } else { Ok(layer) }
     }
@@ -35,10 +38,13 @@ impl Loader<'_> {
     ) -> Result<Linear> {
         let layer = match self.quantisation() {
             Some(quantisation) => gptq::linear(self, quantisation, inputs, outputs)?,
-            None => {
-                let weight = self.matrix([inputs, outputs], deviation)?;
-                Linear::from_stored(weight, Storage::Transposed)
-            }
+            None => match self.packed([inputs, outputs])? {
+                Some(packed) => Linear::from_packed(packed),
+                None => {
+                    let weight = self.matrix([inputs, outputs], deviation)?;
+                    Linear::from_stored(weight, Storage::Transposed)
+                }
+            },
         };
         self.add_bias(layer, outputs)
     }
@@ -71,6 +77,52 @@ impl Loader<'_> {
     }
 }
 
+/// A decoder's table of tokens.
+#[derive(Debug)]
+pub(super) enum Words {
+    Floats(Embedding),
+    /// It has a column for each token.
+    Packed(Packed),
+}
+
+impl Words {
+    fn new(loader: &Loader<'_>, [count, width]: [usize; 2]) -> Result<Words> {
+        match loader.packed([count, width])? {
+            Some(packed) => Ok(Words::Packed(packed)),
+            None => loader.embedding(count, width).map(Words::Floats),
+        }
+    }
+
+    /// See [`Embedding::padding_id`]. A packed table has no gradient at all.
+    pub fn padding_id(self, id: Option<i64>) -> Words {
+        match self {
+            Words::Floats(table) => Words::Floats(table.padding_id(id)),
+            packed => packed,
+        }
+    }
+
+    /// See [`Embedding::rows`].
+    #[track_caller]
+    pub fn rows<'t>(&self, ids: Value<'t>) -> Value<'t> {
+        match self {
+            Words::Floats(table) => table.rows(ids),
+            Words::Packed(packed) => {
+                let columns = packed.columns(ids, 1);
+                let shape = [&ids.shape()[..], &[columns.dim(0)]].concat();
+                columns.transpose(0, 1).reshape(shape)
+            }
+        }
+    }
+
+    /// The last layer that shares its weights.
+    fn tied_head(&self) -> Linear {
+        match self {
+            Words::Floats(table) => Linear::from_parameters(table.weight().clone(), None),
+            Words::Packed(packed) => Linear::from_packed(packed.clone()),
+        }
+    }
+}
+
 /// A decoder's table of tokens, and its last layer if it is a language model.
 ///
 /// If they are tied, a checkpoint may have either or both.
@@ -79,36 +131,32 @@ pub(super) fn words_and_head(
     ends: &Ends<'_, '_>,
     [count, width]: [usize; 2],
     is_tied: bool,
-) -> Result<(Embedding, Option<Linear>)> {
+) -> Result<(Words, Option<Linear>)> {
     let Some(head) = ends.language_head else {
-        return Ok((table.embedding(count, width)?, None));
+        return Ok((Words::new(table, [count, width])?, None));
     };
     let supply = head.supply;
     let is_under_head = is_tied && !table.has("weight") && head.has("weight");
-    let words = if is_under_head {
-        head.embedding(count, width)?
-    } else {
-        table.embedding(count, width)?
-    };
+    let words = Words::new(if is_under_head { head } else { table }, [count, width])?;
     let is_asked =
         supply.checkpoint.is_none() && supply.quantisation.as_ref().is_some_and(|own| own.has_head);
-    if is_asked || head.has("qweight") {
+    if is_asked || head.has("qweight") || head.quantised().is_some() {
         return Ok((words, Some(head.linear(width, count, false)?)));
     }
     // A head that was trained apart wins over the config, as in transformers.
-    let differs = match head.stored("weight") {
-        Some(own) if is_tied => {
+    let differs = match (head.stored("weight"), &words) {
+        (Some(own), Words::Floats(words)) if is_tied => {
             supply.ledger.note(&head.name("weight"));
             !own.has_values_of(&words.weight().get()?)?
         }
         _ => false,
     };
-    let weight = if is_tied && !differs {
-        words.weight().clone()
+    let head = if is_tied && !differs {
+        words.tied_head()
     } else {
-        head.matrix([count, width], DEVIATION)?
+        Linear::from_parameters(head.matrix([count, width], DEVIATION)?, None)
     };
-    Ok((words, Some(Linear::from_parameters(weight, None))))
+    Ok((words, Some(head)))
 }
 
 /// The heads of `[batch, heads, length, width]`, side by side again.

@@ -5,9 +5,10 @@
 //! one error can name all such tensors.
 
 use super::Checkpoint;
+use super::checkpoint::Quantised;
 use super::gptq::Quantisation;
 use super::inventory::Ledger;
-use crate::nn::{Init, Weights};
+use crate::nn::{Init, Packed, Weights};
 use crate::{DType, Error, Parameter, Result, Tensor};
 use std::cell::{Cell, RefCell};
 use std::fmt::Display;
@@ -74,6 +75,29 @@ impl<'s> Loader<'s> {
     /// This tensor, if a checkpoint has it.
     pub fn stored(&self, name: &str) -> Option<Tensor> {
         self.supply.checkpoint?.tensor(&self.name(name)).ok()
+    }
+
+    /// The packed form of this layer's weights, if a checkpoint has one.
+    pub fn quantised(&self) -> Option<&'s Quantised> {
+        self.supply.checkpoint?.quantised(self.weights.prefix().trim_end_matches('.'))
+    }
+
+    /// The matrix called `weight`, whose floats would have `shape`, if it has a packed form.
+    pub fn packed(&self, shape: [usize; 2]) -> Result<Option<Packed>> {
+        let Some(quantised) = self.quantised() else { return Ok(None) };
+        // This checks the shape and notes the tensor, and reads nothing.
+        self.floats("weight", &shape, Init::Normal(DEVIATION), DType::F32)?;
+        self.keep_packed(quantised).map(Some)
+    }
+
+    /// Parameters for its tensors, which cannot be trained.
+    pub fn keep_packed(&self, Quantised { format, parts, order }: &Quantised) -> Result<Packed> {
+        let keep = |name, tensor: &Tensor| self.keep(name, tensor.clone(), false);
+        Ok(Packed {
+            format: *format,
+            parts: parts.iter().map(|(name, part)| keep(name, part)).collect::<Result<_>>()?,
+            order: order.as_ref().map(|order| keep("order", order)).transpose()?,
+        })
     }
 
     /// A small parameter, such as a bias, in f32.

@@ -9,6 +9,7 @@ mod custom;
 mod deberta;
 mod decoding;
 mod distilbert;
+mod gguf;
 mod gpt2;
 mod gptq;
 mod heads;

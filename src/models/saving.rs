@@ -26,7 +26,8 @@ impl Model {
     ///
     /// The checkpoint's tensors that it does not use, such as a vision tower, are written too, but
     /// the tokenizer's files are not. A quantised model is refused, since its weights are
-    /// rearranged as they load. So is a [custom](Model::custom) one, which has no config.
+    /// rearranged as they load, but a GGUF file's can be [widened](super::Checkpoint::widened)
+    /// first. A [custom](Model::custom) one has no config, and is refused too.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
         despite_earlier_runs(|| self.write(folder.as_ref()))
     }

@@ -5,23 +5,39 @@
 
 use super::loader::{DEVIATION, Loader};
 use crate::backend::arrays::written;
-use crate::nn::Init;
+use crate::nn::{Init, Packed};
 use crate::{DType, Error, Parameter, Result, Tensor, Value};
 use gradloom_ir::Type;
 
 /// An `[outputs, inputs]` matrix for each expert.
 #[derive(Debug)]
-pub(super) struct Stack(Parameter);
+pub(super) enum Stack {
+    Floats(Parameter),
+    /// The columns of one expert follow those of another, and each has so many.
+    Packed(Packed, usize),
+}
 
 impl Stack {
     /// `[tokens, choices, outputs]`, from the `[tokens, choices]` `experts` of each token. `x` is
     /// `[tokens, inputs]`, or has a row for each choice.
     ///
     /// The compiler reads a few tokens' matrices where they lie, and sorts many tokens by expert.
+    /// Packed matrices are decoded for each token that has chosen them.
     pub fn forward<'t>(&self, x: Value<'t>, experts: Value<'t>) -> Value<'t> {
         let t = x.tracer();
-        let matrices = t.parameter(&self.0).cast(DType::F32).take(0, experts);
-        t.einsum(if x.rank() == 2 { "ti,tcoi->tco" } else { "tci,tcoi->tco" }, &[x, matrices])
+        let inputs = if x.rank() == 2 { "ti" } else { "tci" };
+        match self {
+            Stack::Floats(stack) => {
+                let matrices = t.parameter(stack).cast(DType::F32).take(0, experts);
+                t.einsum(&format!("{inputs},tcoi->tco"), &[x, matrices])
+            }
+            Stack::Packed(packed, outputs) => {
+                let [tokens, choices] = experts.dims();
+                let matrices = packed.columns(experts, *outputs);
+                let matrices = matrices.reshape([x.dim(-1), tokens, choices, *outputs]);
+                t.einsum(&format!("{inputs},itco->tco"), &[x, matrices])
+            }
+        }
     }
 }
 
@@ -31,21 +47,24 @@ impl Loader<'_> {
         let shape = [count, outputs, inputs];
         let part = |expert: usize| format!("{expert}.{name}.weight");
         if self.supply.quantisation.is_some() && !self.has(name) && !self.has(&part(0)) {
-            return Err(Error::Input("quantised experts are not supported".into()));
+            return Err(Error::Input("quantised experts are not supported in GPTQ".into()));
         }
         let floats = |name: &str, shape: &[usize]| {
             self.floats(name, shape, Init::Normal(DEVIATION), self.supply.dtype)
         };
         if self.supply.checkpoint.is_none() || self.has(name) {
-            return self.keep(name, floats(name, &shape)?, true).map(Stack);
+            return self.keep(name, floats(name, &shape)?, true).map(Stack::Floats);
         }
         let (mut names, mut parts) = (Vec::new(), Vec::new());
         for own in (0..count).map(part) {
             parts.push(floats(&own, &[outputs, inputs])?);
             names.push(self.name(&own));
         }
+        if let Some(quantised) = self.at(name).quantised() {
+            return Ok(Stack::Packed(self.at(name).keep_packed(quantised)?, outputs));
+        }
         self.supply.ledger.note_parts(self.name(name), names);
-        self.keep(name, joined(&parts, &shape)?, true).map(Stack)
+        self.keep(name, joined(&parts, &shape)?, true).map(Stack::Floats)
     }
 }
 

@@ -9,6 +9,7 @@ mod checkpoints;
 mod computed_shapes;
 mod devices;
 mod generating;
+mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
 mod inspecting;

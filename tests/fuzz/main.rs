@@ -5,7 +5,7 @@
 #![cfg_attr(feature = "libfuzzer", no_main)]
 
 use gradloom::import::{Dim, Onnx};
-use gradloom::models::Model;
+use gradloom::models::{Checkpoint, Model, Tokenizer};
 use gradloom::{Graph, Numerics, Target, Tensor, files};
 use std::io::Cursor;
 use tempfile::NamedTempFile;
@@ -33,11 +33,12 @@ fn parse(bytes: &[u8]) -> Outcome {
             model.graph([("input_ids", &ids)])?;
             Ok(model.cache_bytes(3).map(drop)?)
         }
+        Ok("gguf") => gguf(bytes),
         Ok("safetensors") => {
             let tensors = files::stream_tensors("bytes", Cursor::new(bytes.to_vec()))?;
             Ok(tensors.values().try_for_each(|tensor| tensor.to_bytes().map(drop))?)
         }
-        _ => panic!("FUZZ_TARGET must be graph, onnx, config or safetensors"),
+        _ => panic!("FUZZ_TARGET must be graph, onnx, config, gguf or safetensors"),
     }
 }
 
@@ -45,6 +46,21 @@ fn file(bytes: &[u8]) -> Outcome<NamedTempFile> {
     let file = NamedTempFile::new()?;
     std::fs::write(&file, bytes)?;
     Ok(file)
+}
+
+/// Its tokenizer, its graph, and its weights both as they are stored and widened.
+fn gguf(bytes: &[u8]) -> Outcome {
+    let file = file(bytes)?;
+    if let Ok(tokenizer) = Tokenizer::open(&file) {
+        tokenizer.decode(&tokenizer.encode("a bé\n")?)?;
+    }
+    let checkpoint = Checkpoint::open(&file)?;
+    for checkpoint in [checkpoint.widened(), checkpoint] {
+        let model = Model::load(&checkpoint)?;
+        let graph = model.graph([("input_ids", &Tensor::new(&[0, 1, 0], [1, 3])?)])?;
+        graph.parameters().try_for_each(|weight| weight.get()?.to_bytes().map(drop))?;
+    }
+    Ok(())
 }
 
 /// The graph for inputs of ones.

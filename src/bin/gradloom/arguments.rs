@@ -110,13 +110,14 @@ pub enum Command {
     Devices,
 }
 
-const MODEL: &str = "An .onnx file, a saved graph, a Hugging Face checkpoint folder, a hub id, or owner/name/FILE.onnx on the hub";
+const MODEL: &str = "An .onnx or .gguf file, a saved graph, a Hugging Face checkpoint folder, a \
+                     hub id, or such a file on the hub as owner/name/FILE";
 const TRAIN: &str = "Take a step of SGD on the mean square of the model's first float output";
 
 #[derive(Args)]
 pub struct Bench {
-    /// Rows of the suite, or one model: an .onnx file, a saved graph, a Hugging Face checkpoint
-    /// folder or a hub id [default: all rows]
+    /// Rows of the suite, or one model: an .onnx or .gguf file, a saved graph, a Hugging Face
+    /// checkpoint folder or a hub id [default: all rows]
     #[arg(id = "model", value_name = "NAME|MODEL", value_parser = Subject::parse)]
     pub subjects: Vec<Subject>,
     #[command(flatten)]

@@ -12,7 +12,7 @@ use std::time::Instant;
 
 #[derive(Args)]
 pub struct Request {
-    /// A Hugging Face checkpoint folder or a hub id
+    /// A .gguf file, a Hugging Face checkpoint folder, a hub id, or owner/name/FILE.gguf on the hub
     model: PathBuf,
     /// The text to continue, or with --chat, the user's message
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]

@@ -23,6 +23,7 @@ impl Model {
     pub fn open(path: &Path) -> Outcome<(Model, Vec<PathBuf>)> {
         let checkpoint = match path.extension().and_then(|extension| extension.to_str()) {
             _ if path.is_dir() => Checkpoint::open(path)?,
+            _ if Checkpoint::is_gguf(path) => open_gguf(path)?,
             #[cfg(feature = "onnx")]
             Some("onnx") => {
                 let onnx = open_onnx(path)?;
@@ -250,19 +251,36 @@ impl Model {
     }
 }
 
-/// Only `owner/name/FILE` goes to the hub, and only if its first part is no folder here.
+/// A file goes to the hub only as `owner/name/FILE`, and only if its first part is no folder here.
+#[cfg(feature = "hub")]
+pub fn hub_file(path: &Path) -> Option<&str> {
+    let is_local = path.iter().next().is_some_and(|first| Path::new(first).exists());
+    path.to_str().filter(|own| models::Repository::split(own).is_some() && !is_local)
+}
+
+/// `path`, if there is such a thing.
+pub fn existing(path: &Path) -> Outcome<&Path> {
+    match path.exists() {
+        true => Ok(path),
+        false => Err(format!("{}: there is no such file or folder", path.display()).into()),
+    }
+}
+
 #[cfg(feature = "onnx")]
 fn open_onnx(path: &Path) -> Outcome<gradloom::import::Onnx> {
     #[cfg(feature = "hub")]
-    if let Some(address) = path.to_str().filter(|own| models::Repository::split(own).is_some())
-        && !path.iter().next().is_some_and(|first| Path::new(first).exists())
-    {
+    if let Some(address) = hub_file(path) {
         return gradloom::import::Onnx::from_hub(address).map_err(with_local_cause);
     }
-    if !path.exists() {
-        return Err(format!("{}: there is no such file or folder", path.display()).into());
+    Ok(gradloom::import::Onnx::open(existing(path)?)?)
+}
+
+fn open_gguf(path: &Path) -> Outcome<Checkpoint> {
+    #[cfg(feature = "hub")]
+    if let Some(address) = hub_file(path) {
+        return Checkpoint::from_hub(address).map_err(with_local_cause);
     }
-    Ok(gradloom::import::Onnx::open(path)?)
+    Ok(Checkpoint::open(existing(path)?)?)
 }
 
 #[cfg(feature = "hub")]
@@ -317,7 +335,7 @@ pub fn language_model(path: &Path) -> Outcome<(models::Model, Tokenizer)> {
         }
     };
     #[cfg(feature = "hub")]
-    if let Some(id) = path.to_str().filter(|_| !path.is_dir()) {
+    if let Some(id) = path.to_str().filter(|_| !path.exists()) {
         return Ok((model, Tokenizer::from_hub(id)?));
     }
     Ok((model, Tokenizer::open(path)?))

@@ -1,15 +1,16 @@
 //! What the commands that read texts share: their model, their texts and how they print.
 
+use crate::model::existing;
 use crate::{Outcome, say};
 use clap::Args;
-use gradloom::models::{Text, TextModel, Tokenizer};
+use gradloom::models::{Checkpoint, Text, TextModel, Tokenizer};
 use serde::Serialize;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 #[derive(Args)]
 pub struct Texts {
-    /// A Hugging Face checkpoint folder or a hub id
+    /// A .gguf file, a Hugging Face checkpoint folder, a hub id, or owner/name/FILE.gguf on the hub
     model: PathBuf,
     /// The texts
     #[arg(value_name = "TEXT", required_unless_present = "file")]
@@ -24,7 +25,7 @@ pub struct Texts {
 
 /// Where MODEL is.
 enum Place<'a> {
-    Folder(&'a Path),
+    Local(&'a Path),
     #[cfg(feature = "hub")]
     Hub(&'a str),
 }
@@ -43,7 +44,7 @@ impl Texts {
 
     pub fn model(&self) -> Outcome<TextModel> {
         Ok(match self.place()? {
-            Place::Folder(folder) => TextModel::open(folder)?,
+            Place::Local(path) => TextModel::open(path)?,
             #[cfg(feature = "hub")]
             Place::Hub(id) => TextModel::from_hub(id)?,
         })
@@ -51,7 +52,7 @@ impl Texts {
 
     pub fn tokenizer(&self) -> Outcome<Tokenizer> {
         Ok(match self.place()? {
-            Place::Folder(folder) => Tokenizer::open(folder)?,
+            Place::Local(path) => Tokenizer::open(path)?,
             #[cfg(feature = "hub")]
             Place::Hub(id) => Tokenizer::from_hub(id)?,
         })
@@ -59,14 +60,24 @@ impl Texts {
 
     fn place(&self) -> Outcome<Place<'_>> {
         match self.model.to_str() {
-            _ if self.model.is_dir() => Ok(Place::Folder(&self.model)),
+            _ if self.model.is_dir() => Ok(Place::Local(&self.model)),
+            _ if Checkpoint::is_gguf(&self.model) => {
+                #[cfg(feature = "hub")]
+                if let Some(address) = crate::model::hub_file(&self.model) {
+                    return Ok(Place::Hub(address));
+                }
+                existing(&self.model).map(Place::Local)
+            }
             #[cfg(feature = "hub")]
             Some(id) if gradloom::models::Repository::is_id(id) && !self.model.exists() => {
                 Ok(Place::Hub(id))
             }
             _ => {
                 let path = self.model.display();
-                Err(format!("{path}: this is neither a checkpoint's folder nor a hub id").into())
+                Err(format!(
+                    "{path}: this is neither a checkpoint's folder nor a hub id nor a GGUF file"
+                )
+                .into())
             }
         }
     }

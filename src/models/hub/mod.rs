@@ -12,13 +12,14 @@ mod proxy;
 
 use super::architecture::check_supported;
 use super::checkpoint::{CONFIG, Checkpoint, INDEX, WEIGHTS, config_name, shard_names};
+use super::gguf::Fetch;
 use crate::files::stays_inside;
 use crate::{Error, Result};
 use cache::{Cache, Snapshot};
 use client::{Answer, Client};
 use failure::Failure;
 use std::fmt::Display;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// The mark of a PEFT adapter, which is fetched so that it cannot be overlooked.
 const ADAPTER: &str = "adapter_config.json";
@@ -140,7 +141,12 @@ impl Checkpoint {
     /// Opens the checkpoint in a [`Repository`] such as `sentence-transformers/all-MiniLM-L6-v2`.
     ///
     /// A model that is not supported is refused before its weights are fetched.
+    ///
+    /// `owner/name/FILE.gguf` is a GGUF file there, with any others that it is split into.
     pub fn from_hub(id: &str) -> Result<Checkpoint> {
+        if let Some(opened) = open_gguf(id, Checkpoint::open_gguf) {
+            return opened;
+        }
         let repository = Repository::open(id)?;
         let folder = repository.snapshot.folder();
         // An adapter is the better reason to give, as its repository often has no config.
@@ -161,6 +167,20 @@ impl Checkpoint {
         }
         Checkpoint::open(folder)
     }
+}
+
+/// What `open` makes of the GGUF file at `address`, unless that is not `owner/name/FILE.gguf`.
+pub(super) fn open_gguf<T>(
+    address: &str,
+    open: fn(&Path, Fetch<'_>) -> Result<T>,
+) -> Option<Result<T>> {
+    let (id, name) = Repository::split(address)?;
+    let folder = &name[..name.rfind('/').map_or(0, |slash| slash + 1)];
+    name.to_lowercase().ends_with(".gguf").then(|| {
+        let repository = Repository::open(id)?;
+        let fetch = |other: &str| repository.file(&format!("{folder}{other}")).map(drop);
+        open(&repository.file(name)?, &fetch)
+    })
 }
 
 /// The commit that a revision stands for, which the hub names in its answer about any file.

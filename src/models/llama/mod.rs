@@ -13,11 +13,11 @@ mod rope;
 pub(super) use family::text_config;
 
 use super::architecture::{Architecture, Ends, Network, Outline};
-use super::layers::words_and_head;
+use super::layers::{Words, words_and_head};
 use super::loader::Loader;
 use super::pass::Pass;
 use super::task::Lineage;
-use crate::nn::{Embedding, Init, Linear, RmsNorm, dropout};
+use crate::nn::{Init, Linear, RmsNorm, dropout};
 use crate::{Error, Result, Value};
 use attention::SelfAttention;
 use config::Config;
@@ -34,7 +34,7 @@ pub(super) struct Llama {
     rope: Rope,
     /// That of the layers that slide, if they have their own.
     sliding_rope: Option<Rope>,
-    words: Embedding,
+    words: Words,
     blocks: Vec<Block>,
     norm: RmsNorm,
     head: Option<Linear>,

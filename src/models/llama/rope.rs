@@ -156,9 +156,11 @@ impl Parameters {
                 })?;
             checked(plain.iter().zip(factors).map(|(own, factor)| own / factor), gain, "longrope")
         };
+        let frequencies = slowed("short_factor", &self.short_factor)?;
+        let long = (original as usize, slowed("long_factor", &self.long_factor)?);
         Ok(Rope {
-            frequencies: slowed("short_factor", &self.short_factor)?,
-            long: Some((original as usize, slowed("long_factor", &self.long_factor)?)),
+            frequencies,
+            long: (self.long_factor != self.short_factor).then_some(long),
             gain,
         })
     }

@@ -7,6 +7,7 @@ mod tests;
 use super::sentencepiece::{self, Scores};
 use super::vocabulary::{Special, byte_pairs, surrounding};
 use super::{Tokenizer, llama};
+use crate::models::gguf::{Fetch, Split, optional, required};
 use crate::{Error, Result};
 use indexmap::IndexSet;
 use serde::Deserialize;
@@ -58,9 +59,13 @@ const NAMES: [(&str, &str); 5] = [
 ];
 
 impl Tokenizer {
+    /// The tokenizer of the model that the GGUF file at `path` is, or is a part of.
+    pub(super) fn open_gguf(path: &Path, fetch: Fetch<'_>) -> Result<Tokenizer> {
+        Tokenizer::from_gguf(&Split::first(path, fetch)?.metadata, path)
+    }
+
     /// The tokenizer in the `metadata` of the GGUF file at `path`, which errors name.
-    #[cfg_attr(not(test), expect(dead_code, reason = "nothing reads GGUF files yet"))]
-    pub(crate) fn from_gguf(metadata: &Map<String, Json>, path: &Path) -> Result<Tokenizer> {
+    fn from_gguf(metadata: &Map<String, Json>, path: &Path) -> Result<Tokenizer> {
         build(metadata, path).map_err(|cause| Error::file(path, cause))
     }
 }
@@ -109,7 +114,8 @@ struct Metadata<'m> {
 
 impl<'m> Metadata<'m> {
     fn new(entries: &'m Map<String, Json>) -> Result<Metadata<'m>, String> {
-        let model = required(entries, "tokenizer.ggml.model")?;
+        let model = optional(entries, "tokenizer.ggml.model")?.filter(|&own| own != "none");
+        let model = model.ok_or("it has no tokenizer")?;
         Ok(Metadata { entries, model, tokens: required(entries, "tokenizer.ggml.tokens")? })
     }
 
@@ -206,18 +212,4 @@ impl<'m> Metadata<'m> {
         ids.dedup();
         Ok(ids)
     }
-}
-
-fn optional<'m, T: Deserialize<'m>>(
-    entries: &'m Map<String, Json>,
-    key: &str,
-) -> Result<Option<T>, String> {
-    entries.get(key).map(T::deserialize).transpose().map_err(|cause| format!("in {key}, {cause}"))
-}
-
-fn required<'m, T: Deserialize<'m>>(
-    entries: &'m Map<String, Json>,
-    key: &str,
-) -> Result<T, String> {
-    optional(entries, key)?.ok_or_else(|| format!("it has no {key}"))
 }

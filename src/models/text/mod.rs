@@ -17,7 +17,7 @@ pub use encoding::{Batch, Encoding, Text};
 pub use stream::Stream;
 pub use tasks::{Classifier, Embedder, Grouping, Label, Span, Tagger, TextModel};
 
-use super::Continuation;
+use super::{Checkpoint, Continuation};
 use crate::files::{LARGEST_TEXT, read_text};
 use crate::{Error, Result};
 use minijinja::Value;
@@ -55,9 +55,15 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     /// The tokenizer in a checkpoint's folder: its `tokenizer.json`, or else `vocab.txt`, or
-    /// `vocab.json` with `merges.txt`.
-    pub fn open(folder: impl AsRef<Path>) -> Result<Tokenizer> {
-        let folder = folder.as_ref();
+    /// `vocab.json` with `merges.txt`. The path may also be a GGUF file's.
+    pub fn open(path: impl AsRef<Path>) -> Result<Tokenizer> {
+        match path.as_ref() {
+            file if Checkpoint::is_gguf(file) => Tokenizer::open_gguf(file, super::gguf::LOCAL),
+            folder => Tokenizer::open_folder(folder),
+        }
+    }
+
+    fn open_folder(folder: &Path) -> Result<Tokenizer> {
         let mut settings = Settings::read(folder)?;
         let inner = match folder.join(TOKENIZER).exists() {
             true => read_whole(folder, &settings)?,
@@ -93,9 +99,13 @@ impl Tokenizer {
         })
     }
 
-    /// The tokenizer in a [`Repository`](super::Repository) such as `openai-community/gpt2`.
+    /// The tokenizer in a [`Repository`](super::Repository) such as `openai-community/gpt2`, or
+    /// in a file there such as `owner/name/model.gguf`, which is downloaded whole.
     #[cfg(feature = "hub")]
     pub fn from_hub(id: &str) -> Result<Tokenizer> {
+        if let Some(opened) = super::hub::open_gguf(id, Tokenizer::open_gguf) {
+            return opened;
+        }
         Tokenizer::open(Tokenizer::fetch(&super::Repository::open(id)?)?)
     }
 

@@ -84,6 +84,20 @@ fn shards_are_fetched_by_their_index() {
 }
 
 #[test]
+fn a_gguf_file_is_fetched_with_the_others_that_it_is_split_into() {
+    let folder = super::gguf::split_model();
+    let hub = serve(&folder);
+    let [first, _, last] = crate::gguf::SPLITS;
+    // The tokenizer is all in the first.
+    let tokenize = format!("tokenize owner/model/parts/{first} cab");
+    assert!(!says(0, first, &mut command(&folder, &tokenize, &hub)).contains(last));
+    let generate = GENERATE.replace("model", &format!("model/parts/{first}")) + " --max-tokens 2";
+    says(0, &format!("downloading parts/{last}"), &mut command(&folder, &generate, &hub));
+    let missing = "explain owner/model/other.gguf";
+    says(1, "cannot fetch other.gguf", &mut command(&folder, missing, &hub));
+}
+
+#[test]
 fn what_the_hub_lacks_is_named() {
     let folder = checkpoint();
     let hub = serve(&folder);

@@ -45,17 +45,24 @@ impl TextModel {
         TextModel { model: model.clone(), tokenizer, folder: None, truncates: false }
     }
 
-    /// The checkpoint in `folder`, with any settings that sentence-transformers saved there.
-    pub fn open(folder: impl AsRef<Path>) -> Result<TextModel> {
-        let folder = folder.as_ref();
-        let model = Model::load(&Checkpoint::open(folder)?)?;
-        let tokenizer = Tokenizer::open(folder)?;
-        Ok(TextModel { folder: Some(folder.into()), ..TextModel::new(&model, tokenizer) })
+    /// The checkpoint in a folder, with any settings that sentence-transformers saved there, or a
+    /// GGUF file.
+    pub fn open(path: impl AsRef<Path>) -> Result<TextModel> {
+        let checkpoint = Checkpoint::open(&path)?;
+        let model = Model::load(&checkpoint)?;
+        let tokenizer = Tokenizer::open(&path)?;
+        Ok(TextModel {
+            folder: checkpoint.folder().map(PathBuf::from),
+            ..TextModel::new(&model, tokenizer)
+        })
     }
 
     /// The same from a [`Repository`](crate::models::Repository) such as `dslim/bert-base-NER`.
     #[cfg(feature = "hub")]
     pub fn from_hub(id: &str) -> Result<TextModel> {
+        if let Some(checkpoint) = crate::models::hub::open_gguf(id, Checkpoint::open_gguf) {
+            return Ok(TextModel::new(&Model::load(&checkpoint?)?, Tokenizer::from_hub(id)?));
+        }
         // These come first, so that a cache which has the weights is whole when used offline.
         let repository = crate::models::Repository::open(id)?;
         modules::fetch(&repository)?;

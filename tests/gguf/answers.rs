@@ -1,0 +1,130 @@
+//! Each family and type against transformers, which was given the decoded weights.
+
+use super::{SPLITS, answer, assert_close, file, fixture, load, logits};
+use crate::training::{assert_refused, device};
+use gradloom::Backend::{self, Cpu, Gpu, Reference};
+use gradloom::models::{Checkpoint, Generation, Model};
+use gradloom::{DType, Numerics, Result, Target, Tensor};
+
+const VOCABULARY: usize = 40;
+
+/// As it is stored on each of `backends`, and on the CPU both widened and from a cache.
+fn agrees(name: &str, backends: &[Backend]) -> Result<()> {
+    let checkpoint = Checkpoint::open(file(name))?;
+    let (model, expected) = (Model::load(&checkpoint)?, answer(name).to_vec::<f32>()?);
+    for &backend in backends {
+        assert_close(&logits(&model, backend)?, &expected, &format!("{name} on {backend:?}"));
+    }
+    let widened = Model::load(&checkpoint.widened())?;
+    assert_close(&logits(&widened, Cpu)?, &expected, &format!("{name}, widened"));
+
+    // The decoder goes on from its cache, so it takes each longer prompt's last token in one step.
+    let ids = Vec::from_iter(answer("input_ids").to_vec::<i64>()?.iter().map(|&id| id as u32));
+    let mut decoder = model.decoder(&device(Cpu), Numerics::default())?;
+    for length in ids.len() - 2..=ids.len() {
+        let mut continuation =
+            decoder.generate(&ids[..length], &Generation::new(1).keep_logits())?;
+        continuation.next().unwrap()?;
+        let wanted = &expected[(length - 1) * VOCABULARY..][..VOCABULARY];
+        let cached = continuation.logits().unwrap().to_vec()?;
+        assert_close(&cached, wanted, &format!("{name} after {length} tokens"));
+    }
+    Ok(())
+}
+
+#[test]
+fn llama_in_every_type_of_small_blocks_with_biases_and_llama3_scaling() -> Result<()> {
+    agrees("llama", &[Reference, Cpu, Gpu])
+}
+
+#[test]
+fn llama_in_f32_f16_and_bf16() -> Result<()> {
+    agrees("floats", &[Cpu])
+}
+
+#[test]
+fn llama_in_every_k_type_with_a_tied_table() -> Result<()> {
+    agrees("superblocks", &[Reference, Cpu, Gpu])
+}
+
+#[test]
+fn qwen2_in_three_files_with_yarn() -> Result<()> {
+    agrees("qwen2", &[Cpu])
+}
+
+#[test]
+fn qwen3_with_heads_wider_than_the_model() -> Result<()> {
+    agrees("qwen3", &[Cpu])
+}
+
+#[test]
+fn qwen3_with_quantised_experts() -> Result<()> {
+    agrees("qwen3moe", &[Reference, Cpu, Gpu])
+}
+
+#[test]
+fn qwen3_5_with_its_value_heads_dealt_out() -> Result<()> {
+    agrees("qwen35", &[Cpu])
+}
+
+#[test]
+fn phi3_past_its_short_context_and_its_window() -> Result<()> {
+    agrees("phi3", &[Cpu])
+}
+
+#[test]
+fn gemma3_with_five_windows_in_six_layers() -> Result<()> {
+    agrees("gemma3", &[Cpu])
+}
+
+#[test]
+fn gpt2_with_transposed_floats_and_blocks() -> Result<()> {
+    agrees("gpt2", &[Cpu])
+}
+
+#[test]
+fn any_file_of_a_split_model_stands_for_all() -> Result<()> {
+    assert_eq!(Checkpoint::open(fixture(SPLITS[2]))?.files(), SPLITS.map(fixture));
+    Ok(())
+}
+
+#[test]
+fn weights_take_no_more_than_the_file_and_a_tied_head_shares_them() -> Result<()> {
+    for name in ["superblocks", "qwen3moe", "gemma3"] {
+        let graph = load(file(name))?.graph([("input_ids", &answer("input_ids"))])?;
+        let sizes = graph
+            .parameters()
+            .map(|own| own.dtype().size() * own.shape().iter().product::<usize>());
+        let (bytes, stored) = (sizes.sum::<usize>(), file(name).metadata().unwrap().len());
+        assert!(bytes as u64 <= stored, "{name} takes {bytes} bytes, and its file {stored}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_step_decodes_only_the_chosen_experts() -> Result<()> {
+    let ids = Tensor::full(DType::I32, [1, 1], 0.0)?;
+    let graph = load(file("qwen3moe"))?.graph([("input_ids", &ids)])?;
+    let plan = graph.plan(Target::WebGpu, Numerics::default())?.to_ir();
+    // Two of the four experts are chosen, and each has matrices of 32 by 64.
+    let sizes = plan.split("f32[").skip(1).map(|rest| {
+        let lengths = rest.split(']').next().unwrap().split(", ");
+        lengths.filter_map(|length| length.parse::<usize>().ok()).product::<usize>()
+    });
+    assert_eq!(sizes.max(), Some(2 * 32 * 64), "{plan}");
+    Ok(())
+}
+
+#[test]
+fn a_quantised_model_is_saved_only_once_it_is_widened() -> Result<()> {
+    for name in ["llama", "qwen3moe", "qwen35", "gpt2"] {
+        let (checkpoint, folder) = (Checkpoint::open(file(name))?, tempfile::tempdir().unwrap());
+        assert_refused(
+            Model::load(&checkpoint)?.save(&folder),
+            "a quantised model cannot be saved",
+        );
+        Model::load(&checkpoint.widened())?.save(&folder)?;
+        assert_close(&logits(&load(&folder)?, Cpu)?, &answer(name).to_vec()?, name);
+    }
+    Ok(())
+}
