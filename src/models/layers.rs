@@ -106,11 +106,7 @@ impl Words {
     pub fn rows<'t>(&self, ids: Value<'t>) -> Value<'t> {
         match self {
             Words::Floats(table) => table.rows(ids),
-            Words::Packed(packed) => {
-                let columns = packed.columns(ids, 1);
-                let shape = [&ids.shape()[..], &[columns.dim(0)]].concat();
-                columns.transpose(0, 1).reshape(shape)
-            }
+            Words::Packed(packed) => packed.columns(ids),
         }
     }
 

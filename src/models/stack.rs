@@ -22,23 +22,45 @@ impl Stack {
     /// `[tokens, inputs]`, or has a row for each choice.
     ///
     /// The compiler reads a few tokens' matrices where they lie, and sorts many tokens by expert.
-    /// Packed matrices are decoded for each token that has chosen them.
+    /// Packed matrices are copied for each token, so a loop takes one token at a time.
     pub fn forward<'t>(&self, x: Value<'t>, experts: Value<'t>) -> Value<'t> {
         let t = x.tracer();
-        let inputs = if x.rank() == 2 { "ti" } else { "tci" };
         match self {
             Stack::Floats(stack) => {
                 let matrices = t.parameter(stack).cast(DType::F32).take(0, experts);
-                t.einsum(&format!("{inputs},tcoi->tco"), &[x, matrices])
+                t.einsum(
+                    if x.rank() == 2 { "ti,tcoi->tco" } else { "tci,tcoi->tco" },
+                    &[x, matrices],
+                )
             }
             Stack::Packed(packed, outputs) => {
-                let [tokens, choices] = experts.dims();
-                let matrices = packed.columns(experts, *outputs);
-                let matrices = matrices.reshape([x.dim(-1), tokens, choices, *outputs]);
-                t.einsum(&format!("{inputs},itco->tco"), &[x, matrices])
+                let step = |x, experts| of_one_token(packed, *outputs, x, experts);
+                match x.dim(0) {
+                    1 => step(x.squeeze(0), experts.squeeze(0)).unsqueeze(0),
+                    tokens => {
+                        t.for_loop(tokens, (), [x, experts], |(), [x, own]| ((), step(x, own))).1
+                    }
+                }
             }
         }
     }
+}
+
+/// `[choices, outputs]`, from one product with the matrices of all chosen `experts`.
+fn of_one_token<'t>(
+    packed: &Packed,
+    outputs: usize,
+    x: Value<'t>,
+    experts: Value<'t>,
+) -> Value<'t> {
+    let choices = experts.dim(0);
+    let products = packed.product_with_runs(x, experts, outputs);
+    if x.rank() == 1 {
+        return products.reshape([choices, outputs]);
+    }
+    // Each row has met every matrix, which costs less than decoding those apart. It keeps its own.
+    let diagonal = x.tracer().arange(choices) * (choices as i64 + 1);
+    products.reshape([choices * choices, outputs]).take(0, diagonal)
 }
 
 impl Loader<'_> {

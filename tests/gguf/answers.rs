@@ -102,16 +102,19 @@ fn weights_take_no_more_than_the_file_and_a_tied_head_shares_them() -> Result<()
 }
 
 #[test]
-fn a_step_decodes_only_the_chosen_experts() -> Result<()> {
-    let ids = Tensor::full(DType::I32, [1, 1], 0.0)?;
-    let graph = load(file("qwen3moe"))?.graph([("input_ids", &ids)])?;
-    let plan = graph.plan(Target::WebGpu, Numerics::default())?.to_ir();
-    // Two of the four experts are chosen, and each has matrices of 32 by 64.
-    let sizes = plan.split("f32[").skip(1).map(|rest| {
-        let lengths = rest.split(']').next().unwrap().split(", ");
-        lengths.filter_map(|length| length.parse::<usize>().ok()).product::<usize>()
-    });
-    assert_eq!(sizes.max(), Some(2 * 32 * 64), "{plan}");
+fn experts_are_neither_decoded_nor_copied_for_all_tokens_at_once() -> Result<()> {
+    let model = load(file("qwen3moe"))?;
+    let bytes = |length: usize| {
+        let ids = Tensor::full(DType::I32, [1, length], 0.0)?;
+        let plan = model.graph([("input_ids", &ids)])?.plan(Target::WebGpu, Numerics::default())?;
+        Ok::<_, gradloom::Error>(plan.peak_bytes())
+    };
+    // Each token chooses two experts, whose matrices are 32 by 64.
+    let decoded = 2 * 32 * 64 * size_of::<f32>();
+    let [one, many] = [bytes(1)?, bytes(128)?];
+    let stored = file("qwen3moe").metadata().unwrap().len() as usize;
+    assert!(one < stored + decoded, "{one} bytes for a token");
+    assert!(many - one < 128 * decoded / 4, "{many} bytes for 128 tokens");
     Ok(())
 }
 
