@@ -88,7 +88,7 @@ def converted(case: Case, name: str, tensor: torch.Tensor) -> torch.Tensor:
 def random_blocks(kind: Type, shape: torch.Size) -> np.ndarray:
     """Their weights have a deviation of about one over the root of a row's length."""
     if kind not in HALVES:
-        return gguf.quantize((torch.randn(shape) / math.sqrt(shape[-1])).numpy(), kind)
+        return np.asarray(gguf.quantize((torch.randn(shape) / math.sqrt(shape[-1])).numpy(), kind))
     length, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = torch.randint(256, (shape.numel() // length, size), dtype=torch.uint8)
     halves = torch.randn(len(blocks), len(HALVES[kind]))
@@ -96,7 +96,7 @@ def random_blocks(kind: Type, shape: torch.Size) -> np.ndarray:
     def with_halves(scale: float) -> np.ndarray:
         for at, own in zip(HALVES[kind], halves.T, strict=True):
             blocks[:, at : at + 2] = (own * scale).half()[:, None].view(torch.uint8)
-        return blocks.reshape(*shape[:-1], -1).numpy()
+        return np.asarray(blocks.reshape(*shape[:-1], -1))
 
     return with_halves(1 / (gguf.dequantize(with_halves(1.0), kind).std() * math.sqrt(shape[-1])))
 

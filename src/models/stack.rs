@@ -69,7 +69,7 @@ impl Loader<'_> {
         let shape = [count, outputs, inputs];
         let part = |expert: usize| format!("{expert}.{name}.weight");
         if self.supply.quantisation.is_some() && !self.has(name) && !self.has(&part(0)) {
-            return Err(Error::Input("quantised experts are not supported in GPTQ".into()));
+            return Err(Error::Input("quantised experts are supported only in GGUF files".into()));
         }
         let floats = |name: &str, shape: &[usize]| {
             self.floats(name, shape, Init::Normal(DEVIATION), self.supply.dtype)

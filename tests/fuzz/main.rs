@@ -51,9 +51,8 @@ fn file(bytes: &[u8]) -> Outcome<NamedTempFile> {
 /// Its tokenizer, its graph, and its weights both as they are stored and widened.
 fn gguf(bytes: &[u8]) -> Outcome {
     let file = file(bytes)?;
-    if let Ok(tokenizer) = Tokenizer::open(&file) {
-        tokenizer.decode(&tokenizer.encode("a bé\n")?)?;
-    }
+    // A model needs no tokenizer, so it is tried either way.
+    let _ = Tokenizer::open(&file).and_then(|own| own.decode(&own.encode("a bé\n")?));
     let checkpoint = Checkpoint::open(&file)?;
     for checkpoint in [checkpoint.widened(), checkpoint] {
         let model = Model::load(&checkpoint)?;

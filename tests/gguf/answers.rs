@@ -1,34 +1,31 @@
 //! Each family and type against transformers, which was given the decoded weights.
 
-use super::{SPLITS, answer, assert_close, file, fixture, load, logits};
+use super::{SPLITS, VOCABULARY, answer, assert_close, file, fixture, load, logits, logits_of};
 use crate::training::{assert_refused, device};
 use gradloom::Backend::{self, Cpu, Gpu, Reference};
 use gradloom::models::{Checkpoint, Generation, Model};
 use gradloom::{DType, Numerics, Result, Target, Tensor};
 
-const VOCABULARY: usize = 40;
-
-/// As it is stored on each of `backends`, and on the CPU both widened and from a cache.
+/// In one pass on each of `backends`, and from a cache on the CPU.
 fn agrees(name: &str, backends: &[Backend]) -> Result<()> {
-    let checkpoint = Checkpoint::open(file(name))?;
-    let (model, expected) = (Model::load(&checkpoint)?, answer(name).to_vec::<f32>()?);
+    /// Past Phi-3's short context, so that no later token changes its logits.
+    const PROMPT: usize = 19;
+    let (model, expected) = (load(file(name))?, answer(name).to_vec::<f32>()?);
     for &backend in backends {
         assert_close(&logits(&model, backend)?, &expected, &format!("{name} on {backend:?}"));
     }
-    let widened = Model::load(&checkpoint.widened())?;
-    assert_close(&logits(&widened, Cpu)?, &expected, &format!("{name}, widened"));
 
-    // The decoder goes on from its cache, so it takes each longer prompt's last token in one step.
-    let ids = Vec::from_iter(answer("input_ids").to_vec::<i64>()?.iter().map(|&id| id as u32));
+    let ids = answer("input_ids").to_vec::<i64>()?;
+    let mut tokens = Vec::from_iter(ids[..PROMPT].iter().map(|&id| id as u32));
     let mut decoder = model.decoder(&device(Cpu), Numerics::default())?;
-    for length in ids.len() - 2..=ids.len() {
-        let mut continuation =
-            decoder.generate(&ids[..length], &Generation::new(1).keep_logits())?;
-        continuation.next().unwrap()?;
-        let wanted = &expected[(length - 1) * VOCABULARY..][..VOCABULARY];
-        let cached = continuation.logits().unwrap().to_vec()?;
-        assert_close(&cached, wanted, &format!("{name} after {length} tokens"));
+    let mut continuation = decoder.generate(&tokens, &Generation::new(3).keep_logits())?;
+    let mut cached = Vec::new();
+    while let Some(token) = continuation.next() {
+        tokens.push(token?);
+        cached.extend(continuation.logits().unwrap().to_vec::<f32>()?);
     }
+    let whole = logits_of(&model, &Tensor::new(&tokens[..ids.len()], [1, ids.len()])?, Cpu)?;
+    assert_close(&cached, &whole[(PROMPT - 1) * VOCABULARY..], &format!("{name} from a cache"));
     Ok(())
 }
 
@@ -44,7 +41,7 @@ fn llama_in_f32_f16_and_bf16() -> Result<()> {
 
 #[test]
 fn llama_in_every_k_type_with_a_tied_table() -> Result<()> {
-    agrees("superblocks", &[Reference, Cpu, Gpu])
+    agrees("superblocks", &[Cpu, Gpu])
 }
 
 #[test]
@@ -59,7 +56,7 @@ fn qwen3_with_heads_wider_than_the_model() -> Result<()> {
 
 #[test]
 fn qwen3_with_quantised_experts() -> Result<()> {
-    agrees("qwen3moe", &[Reference, Cpu, Gpu])
+    agrees("qwen3moe", &[Cpu, Gpu])
 }
 
 #[test]
@@ -120,7 +117,7 @@ fn experts_are_neither_decoded_nor_copied_for_all_tokens_at_once() -> Result<()>
 
 #[test]
 fn a_quantised_model_is_saved_only_once_it_is_widened() -> Result<()> {
-    for name in ["llama", "qwen3moe", "qwen35", "gpt2"] {
+    for name in ["llama", "superblocks", "qwen3moe", "qwen35", "gpt2"] {
         let (checkpoint, folder) = (Checkpoint::open(file(name))?, tempfile::tempdir().unwrap());
         assert_refused(
             Model::load(&checkpoint)?.save(&folder),

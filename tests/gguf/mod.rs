@@ -9,6 +9,7 @@ use gradloom::models::{Checkpoint, Model};
 use gradloom::{Backend, Numerics, Result, Tensor};
 use std::path::{Path, PathBuf};
 
+const VOCABULARY: usize = 40;
 /// The files of `qwen2`.
 pub const SPLITS: [&str; 3] =
     ["qwen2-00001-of-00003.gguf", "qwen2-00002-of-00003.gguf", "qwen2-00003-of-00003.gguf"];
@@ -32,7 +33,11 @@ fn answer(name: &str) -> Tensor {
 }
 
 fn logits(model: &Model, backend: Backend) -> Result<Vec<f32>> {
-    let inputs = [("input_ids", &answer("input_ids"))];
+    logits_of(model, &answer("input_ids"), backend)
+}
+
+fn logits_of(model: &Model, ids: &Tensor, backend: Backend) -> Result<Vec<f32>> {
+    let inputs = [("input_ids", ids)];
     let program = model.graph(inputs)?.compile(&device(backend), Numerics::default())?;
     program.run(inputs)?.iter().next().unwrap().1.to_vec()
 }

@@ -1,6 +1,6 @@
 //! Files that are damaged, or that ask for what is not supported.
 
-use super::{SPLITS, answer, file, fixture, load, logits};
+use super::{SPLITS, VOCABULARY, answer, file, fixture, load, logits};
 use crate::training::assert_refused;
 use gradloom::models::{Checkpoint, Model};
 use gradloom::{Backend, Result};
@@ -140,7 +140,7 @@ fn a_llama_with_a_window_sees_only_that() -> Result<()> {
     let got = logits(&windowed.load()?, Backend::Cpu)?;
     let whole = answer("floats").to_vec::<f32>()?;
     let differs = got.iter().zip(&whole).position(|(got, whole)| (got - whole).abs() > 1e-4);
-    assert_eq!(differs.map(|at| at / 40), Some(8));
+    assert_eq!(differs.map(|at| at / VOCABULARY), Some(8));
     Ok(())
 }
 

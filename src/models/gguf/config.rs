@@ -205,10 +205,11 @@ fn gemma3(settings: &Settings<'_>, sizes: &Sizes) -> Result<Json, String> {
     const PATTERN: &str = "attention.sliding_window_pattern";
     let scalar =
         if sizes.layers == LAYERS_OF_27B { sizes.width / sizes.heads } else { sizes.head_width };
+    let sliding_base = settings.optional("rope.freq_base_swa")?.unwrap_or(rope::USUAL_BASE);
     let mut own = json!({
         "query_pre_attn_scalar": scalar,
         "sliding_window": window(settings)?,
-        "rope_local_base_freq": settings.optional("rope.freq_base_swa")?.unwrap_or(rope::USUAL_BASE),
+        "rope_local_base_freq": sliding_base,
         "final_logit_softcapping": settings.nonzero::<f64>("final_logit_softcapping")?,
     });
     match (settings.optional::<Json>(PATTERN)?, window(settings)?) {
