@@ -14,7 +14,7 @@ use gradloom_ir::Type;
 pub(super) enum Stack {
     Floats(Parameter),
     /// The columns of one expert follow those of another, and each has so many.
-    Packed(Packed, usize),
+    Packed(Box<Packed>, usize),
 }
 
 impl Stack {
@@ -83,7 +83,7 @@ impl Loader<'_> {
             names.push(self.name(&own));
         }
         if let Some(quantised) = self.at(name).quantised() {
-            return Ok(Stack::Packed(self.at(name).keep_packed(quantised)?, outputs));
+            return Ok(Stack::Packed(self.at(name).keep_packed(quantised)?.into(), outputs));
         }
         self.supply.ledger.note_parts(self.name(name), names);
         self.keep(name, joined(&parts, &shape)?, true).map(Stack::Floats)

@@ -135,7 +135,7 @@ enum Mixer {
 #[derive(Debug)]
 enum Perceptron {
     Dense { widen: Projections<2>, narrow: Linear },
-    Sparse(Box<Experts>),
+    Sparse(Experts),
 }
 
 /// The norm of a layer's input, and in Gemma 3 that of its result.
@@ -187,7 +187,7 @@ impl Perceptron {
     fn new(loader: &Loader<'_>, number: usize, config: &Config) -> Result<Perceptron> {
         let width = config.hidden_size;
         if let Some(experts) = config.experts.as_ref().filter(|own| own.is_sparse(number)) {
-            return Ok(Perceptron::Sparse(Experts::new(loader, width, experts)?.into()));
+            return Experts::new(loader, width, experts).map(Perceptron::Sparse);
         }
         let inner = config.intermediate_size;
         let has_bias = config.mlp_bias && config.family == Family::Llama;
