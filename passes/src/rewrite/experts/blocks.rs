@@ -79,7 +79,7 @@ impl<'b> Blocks<'b> {
 
 /// Each token's expert as an i32 from zero. Ids that are out of range form one more group, whose
 /// matrix a gather reads as zeros and a scatter drops.
-fn groups_of(ids: Expr<'_>, experts: usize) -> Expr<'_> {
+pub(super) fn groups_of(ids: Expr<'_>, experts: usize) -> Expr<'_> {
     // The gather wraps negative ids, and gives zero for those that are out of range.
     let to_end = experts as f64 - ids.builder.iota(&[experts], 0);
     experts as f64 - to_end.gather(0, ids)

@@ -2,11 +2,12 @@
 //! operand, since a copy would cost more than the product that reads it.
 
 use crate::rewrite::rebuilt;
-use gradloom_ir::{Composite, Graph, Id, Node, Op};
+use gradloom_ir::{Composite, Elementwise, Graph, Id, Node, Op};
 
-/// Whether `product` has the value `id` for an operand, and that gathers whole matrices.
+/// Whether `id` is a gather of whole matrices, or a cast of one, that is an operand of `product`.
 pub(crate) fn reads_in_place(graph: &Graph, product: &Node, id: Id) -> bool {
-    (0..2).any(|side| gathered_matrices(graph, product, side).is_some_and(|path| path[0] == id))
+    (0..2)
+        .any(|side| gathered_matrices(graph, product, side).is_some_and(|path| path.contains(&id)))
 }
 
 /// The graph in which each such product has a gather to itself, as fusing it requires, and how many
@@ -33,12 +34,15 @@ pub(in crate::rewrite) fn separate_gathers(graph: &Graph) -> Option<(Graph, usiz
     })
 }
 
-/// If one operand of a product is a gather of whole matrices: the gather, and then each view from
-/// it to the operand.
-fn gathered_matrices(graph: &Graph, product: &Node, side: usize) -> Option<Vec<Id>> {
+/// If one operand of a product is a gather of whole matrices: the gather, and then each view or
+/// cast from it to the operand.
+pub(super) fn gathered_matrices(graph: &Graph, product: &Node, side: usize) -> Option<Vec<Id>> {
     let (Op::Dot(dot) | Op::Composite(Composite::Dense(dot, _))) = &product.op else { return None };
     let mut path = vec![product.args[side]];
-    while matches!(graph[path[0]].op, Op::Reshape(_) | Op::Transpose(_)) {
+    while matches!(
+        graph[path[0]].op,
+        Op::Reshape(_) | Op::Transpose(_) | Op::Map(Elementwise::Cast(_))
+    ) {
         path.insert(0, graph[path[0]].args[0]);
     }
     let gather = &graph[path[0]];

@@ -5,19 +5,23 @@
 //! - The weights' gradient is a scatter of one outer product for each token. It becomes one product
 //!   for each block, which adds in another order.
 //! - The matrices that are then still gathered, for blocks or for a few tokens, are read in place:
-//!   each product gets a gather of its own, which the partitioner fuses into it.
+//!   each product gets a gather of its own, which the partitioner fuses into it. So is a cast that
+//!   follows the gather, as of half-precision matrices.
+//! - A stack that is larger than one buffer gets such a product for each of its pages.
 
 mod blocks;
 mod in_place;
+mod pages;
 
 pub(crate) use in_place::reads_in_place;
 pub(super) use in_place::separate_gathers;
+pub(crate) use pages::by_page;
 
 use super::{Fidelity, rebuilt};
 use blocks::Blocks;
 use gradloom_ir::{
-    Axes, Binary, Contraction, Elementwise, Expr, Graph, MAX_RANK, Numerics, Op, Reduction, Shape,
-    inverse,
+    Axes, Binary, Contraction, DType, Elementwise, Expr, Graph, MAX_RANK, Node, Numerics, Op,
+    Reduction, Shape, inverse,
 };
 use std::ops::Range;
 
@@ -39,7 +43,7 @@ const SLOT: usize = BLOCK + 1;
 
 /// The graph with such products taken in blocks, and how many there were, unless there are none.
 pub(super) fn group(graph: &Graph, numerics: Numerics) -> Option<(Graph, usize)> {
-    let moves_matrices = |node: &gradloom_ir::Node| match node.op {
+    let moves_matrices = |node: &Node| match node.op {
         Op::Gather(_) => node.ty.elements() >= LEAST_GATHERED,
         Op::Scatter(..) => graph[node.args[2]].ty.elements() >= LEAST_GATHERED,
         _ => false,
@@ -51,7 +55,7 @@ pub(super) fn group(graph: &Graph, numerics: Numerics) -> Option<(Graph, usize)>
         let node = &graph[id];
         let args = Vec::from_iter(node.args.iter().map(|arg| values[arg.index()]));
         let posture = node.numerics.unwrap_or(numerics);
-        let may_reorder = posture.admits(Fidelity::Envelope.error(node.ty.dtype));
+        let may_reorder = may_reorder(node, numerics);
         match &node.op {
             Op::Dot(dot) if dot.bands.is_empty() => {
                 let [lhs, rhs] = Labelled::operands(dot, &args);
@@ -66,6 +70,11 @@ pub(super) fn group(graph: &Graph, numerics: Numerics) -> Option<(Graph, usize)>
             _ => None,
         }
     })
+}
+
+/// Whether the sums of `node` may take their terms in another order.
+fn may_reorder(node: &Node, numerics: Numerics) -> bool {
+    node.numerics.unwrap_or(numerics).admits(Fidelity::Envelope.error(node.ty.dtype))
 }
 
 /// A value with a label for each axis, as in an einsum.
@@ -88,6 +97,10 @@ impl<'b> Labelled<'b> {
             self.value = self.value.args()[0];
         }
         self
+    }
+
+    fn dot(&self, other: &Labelled<'b>, result: &[usize]) -> Expr<'b> {
+        self.value.dot(Contraction::new(&self.labels, &other.labels, result), other.value)
     }
 
     fn axis(&self, label: usize) -> Option<usize> {
@@ -118,6 +131,13 @@ impl Tokens {
     /// The labels that are not the tokens'.
     fn others(&self, labels: &[usize]) -> Axes {
         labels.iter().copied().filter(|label| !self.labels.contains(label)).collect()
+    }
+
+    /// Those of its axes that a `result` sums over, as when a token goes to several experts.
+    fn summed(&self, result: &[usize]) -> Axes {
+        let is_summed =
+            |&axis: &usize| self.shape[axis] > 1 && !result.contains(&self.labels[axis]);
+        (0..self.labels.len()).filter(is_summed).collect()
     }
 
     /// The elements that `x` has for one token.
@@ -232,13 +252,51 @@ impl<'b> Lookup<'b> {
         };
         let [lhs, rhs] = factors.map(|factor| blocks.fill(&factor, &tokens));
         let result = spliced(&updates.labels, axes, BLOCK);
-        let sums = lhs.value.dot(Contraction::new(&lhs.labels, &rhs.labels, &result), rhs.value);
+        let sums = lhs.dot(&rhs, &result);
         let sums = sums.reshape(&self.table.ty().with_length(self.axis, blocks.count()).shape);
         Some(if is_masked {
             self.table + sums
         } else {
             self.table.scatter(self.axis, Some(Reduction::Sum), self.line(blocks.experts), sums)
         })
+    }
+}
+
+/// An operand that is each token's slice of a table.
+struct Gathered<'b> {
+    lookup: Lookup<'b>,
+    /// Under any transposes.
+    matrices: Labelled<'b>,
+    /// Which of their axes are the tokens'.
+    axes: Range<usize>,
+    tokens: Tokens,
+    /// The operand's, which need not be the table's.
+    dtype: DType,
+}
+
+impl<'b> Gathered<'b> {
+    /// One cast may lie anywhere among the views of the gather.
+    fn new(operand: &Labelled<'b>) -> Option<Gathered<'b>> {
+        let is_cast = |x: Expr<'b>| matches!(x.op(), Op::Map(Elementwise::Cast(_)));
+        let dtype = operand.value.dtype();
+        let mut matrices = operand.clone().untransposed();
+        if is_cast(matrices.value) {
+            matrices = Labelled { value: matrices.value.args()[0], ..matrices }.untransposed();
+        }
+        let mut gather = matrices.value;
+        while matches!(gather.op(), Op::Reshape(_)) || (is_cast(gather) && gather.dtype() == dtype)
+        {
+            gather = gather.args()[0];
+        }
+        let Op::Gather(axis) = gather.op() else { return None };
+        let lookup = Lookup::new(gather.args()[0], axis, gather.args()[1])?;
+        let (axes, tokens) = lookup.tokens(&matrices)?;
+        Some(Gathered { lookup, matrices, axes, tokens, dtype })
+    }
+
+    /// A like operand of `shape`, from the slices of these `experts` in `table`.
+    fn read(&self, table: Expr<'b>, experts: Expr<'b>, shape: &[usize]) -> Expr<'b> {
+        table.gather(self.lookup.axis, self.lookup.line(experts)).reshape(shape).cast(self.dtype)
     }
 }
 
@@ -249,37 +307,30 @@ fn product<'b>(
     result: &[usize],
     may_reorder: bool,
 ) -> Option<Expr<'b>> {
-    let matrices = matrices.clone().untransposed();
-    let is_reshaped = matches!(matrices.value.op(), Op::Reshape(_));
-    let gather = if is_reshaped { matrices.value.args()[0] } else { matrices.value };
-    let Op::Gather(axis) = gather.op() else { return None };
-    let lookup = Lookup::new(gather.args()[0], axis, gather.args()[1])?;
-    let (axes, tokens) = lookup.tokens(&matrices)?;
+    let gathered = Gathered::new(matrices)?;
+    let Gathered { lookup, matrices, axes, tokens, .. } = &gathered;
     let kept = tokens.others(result);
     let length = |&label: &usize| x.length(label).or(matrices.length(label));
     let kept_shape = Shape::from_iter(kept.iter().filter_map(length));
-    // A token that goes to several experts may sum their results.
-    let is_summed =
-        |&axis: &usize| tokens.shape[axis] > 1 && !result.contains(&tokens.labels[axis]);
-    let summed = Axes::from_iter((0..tokens.labels.len()).filter(is_summed));
+    let summed = tokens.summed(result);
     let width = tokens.width(x) + kept_shape.iter().product::<usize>();
     if !lookup.is_crowded() || !lookup.pays(width) || !(summed.is_empty() || may_reorder) {
         return None;
     }
 
     let (blocks, slots) = Blocks::sorted(lookup.ids, lookup.experts());
-    let x = blocks.fill(x, &tokens);
+    let x = blocks.fill(x, tokens);
     let shape = spliced(&matrices.value.shape(), axes.clone(), blocks.count());
-    let chosen = lookup.table.gather(axis, lookup.line(blocks.experts)).reshape(&shape);
-    let labels = spliced(&matrices.labels, axes, BLOCK);
+    let chosen = gathered.read(lookup.table, blocks.experts, &shape);
+    let labels = spliced(&matrices.labels, axes.clone(), BLOCK).into();
     let in_blocks = [&[BLOCK, SLOT], &kept[..]].concat();
-    let products = x.value.dot(Contraction::new(&x.labels, &labels, &in_blocks), chosen);
+    let products = x.dot(&Labelled { value: chosen, labels }, &in_blocks);
 
     let by_slot = products.reshape(&[blocks.slots(), kept_shape.iter().product()]);
     let by_token = by_slot.gather(0, slots.reshape(&[lookup.count(), 1]));
     let value = by_token.reshape(&[&tokens.shape[..], &kept_shape].concat()).sum(&summed);
     Some(
-        Labelled { value, labels: tokens.labels.into_iter().chain(kept).collect() }
+        Labelled { value, labels: tokens.labels.iter().copied().chain(kept).collect() }
             .arranged(result),
     )
 }
