@@ -1,8 +1,9 @@
 //! Products with gathered matrices.
 
 use super::{array, parse, run};
-use gradloom::DType::{F32, I32, I64};
+use gradloom::DType::{BF16, F16, F32, I32, I64};
 use gradloom::{Backend, Device, Graph, Limits, Numerics, Target, Tensor, Value, trace, vjp};
+use gradloom_passes::cut::cut;
 use gradloom_passes::rewrite::rewrite;
 
 const WIDTH: usize = 64;
@@ -11,12 +12,15 @@ const OUTPUTS: usize = 68;
 /// A layer of `[tokens, WIDTH]` vectors, `[experts, WIDTH, OUTPUTS]` weights and `[tokens, 2]` ids.
 type Layer = for<'t> fn(Value<'t>, Value<'t>, Value<'t>) -> Value<'t>;
 
-const LAYERS: [(&str, Layer); 5] = [
+const LAYERS: [(&str, Layer); 6] = [
     ("one expert", |x, w, ids| x.unsqueeze(1).matmul(w.take(0, ids.at(1, 0)))),
     ("two experts", |x, w, ids| x.tracer().einsum("ti,tkio->otk", &[x, w.take(0, ids.cast(I64))])),
     ("summed experts", |x, w, ids| {
         let both = x.tracer().stack(&[x, x.sin()], 1);
         x.tracer().einsum("tki,tkio->to", &[both, w.take(0, ids)])
+    }),
+    ("halves", |x, w, ids| {
+        x.tracer().einsum("ti,tkio->tko", &[x, w.cast(F16).take(0, ids).cast(F32)])
     }),
     ("transposed, on the left", |x, w, ids| {
         w.flatten(1)
@@ -120,5 +124,46 @@ fn no_matrix_is_stored_for_each_token() {
         let held = 2 * 4 * (tokens * 1024 + experts * 1024 * 1024);
         let most = if tokens > 128 { 3 * held } else { held * 5 / 4 };
         assert!(plan.peak_bytes() <= most, "{tokens} tokens: {} bytes\n{plan}", plan.peak_bytes());
+    }
+}
+
+#[test]
+fn stacks_of_any_dtype_and_size_are_read_in_place() {
+    // The gates and features of one layer of Qwen3-30B-A3B, and four times as many.
+    let (inputs, outputs) = (2048, 1536);
+    for (dtype, experts) in [(BF16, 128), (F32, 128), (F16, 512)] {
+        for tokens in [1, 16, 512] {
+            let graph = trace(|t| {
+                let x = t.input("x", F32, [tokens, inputs]);
+                let w = t.input("w", dtype, [experts, outputs, inputs]);
+                let chosen = w.take(0, t.input("ids", I32, [tokens, 8])).cast(F32);
+                t.output("y", t.einsum("ti,tcoi->tco", &[x, chosen]));
+            });
+            let plan = graph.unwrap().plan(Target::Matrix16, Numerics::default()).unwrap();
+            let stack = experts * outputs * inputs * if dtype == F32 { 4 } else { 2 };
+            let vectors = 4 * tokens * 8 * (inputs + outputs);
+            let (peak, most) = (plan.peak_bytes(), stack + 8 * vectors);
+            assert!(peak <= most, "{experts} of {dtype}, {tokens} tokens: {peak} bytes\n{plan}");
+        }
+    }
+}
+
+#[test]
+fn a_stack_in_pages_keeps_exact_bits_for_any_ids() {
+    // Pages of four experts, and one of the two that are left.
+    let (experts, limit) = (10, 4 * WIDTH * OUTPUTS * 4);
+    for (name, layer) in LAYERS {
+        let graph = trace(|t| {
+            let x = t.input("x", F32, [30, WIDTH]);
+            let w = t.input("w", F32, [experts, WIDTH, OUTPUTS]);
+            t.output("y", layer(x, w, t.input("ids", I32, [30, 2])));
+        });
+        let graph = graph.unwrap();
+        let ir = parse(&graph.to_string());
+        let inputs = Vec::from_iter(inputs(&graph, -12..12).iter().map(array));
+        let wanted = run(&ir, &inputs);
+        let in_pages = |numerics| run(&cut(&ir, numerics, limit, 8).unwrap(), &inputs);
+        assert!(in_pages(Numerics::Exact) == wanted, "{name}");
+        assert_close(name, in_pages(Numerics::default())[0].view(), wanted[0].view());
     }
 }

@@ -13,6 +13,7 @@ mod unstored;
 pub use pages::Pages;
 
 use crate::expand::expand;
+use crate::rewrite::experts::by_page;
 use crate::sweep::behind_views;
 use gradloom_ir::{
     Builder, Composite, Error, Expr, Graph, Id, Node, Numerics, Op, Port, Span, Type,
@@ -58,6 +59,7 @@ pub fn cut(
         !is_large(&node.ty) && !operands.any(|(_, &arg)| is_stored_large(graph, arg))
     };
     let graph = expand(graph, is_cuttable)?;
+    let graph = by_page(&graph, numerics, limit).unwrap_or(graph);
 
     let builder = Builder::default();
     let mut values: Vec<Value<'_>> = Vec::with_capacity(graph.nodes.len());

@@ -26,7 +26,7 @@ pub(super) fn unstored(
         let group = root.unwrap_or(id).index();
         let reads_pages = node.args.iter().any(|arg| is_paged[arg.index()]);
         let has_pages = root.is_none() && takes_memory(node) && is_large(&node.ty);
-        is_paged.push(has_pages || node.op.is_view() && reads_pages);
+        is_paged.push(has_pages || node.op.is_view() && reads_pages && is_large(&node.ty));
         touches_pages[group] |= has_pages || reads_pages;
         outgrows_positions[group] |= u32::try_from(node.ty.elements()).is_err();
         has_windows[group] |= matches!(node.op, Op::Fold(..))
