@@ -1,5 +1,6 @@
 //! An autodiff compiler that runs tensor programs on any GPU through WGSL.
 
+pub mod adapters;
 mod backend;
 mod device;
 mod error;
@@ -84,6 +85,9 @@ mod manual {
     #[cfg(all(feature = "hub", feature = "tokenizers"))]
     #[doc = include_str!("../docs/models.md")]
     struct Models;
+    #[cfg(all(feature = "hub", feature = "tokenizers"))]
+    #[doc = include_str!("../docs/adapters.md")]
+    struct Adapters;
     #[cfg(feature = "hub")]
     #[doc = include_str!("../docs/hub.md")]
     struct Hub;

@@ -46,6 +46,8 @@ impl Model {
             ledger: Arc::new(Ledger::new(checkpoint, true, String::new())),
             built: 0,
             table: None,
+            prefixes: Default::default(),
+            adapter: None,
         })
     }
 }

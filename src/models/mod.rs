@@ -1,6 +1,7 @@
 //! Architectures that load from Hugging Face checkpoints, and decoding with those that are language
 //! models.
 
+mod adapting;
 mod architecture;
 mod bert;
 mod cache;
@@ -41,9 +42,11 @@ pub use text::{
 };
 pub use tokens::Tokens;
 
+use crate::adapters::Adapter;
 use crate::nn::Weights;
 use crate::trace::require;
 use crate::{Named, Result, Value};
+use adapting::Prefixes;
 use architecture::{Network, Outline, Source};
 use heads::Head;
 use inventory::Ledger;
@@ -69,6 +72,9 @@ pub struct Model {
     built: usize,
     /// The name of its table of tokens. None in a custom model.
     table: Option<String>,
+    prefixes: Prefixes,
+    /// The network applies it already, but the head does not.
+    adapter: Option<Arc<Adapter>>,
 }
 
 impl Model {
@@ -87,12 +93,13 @@ impl Model {
         Source { checkpoint: &Checkpoint::new(config, [])?, seed: Some(seed) }.model()
     }
 
-    /// Its parameters, to train, freeze or save.
+    /// Its parameters, to train, freeze or save. If it has an [adapter](Model::with_lora), they
+    /// are the adapter's alone.
     ///
     /// A layer that is added to them starts from the checkpoint, if that has its names. If the
     /// names differ from the checkpoint's only by a prefix, that is an error.
     pub fn weights(&self) -> &Weights {
-        &self.weights
+        self.adapter().map_or(&self.weights, Adapter::weights)
     }
 
     /// The number of token ids.
@@ -136,7 +143,7 @@ impl Model {
         let pass = self.pass(tokens);
         let hidden = self.network.hidden(&pass);
         let mut outputs = match &self.head {
-            Some(head) => head.forward(hidden, tokens.ids),
+            Some(head) => self.adapted(hidden, || head.forward(hidden, tokens.ids)),
             None => Vec::new(),
         };
         let name = if self.is_language_model { "logits" } else { "last_hidden_state" };

@@ -21,7 +21,7 @@ pub enum Init {
 
 impl Init {
     /// PyTorch's default for the weight and bias of a layer with this many inputs.
-    pub(super) fn for_inputs(fan_in: usize) -> Init {
+    pub(crate) fn for_inputs(fan_in: usize) -> Init {
         Init::Uniform(1.0 / (fan_in.max(1) as f64).sqrt())
     }
 

@@ -71,7 +71,7 @@ impl Linear {
         let y = match &self.storage {
             Storage::Plain => x.linear(widened_for(x, &self.weight)),
             Storage::Transposed => x.matmul(widened_for(x, &self.weight)),
-            Storage::Packed(packed) => packed.product(x),
+            Storage::Packed(packed) => x.tracer().with_change(&self.weight, x, packed.product(x)),
         };
         match &self.bias {
             Some(bias) => y + widened_for(x, bias),
@@ -85,8 +85,10 @@ impl Linear {
 #[track_caller]
 fn widened_for<'t>(x: Value<'t>, parameter: &Parameter) -> Value<'t> {
     let value = x.tracer().parameter(parameter);
-    match (value.dtype(), x.dtype()) {
+    match (parameter.dtype(), x.dtype()) {
         (F16 | BF16, F32) => value.cast(F32),
+        // An adapter gives f32 in the place of halves.
+        (own, wanted) if own == wanted => value.cast(wanted),
         _ => value,
     }
 }

@@ -18,7 +18,7 @@ impl Optimiser {
         };
         let pairs: HashMap<Arc<str>, [Parameter; 2]> = self.averages().map(by_name).collect();
         let (runs, accumulation) = (self.runs.clone(), self.accumulation);
-        t.substituting(
+        t.substituting_with(
             move |t, parameter| {
                 let [own, average] =
                     pairs.get(parameter.name()).filter(|[own, _]| own.is(parameter))?;

@@ -147,7 +147,10 @@ impl Optimiser {
         gradients: impl FnOnce() -> Result<Vec<Option<Value<'t>>>, String>,
     ) -> Value<'t> {
         t.op("optimiser", &[], || {
-            require!(!t.is_substituting(), "it cannot take a step inside `averaged`");
+            require!(
+                !t.is_substituting(),
+                "it cannot take a step inside `averaged`, `substituting` or an adapter's `apply`"
+            );
             require!(
                 !t.updates(&self.runs),
                 "it takes one step in a trace, and already has; add the losses up"

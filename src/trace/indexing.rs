@@ -5,7 +5,7 @@
 
 use super::{Operand, Value};
 use crate::DType;
-use gradloom_ir::Reduction;
+use gradloom_ir::{Op, Reduction};
 
 /// How an update meets the element that it lands on. Updates land in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,7 +81,7 @@ impl<'t> Value<'t> {
     pub fn gather(self, axis: isize, indices: impl Operand<'t>) -> Value<'t> {
         let indices = indices.traced(self.tracer, None);
         self.tracer.op("gather", &[self, indices], || {
-            Ok(self.expr().gather(self.axis(axis)?, indices.expr()))
+            Ok(self.tracer.factored(Op::Gather(self.axis(axis)?), &[self.expr(), indices.expr()]))
         })
     }
 

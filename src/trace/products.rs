@@ -1,7 +1,7 @@
 //! Sums of products.
 
 use super::{Operand, Tracer, Value};
-use gradloom_ir::{Contraction, Format, Offset, Quantised};
+use gradloom_ir::{Contraction, Format, Offset, Op, Quantised};
 
 /// The labels of an einsum's `...` are below this, and those of its letters are not.
 const LETTERS: usize = 'A' as usize;
@@ -45,15 +45,9 @@ impl<'t> Value<'t> {
             let fits = matches!(weight.shape()[..], [_, inputs] if inputs == self.dim(-1));
             require!(fits, "the weight must be [outputs, {}]", self.dim(-1));
             let lhs = (0..last).chain([last + 1]).collect();
-            Ok(self.expr().dot(
-                Contraction {
-                    lhs,
-                    rhs: [last, last + 1][..].into(),
-                    rank: last + 1,
-                    bands: Vec::new(),
-                },
-                weight.expr(),
-            ))
+            let rhs = [last, last + 1][..].into();
+            let dot = Contraction { lhs, rhs, rank: last + 1, bands: Vec::new() };
+            Ok(self.tracer.factored(Op::Dot(dot), &[self.expr(), weight.expr()]))
         })
     }
 
@@ -79,7 +73,7 @@ impl<'t> Value<'t> {
         ];
         let op = Quantised::op(Format::new(4, group, Offset::Zero));
         self.tracer.op("linear_int4", &operands, || {
-            Ok(self.tracer.builder.add(op, &operands.map(Value::expr)))
+            Ok(self.tracer.factored(op, &operands.map(Value::expr)))
         })
     }
 
@@ -237,12 +231,9 @@ impl<'t> Term<'t> {
             own.summed(|label, _| !result.contains(&label) && !other.labels.contains(&label))
         };
         let (lhs, rhs) = (paired(&lhs, &rhs), paired(&rhs, &lhs));
-        let dot = || {
-            Ok(lhs
-                .value
-                .expr()
-                .dot(Contraction::new(&lhs.labels, &rhs.labels, &result), rhs.value.expr()))
-        };
-        Term::new(self.value.tracer.op("dot", &[], dot), result)
+        let t = self.value.tracer;
+        let dot = Op::Dot(Contraction::new(&lhs.labels, &rhs.labels, &result));
+        let product = || Ok(t.factored(dot, &[lhs.value.expr(), rhs.value.expr()]));
+        Term::new(t.op("dot", &[], product), result)
     }
 }

@@ -1,7 +1,9 @@
 //! A trace's leaves and outputs.
 
+use super::low_rank::Adaptations;
 use super::mistakes::Mistake;
 use super::scan::Scans;
+use super::substitution::Substitute;
 use super::training::{RANDOM_STATE, Training};
 use super::vmap::Batch;
 use super::{Named, Operand, Value};
@@ -49,11 +51,9 @@ pub struct Tracer {
     pub(super) batches: RefCell<Vec<Batch>>,
     pub(super) scans: Scans,
     /// What stands for some parameters in each scope that is still open, the outermost first.
-    substitutes: RefCell<Vec<Arc<Substitute>>>,
+    pub(super) substitutes: RefCell<Vec<Arc<Substitute>>>,
+    pub(super) adaptations: Adaptations,
 }
-
-/// Gives the value that stands for a parameter, or `None` to leave it as it is.
-type Substitute = dyn for<'t> Fn(&'t Tracer, &Parameter) -> Option<Value<'t>> + Send + Sync;
 
 impl Tracer {
     /// A tensor that each run supplies under `name`.
@@ -69,27 +69,14 @@ impl Tracer {
         })
     }
 
-    /// The value of `parameter` when a run begins. A `&Parameter` also serves as an [`Operand`]
-    /// directly.
+    /// The value of `parameter` when a run begins, or what [stands for it](Tracer::substituting). A
+    /// `&Parameter` also serves as an [`Operand`] directly.
     #[track_caller]
     pub fn parameter(&self, parameter: &Parameter) -> Value<'_> {
-        let substitutes = self.substitutes.borrow().clone();
-        match substitutes.iter().rev().find_map(|substitute| substitute(self, parameter)) {
+        match self.substitute(parameter) {
             Some(value) => value,
             None => self.stored(parameter),
         }
-    }
-
-    /// Records `body` with other values in the place of some parameters.
-    pub(crate) fn substituting<T>(
-        &self,
-        substitute: impl for<'t> Fn(&'t Tracer, &Parameter) -> Option<Value<'t>> + Send + Sync + 'static,
-        body: impl FnOnce() -> T,
-    ) -> T {
-        self.substitutes.borrow_mut().push(Arc::new(substitute));
-        let result = body();
-        self.substitutes.borrow_mut().pop();
-        result
     }
 
     /// The value that `parameter` holds, whatever [stands for it](Tracer::substituting).
@@ -196,8 +183,11 @@ impl Tracer {
             );
             let copies = self.builder.replay(&graph.ir, |node, args| match &node.op {
                 Op::Input(name, _) => given[&**name].expr(),
-                Op::Parameter(name, _) => self.parameter(&graph.parameters[name]).expr(),
-                op => self.builder.add(op.clone(), args),
+                // An adapter gives f32 in the place of halves.
+                Op::Parameter(name, ty) => {
+                    self.parameter(&graph.parameters[name]).expr().cast(ty.dtype)
+                }
+                op => self.factored(op.clone(), args),
             });
             let mut results = Vec::new();
             for output in &graph.ir.outputs {
@@ -214,18 +204,17 @@ impl Tracer {
     }
 
     pub(crate) fn new() -> Tracer {
-        let (builder, mistake, inputs, parameters, ports, training, batches, scans, substitutes) =
-            Default::default();
         Tracer {
-            builder,
-            mistake,
-            inputs,
-            parameters,
-            ports,
-            training,
-            batches,
-            scans,
-            substitutes,
+            builder: Default::default(),
+            mistake: Default::default(),
+            inputs: Default::default(),
+            parameters: Default::default(),
+            ports: Default::default(),
+            training: Default::default(),
+            batches: Default::default(),
+            scans: Default::default(),
+            substitutes: Default::default(),
+            adaptations: Default::default(),
         }
     }
 
@@ -244,11 +233,6 @@ impl Tracer {
         self.builder.within(Context { numerics: None, ..self.builder.context() }, || {
             self.builder.add(op, &[])
         })
-    }
-
-    /// Whether anything may stand for a parameter here.
-    pub(crate) fn is_substituting(&self) -> bool {
-        !self.substitutes.borrow().is_empty()
     }
 
     /// Whether this trace already updates `parameter`.
