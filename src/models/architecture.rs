@@ -4,6 +4,7 @@
 //! picks the task. The settings are laid over transformers' defaults and checked. Then a [`Loader`]
 //! makes the layers of the network and of the task's head.
 
+use super::adapting::Prefixes;
 use super::checkpoint::settings;
 #[cfg(feature = "hub")]
 use super::checkpoint::{Configs, refuse_adapter};
@@ -264,6 +265,8 @@ fn build<A: Architecture>(source: Source<'_>, given: &Json, task: Task) -> Resul
         config: checkpoint.config.clone(),
         built: root.weights.all().len(),
         table: Some(base.at(A::WORDS).name("weight")),
+        prefixes: Prefixes { stored: prefix, usual: A::BASE },
+        adapter: None,
         is_quantised: supply.quantisation.is_some(),
         weights: root.weights,
         outline,

@@ -199,8 +199,8 @@ pub(super) fn refuse_adapter(folder: &Path) -> Result<()> {
         return Ok(());
     }
     let cause = format!(
-        "it holds a PEFT adapter ({ADAPTER_CONFIG}), which is not supported; save the result of \
-         PEFT's `merge_and_unload` into a new folder"
+        "it holds a PEFT adapter ({ADAPTER_CONFIG}), so it is no plain checkpoint; open the base \
+         model, and give it this one with `--lora` or `Model::with_adapter`"
     );
     Err(Error::file(folder, cause))
 }

@@ -32,6 +32,10 @@ impl Model {
     }
 
     fn write(&self, folder: &Path) -> Result<()> {
+        if self.adapter.is_some() {
+            let cause = "the model has an adapter; use `save_adapter`, or save `merged`";
+            return Err(Error::file(folder, cause));
+        }
         if self.is_quantised {
             return Err(Error::file(folder, "a quantised model cannot be saved as a checkpoint"));
         }
@@ -55,7 +59,7 @@ impl Model {
 
     /// The checkpoint's tensors as they are now, and the parameters that it lacks. `table` names
     /// its table of tokens.
-    fn tensors(&self, table: &str) -> Result<BTreeMap<String, Tensor>> {
+    pub(super) fn tensors(&self, table: &str) -> Result<BTreeMap<String, Tensor>> {
         let checkpoint = &self.ledger.checkpoint;
         let mut tensors = BTreeMap::new();
         let parameters = self.weights.all();
@@ -84,7 +88,7 @@ impl Model {
     }
 
     /// The parameter called `name` as the tensor or tensors that it came from.
-    fn as_stored(&self, name: &str, value: Tensor) -> Result<Vec<(String, Tensor)>> {
+    pub(super) fn as_stored(&self, name: &str, value: Tensor) -> Result<Vec<(String, Tensor)>> {
         let checkpoint = &self.ledger.checkpoint;
         let Some(names) = self.ledger.parts(name) else {
             return Ok(vec![(checkpoint.stored_name(name), value)]);

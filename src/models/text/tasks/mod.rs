@@ -12,6 +12,7 @@ pub use embedder::Embedder;
 pub use tagger::{Grouping, Span, Tagger};
 
 use super::{Encoding, Text, Tokenizer};
+use crate::adapters::SavedAdapter;
 use crate::models::heads::Head;
 use crate::models::{Checkpoint, Model};
 use crate::{Error, Result};
@@ -62,6 +63,11 @@ impl TextModel {
         let folder = Tokenizer::fetch(&repository)?;
         Checkpoint::from_hub(id)?;
         TextModel::open(folder)
+    }
+
+    /// The same with a saved adapter on its model.
+    pub fn with_adapter(self, saved: &SavedAdapter) -> Result<TextModel> {
+        Ok(TextModel { model: self.model.with_adapter(saved)?, ..self })
     }
 
     /// Whether an embedder or a classifier cuts a text that is too long, with a warning in the log.
