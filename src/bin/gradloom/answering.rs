@@ -1,5 +1,6 @@
 //! `embed`, `classify`, `tag` and `tokenize`.
 
+use crate::adapting::Adaptation;
 use crate::arguments::Options;
 use crate::texts::{Pairing, Texts};
 use crate::{Outcome, progress};
@@ -13,6 +14,8 @@ const TRUNCATE: &str = "Cut a text that is too long for the model, instead of fa
 pub struct Embed {
     #[command(flatten)]
     texts: Texts,
+    #[command(flatten)]
+    adaptation: Adaptation,
     /// What to put before each text, such as 'query: ' [default: the model's default prompt]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
@@ -26,7 +29,7 @@ pub struct Embed {
 pub fn embed(request: &Embed, options: &Options) -> Outcome {
     let texts = request.texts.read()?;
     let vectors = progress::during(|| -> Outcome<_> {
-        let (device, model) = options.device_during(|| request.texts.model())?;
+        let (device, model) = options.device_during(|| request.texts.model(&request.adaptation))?;
         let embedder = model.truncate(request.truncate).embedder(&device, options.numerics)?;
         let named = request.prompt_name.as_deref().map(|name| embedder.prompt(name)).transpose()?;
         Ok(match named.or(request.prompt.as_deref()) {
@@ -41,6 +44,8 @@ pub fn embed(request: &Embed, options: &Options) -> Outcome {
 pub struct Classify {
     #[command(flatten)]
     texts: Texts,
+    #[command(flatten)]
+    adaptation: Adaptation,
     #[command(flatten)]
     pairing: Pairing,
     #[arg(long, help = TRUNCATE)]
@@ -63,7 +68,7 @@ pub fn classify(request: &Classify, options: &Options) -> Outcome {
     let texts = request.texts.read()?;
     let texts = request.pairing.apply(&texts)?;
     let ranked = progress::during(|| -> Outcome<_> {
-        let (device, model) = options.device_during(|| request.texts.model())?;
+        let (device, model) = options.device_during(|| request.texts.model(&request.adaptation))?;
         Ok(model
             .truncate(request.truncate)
             .classifier(&device, options.numerics)?
@@ -82,6 +87,8 @@ pub fn classify(request: &Classify, options: &Options) -> Outcome {
 pub struct Tag {
     #[command(flatten)]
     texts: Texts,
+    #[command(flatten)]
+    adaptation: Adaptation,
     /// What entities are made of
     #[arg(long, default_value = "words")]
     group: GroupingName,
@@ -136,7 +143,7 @@ pub fn tag(request: &Tag, options: &Options) -> Outcome {
         GroupingName::None => Grouping::None,
     };
     let spans = progress::during(|| -> Outcome<_> {
-        let (device, model) = options.device_during(|| request.texts.model())?;
+        let (device, model) = options.device_during(|| request.texts.model(&request.adaptation))?;
         Ok(model.tagger(&device, options.numerics)?.tag(&texts, grouping)?)
     })?;
     let answers = Vec::from_iter(texts.iter().zip(&spans).map(Tagged::all));

@@ -1,6 +1,7 @@
 //! The command line's grammar.
 
 use crate::Outcome;
+use crate::adapting::Adaptation;
 use crate::bench::{self, Subject};
 use crate::tensors::Source;
 use clap::{Args, Parser, Subcommand, ValueEnum};
@@ -141,6 +142,8 @@ pub struct Bench {
 pub struct Job {
     #[arg(help = MODEL)]
     pub model: PathBuf,
+    #[command(flatten)]
+    pub adaptation: Adaptation,
     /// A safetensors, .npz or .npy file with inputs. Give it once for each file
     #[arg(long, value_name = "[NAME=]FILE", required = true)]
     pub input: Vec<Source>,

@@ -1,5 +1,6 @@
 //! `generate`.
 
+use crate::adapting::Adaptation;
 use crate::arguments::Options;
 use crate::model::language_model;
 use crate::{Outcome, note, progress};
@@ -14,6 +15,8 @@ use std::time::Instant;
 pub struct Request {
     /// A Hugging Face checkpoint folder or a hub id
     model: PathBuf,
+    #[command(flatten)]
+    adaptation: Adaptation,
     /// The text to continue, or with --chat, the user's message
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: String,
@@ -99,6 +102,7 @@ impl Request {
 pub fn generate(request: &Request, options: &Options) -> Outcome {
     let mut spinner = Some(progress::spinner());
     let (device, (model, tokenizer)) = options.device_during(|| language_model(&request.model))?;
+    let model = request.adaptation.apply(model)?;
     let prompt = match request.chat {
         true => tokenizer.encode_chat(&request.conversation()?)?,
         false => tokenizer.encode(&request.prompt)?,

@@ -4,6 +4,7 @@
 #![deny(clippy::print_stdout, clippy::print_stderr)]
 
 mod ablation;
+mod adapting;
 mod answering;
 mod arguments;
 mod bench;

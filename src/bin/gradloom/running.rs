@@ -4,6 +4,7 @@ use crate::Outcome;
 use crate::arguments::{Job, Options};
 use crate::inputs::{Inputs, named};
 use crate::model::Model;
+use crate::sparing::real_path;
 use crate::tensors::{self, Given};
 use gradloom::{Device, Error, Graph, Outputs, Value, trace};
 use indexmap::{IndexMap, IndexSet};
@@ -11,7 +12,8 @@ use indexmap::{IndexMap, IndexSet};
 pub fn run(job: &Job, options: &Options) -> Outcome {
     let given = Given::read(&job.input)?;
     let (device, (graph, inputs, model)) = options.device_during(|| {
-        let model = open(job)?;
+        let mut model = open(job)?;
+        adapt(&mut model, job)?;
         let inputs = given.fitted(&model.required_inputs())?;
         Ok((model.graph(&inputs)?, inputs, model))
     })?;
@@ -34,6 +36,7 @@ pub fn grad(job: &Job, wrt: &[String], options: &Options) -> Outcome {
         let mut model = open(job)?;
         let inputs = given.fitted(&model.required_inputs())?;
         model.make_trainable(wrt)?;
+        adapt(&mut model, job)?;
         let pass = model.graph(&inputs)?.or_else(|_| model.graph_of_one_run(&inputs, options))?;
         Ok((gradients(&pass, wrt)?, inputs))
     })?;
@@ -42,6 +45,20 @@ pub fn grad(job: &Job, wrt: &[String], options: &Options) -> Outcome {
 
 fn open(job: &Job) -> Outcome<Model> {
     Model::open_sparing(&job.model, &job.input, Some(&job.output))
+}
+
+/// Puts any adapter on the model, unless the output would replace it.
+fn adapt(model: &mut Model, job: &Job) -> Outcome {
+    let Some(saved) = job.adaptation.open()? else { return Ok(()) };
+    let Model::Checkpoint(model, ..) = model else {
+        return Err(format!("{}: --lora needs a checkpoint", job.model.display()).into());
+    };
+    if saved.files().iter().any(|file| real_path(file) == real_path(&job.output)) {
+        let output = job.output.display();
+        return Err(format!("{output}: this is one of the adapter's files; choose another").into());
+    }
+    *model = model.with_adapter(&saved)?;
+    Ok(())
 }
 
 fn execute(

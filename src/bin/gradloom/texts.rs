@@ -1,5 +1,6 @@
 //! What the commands that read texts share: their model, their texts and how they print.
 
+use crate::adapting::Adaptation;
 use crate::{Outcome, say};
 use clap::Args;
 use gradloom::models::{Text, TextModel, Tokenizer};
@@ -41,11 +42,15 @@ impl Texts {
         Ok(contents.trim_start_matches('\u{feff}').lines().map(String::from).collect())
     }
 
-    pub fn model(&self) -> Outcome<TextModel> {
-        Ok(match self.place()? {
+    pub fn model(&self, adaptation: &Adaptation) -> Outcome<TextModel> {
+        let model = match self.place()? {
             Place::Folder(folder) => TextModel::open(folder)?,
             #[cfg(feature = "hub")]
             Place::Hub(id) => TextModel::from_hub(id)?,
+        };
+        Ok(match adaptation.open()? {
+            Some(saved) => model.with_adapter(&saved)?,
+            None => model,
         })
     }
 
