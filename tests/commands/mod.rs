@@ -1,5 +1,6 @@
 //! The command line, and the files that it reads and writes.
 
+mod adapters;
 mod answering;
 #[cfg(all(target_os = "linux", feature = "onnx"))]
 mod bad_files;

@@ -1,5 +1,6 @@
 //! Architectures, their checkpoints, and decoding. `scripts/model_fixtures.py` writes the fixtures.
 
+mod adapters;
 mod batches;
 mod custom;
 mod decoding;

@@ -2,6 +2,7 @@
 
 mod changes;
 mod checkpoints;
+mod lora;
 mod mistakes;
 #[cfg(feature = "onnx")]
 mod onnx;

@@ -224,3 +224,11 @@ fn an_onnx_file_comes_with_its_external_data_from_a_revision_without_a_config() 
     assert_eq!(fs::read_to_string(cached(&folder, "refs/v2")).unwrap(), COMMIT);
     says(1, "cannot fetch onnx/other.onnx", &mut command(&folder, &run("other.onnx"), &hub));
 }
+
+#[test]
+fn an_adapter_is_fetched_by_its_id() {
+    let (folder, adapter) = (writer(), Folder::new());
+    super::adapters::save_silencer(&folder, &adapter);
+    let line = "generate . --prompt a --backend cpu --lora owner/model";
+    assert_eq!(exits_with(0, &mut command(&folder, line, &serve(&adapter))).stdout, b"\n");
+}
