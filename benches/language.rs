@@ -1,16 +1,19 @@
 //! Times prompts and decoding on seeded Llama shapes, in tokens a second.
 //!
-//! `cargo bench --bench language -- [--profile] [ROW..]` runs the rows whose names contain any of
-//! these, or all. `benches/peers/llama_cpp.py` gives llama.cpp the same work.
+//! `cargo bench --bench language -- [--profile] [--tune] [ROW..]` runs the rows whose names contain
+//! any of these, or all. `--tune` tunes each program first, and logs the time of each layout.
+//! `benches/peers/llama_cpp.py` gives llama.cpp the same work.
 
 use gradloom::models::{Decoder, Generation, Model};
 use gradloom::{Device, Numerics, Profile, Result, Tensor};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// The steps that are timed, as in llama.cpp's own benchmark.
 const STEPS: usize = 64;
 /// A row keeps its best run. The first compiles.
 const RUNS: usize = 4;
+/// Enough for the few distinct kernels of a program.
+const TUNING: Duration = Duration::from_secs(20);
 
 const HALVES: &str = r#""dtype": "float16""#;
 /// As large as Q4_0, but for a zero point in each group.
@@ -45,8 +48,13 @@ const SHAPES: [Shape; 3] = [
 fn main() -> Result<()> {
     let (flags, filters): (Vec<_>, Vec<_>) =
         std::env::args().skip(1).partition(|argument| argument.starts_with("--"));
-    let profiles = flags.iter().any(|flag| flag == "--profile");
-    let device = Device::auto()?;
+    let [profiles, tunes] = ["--profile", "--tune"].map(|name| flags.iter().any(|own| own == name));
+    let device = if tunes {
+        tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG).without_time().init();
+        Device::builder().tuning(TUNING).open()?
+    } else {
+        Device::auto()?
+    };
     for (shape, [layers, width, inner, heads, groups, vocabulary], storage, works) in SHAPES {
         let config = format!(
             r#"{{"model_type": "llama", "num_hidden_layers": {layers}, "hidden_size": {width},

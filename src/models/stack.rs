@@ -27,7 +27,7 @@ impl Stack {
         let t = x.tracer();
         match self {
             Stack::Floats(stack) => {
-                let matrices = t.parameter(stack).cast(DType::F32).take(0, experts);
+                let matrices = t.parameter(stack).take(0, experts).cast(DType::F32);
                 t.einsum(
                     if x.rank() == 2 { "ti,tcoi->tco" } else { "tci,tcoi->tco" },
                     &[x, matrices],

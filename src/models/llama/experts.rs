@@ -54,7 +54,7 @@ pub(super) struct Experts {
 }
 
 /// What makes each expert's gate and its features. They are joined only if they are stored so,
-/// since a GPU reads a stack in place only while it fits one binding.
+/// since a stack that outgrows a binding costs a GPU one product for each page.
 #[derive(Debug)]
 enum Widen {
     Apart([Stack; 2]),

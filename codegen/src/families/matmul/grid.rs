@@ -26,7 +26,7 @@ const SLICE_OPTIONS: usize = 8;
 /// A slice grows to whole runs if that adds at most one step in so many. Whole runs gain more.
 const STEPS_PER_PADDING_STEP: usize = 10;
 /// An operand of up to so many elements stays in the L2 cache while the other passes through.
-const CACHED_ELEMENTS: usize = 1 << 21;
+pub const CACHED_ELEMENTS: usize = 1 << 21;
 
 /// How a kernel wants its product divided.
 pub struct Division {

@@ -5,7 +5,7 @@
 use super::shapes::{EMULATED_SHAPES, RatedShape, SHAPES, Times};
 use super::tiling::{Encoding, FragmentTiling, Prepass};
 use crate::families::halves::{F16_QUAD_BYTES, LONGEST_CHAIN, SPLIT_PRODUCTS};
-use crate::families::matmul::grid::{EPILOGUE_QUADS, k_slice_options};
+use crate::families::matmul::grid::{CACHED_ELEMENTS, EPILOGUE_QUADS, k_slice_options};
 use crate::families::matmul::product::Product;
 use crate::work::{MatrixUnits, THREADS, Work};
 use gradloom_ir::DType;
@@ -132,6 +132,14 @@ fn converted_bytes(tiling: FragmentTiling, product: &Product) -> usize {
     }
 }
 
+/// Whether a few rows meet a matrix that no cache holds, as in decoding a batch. Each step then
+/// waits for memory that no other workgroup has asked for, and the wait adds to its work.
+fn streams_weights(product: &Product) -> bool {
+    /// One tile holds so many.
+    const FEW_ROWS: usize = 64;
+    product.rows <= FEW_ROWS && product.columns * product.depth > CACHED_ELEMENTS
+}
+
 /// A guess at the time, from the shape's times on one large product. It takes each core for an
 /// H100's, and the rates of memory below are an H100's too.
 fn nanoseconds(work: &Work<'_>, tiling: FragmentTiling, product: &Product, times: Times) -> usize {
@@ -169,7 +177,11 @@ fn nanoseconds(work: &Work<'_>, tiling: FragmentTiling, product: &Product, times
     let one_tile = time * tiling.tile().area() * terms / RATE_AT_UNIT_TIME;
     let workgroups = product.batch * product.tiles(tiling.tile()).area() * tiling.k_slices;
     let waves = workgroups.div_ceil(profile.cores);
-    let multiplying = (one_tile * waves).max(KERNEL_LATENCY + STEP_LATENCY * steps);
+    let multiplying = if streams_weights(product) {
+        one_tile * waves + KERNEL_LATENCY + STEP_LATENCY * steps
+    } else {
+        (one_tile * waves).max(KERNEL_LATENCY + STEP_LATENCY * steps)
+    };
 
     let reducing = match tiling.k_slices {
         1 => 0,
