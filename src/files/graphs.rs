@@ -12,9 +12,10 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 const FORMAT: &str = "gradloom";
-/// The second adds nodes with several results, linear algebra and users' ops. A graph without them is saved in the first, which
-/// earlier releases read too.
-const VERSIONS: [&str; 2] = ["1", "2"];
+/// What is saved. It adds ops to the first, and nodes with several results.
+const VERSION: &str = "2";
+/// What is read.
+const VERSIONS: [&str; 2] = ["1", VERSION];
 /// The last line. Without it, a file that has lost some outputs would load as another graph.
 const END: &str = "end";
 /// A first line as `save` writes it is well within this many bytes.
@@ -38,9 +39,8 @@ impl Graph {
         }
         let body = format!("{:#}", self.ir);
         let stamp = format!("{:016x}", fnv(body.bytes()));
-        let version = VERSIONS[usize::from(needs_version_2(&self.ir))];
         let header = format!(
-            "{FORMAT} {version}{}",
+            "{FORMAT} {VERSION}{}",
             if weights.is_empty() { String::new() } else { format!(" {STAMP}={stamp}") }
         );
         let text = Staged::new(path, format!("{header}\n{body}{END}\n").as_bytes())?;
@@ -113,14 +113,6 @@ impl Graph {
         }
         Ok(Graph { ir, parameters })
     }
-}
-
-/// Whether a graph or one of its bodies has an op that the first version lacks.
-fn needs_version_2(graph: &gradloom_ir::Graph) -> bool {
-    graph.nodes.iter().any(|node| match &node.op {
-        Op::Linalg(_) | Op::Composite(Composite::Defined(_)) => true,
-        op => op.has_results() || op.bodies().iter().any(|body| needs_version_2(body)),
-    })
 }
 
 /// An op that has a meaning only within one of the compiler's passes.

@@ -86,8 +86,8 @@ fn damaged_text_is_refused_with_its_cause() {
     let folder = Folder::with_model();
     let text = fs::read_to_string(folder.path("model")).unwrap();
     let damages = [
-        ("gradloom 1", "gradloom 3", "format version 3, and this release reads 1 and 2"),
-        ("gradloom 1", "", "begins with `gradloom 1`"),
+        ("gradloom 2", "gradloom 3", "format version 3, and this release reads 1 and 2"),
+        ("gradloom 2", "", "begins with `gradloom 1`"),
         ("relu", "rule", "rule"),
         ("dot %0", "dot %9", "%9"),
         ("f32[1, 2]", "f32[1, 5]", "line 4"),
