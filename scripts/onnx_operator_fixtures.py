@@ -306,7 +306,25 @@ def others() -> None:
     case("gated_delta", "LinearAttention", [*operands, f(2, 3, 1)], "y,state,states", 29, **heads)
 
 
+def quantised_extras() -> None:
+    step, zero = floats(0.05), np.array(120, np.uint8)
+    y = [floats(0.0731), zero]
+    overhanging: dict[str, Any] = {"kernel_shape": [3, 3], "strides": [2, 2], "ceil_mode": 1, "count_include_pad": 1}
+    case("overhanging_pool", ".QLinearAveragePool", [u8(1, 2, 6, 6), step, zero, *y], **overhanging)
+    case("where", ".QLinearWhere", [f(3, 4) > 0, u8(3, 4), step, zero, u8(3, 4), step, zero, *y])
+    operands: list[Array | None] = [u8(2, 3, 16), i8(16, 48), f(48), step, floats(0.002), ints([3, 2]), zero]
+    case("byte_attention", ".QAttention", operands, num_heads=2)
+
+    # Two nodes share their weights. In the second model, something else reads the scales too.
+    sizes: dict[str, Any] = {"K": 32, "N": 5, "block_size": 16, "weight_prepacked": 0}
+    products = [helper.make_node("MatMulNBits", [x, "w", "scale"], [x * 2], domain="com.microsoft", **sizes) for x in "ab"]
+    weights = (numpy_helper.from_array(u8(5, 2, 8), "w"), numpy_helper.from_array(f(5, 2) / 50, "scale"))
+    inputs = {"a": f(2, 32), "b": f(3, 32)}
+    store("packed_once", products, inputs, ["aa", "bb"], 21, weights)
+    store("tied_scale", [*products, helper.make_node("Neg", ["scale"], ["y"])], inputs, ["aa", "bb", "y"], 21, weights)
+
+
 if __name__ == "__main__":
-    for kind in (quantised, fused, attention, images, signals, others, long_sums, packed):
+    for kind in (quantised, fused, attention, images, signals, others, long_sums, packed, quantised_extras):
         kind()
     save_file(stored, FILE)

@@ -48,6 +48,8 @@ pub(crate) struct Base {
     pub prefix: String,
     /// What other classes over the same network have in that place.
     pub other_prefixes: Vec<String>,
+    /// The checkpoint's tensors that the model does not read, such as a pooler's or a vision tower's.
+    pub unused: Vec<String>,
     /// PEFT's `task_type`, if it has one that asks nothing more of an adapter.
     pub task: Option<&'static str>,
 }
@@ -70,8 +72,15 @@ impl Base {
             slots: graph.parameters().map(slot).collect(),
             prefix: String::new(),
             other_prefixes: Vec::new(),
+            unused: Vec::new(),
             task: None,
         }
+    }
+
+    /// Whether the checkpoint has a layer called `module` that the model does not run.
+    pub(super) fn leaves_out(&self, module: &str) -> bool {
+        let mut layers = self.unused.iter().filter_map(|name| name.strip_suffix(".weight"));
+        layers.any(|layer| ends_in(layer, module) || ends_in(module, layer))
     }
 
     /// Whether `own` is what a file means by `name`.

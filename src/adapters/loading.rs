@@ -55,19 +55,22 @@ impl SavedAdapter {
 
     pub(crate) fn adapter(&self, base: &Base) -> Result<Adapter> {
         let mut adapter = Adapter::empty(self.json.clone(), 0);
-        let mut strays = Vec::new();
+        let (mut strays, mut idle) = (Vec::new(), Vec::new());
         for name in self.tensors.keys() {
             let is_placed = match factor(name) {
                 Some((module, endings)) => self.add_change(&mut adapter, base, module, endings)?,
                 None => self.add_whole(&mut adapter, base, name)?,
             };
             if !is_placed {
-                strays.push(name);
+                let is_idle = factor(name).is_some_and(|(module, _)| base.leaves_out(module));
+                if is_idle { idle.push(name) } else { strays.push(name) }
             }
         }
         if !strays.is_empty() {
             return Err(self.fault(format!(
-                "the model has no layer for {} of the adapter's {} tensors, such as {:?}",
+                "the model has no layer for {} of the adapter's {} tensors, such as {:?}. \
+                 The adapter is for another model or head, or it changes what cannot be adapted: \
+                 a quantised table, a head that is tied to one, a convolution or stacked experts",
                 strays.len(),
                 self.tensors.len(),
                 &strays[..strays.len().min(MOST_NAMED)]
@@ -75,6 +78,13 @@ impl SavedAdapter {
         }
         if adapter.changes.is_empty() {
             return Err(self.fault("the adapter has no LoRA matrices".into()));
+        }
+        if let [first, ..] = idle[..] {
+            tracing::warn!(
+                "{} of the adapter's tensors, such as {first:?}, are for layers that the model does \
+                 not run. They are left out, also of what is merged or saved",
+                idle.len()
+            );
         }
         Ok(adapter)
     }
@@ -124,7 +134,7 @@ impl SavedAdapter {
         let value = self.floats(name, slot.parameter.shape())?;
         if self.config.modules_to_save.iter().any(|module| is_within(name, module)) {
             adapter.add_copy(Slot { name: name.into(), ..slot.clone() }, value.clone())?;
-        } else if !value.has_values_of(&slot.parameter.get()?)? {
+        } else if !value.cast(slot.parameter.dtype())?.has_values_of(&slot.parameter.get()?)? {
             // PEFT saves the table and the head beside an embedding's factors, trained or not.
             return Err(self.fault(format!(
                 "tensor {name:?} differs from the model's, but is not among modules_to_save"

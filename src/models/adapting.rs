@@ -107,6 +107,7 @@ impl Model {
             tokens.positions = self.outline.positions.map(|_| ids);
             self.outputs(tokens).iter().for_each(|(name, value)| t.output(name, value));
         })?);
+        base.unused = self.inventory().unused().into();
         if let Some(table) = self.table.as_ref().and_then(|name| name.strip_suffix(".weight")) {
             name_ends(&mut base, table);
             self.name_network(&mut base);

@@ -69,6 +69,9 @@ fn each_line_of_a_file_or_of_stdin_is_a_text() {
     fs::write(folder.path("lines"), "\u{feff}ada\r\n\r\nbob lives\r\n").unwrap();
     let wanted = "2 5 3\n2 3\n2 6 7 8 3\n";
     assert_eq!(folder.succeeds("tokenize . --file lines"), wanted);
+    let wide = "\u{feff}ada\r\rbob lives".encode_utf16().flat_map(u16::to_le_bytes);
+    fs::write(folder.path("wide"), Vec::from_iter(wide)).unwrap();
+    assert_eq!(folder.succeeds("tokenize . --file wide"), wanted);
     let stdin = fs::File::open(folder.path("lines")).unwrap();
     let output = exits_with(0, folder.command("tokenize . --file -").stdin(stdin));
     assert_eq!(output.stdout, wanted.as_bytes());
@@ -96,11 +99,13 @@ fn plain_output_has_the_fields_of_the_json_between_tabs() {
 #[test]
 fn a_mistake_is_named() {
     let folder = case("softmax").0;
-    fs::write(folder.path("wide"), b"\xff\xfea\0").unwrap();
+    fs::write(folder.path("wide"), b"a\0").unwrap();
+    fs::write(folder.path("latin"), b"Zo\xeb").unwrap();
     for (line, cause) in [
         ("tag . ada", "must end in ForTokenClassification"),
         ("classify . ada --pairs", "text 1 must have exactly one tab"),
-        ("classify . --file wide", "valid UTF-8"),
+        ("classify . --file wide", "save it as UTF-8"),
+        ("classify . --file latin", "save it as UTF-8"),
         ("classify . --file missing", "missing: "),
         ("classify vocab.txt ada", "neither a checkpoint's folder nor a hub id"),
         ("embed . ada --prompt-name query", "no prompt \"query\""),

@@ -220,6 +220,10 @@ fn a_decoder_applies_the_adapter_as_it_is_now() -> Result<()> {
 
 /// The adapter `"patterns"` on its base, after a `change` to its files.
 fn changed(change: impl FnOnce(&mut Json, &mut heads::Tensors)) -> Result<Model> {
+    changed_on(&base("patterns"), change)
+}
+
+fn changed_on(base: &Model, change: impl FnOnce(&mut Json, &mut heads::Tensors)) -> Result<Model> {
     let config = fs::read(fixture("adapters/patterns").join(CONFIG)).unwrap();
     let (mut config, mut all) =
         (serde_json::from_slice(&config).unwrap(), tensors("patterns", TENSORS));
@@ -227,7 +231,30 @@ fn changed(change: impl FnOnce(&mut Json, &mut heads::Tensors)) -> Result<Model>
     let folder = TempDir::new().unwrap();
     fs::write(folder.path().join(CONFIG), format!("\u{feff}{config}")).unwrap();
     write_tensors(folder.path().join(TENSORS), all.iter().map(|(name, own)| (&**name, own)))?;
-    base("patterns").with_adapter(&SavedAdapter::open(&folder)?)
+    base.with_adapter(&SavedAdapter::open(&folder)?)
+}
+
+#[test]
+fn matrices_for_a_layer_that_is_not_run_are_left_out() -> Result<()> {
+    let matrix = Tensor::full(DType::F32, [2, 2], 1.0)?;
+    let mut weights = vec![("tower.query.weight".to_string(), matrix.clone())];
+    for shard in 1..=2 {
+        let file = fixture("llama").join(format!("model-0000{shard}-of-00002.safetensors"));
+        weights.extend(read_tensors(file)?);
+    }
+    let config = fs::read_to_string(fixture("llama/config.json")).unwrap();
+    let with_tower = Model::load(&Checkpoint::new(&config, weights)?)?;
+    let add = |_: &mut Json, all: &mut heads::Tensors| {
+        for factor in ["A", "B"] {
+            all.insert(
+                format!("base_model.model.tower.query.lora_{factor}.weight"),
+                matrix.clone(),
+            );
+        }
+    };
+    assert_answers(&changed_on(&with_tower, add)?, "patterns");
+    assert_refused(changed(add), "no layer for 2 of");
+    Ok(())
 }
 
 #[test]

@@ -63,6 +63,24 @@ fn many_texts_keep_their_order_across_batches() {
 }
 
 #[test]
+fn a_text_beyond_the_short_context_leaves_the_others_their_vectors() {
+    let folder = TempDir::new().unwrap();
+    Case::named("softmax").write_to(folder.path());
+    for file in ["config.json", "model.safetensors"] {
+        fs::remove_file(folder.path().join(file)).unwrap();
+        fs::copy(crate::models::fixture("phi3").join(file), folder.path().join(file)).unwrap();
+    }
+    let model = TextModel::open(folder.path()).unwrap();
+    let embedder = model.embedder(&cpu(), Numerics::default()).unwrap();
+    let (short, long) = ("ada lives in london", "bob ".repeat(20));
+    let alone = embedder.embed([short]).unwrap();
+    let together = embedder.embed([short, &long]).unwrap();
+    for (got, wanted) in together[0].iter().zip(&alone[0]) {
+        assert!((got - wanted).abs() < 1e-5, "{got} is not {wanted}");
+    }
+}
+
+#[test]
 fn settings_that_would_change_an_embedding_are_refused_by_name() {
     let modules = |path: &str, last: &str| {
         json!({"modules.json": [

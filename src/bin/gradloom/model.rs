@@ -21,7 +21,8 @@ pub enum Model {
 impl Model {
     /// The model and its files. A path that exists wins over a hub id of the same spelling.
     pub fn open(path: &Path) -> Outcome<(Model, Vec<PathBuf>)> {
-        let checkpoint = match path.extension().and_then(|extension| extension.to_str()) {
+        let extension = path.extension().map(|own| own.to_string_lossy().to_lowercase());
+        let checkpoint = match extension.as_deref() {
             _ if path.is_dir() => Checkpoint::open(path)?,
             _ if Checkpoint::is_gguf(path) => open_gguf(path)?,
             #[cfg(feature = "onnx")]
@@ -39,6 +40,16 @@ impl Model {
             Some("safetensors" | "json" | "bin") if path.exists() => {
                 return Err(format!(
                     "{}: this is one part of a model; name its folder or its graph",
+                    path.display()
+                )
+                .into());
+            }
+            Some(kind @ ("pt" | "pth" | "ckpt" | "h5" | "tflite" | "ort" | "npy" | "npz"))
+                if path.exists() =>
+            {
+                return Err(format!(
+                    "{}: a .{kind} file cannot be MODEL, which is a checkpoint's folder, an ONNX \
+                     or GGUF file, or a saved graph",
                     path.display()
                 )
                 .into());

@@ -86,19 +86,20 @@ fn converted(name: &str, tensor: &Tensor, dtype: DType) -> Outcome<Tensor> {
     // f64 holds every float, and i64 every integer.
     let (old, new) = (floats(tensor)?, floats(&converted)?);
     let (old_whole, new_whole) = (integers(tensor)?, integers(&converted)?);
+    // Only there do both casts agree on two numbers: the greatest i64, and the float after it.
+    let saturates =
+        |at: usize| old[at] == i64::MAX as f64 && tensor.dtype().is_float() != dtype.is_float();
     let is_kept = |at: usize| {
-        (old[at] == new[at] && old_whole[at] == new_whole[at])
+        (old[at] == new[at] && old_whole[at] == new_whole[at] && !saturates(at))
             || (old[at].is_nan() && new[at].is_nan())
     };
-    match (0..old.len()).find(|&at| !is_kept(at)) {
-        None => Ok(converted),
-        Some(at) => Err(format!(
-            "input {name:?} must be {dtype}, and converting it from {} would change {:?}",
-            tensor.dtype(),
-            old[at]
-        )
-        .into()),
-    }
+    let Some(at) = (0..old.len()).find(|&at| !is_kept(at)) else { return Ok(converted) };
+    let from = tensor.dtype();
+    let value = if from.is_float() { format!("{:?}", old[at]) } else { old_whole[at].to_string() };
+    Err(format!(
+        "input {name:?} must be {dtype}, and converting it from {from} would change {value}"
+    )
+    .into())
 }
 
 pub fn write(file: &Path, outputs: &Outputs) -> Outcome {

@@ -6,6 +6,7 @@ use crate::{Outcome, say};
 use clap::Args;
 use gradloom::models::{Checkpoint, Text, TextModel, Tokenizer};
 use serde::Serialize;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -16,7 +17,7 @@ pub struct Texts {
     /// The texts
     #[arg(value_name = "TEXT", required_unless_present = "file")]
     texts: Vec<String>,
-    /// A UTF-8 file with a text on each line, or - for stdin
+    /// A file with a text on each line, or - for stdin
     #[arg(long, value_name = "FILE", conflicts_with = "texts")]
     file: Option<PathBuf>,
     /// Print a JSON list, with an entry for each text
@@ -34,13 +35,20 @@ enum Place<'a> {
 impl Texts {
     pub fn read(&self) -> Outcome<Vec<String>> {
         let Some(file) = &self.file else { return Ok(self.texts.clone()) };
-        let (name, contents) = match file.to_str() {
-            Some("-") => ("stdin".into(), io::read_to_string(io::stdin())),
-            _ => (file.display().to_string(), fs::read_to_string(file)),
+        let (name, bytes) = match file.to_str() {
+            Some("-") => ("stdin".into(), io::stdin().lock().bytes().collect()),
+            _ => (file.display().to_string(), fs::read(file)),
         };
-        let contents = contents.map_err(|cause| format!("{name}: {cause}"))?;
+        let bytes = bytes.map_err(|cause| format!("{name}: {cause}"))?;
+        let (contents, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+        if is_malformed || contents.contains('\0') {
+            let cause =
+                "it is neither UTF-8 text nor UTF-16 with a byte order mark; save it as UTF-8";
+            return Err(format!("{name}: {cause}").into());
+        }
+        let contents = contents.replace("\r\n", "\n");
         // An empty line is a text too, so that the answers match the lines.
-        Ok(contents.trim_start_matches('\u{feff}').lines().map(String::from).collect())
+        Ok(contents.split_terminator(['\n', '\r']).map(String::from).collect())
     }
 
     pub fn model(&self, adaptation: &Adaptation) -> Outcome<TextModel> {

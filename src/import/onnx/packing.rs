@@ -11,6 +11,7 @@ use gradloom_ir::{Array, Format, Offset, Scalar, Type};
 use indexmap::IndexMap;
 use rayon::prelude::*;
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 
 /// How a step's weights are packed.
 #[derive(Clone, Copy)]
@@ -42,19 +43,27 @@ pub fn pack(
             _ => None,
         }
     };
-    let repacked: Vec<_> = steps.par_iter().map(repack).collect();
+    let mut repacked: Vec<_> = steps.par_iter().map(repack).collect();
+    spare_tied(graph, steps, &mut repacked);
 
     let (mut added, mut replaced) = (HashSet::new(), HashSet::new());
+    let mut by_sources: HashMap<Vec<String>, [String; 3]> = HashMap::new();
     let mut dequantised: HashMap<String, (Packed, [String; 3])> = HashMap::new();
     for (position, (step, repacked)) in steps.iter_mut().zip(repacked).enumerate() {
+        let stored = sources(&step.node);
         let proto::Node { op_type, input, output, attribute, .. } = &mut step.node;
         if let Some((packed, parts)) = repacked {
-            let first = usize::from(op_type == "MatMulNBits");
-            let name = |part| format!("{}#{position}.{part}", input[first]);
-            let names = ["words", "scales", "zeros"].map(name);
+            // Steps that read the same weights in the same way share their parts.
+            let are_these = |names: &&[String; 3]| {
+                names.iter().zip(&parts).all(|(name, part)| initializers[name] == *part)
+            };
+            let earlier = by_sources.get(&input[stored.clone()]).filter(are_these).cloned();
+            let name = |part| format!("{}#{position}.{part}", input[stored.start]);
+            let names = earlier.unwrap_or_else(|| ["words", "scales", "zeros"].map(name));
+            by_sources.insert(input[stored.clone()].into(), names.clone());
             initializers.extend(names.clone().into_iter().zip(parts));
             added.extend(names.clone());
-            replaced.extend(input.splice(first..input.len().min(first + 3), names.clone()));
+            replaced.extend(input.splice(stored, names.clone()));
             step.packed = Some(packed);
             if op_type == "DequantizeLinear" {
                 dequantised.extend(output.first().map(|name| (name.clone(), (packed, names))));
@@ -66,12 +75,36 @@ pub fn pack(
             step.packed = Some(*packed);
         }
     }
-    let outputs = graph.output.iter().map(|output| &output.name);
-    for name in steps.iter().flat_map(|step| &step.node.input).chain(outputs) {
-        replaced.remove(name);
-    }
     initializers.retain(|name, _| !replaced.contains(name));
     added
+}
+
+/// The positions of the weights, the scales and any zero points among the inputs of a packed step.
+fn sources(node: &proto::Node) -> Range<usize> {
+    let first = usize::from(node.op_type == "MatMulNBits");
+    first..node.input.len().min(first + 3)
+}
+
+/// Leaves a step unpacked if anything else reads one of its initializers as it is stored. A packed
+/// copy would no longer be tied to that one, so a gradient would lack its share.
+fn spare_tied(graph: &proto::Graph, steps: &[Step], repacked: &mut [Option<(Packed, Parts)>]) {
+    loop {
+        let mut read = HashSet::<&String>::from_iter(graph.output.iter().map(|own| &own.name));
+        for (step, repacked) in steps.iter().zip(&*repacked) {
+            let packed = if repacked.is_some() { sources(&step.node) } else { 0..0 };
+            let others = step.node.input.iter().enumerate().filter(|(at, _)| !packed.contains(at));
+            read.extend(others.map(|(_, name)| name).filter(|name| !name.is_empty()));
+        }
+        let mut has_spared = false;
+        for (Step { node, .. }, repacked) in steps.iter().zip(&mut *repacked) {
+            let is_tied =
+                |_: &mut _| node.input[sources(node)].iter().any(|own| read.contains(own));
+            has_spared |= repacked.take_if(is_tied).is_some();
+        }
+        if !has_spared {
+            return;
+        }
+    }
 }
 
 /// What is known of a node before any run.
@@ -118,7 +151,8 @@ impl Stored<'_> {
             && zeros.is_none_or(|zeros| has_rows(zeros, groups))
             && scales.ty().dtype.is_float()
             && scales.ty().elements() == columns * groups;
-        if !fits || bytes.ty().elements() == 0 || self.name(4).is_some() {
+        let is_plain = self.name(4).is_none() && self.number("weight_prepacked", 0) == 0;
+        if !fits || !is_plain || bytes.ty().elements() == 0 {
             return None;
         }
 
@@ -168,6 +202,7 @@ impl Stored<'_> {
         });
         // Rows that complete the last block may start another group.
         let shape = [format.depth(words.ty().shape[0]).div_ceil(group), columns];
+        // The remainder repeats a matrix's one scale, and gives that other group any scale at all.
         let at = |row: usize, column: usize| (row * columns + column) % like_scales.elements();
         let scales = matrix(scales.ty().dtype, shape, |row, column| scales.get(at(row, column)));
         let zeros = matrix(U8, shape, |row, column| {

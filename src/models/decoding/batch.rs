@@ -8,8 +8,8 @@ use super::generation::Rule;
 use super::lanes::{Lanes, Layout, Occupant};
 use super::sequence::{Form, chosen};
 use super::{Decoder, Generation};
-use crate::Result;
 use crate::backend::waiting::block;
+use crate::{Error, Result};
 use std::collections::VecDeque;
 use std::fmt;
 use std::num::NonZeroUsize;
@@ -31,6 +31,7 @@ pub struct Continuations<'d> {
     occupants: Vec<Option<usize>>,
     /// The tokens that have been chosen and not yet given.
     ready: VecDeque<(usize, u32)>,
+    has_failed: bool,
 }
 
 /// One sequence.
@@ -56,6 +57,7 @@ impl<'d> Continuations<'d> {
             layout: None,
             occupants: Vec::new(),
             ready: VecDeque::new(),
+            has_failed: false,
         }
     }
 
@@ -72,6 +74,9 @@ impl<'d> Continuations<'d> {
     /// Decodes to the end, and gives all the tokens that follow each prompt.
     pub fn finish(&mut self) -> Result<Vec<Vec<u32>>> {
         self.try_for_each(|token| token.map(drop))?;
+        if self.has_failed {
+            return Err(Error::Input("the batch has failed, so its replies are not whole".into()));
+        }
         Ok(self.requests.iter().map(|own| own.tokens[own.prompt_length..].into()).collect())
     }
 
@@ -103,7 +108,8 @@ impl<'d> Continuations<'d> {
             *model.capacities(self.requests[number].tokens.len(), self.requests[number].end).start()
         };
         // Only those that start now count, so that a long one far behind makes no lane larger.
-        let capacities = self.waiting.iter().take(self.most_lanes).map(least);
+        let alike = self.waiting.iter().filter(|&&number| self.requests[number].rule == rule);
+        let capacities = alike.take(self.most_lanes).map(least);
         let capacities = capacities.filter(|&capacity| self.suits(first, rule, capacity));
         let capacity = capacities.max().expect("the first suits its own");
         let count = self.waiting.iter().filter(|&&own| self.suits(own, rule, capacity)).count();
@@ -183,6 +189,7 @@ impl Iterator for Continuations<'_> {
                 Ok(true) => {}
                 Ok(false) => return None,
                 Err(error) => {
+                    self.has_failed = true;
                     self.waiting.clear();
                     self.occupants.clear();
                     self.ready.clear();

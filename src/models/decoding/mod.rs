@@ -50,7 +50,7 @@ const MOST_RESERVED: usize = 1024;
 /// ```
 pub struct Decoder {
     sequence: Sequence,
-    /// Those of the last batch.
+    /// Those of the last batch, which the next may reuse. A lone sequence frees them.
     lanes: Option<Lanes>,
 }
 
@@ -125,6 +125,7 @@ impl Decoder {
     ) -> Result<Continuation<'_>> {
         let request = self.sequence.model.request(prompt, generation).map_err(Error::Input)?;
         self.sequence.sampler.set(generation)?;
+        self.lanes = None;
         Ok(Continuation::new(self, request))
     }
 

@@ -59,7 +59,7 @@ impl History {
 
     /// How many of the first tokens of `prompt` need not be read into `cache` again.
     ///
-    /// A prompt that adds nothing is read anew, so that asking twice gives the same bits.
+    /// A prompt that adds nothing is read anew, so that repeating a first prompt repeats its bits.
     fn reusable(&self, prompt: &[u32], cache: &Cache) -> usize {
         let common = self.tokens.iter().zip(prompt).take_while(|(old, new)| old == new).count();
         let goes_on = self.is_whole && common == self.tokens.len();

@@ -25,6 +25,10 @@ fn operators_give_what_onnx_runtime_gives() {
             let graph = model.graph(inputs.clone()).unwrap().to_string();
             assert!(graph.contains("linear_quantised"), "{case}: {graph}");
             assert!(model.weights().get("w").is_err(), "{case} keeps its weights twice");
+            assert!(graph.matches(".words\"").count() == 1, "{case} packs twice: {graph}");
+        } else if case == "tied_scale" {
+            let graph = model.graph(inputs.clone()).unwrap().to_string();
+            assert!(!graph.contains(".scales"), "the scales have a copy: {graph}");
         }
         for device in &*DEVICES {
             let outputs = model.function(device, Numerics::default()).run(inputs.clone()).unwrap();

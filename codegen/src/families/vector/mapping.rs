@@ -78,7 +78,9 @@ impl GemvMapping {
         let &Bundle { columns, depth, .. } = bundle;
         let weight_bits = bundle.dots[0].weight_bits(work);
         let is_k_major = bundle.dots.iter().all(|dot| dot.is_k_major(work));
-        let loads = loads_a_turn(work, (columns * depth).saturating_mul(weight_bits));
+        // Across columns, a thread's loads for every dot share those of the vector.
+        let sharing = if is_k_major { 1 } else { bundle.dots.len() };
+        let loads = loads_a_turn(work, (columns * depth).saturating_mul(sharing * weight_bits));
 
         let team_columns;
         let strip;

@@ -9,6 +9,8 @@ use crate::shader::{Index, Place};
 
 /// The most products of a thread that are written out, so that all their loads overlap.
 const UNROLLED_PRODUCTS: usize = 256;
+/// A load of quantised weights is many products, and the terms for them fill the registers sooner.
+const UNROLLED_QUANTISED_PRODUCTS: usize = 128;
 
 /// The work of one team: some columns of each dot of a bundle, over one slice of K.
 pub struct TeamSums<'a, 's> {
@@ -23,7 +25,9 @@ impl<'s> TeamSums<'_, 's> {
     /// The turns that are written out in one trip of the loop. It divides their number.
     fn unrolled_turns(&self) -> usize {
         let products = self.mapping.strip * self.mapping.team_columns * self.bundle.dots.len();
-        let most = (UNROLLED_PRODUCTS / products).clamp(1, MOST_UNROLLED_TURNS);
+        let is_quantised = self.bundle.dots.iter().any(|dot| dot.format().is_some());
+        let budget = if is_quantised { UNROLLED_QUANTISED_PRODUCTS } else { UNROLLED_PRODUCTS };
+        let most = (budget / products).clamp(1, MOST_UNROLLED_TURNS);
         (1..=most).rev().find(|&count| self.mapping.turns().is_multiple_of(count)).unwrap_or(1)
     }
 

@@ -43,6 +43,11 @@ fn to_bytes<'t>(steps: Value<'t>, zero: Option<Value<'t>>, dtype: DType) -> Outc
 pub fn dequantise<'t>(n: &Node<'_, 't>, x: Value<'t>, scale: Value<'t>) -> Outcome<Value<'t>> {
     require!(matches!(x.dtype(), I8 | U8 | I32), "dequantising {} is not supported", x.dtype());
     let zero = n.optional(2).map(|zero| spread(n, zero, x)).transpose()?;
+    require!(
+        zero.is_none_or(|own| own.dtype() == x.dtype()),
+        "the zero point must be {}",
+        x.dtype()
+    );
     let steps = zero.map_or(x, |zero| x.cast(I32) - zero.cast(I32)).cast(F32);
     Ok((steps * spread(n, scale, x)?.cast(F32))
         .cast(n.dtype("output_dtype")?.unwrap_or(scale.dtype())))

@@ -131,8 +131,11 @@ impl TextModel {
 
     /// The error for a model that is not of a class that ends in `ending`.
     fn wrong_head(&self, task: &str, ending: &str) -> Error {
-        let classes = &self.model.config["architectures"];
-        self.fault(format!("to {task}, a model's class must end in {ending}, but it is {classes}"))
+        let found = match &self.model.config["architectures"] {
+            serde_json::Value::Null => "this one names none".into(),
+            classes => format!("it is {classes}"),
+        };
+        self.fault(format!("to {task}, a model's class must end in {ending}, but {found}"))
     }
 
     /// The name of a label, or transformers' stand-in if the config has none.

@@ -55,6 +55,9 @@ impl Runner {
         while let Some(&longest) = order.get(done) {
             let count = (BATCH_TOKENS / length(longest).max(1)).clamp(1, most_rows);
             let rows = &order[done..order.len().min(done + count)];
+            // A text within a short context has other positions than it would beside a longer one.
+            let is_long = |at| self.model.outline.short_context.is_some_and(|own| length(at) > own);
+            let rows = &rows[..rows.partition_point(|&at| is_long(at) == is_long(longest))];
             let batch = Batch::new(&self.model, rows.iter().map(|&at| &encodings[at]))?;
             let outputs = self.function.run(batch.iter().chain(other))?;
             let answer = outputs.get("answer")?;

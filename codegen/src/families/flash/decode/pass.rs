@@ -38,8 +38,8 @@ const SHAPES: [BlockShape; 4] = [
 /// For queries that share their loads, and so leave a thread fewer registers for those.
 #[rustfmt::skip]
 const SHARING_SHAPES: [BlockShape; 4] = [
-    BlockShape { threads: THREADS / 2, value_quads: 8, entry_quads: 2 },
     BlockShape { threads: THREADS / 2, value_quads: 4, entry_quads: 1 },
+    BlockShape { threads: THREADS / 2, value_quads: 8, entry_quads: 2 },
     BlockShape { threads: THREADS,     value_quads: 4, entry_quads: 2 },
     BlockShape { threads: THREADS / 2, value_quads: 8, entry_quads: 4 },
 ];

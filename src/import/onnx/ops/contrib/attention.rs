@@ -19,13 +19,24 @@ pub fn projected<'t>(
         require!(!n.or(name, false)?, "{name} is not supported");
     }
     let all = n.optional(2).map_or(x.matmul(weights), |bias| x.matmul(weights) + bias);
+    of_projections(n, all, n.optional(4), n.optional(3), n.optional(5))
+}
+
+/// The output and any new cache, from `all` the queries, keys and values side by side.
+pub fn of_projections<'t>(
+    n: &Node<'_, 't>,
+    all: Value<'t>,
+    past: Option<Value<'t>>,
+    mask: Option<Value<'t>>,
+    bias: Option<Value<'t>>,
+) -> Outcome<Vec<Value<'t>>> {
     let widths = n.or("qkv_hidden_sizes", vec![all.dim(-1) / 3; 3])?;
     require!(widths.len() == 3, "qkv_hidden_sizes must have three numbers");
     let all = parts(all, -1, widths)?;
     let by_head = |at: usize| split_heads(all[at], n.required("num_heads")?);
-    let past = n.optional(4).map(|past| [past.at(0, 0), past.at(0, 1)]);
+    let past = past.map(|past| [past.at(0, 0), past.at(0, 1)]);
     let operands = [by_head(0)?, by_head(1)?, by_head(2)?];
-    let [y, key, value] = attend(n, operands, past, n.optional(3), n.optional(5))?;
+    let [y, key, value] = attend(n, operands, past, mask, bias)?;
     let present = n.wants(1).then(|| n.t.stack(&[key, value], 0));
     Ok([y].into_iter().chain(present).collect())
 }

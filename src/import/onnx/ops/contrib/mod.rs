@@ -9,7 +9,7 @@ mod quantised;
 use super::norms::Norm;
 use super::signatures::{ANY, Signature};
 use super::table::{Results, operators, required};
-use super::{Operator, axes_from, elementwise, reductions, scaled, windows};
+use super::{Operator, axes_from, elementwise, reductions, scaled};
 use crate::Keep;
 
 pub use products::check_blocks;
@@ -30,9 +30,10 @@ operators! {
     MatMulIntegerToFloat 1 (a, b) => quantised::scaled_matmul(n, a, b)?;
     MatMulNBits 1 (x, weights, scales) => products::blockwise(n, x, weights, scales)?;
     MultiHeadAttention 1 (query) => attention::multi_head(n, query)?;
+    QAttention 1 (x, weights) => quantised::attention(n, x, weights)?;
     QGemm 1 () => quantised::gemm(n)?;
     QLinearAdd 1 () => quantised::binary(n, |a, b| a + b)?;
-    QLinearAveragePool 1 () => quantised::pooled(n, |x| Ok(x.average_pool(windows::pool(n, x)?)))?;
+    QLinearAveragePool 1 () => quantised::pooled(n, |x| quantised::average_pool(n, x))?;
     QLinearConcat 1 () => quantised::concat(n)?;
     QLinearGlobalAveragePool 1 () => quantised::pooled(n, |x| Ok(x.mean(Keep(axes_from(x, 2)))))?;
     QLinearLeakyRelu 1 () =>
@@ -42,6 +43,7 @@ operators! {
     QLinearSoftmax 1 () => quantised::unary(n, |x| {
         reductions::rows(x, n.axis(x, -1)?, n.required("opset")?, crate::Value::softmax)
     })?;
+    QLinearWhere 1 (condition) => quantised::select(n, condition)?;
     QuantizeLinear 1 (x, scale) => super::quantised::quantise(n, x, scale)?;
     QuickGelu 1 (x) => x * scaled(x, n.or("alpha", 1.702)?).sigmoid();
     RotaryEmbedding 1 (x, ids, cos, sin) => attention::rotary(n, x, ids, [cos, sin])?;
@@ -64,8 +66,9 @@ pub const SIGNATURES: &[Signature] = &[
      "causal do_rotary kv_num_heads local_window_size num_heads rotary_interleaved scale \
       smooth_softmax softcap"),
     ("MatMulIntegerToFloat", 7, ""),
-    ("MatMulNBits", 6, "K N accuracy_level bits block_size"),
+    ("MatMulNBits", 6, "K N accuracy_level bits block_size weight_prepacked"),
     ("MultiHeadAttention", 8, "mask_filter_value num_heads scale unidirectional"),
+    ("QAttention", 9, "mask_filter_value num_heads scale unidirectional"),
     ("QGemm", 9, "alpha transA transB"),
     ("QLinearAdd QLinearMul", 8, ""),
     ("QLinearAveragePool", 5,
@@ -75,6 +78,7 @@ pub const SIGNATURES: &[Signature] = &[
     ("QLinearLeakyRelu", 5, "alpha"),
     ("QLinearSigmoid", 5, ""),
     ("QLinearSoftmax", 5, "axis opset"),
+    ("QLinearWhere", 9, ""),
     ("QuickGelu", 1, "alpha"),
     ("RotaryEmbedding", 4, "interleaved is_packed_batching num_heads rotary_embedding_dim scale"),
     ("SkipLayerNormalization", 5, "epsilon"),

@@ -38,6 +38,7 @@ pub fn blockwise<'t>(
     let (bits, block): (usize, usize) = (n.or("bits", 4)?, n.required("block_size")?);
     check_blocks(bits, block)?;
     require!(n.optional(4).is_none(), "g_idx is not supported");
+    require!(n.or("weight_prepacked", 0i64)? == 0, "prepacked weights are not supported");
     require!(bytes.dtype() == U8, "the weights must be packed in u8");
     require!(x.dim(-1) == inputs, "the input's last axis is not K, {inputs}");
     let blocks = inputs.div_ceil(block);

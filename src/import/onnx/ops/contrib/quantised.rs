@@ -2,7 +2,8 @@
 
 use super::super::integer::{self, by_row};
 use super::super::quantised::Scale;
-use super::super::{Node, Outcome, axes_from, scaled};
+use super::super::{Node, Outcome, axes_from, scaled, windows};
+use super::attention::of_projections;
 use crate::DType::{F32, I32, U8};
 use crate::Value;
 use crate::trace::require;
@@ -34,6 +35,32 @@ pub fn pooled<'t>(
         back[1..].rotate_left(1);
         Ok(op(x.permute(forth))?.permute(back))
     })
+}
+
+/// Unlike `AveragePool`, it counts as padding all that a window hangs over.
+pub fn average_pool<'t>(n: &Node<'_, 't>, x: Value<'t>) -> Outcome<Value<'t>> {
+    if !n.or("count_include_pad", false)? {
+        return Ok(x.average_pool(windows::pool(n, x)?));
+    }
+    let sizes: Vec<usize> = n.required("kernel_shape")?;
+    Ok(windows::sum_pool(n, x)? / sizes.iter().map(|&size| size as f64).product::<f64>())
+}
+
+pub fn select<'t>(n: &Node<'_, 't>, condition: Value<'t>) -> Outcome<Value<'t>> {
+    let chosen = condition.select(operand(n, 1)?, operand(n, 4)?);
+    Scale::at(n, 7)?.quantise(chosen, n.input(1)?.dtype())
+}
+
+/// `Attention`, whose queries, keys and values come from a product of bytes.
+pub fn attention<'t>(
+    n: &Node<'_, 't>,
+    x: Value<'t>,
+    weights: Value<'t>,
+) -> Outcome<Vec<Value<'t>>> {
+    let (bias, x_step, weights_step) = (n.input(2)?, n.input(3)?, n.input(4)?);
+    let sums = integer::matmul(n, [x, weights], [n.optional(6), n.optional(7)])?.cast(F32);
+    let all = (sums * (x_step.cast(F32) * weights_step.cast(F32))).cast(bias.dtype()) + bias;
+    of_projections(n, all, n.optional(8), n.optional(5), None)
 }
 
 pub fn binary<'t>(
