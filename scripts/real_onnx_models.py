@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import timm
 import torch
@@ -64,6 +65,31 @@ def piper() -> Iterator[Comparison]:
     yield "a Piper voice against ONNX Runtime", ["run", f"{repository}/{file}"], inputs, {"output": sound}, TOLERANCE
 
 
+def kokoro(folder: Path) -> Iterator[Comparison]:
+    """The phase of its source wraps at pi, so any rounding changes the waveform. Both sides get the peer's source."""
+    model = onnx.load(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
+    nodes = list(model.graph.node)
+    spectrum = next(at for at, node in enumerate(nodes) if node.op_type == "STFT")
+    joining = next(node for node in nodes[spectrum:] if node.op_type == "Concat")
+    source, pitch = joining.output[0], "/encoder/F0_proj/Conv_output_0"
+    inputs = {
+        "input_ids": np.array([[0, 50, 83, 54, 156, 57, 135, 16, 65, 156, 87, 158, 54, 46, 4, 0]]),
+        "style": np.random.default_rng(0).normal(0, 0.1, (1, 256)).astype(np.float32),
+        "speed": np.ones(1, np.float32),
+    }
+    for name in (pitch, source):
+        model.graph.output.add().name = name
+    names = [output.name for output in model.graph.output]
+    expected = dict(zip(names, onnxruntime.InferenceSession(model.SerializeToString()).run(None, inputs), strict=True))
+    inputs[source] = expected.pop(source)
+    joining.output[0] = "unused"
+    del model.graph.output[-1]
+    model.graph.input.append(onnx.helper.make_tensor_value_info(source, onnx.TensorProto.FLOAT, inputs[source].shape))
+    path = str(folder / "kokoro.onnx")
+    onnx.save(model, path)
+    yield "Kokoro against ONNX Runtime", ["run", path], inputs, expected, TOLERANCE
+
+
 def resnet(folder: Path) -> Iterator[Comparison]:
     network = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     image = torch.randn(2, 3, 224, 224, generator=torch.Generator().manual_seed(0))
@@ -82,6 +108,7 @@ def main() -> int:
             *minilm(),
             *quantised_minilm(),
             *piper(),
+            *kokoro(Path(scratch)),
             *resnet(Path(scratch)),
         ]:
             save_file(inputs, given)

@@ -144,7 +144,10 @@ pub const SIGNATURES: &[Signature] = &[
 const OBSOLETE: &str = "consumed_inputs";
 
 pub fn check(signatures: &[Signature], operator: &Operator, node: &proto::Node) -> Outcome<()> {
-    let lists = |list: &str, name: &str| list.split_whitespace().any(|word| word == name);
+    // Every trace checks every node, and a search is far quicker than splitting each row.
+    let lists = |list: &str, name: &str| {
+        list.contains(name) && list.split_whitespace().any(|word| word == name)
+    };
     let row = signatures.iter().find(|row| lists(row.0, operator.name));
     let (most, attributes) = row.map_or((operator.required, ""), |row| (row.1, row.2));
     let count = node.input.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
