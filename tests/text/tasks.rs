@@ -70,6 +70,8 @@ fn a_text_beyond_the_short_context_leaves_the_others_their_vectors() {
         fs::remove_file(folder.path().join(file)).unwrap();
         fs::copy(crate::models::fixture("phi3").join(file), folder.path().join(file)).unwrap();
     }
+    let settings = json!({"tokenizer_config.json": {"tokenizer_class": "BertTokenizer"}});
+    write_files(folder.path(), &settings);
     let model = TextModel::open(folder.path()).unwrap();
     let embedder = model.embedder(&cpu(), Numerics::default()).unwrap();
     let (short, long) = ("ada lives in london", "bob ".repeat(20));
