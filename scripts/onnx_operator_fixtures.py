@@ -317,7 +317,9 @@ def quantised_extras() -> None:
 
     # Two nodes share their weights. In the second model, something else reads the scales too.
     sizes: dict[str, Any] = {"K": 32, "N": 5, "block_size": 16, "weight_prepacked": 0}
-    products = [helper.make_node("MatMulNBits", [x, "w", "scale"], [x * 2], domain="com.microsoft", **sizes) for x in "ab"]
+    products = [
+        helper.make_node("MatMulNBits", [x, "w", "scale"], [x * 2], domain="com.microsoft", **sizes) for x in "ab"
+    ]
     weights = (numpy_helper.from_array(u8(5, 2, 8), "w"), numpy_helper.from_array(f(5, 2) / 50, "scale"))
     inputs = {"a": f(2, 32), "b": f(3, 32)}
     store("packed_once", products, inputs, ["aa", "bb"], 21, weights)

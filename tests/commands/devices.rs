@@ -16,7 +16,9 @@ fn the_probe_runs_once_and_a_damaged_or_unwritable_cache_only_costs_another() {
     // A software adapter has a cache only if it is to be tuned.
     let devices = |cache: &str, options: &str| {
         let mut command = folder.command(&format!("devices --tune 1 --limits webgpu {options}"));
-        output(command.env("XDG_CACHE_HOME", folder.path(cache)))
+        let all = output(command.env("XDG_CACHE_HOME", folder.path(cache)));
+        // A real GPU's speeds differ from one measurement to the next.
+        Vec::from_iter(all.lines().filter(|line| !line.contains("GFLOP/s"))).join("\n")
     };
     // If it compiles a shader, that fails.
     let compiles = || devices("cache", "--fault probe:0").contains("did not run");
