@@ -229,9 +229,13 @@ impl Format {
             self.block_words(),
             self.block()
         );
-        let (depth, columns) = (self.depth(words.shape[0]), words.shape[1]);
-        // Whole groups can be nearly twice as deep as the weights.
-        Type::new(DType::F32, &[2, depth, columns]).check()?;
+        let (blocks, columns) = (words.shape[0] / self.block_words(), words.shape[1]);
+        Type::new(DType::F32, &[blocks, self.block(), columns]).check()?;
+        let depth = self.depth(words.shape[0]);
+        // Decoding fills whole groups and superblocks, which can be deeper than the weights.
+        for rows in [group, superblock.unwrap_or(group)] {
+            Type::new(DType::F32, &[depth.div_ceil(rows), rows.min(depth), columns]).check()?;
+        }
         let check = |name: &str, part: &Type, dtype: Option<DType>, rows_each: usize| {
             let shape = [depth.div_ceil(rows_each), columns];
             let kind = dtype.map_or("floats of ".into(), |dtype| dtype.to_string());

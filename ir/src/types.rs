@@ -44,9 +44,9 @@ impl Type {
         self.shape.iter().product()
     }
 
-    /// The size in memory.
+    /// The size in memory. One that a `usize` cannot hold saturates, so that allocating it fails.
     pub fn bytes(&self) -> usize {
-        self.elements() * self.dtype.size()
+        self.elements().saturating_mul(self.dtype.size())
     }
 
     /// The product of the lengths of `axes`.
@@ -105,7 +105,9 @@ impl Type {
         if self.rank() > MAX_RANK {
             return Err(format!("{} axes are more than the limit of {MAX_RANK}", self.rank()));
         }
-        let most = MAX_ELEMENTS.min(usize::MAX as u64 / 8);
+        // In a browser, the bytes must fit in 32 bits, even once a narrow dtype is widened to f32.
+        let size = self.dtype.size().max(DType::F32.size());
+        let most = MAX_ELEMENTS.min((usize::MAX / size) as u64);
         match self
             .shape
             .iter()
