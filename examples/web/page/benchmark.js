@@ -1,8 +1,8 @@
 // The tab that times int4 matrix-vector products and matrix products.
 
-import { element, onSubmit, withWorker } from "./common.js";
+import { element, onSubmit } from "./common.js";
 
-export function benchmark(section, about) {
+export function benchmark(section, { withWorker, about }) {
   const rows = about.rows.flatMap(({ label, is_small, is_split }, number) => {
     // The CPU has only one way to multiply a vector.
     if (is_split && !about.has_gpu) return [];
@@ -13,12 +13,14 @@ export function benchmark(section, about) {
   });
   section.querySelector("tbody").append(...rows.map(({ row }) => row));
 
-  onSubmit(section, async (_, say) => {
+  onSubmit(section, async (_, say, signal) => {
     const [chosen, failures] = [rows.filter(({ tick }) => tick.checked), []];
     if (!chosen.length) throw new Error("No row is ticked.");
     for (const row of chosen) {
       say(`Timing ${row.label}…`);
-      row.timing = await withWorker((call) => call("bench", row.number)).catch(({ message }) => {
+      const timed = withWorker((call) => call("bench", row.number), signal);
+      row.timing = await timed.catch(({ message }) => {
+        signal.throwIfAborted();
         failures.push(`${row.label}: ${message}`);
       });
       rows.forEach((each) => draw(each, rows));

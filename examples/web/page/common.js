@@ -1,24 +1,5 @@
 // What the tabs share.
 
-/** Where workers run, `gpu` or `cpu`. None of them falls back alone, so the banner is true of all. */
-export const device = { name: "gpu" };
-
-/** Lends `work` a function that calls a new worker, one call at a time. Ending the worker frees all that it held. */
-export async function withWorker(work) {
-  const worker = new Worker("worker.js", { type: "module", name: device.name });
-  const call = (...message) =>
-    new Promise((resolve, reject) => {
-      worker.onmessage = ({ data }) => ("error" in data ? reject(new Error(data.error)) : resolve(data.result));
-      worker.onerror = ({ message }) => reject(new Error(message ?? "the compiler's files cannot be loaded"));
-      worker.postMessage(message);
-    });
-  try {
-    return await work(call);
-  } finally {
-    worker.terminate();
-  }
-}
-
 /** Strings among `children` become text, never markup. */
 export function element(tag, className, ...children) {
   const made = Object.assign(document.createElement(tag), { className });
@@ -26,23 +7,40 @@ export function element(tag, className, ...children) {
   return made;
 }
 
-/** Runs `job` when a tab's form is sent. It reports progress through its second argument, and returns its verdict. */
+/** Shows a line under a tab's form. */
+export function tell(section, textContent, className = "") {
+  Object.assign(section.querySelector("output"), { textContent, className });
+}
+
+/**
+ * Runs `job` when a tab's form is sent. It gets the form's fields, a function to report progress,
+ * and a signal that aborts when the run is over. It returns its verdict.
+ */
 export function onSubmit(section, job) {
-  const [form, output] = [section.querySelector("form"), section.querySelector("output")];
-  // Jobs would disturb each other's times.
-  const disable = (disabled) => document.querySelectorAll("fieldset").forEach((all) => (all.disabled = disabled));
-  const say = (textContent, className = "") => Object.assign(output, { textContent, className });
+  const form = section.querySelector("form");
   form.querySelector("fieldset").disabled = false;
   form.onsubmit = async (event) => {
     event.preventDefault();
-    disable(true);
+    const run = new AbortController();
+    const say = (text) => run.signal.aborted || tell(section, text);
+    lock({ label: `Stop the ${section.id}`, stop: () => run.abort() });
+    say("Starting…");
     try {
-      say(await job(form.elements, say), "passed");
+      tell(section, await job(form.elements, say, run.signal), "passed");
     } catch (error) {
-      say(error.message, "failed");
+      if (run.signal.aborted) tell(section, "Stopped.", "stopped");
+      else tell(section, error.message, "failed");
     }
-    disable(false);
+    // A job that failed may have left workers running.
+    run.abort();
+    lock(null);
   };
 }
 
-export const megabytes = (bytes) => `${+(bytes / 1e6).toPrecision(3)} MB`;
+/** Jobs would disturb each other's times, so during a run every tab offers only to stop it. */
+function lock(run) {
+  for (const fieldset of document.querySelectorAll("fieldset")) fieldset.disabled = !!run;
+  for (const button of document.querySelectorAll(".stop")) {
+    Object.assign(button, { hidden: !run, textContent: run?.label, onclick: run?.stop });
+  }
+}

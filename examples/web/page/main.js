@@ -1,5 +1,6 @@
 import { benchmark } from "./benchmark.js";
-import { device, withWorker } from "./common.js";
+import { element } from "./common.js";
+import { loadCompiler } from "./compiler.js";
 import { profiler } from "./profiler.js";
 import { tests } from "./tests.js";
 
@@ -14,17 +15,22 @@ tabs.forEach((tab) => (tab.onclick = () => select(tab)));
 select(tabs[0]);
 
 const banner = document.getElementById("device");
-try {
-  const describe = () => withWorker((call) => call("describe"));
-  const about = await describe().catch(async ({ message }) => {
-    device.name = "cpu";
-    return { ...(await describe()), cause: message };
-  });
-  banner.className = about.has_gpu ? "" : "failed";
-  banner.textContent = about.has_gpu
-    ? `Running on ${about.device}.`
-    : `WebGPU is not available (${about.cause}), so everything runs on one core of the CPU, and no shader is tested.`;
-  for (const [id, start] of Object.entries({ tests, profiler, benchmark })) start(document.getElementById(id), about);
-} catch (error) {
-  Object.assign(banner, { className: "failed", textContent: `Gradloom cannot start: ${error.message}` });
+const announce = (textContent, className = "") => Object.assign(banner, { textContent, className });
+
+async function start() {
+  announce("Loading the compiler…");
+  try {
+    const compiler = await loadCompiler();
+    for (const [id, fill] of Object.entries({ tests, profiler, benchmark })) {
+      fill(document.getElementById(id), compiler);
+    }
+    const { has_gpu, device, cause } = compiler.about;
+    const fallback = "so everything runs on one core of the CPU, and no shader is tested";
+    if (has_gpu) announce(`Running on ${device}.`);
+    else announce(`WebGPU is not available (${cause}), ${fallback}.`, "failed");
+  } catch (error) {
+    announce(`Gradloom cannot start: ${error.message}. `, "failed");
+    banner.append(Object.assign(element("button", "", "Try again"), { onclick: start }));
+  }
 }
+start();

@@ -1,11 +1,11 @@
 // The tab that holds every kernel family to the reference.
 
-import { element, onSubmit, withWorker } from "./common.js";
+import { element, onSubmit } from "./common.js";
 
 // The interpreter takes most of the time, so a few workers share the tests.
 const WORKERS = Math.min(navigator.hardwareConcurrency, 4);
 
-export function tests(section, { trials, digests }) {
+export function tests(section, { withWorker, about: { trials, digests, has_gpu } }) {
   const all = [
     ...trials.map((name, number) => ({ name, message: ["trial", number] })),
     ...digests.map((name, number) => ({ name: `exact: ${name}`, message: ["digest", number] })),
@@ -20,7 +20,7 @@ export function tests(section, { trials, digests }) {
   };
   list(all);
 
-  onSubmit(section, async ({ only }, say) => {
+  onSubmit(section, async ({ only }, say, signal) => {
     const chosen = all.filter(({ name }) => name.toLowerCase().includes(only.value.trim().toLowerCase()));
     if (!chosen.length) throw new Error(`No test's name contains "${only.value}".`);
     list(chosen);
@@ -38,17 +38,19 @@ export function tests(section, { trials, digests }) {
         done += 1;
       }
     };
-    await Promise.all(Array.from({ length: WORKERS }, () => withWorker(work)));
-    if (failed) throw new Error(`${failed} of ${chosen.length} tests failed.`);
-    return `All ${chosen.length} tests passed.`;
+    const length = Math.min(WORKERS, chosen.length);
+    await Promise.all(Array.from({ length }, () => withWorker(work, signal)));
+    const end = has_gpu ? "." : " on the CPU. No shader was tested, as WebGPU is not available.";
+    if (failed) throw new Error(`${failed} of ${chosen.length} tests failed${end}`);
+    return `${chosen.length > 1 ? `All ${chosen.length} tests` : "The test"} passed${end}`;
   });
 }
 
 function passed({ links, error, share_of_bound, digest }) {
   return [
     element("td", "passed", "passed"),
-    element("td", "number", error ? error.toExponential(1) : "0"),
-    element("td", "number", digest ? "" : `${(100 * share_of_bound).toFixed(1)}%`),
-    element("td", "", digest ? `digest ${digest}, as natively` : links),
+    element("td", "number error", error ? error.toExponential(1) : "0"),
+    element("td", "number share", digest ? "" : `${(100 * share_of_bound).toFixed(1)}%`),
+    element("td", "place", digest ? `digest ${digest}, as natively` : links),
   ];
 }

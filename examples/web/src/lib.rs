@@ -9,7 +9,7 @@ use blob::BlobReader;
 use gradloom::files::stream_tensors;
 use gradloom::models::{Checkpoint, Model};
 use gradloom::suite::{ROWS, Trial};
-use gradloom::{Backend, Device, Numerics, Tensor};
+use gradloom::{Backend, Device, Graph, Numerics, Tensor};
 use serde_json::json;
 use wasm_bindgen::prelude::*;
 
@@ -35,6 +35,22 @@ pub struct Session(Device);
 
 fn failure(cause: impl std::fmt::Display) -> JsError {
     JsError::new(&cause.to_string())
+}
+
+/// A plan counts its memory in a `usize`, and would panic on more than that holds.
+fn require_countable_weights(graph: &Graph) -> Result<(), JsError> {
+    let sizes = graph.parameters().map(|parameter| {
+        let elements: usize = parameter.shape().iter().product();
+        elements as u64 * parameter.dtype().size() as u64
+    });
+    match sizes.sum::<u64>() {
+        bytes if usize::try_from(bytes).is_ok() => Ok(()),
+        bytes => Err(failure(format!(
+            "The weights take {:.1} GiB, and the limit in a browser is 4 GiB. \
+             A quantised checkpoint may fit.",
+            bytes as f64 / f64::from(1 << 30)
+        ))),
+    }
 }
 
 #[wasm_bindgen]
@@ -98,7 +114,9 @@ impl Session {
         let model = Model::load(&Checkpoint::new(config, tensors)?)?;
         let ids = Tensor::integers([1, tokens], 0..model.vocabulary_size().try_into()?, 0)?;
         let inputs = [("input_ids", &ids)];
-        let program = model.graph(inputs)?.compile_async(&self.0, Numerics::default()).await?;
+        let graph = model.graph(inputs)?;
+        require_countable_weights(&graph)?;
+        let program = graph.compile_async(&self.0, Numerics::default()).await?;
         let profile = program.profile_async(inputs).await?;
         Ok(json!({"html": profile.to_html(title), "trace": profile.to_perfetto()}).to_string())
     }
