@@ -68,6 +68,7 @@ fn execute(
     device: &Device,
     options: &Options,
 ) -> Outcome {
+    tensors::check_room(&job.output, graph.outputs().count())?;
     let program = graph.compile(device, options.numerics)?;
     let first_values =
         graph.parameters().map(|parameter| parameter.get()).collect::<Result<Vec<_>, _>>()?;

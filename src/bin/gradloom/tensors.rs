@@ -102,13 +102,19 @@ fn converted(name: &str, tensor: &Tensor, dtype: DType) -> Outcome<Tensor> {
     .into())
 }
 
+/// Refuses a `file` that cannot hold so many results.
+pub fn check_room(file: &Path, count: usize) -> Outcome {
+    if extension(file) == "npy" && count != 1 {
+        let file = file.display();
+        return Err(format!("{file}: there are {count} results, so name an .npz file").into());
+    }
+    Ok(())
+}
+
 pub fn write(file: &Path, outputs: &Outputs) -> Outcome {
-    match (&*extension(file), &Vec::from_iter(outputs.iter())[..]) {
-        ("npy", [(_, only)]) => write_npy(file, only)?,
-        ("npy", all) => {
-            let (file, count) = (file.display(), all.len());
-            return Err(format!("{file}: there are {count} results, so name an .npz file").into());
-        }
+    check_room(file, outputs.iter().count())?;
+    match (&*extension(file), outputs.iter().next()) {
+        ("npy", Some((_, only))) => write_npy(file, only)?,
         ("npz", _) => write_npz(file, outputs.iter())?,
         _ => write_tensors(file, outputs.iter())?,
     }
