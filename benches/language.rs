@@ -120,7 +120,8 @@ fn rate(decoder: &mut Decoder, work: Work) -> Result<f64> {
     }
 }
 
-/// The times of a step's kernels. For other work it is those of a whole pass with the same products.
+/// The times of a step's kernels. For other work it is those of a whole pass with the same
+/// products.
 fn profile(
     model: &Model,
     decoder: &mut Decoder,

@@ -1,4 +1,5 @@
-//! Times an ONNX model on the CPU as a server would run it: as a function, on one input after another.
+//! Times an ONNX model on the CPU as a server would run it: as a function, on one input after
+//! another.
 //!
 //! `cargo bench --bench onnx -- MODEL INPUT.npz..` prints, for each input, the milliseconds of the
 //! first run, which plans for its shapes, and the median of the later ones.

@@ -22,8 +22,8 @@ pub struct Attention {
     pub bias: bool,
     /// Whether a bool operand says which keys each query sees.
     pub mask: bool,
-    /// A promise that the values are finite, as those of a KV cache are. A kernel then need not read
-    /// the hidden ones to find out whether zero times one of them is NaN.
+    /// A promise that the values are finite, as those of a KV cache are. A kernel then need not
+    /// read the hidden ones to find out whether zero times one of them is NaN.
     pub finite: bool,
 }
 

@@ -33,8 +33,8 @@ pub enum Composite {
     /// `(query, key, value, bias?, mask?)`: the output `y`, and the statistics. See
     /// [`AttentionPart`].
     Attention(Attention),
-    /// `(.., y, dquery, dkey, dvalue)` after attention's operands: the tangent of `y`. Its transpose
-    /// is made of the gradients.
+    /// `(.., y, dquery, dkey, dvalue)` after attention's operands: the tangent of `y`. Its
+    /// transpose is made of the gradients.
     AttentionTangent(Attention),
     /// `(.., statistics, cotangent, overlap)` after attention's operands: the cotangents of the
     /// queries, the keys and the values. `overlap` is `[.., s, 1]` in the accumulator's dtype: each

@@ -13,8 +13,8 @@
 //! | factors of the scales, then of any minimums | a float | one for each superblock | with superblocks |
 //!
 //! A *block* is the fewest rows, eight or more, whose codes fill whole words. Its first words hold
-//! the low bits of its codes, with the first code lowest. Codes of five or six bits keep four there,
-//! and the rest in one more word. So four bits are laid out as GPTQ has them.
+//! the low bits of its codes, with the first code lowest. Codes of five or six bits keep four
+//! there, and the rest in one more word. So four bits are laid out as GPTQ has them.
 //!
 //! Files lay their blocks out in many ways, and a reader [packs](Format::pack) their codes anew.
 //! Decoding fixes Exact's bits, so it must never change.

@@ -1,9 +1,9 @@
 //! Which work a program does once, and not on each run.
 //!
 //! A value is *fixed* if it depends only on constants and on parameters that the program does not
-//! update. Such a value can be *prepared*: computed before the first run, and kept until one of those
-//! parameters changes. What is kept takes memory for as long as the program lives, so large values
-//! are prepared only within a budget.
+//! update. Such a value can be *prepared*: computed before the first run, and kept until one of
+//! those parameters changes. What is kept takes memory for as long as the program lives, so large
+//! values are prepared only within a budget.
 
 use crate::partition::{Placement, widens_bytes};
 use gradloom_ir::{Graph, Op, Port};

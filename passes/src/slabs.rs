@@ -1,15 +1,15 @@
 //! Attention in primitives, a slab of its scores at a time. Bits do not change.
 //!
 //! The decomposition stores the scores, which grow with the square of the sequence's length. But
-//! each head is independent of the others. So are a head's queries, and in the gradients of its keys
-//! and values, its keys. No sum is cut, and only one slab's scores are alive at once.
+//! each head is independent of the others. So are a head's queries, and in the gradients of its
+//! keys and values, its keys. No sum is cut, and only one slab's scores are alive at once.
 
 use crate::expand::concat;
 use crate::rewrite::simplify;
 use gradloom_ir::{Attention, AttentionPart, Expr, Graph, Numerics, Span};
 
-/// The most scores in a slab. In f32 they fill one of WebGPU's default bindings, and are enough work
-/// for a large GPU.
+/// The most scores in a slab. In f32 they fill one of WebGPU's default bindings, and are enough
+/// work for a large GPU.
 const MOST_SCORES: usize = 1 << 25;
 
 /// The decomposition of each of `parts`, on the operands of the op that gives them.
@@ -87,7 +87,8 @@ impl<'b> Slab<'b> {
         }
     }
 
-    /// The parts side by side, so that what they have in common, such as the scores, is computed once.
+    /// The parts side by side, so that what they have in common, such as the scores, is computed
+    /// once.
     fn whole(&self, parts: &[AttentionPart]) -> Vec<Expr<'b>> {
         if let &[only] = parts {
             return vec![self.attention.decompose(only, &self.args)];

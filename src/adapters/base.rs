@@ -48,7 +48,8 @@ pub(crate) struct Base {
     pub prefix: String,
     /// What other classes over the same network have in that place.
     pub other_prefixes: Vec<String>,
-    /// The checkpoint's tensors that the model does not read, such as a pooler's or a vision tower's.
+    /// The checkpoint's tensors that the model does not read, such as a pooler's or a vision
+    /// tower's.
     pub unused: Vec<String>,
     /// PEFT's `task_type`, if it has one that asks nothing more of an adapter.
     pub task: Option<&'static str>,

@@ -65,8 +65,8 @@ impl Cache {
         lock(&self.states).values().all(|state| state.kind == Kind::Keys)
     }
 
-    /// Traces a copy of the one sequence in `source` to the position in the `[1]` value `lane`. The same
-    /// model has made the states of both.
+    /// Traces a copy of the one sequence in `source` to the position in the `[1]` value `lane`. The
+    /// same model has made the states of both.
     pub fn adopt(&self, source: &Cache, lane: Value<'_>) {
         let t = lane.tracer();
         for (own, other) in lock(&self.states).values().zip(lock(&source.states).values()) {

@@ -20,7 +20,8 @@ use std::fmt;
 /// padding. A model that lets tokens meet only in [`attend`](Pass::attend) serves both.
 pub struct Pass<'t> {
     pub(super) tokens: Tokens<'t>,
-    /// `[batch or 1, length]`: how many tokens come before each. Unlike positions, users cannot choose them.
+    /// `[batch or 1, length]`: how many tokens come before each. Unlike positions, users cannot
+    /// choose them.
     pub(super) indices: Value<'t>,
     past: Option<Past<'t>>,
     /// How many states have been asked for. A state's number is its name in the cache.
@@ -80,8 +81,8 @@ impl<'t> Pass<'t> {
         Pass::new(tokens, tokens.ids.tracer().arange(tokens.ids.dim(1)).unsqueeze(0), None)
     }
 
-    /// `[batch, length]` ids that follow the first `start` tokens of each sequence in `cache`. A lone
-    /// sequence may have a `count`, and the rest of its ids are then padding.
+    /// `[batch, length]` ids that follow the first `start` tokens of each sequence in `cache`. A
+    /// lone sequence may have a `count`, and the rest of its ids are then padding.
     pub(super) fn after(
         cache: &Cache,
         ids: Value<'t>,
@@ -142,7 +143,8 @@ impl<'t> Pass<'t> {
                 return Ok(query.attention(key, value, scaled(self.visible(window))));
             };
             let (slots, is_visible) = self.in_cache(cache, window);
-            // A token whose own value is not finite gets such logits, and the cache is then dropped.
+            // A token whose own value is not finite gets such logits, and the cache is then
+            // dropped.
             let options =
                 scaled(Attention::new().mask(is_visible.unsqueeze(1)).over_finite_values());
             let shape = [batch, 2, key.dim(1), is_visible.dim(2), key.dim(3)];
@@ -171,7 +173,8 @@ impl<'t> Pass<'t> {
         }
     }
 
-    /// The slot of each token in a layer's cache, and the `[batch, length, slots]` slots that each sees.
+    /// The slot of each token in a layer's cache, and the `[batch, length, slots]` slots that each
+    /// sees.
     ///
     /// Padding comes last, so no token sees it, and later tokens overwrite its keys.
     fn in_cache(&self, cache: &Cache, window: Option<usize>) -> (Value<'t>, Value<'t>) {

@@ -48,8 +48,8 @@ impl<'t> Tokens<'t> {
         Tokens { positions: Some(as_index(positions)), ..self }
     }
 
-    /// With [dropout on attention's weights](Attention::dropout) in training. A config's own rate does
-    /// not apply by itself, as it costs memory that grows with the square of the length.
+    /// With [dropout on attention's weights](Attention::dropout) in training. A config's own rate
+    /// does not apply by itself, as it costs memory that grows with the square of the length.
     pub fn attention_dropout(self, rate: f64) -> Tokens<'t> {
         Tokens { attention_dropout: rate, ..self }
     }

@@ -8,8 +8,8 @@ use std::sync::Arc;
 const NONE_KEPT: &str = "it keeps no average; build it with `average`";
 
 impl Optimiser {
-    /// Records `body` with the [average](super::OptimiserBuilder::average) of each of its parameters in
-    /// that parameter's place. Before the first update, that is the parameter itself.
+    /// Records `body` with the [average](super::OptimiserBuilder::average) of each of its
+    /// parameters in that parameter's place. Before the first update, that is the parameter itself.
     #[track_caller]
     pub fn averaged<T>(&self, t: &Tracer, body: impl FnOnce() -> T) -> T {
         t.attempt("averaged", &[], || self.average_decay.ok_or(NONE_KEPT.into()));
@@ -51,8 +51,8 @@ impl Optimiser {
         Ok([all, sources])
     }
 
-    /// Moves the average of parameter number `at`, if there is one, towards its `new` value. The first
-    /// of the `updates` copies it.
+    /// Moves the average of parameter number `at`, if there is one, towards its `new` value. The
+    /// first of the `updates` copies it.
     pub(super) fn record_average<'t>(
         &self,
         at: usize,

@@ -87,7 +87,8 @@ impl Optimiser {
         let _unused = self.minimise_with_norm(loss);
     }
 
-    /// The same, and gives the 2-norm of all the gradients together, before any clipping, as an f32.
+    /// The same, and gives the 2-norm of all the gradients together, before any clipping, as an
+    /// f32.
     ///
     /// Under accumulation it is that of the update's gradients so far.
     #[track_caller]

@@ -173,8 +173,8 @@ impl Offer {
     }
 }
 
-/// Whether `region` has a tensor that is larger than a binding because cutting it would have changed
-/// Exact's order. Like f64, that is work for the host even on a strict device.
+/// Whether `region` has a tensor that is larger than a binding because cutting it would have
+/// changed Exact's order. Like f64, that is work for the host even on a strict device.
 fn is_uncut_sum(region: &Region, setting: &Setting) -> bool {
     let limit = setting.gpu.as_ref().map_or(usize::MAX, |gpu| gpu.binding_bytes);
     region.numerics == Numerics::Exact

@@ -133,8 +133,8 @@ impl Link {
         findings.objection(&[Integers]).or_else(on_floats)
     }
 
-    /// Its error on one region. A GPU computes integers and moves data without any, and a user declares
-    /// that of their own shader.
+    /// Its error on one region. A GPU computes integers and moves data without any, and a user
+    /// declares that of their own shader.
     pub fn error_on(&self, region: &Graph) -> f64 {
         match self.engine {
             Engine::Gpu(Family::Own) => own::declared_error(region).unwrap_or(self.error),

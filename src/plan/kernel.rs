@@ -127,8 +127,8 @@ impl Kernel {
         }
     }
 
-    /// What the cost model expects of it on the GPU that the model is fitted to, in seconds, and the
-    /// bytes that the model counts.
+    /// What the cost model expects of it on the GPU that the model is fitted to, in seconds, and
+    /// the bytes that the model counts.
     #[cfg(feature = "suite")]
     pub(crate) fn estimate_on_gpu(&self) -> Option<(f64, usize)> {
         let (region, lowered) = (&self.region.graph, self.lowered()?);

@@ -133,8 +133,9 @@ impl CompiledPlan {
         }
     }
 
-    /// Leaves `stepper` the only handle to each parameter that the host changes in place, so that it
-    /// needs no copy. That takes a run which cannot fail once it has its memory: one of routines alone.
+    /// Leaves `stepper` the only handle to each parameter that the host changes in place, so that
+    /// it needs no copy. That takes a run which cannot fail once it has its memory: one of routines
+    /// alone.
     fn hand_over(
         &self,
         stepper: &mut Stepper<'_>,

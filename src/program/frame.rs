@@ -80,8 +80,8 @@ impl<'p> Frame<'p> {
         Array::build(ty.clone(), |copy| copy.copy_from_slice(self.bytes(id)))
     }
 
-    /// Gives `new` the elements of `old`, in a buffer that nothing else sees. If they have one buffer and
-    /// that is so already, this costs nothing.
+    /// Gives `new` the elements of `old`, in a buffer that nothing else sees. If they have one
+    /// buffer and that is so already, this costs nothing.
     pub fn inherit(&mut self, old: Id, new: Id) -> Result<()> {
         let buffer = self.place(new).buffer;
         if buffer != self.place(old).buffer {

@@ -121,8 +121,8 @@ impl<'e> Stepper<'e> {
         Ok(Stepper { gpu: Some(run), ..stepper })
     }
 
-    /// Takes all the memory that routines may yet ask for, and a copy of each parameter that they change
-    /// if anything else can see it.
+    /// Takes all the memory that routines may yet ask for, and a copy of each parameter that they
+    /// change if anything else can see it.
     pub(super) fn reserve(&mut self) -> Result<()> {
         let plan = &self.compiled.plan;
         let are_awake = self.compiled.threads.is_some();

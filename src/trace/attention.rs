@@ -66,8 +66,8 @@ impl<'t> Attention<'t> {
         Attention { mask: Some(mask), ..self }
     }
 
-    /// In [training](super::Tracer::training), zeroes each weight at this `rate` and scales the others
-    /// up. The weights are then stored, so memory grows with the square of the length.
+    /// In [training](super::Tracer::training), zeroes each weight at this `rate` and scales the
+    /// others up. The weights are then stored, so memory grows with the square of the length.
     pub fn dropout(self, rate: f64) -> Attention<'t> {
         Attention { dropout: rate, ..self }
     }

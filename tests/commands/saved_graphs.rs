@@ -15,7 +15,8 @@ fn three_runs(graph: &Graph, x: &Tensor) -> Vec<Vec<u8>> {
         .collect()
 }
 
-/// Saves `text` as the folder's graph with each `(old, new, cause)` in turn, and expects that cause.
+/// Saves `text` as the folder's graph with each `(old, new, cause)` in turn, and expects that
+/// cause.
 #[track_caller]
 fn assert_each_is_refused(folder: &Folder, text: &str, damages: &[(&str, &str, &str)]) {
     for &(old, new, cause) in damages {

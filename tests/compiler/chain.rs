@@ -69,8 +69,8 @@ fn every_link_has_a_kernel_and_accepts_just_when_it_is_available_admitted_and_ab
 {
     let table = Device::links();
     assert_eq!(table.last(), Some(&"reference"));
-    // Strips and panels have other kernels around them, and a transform or a user's shader that no link
-    // takes is decomposed. So `strips.rs` and `tests/science` have those links' tests.
+    // Strips and panels have other kernels around them, and a transform or a user's shader that no
+    // link takes is decomposed. So `strips.rs` and `tests/science` have those links' tests.
     let is_alone =
         |link: &str| ![" strip", " panel", " fft", " own"].iter().any(|end| link.ends_with(end));
     for &link in table[..table.len() - 1].iter().filter(|link| is_alone(link)) {

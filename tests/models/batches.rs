@@ -76,7 +76,8 @@ fn sequences_with_other_rules_take_turns_and_tokens_come_as_they_are_chosen() ->
     Ok(())
 }
 
-/// The tokens of the cache that a second prompt reuses, which shares `shared` with the first sequence of
+/// The tokens of the cache that a second prompt reuses, which shares `shared` with the first
+/// sequence of
 /// 12. Its reply must be that of a new decoder.
 fn reused(name: &str, shared: usize, between: impl Fn(&gradloom::models::Model)) -> Result<usize> {
     let model = model(name);

@@ -3,8 +3,8 @@
 //! Afterwards a large leaf is read through an [`Op::Page`] for each page, and a large output's port
 //! appears once for each page.
 //!
-//! Under Exact, a sum is cut only where that keeps its order. One that cannot be stays whole, for the
-//! host.
+//! Under Exact, a sum is cut only where that keeps its order. One that cannot be stays whole, for
+//! the host.
 
 mod blocks;
 mod pages;

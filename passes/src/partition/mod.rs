@@ -74,8 +74,8 @@ pub struct Region {
     pub numerics: Numerics,
     /// Whether it is a product whose terms are likely to differ by many orders of magnitude.
     pub has_outliers: bool,
-    /// Whether it is [prepared](crate::prepare). It then reads only leaves that the program does not
-    /// update, and other prepared values.
+    /// Whether it is [prepared](crate::prepare). It then reads only leaves that the program does
+    /// not update, and other prepared values.
     pub is_prepared: bool,
     /// The moves that shaped it, and then those that lost.
     pub verdicts: Vec<Verdict>,
@@ -92,8 +92,8 @@ pub fn partition(graph: &Graph, placements: &[Placement], constraints: Constrain
         .collect()
 }
 
-/// For each node that a greedy [`partition`] would pull into its only reader, the stored node that it helps
-/// to compute.
+/// For each node that a greedy [`partition`] would pull into its only reader, the stored node that
+/// it helps to compute.
 pub(crate) fn fused_into(graph: &Graph, numerics: Numerics, buffers: usize) -> Vec<Option<Id>> {
     let mut roots = vec![None; graph.nodes.len()];
     let placements = vec![Placement::Greedy; graph.nodes.len()];

@@ -3,10 +3,10 @@
 //! A block runs the op's own decomposition on one thread. So its scores stay in that thread's
 //! cache, memory does not grow with the square of the length, and the bits are the reference's.
 //!
-//! Under causality or a mask, a block first tries a *shortcut*, which leaves out the keys that none of
-//! its queries sees, or the queries that see none of its keys. In the reference those add products of
-//! zero. That changes a sum in only two cases, and then the block is computed again in full: if the
-//! other factor is infinite or NaN, and if the sum is a negative zero.
+//! Under causality or a mask, a block first tries a *shortcut*, which leaves out the keys that none
+//! of its queries sees, or the queries that see none of its keys. In the reference those add
+//! products of zero. That changes a sum in only two cases, and then the block is computed again in
+//! full: if the other factor is infinite or NaN, and if the sum is a negative zero.
 
 use super::element::with_type;
 use super::layout::MemoryLayout;
@@ -29,7 +29,8 @@ pub struct Blocks {
     /// For each block of a head, the position of the shortcut that causality gives it.
     pub choices: Vec<Option<usize>>,
     pub search: Option<Search>,
-    /// What says whether the factor that a shortcut leaves out a part of is finite, unless that is known.
+    /// What says whether the factor that a shortcut leaves out a part of is finite, unless that is
+    /// known.
     pub check: Option<Stages>,
     /// Whether the sign of a zero counts.
     pub is_exact: bool,
@@ -41,7 +42,8 @@ pub struct Blocks {
     pub epilogue: Tape,
 }
 
-/// How to find the keys that a mask lets a block see. Shortcut `n` takes the first `n + 1` units of keys.
+/// How to find the keys that a mask lets a block see. Shortcut `n` takes the first `n + 1` units of
+/// keys.
 pub struct Search {
     /// The mask's position among the operands. It has the keys side by side.
     pub mask: usize,
@@ -49,8 +51,8 @@ pub struct Search {
     pub rows: Vec<usize>,
     pub keys: usize,
     pub unit: usize,
-    /// For each operand, the bytes from one key to the next. With these, a shortcut can start at any
-    /// key. Exact has none, as that would regroup its sums.
+    /// For each operand, the bytes from one key to the next. With these, a shortcut can start at
+    /// any key. Exact has none, as that would regroup its sums.
     pub strides: Option<Vec<usize>>,
 }
 

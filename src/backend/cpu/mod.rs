@@ -140,8 +140,8 @@ impl Routine {
         })
     }
 
-    /// The input that its one output must hold when it starts, if it works in place. That input is then
-    /// given as no bytes.
+    /// The input that its one output must hold when it starts, if it works in place. That input is
+    /// then given as no bytes.
     pub fn overwritten(&self) -> Option<usize> {
         self.overwritten
     }

@@ -90,8 +90,9 @@ impl Onnx {
         Onnx::open_with(path.as_ref(), &|_| Ok(()))
     }
 
-    /// The same for a file on the Hugging Face hub, such as `Xenova/all-MiniLM-L6-v2/onnx/model.onnx`.
-    /// `owner/name@revision/..` names a branch, a tag or a commit.
+    /// The same for a file on the Hugging Face hub, such as
+    /// `Xenova/all-MiniLM-L6-v2/onnx/model.onnx`. `owner/name@revision/..` names a branch, a tag or
+    /// a commit.
     ///
     /// It and its external data are downloaded unless the cache has them.
     #[cfg(feature = "hub")]
@@ -295,8 +296,8 @@ impl Onnx {
     /// An input whose elements determine a shape, such as the target of a `Reshape`, is static: the
     /// graph holds the value that is given here, and it is not among [`Graph::inputs`].
     ///
-    /// It is an error if `If`, `NonZero`, `Compress`, `Unique` or `NonMaxSuppression` decides by the
-    /// values of an input or a weight. [`Onnx::function`] runs such a model.
+    /// It is an error if `If`, `NonZero`, `Compress`, `Unique` or `NonMaxSuppression` decides by
+    /// the values of an input or a weight. [`Onnx::function`] runs such a model.
     pub fn graph<'a>(
         &self,
         inputs: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
@@ -363,8 +364,8 @@ impl Onnx {
         outputs.unwrap_or_else(|| Named::new(t, []))
     }
 
-    /// Gives its random operators other numbers, in every graph and function that it has made or will
-    /// make. Runs with the same seed draw the same numbers. The first seed is zero.
+    /// Gives its random operators other numbers, in every graph and function that it has made or
+    /// will make. Runs with the same seed draw the same numbers. The first seed is zero.
     pub fn set_seed(&self, seed: u64) -> Result<()> {
         self.network.seed.set(key_of(seed))
     }

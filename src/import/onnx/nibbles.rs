@@ -1,7 +1,7 @@
 //! Tensors of four bits, which become bytes as they are read.
 //!
-//! A byte has another range, so only `DequantizeLinear`, which does not depend on that, may read one.
-//! Matrices are then [packed](super::packing) again.
+//! A byte has another range, so only `DequantizeLinear`, which does not depend on that, may read
+//! one. Matrices are then [packed](super::packing) again.
 
 use super::node::Outcome;
 use super::proto;

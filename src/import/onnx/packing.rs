@@ -1,8 +1,8 @@
 //! Repacking quantised weights for the quantised product, once, as a model is read.
 //!
-//! It takes the weights of `MatMulNBits`, and the matrices of four bits under `DequantizeLinear`. Such
-//! a step then reads the parts of a [`Format`], and so does a `MatMul` with what it dequantises.
-//! Whatever does not fit is left as it is, for its operator to decode or to refuse.
+//! It takes the weights of `MatMulNBits`, and the matrices of four bits under `DequantizeLinear`.
+//! Such a step then reads the parts of a [`Format`], and so does a `MatMul` with what it
+//! dequantises. Whatever does not fit is left as it is, for its operator to decode or to refuse.
 
 use super::proto;
 use super::steps::Step;
@@ -24,8 +24,8 @@ pub struct Packed {
 /// The words, the scales and the zeros of a matrix.
 type Parts = [Array; 3];
 
-/// Changes `steps` and their `initializers`, of which the `narrow` ones have four bits. It gives the
-/// names of those that it adds.
+/// Changes `steps` and their `initializers`, of which the `narrow` ones have four bits. It gives
+/// the names of those that it adds.
 pub fn pack(
     graph: &proto::Graph,
     steps: &mut [Step],
@@ -173,7 +173,8 @@ impl Stored<'_> {
         Some((Packed { format, depth }, [words, scales, zeros]))
     }
 
-    /// `DequantizeLinear` has a scale for the matrix, for each column, or for each block of a column.
+    /// `DequantizeLinear` has a scale for the matrix, for each column, or for each block of a
+    /// column.
     fn nibbles(&self) -> Option<(Packed, Parts)> {
         const BITS: usize = 4;
         let (numbers, scales, zeros) = (self.input(0)?, self.input(1)?, self.optional(2)?);

@@ -1,8 +1,8 @@
 //! A model's nodes as one list, in which an `If` is followed by its two branches and jumps to one.
 //!
 //! One number then says how far a trace or a run has come, even inside a branch. Each branch ends
-//! with an `Identity` for each output of its `If`. A `Loop`, a `Scan` or a `SequenceMap` is followed by
-//! its body, which ends likewise, and jumps over that.
+//! with an `Identity` for each output of its `If`. A `Loop`, a `Scan` or a `SequenceMap` is
+//! followed by its body, which ends likewise, and jumps over that.
 
 use super::node::Outcome;
 use super::packing::Packed;

@@ -1,8 +1,8 @@
-//! Decoding many sequences at once, with continuous batching: a lane whose sequence ends takes the next
-//! one that waits.
+//! Decoding many sequences at once, with continuous batching: a lane whose sequence ends takes the
+//! next one that waits.
 //!
-//! Sequences share lanes if one program suits them. Others wait until the lanes are empty, and so does
-//! one that outgrows its lane, which is then read again into a larger one.
+//! Sequences share lanes if one program suits them. Others wait until the lanes are empty, and so
+//! does one that outgrows its lane, which is then read again into a larger one.
 
 use super::generation::Rule;
 use super::lanes::{Lanes, Layout, Occupant};
@@ -14,11 +14,12 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::num::NonZeroUsize;
 
-/// So many sequences take little longer than one on a large GPU, and their caches fit beside a model.
+/// So many sequences take little longer than one on a large GPU, and their caches fit beside a
+/// model.
 const USUAL_LANES: usize = 32;
 
-/// The tokens that [`Decoder::generate_batch`] writes, each with the number of its sequence. An error is
-/// the last item.
+/// The tokens that [`Decoder::generate_batch`] writes, each with the number of its sequence. An
+/// error is the last item.
 #[must_use = "no token is chosen until it is asked for"]
 pub struct Continuations<'d> {
     decoder: &'d mut Decoder,
@@ -80,7 +81,8 @@ impl<'d> Continuations<'d> {
         Ok(self.requests.iter().map(|own| own.tokens[own.prompt_length..].into()).collect())
     }
 
-    /// Starts a sequence that waits, or else takes a step. It says whether there was anything to do.
+    /// Starts a sequence that waits, or else takes a step. It says whether there was anything to
+    /// do.
     fn advance(&mut self) -> Result<bool> {
         let is_idle = self.occupants.iter().all(Option::is_none);
         if is_idle && self.next_to_start().is_none() {
@@ -158,8 +160,8 @@ impl<'d> Continuations<'d> {
         tokens.into_iter().enumerate().try_for_each(|(lane, token)| self.append(lane, token))
     }
 
-    /// Gives `token` to the sequence in a lane, if there is one, and frees the lane if that is done with
-    /// it.
+    /// Gives `token` to the sequence in a lane, if there is one, and frees the lane if that is done
+    /// with it.
     fn append(&mut self, lane: usize, token: i32) -> Result<()> {
         let Some(number) = self.occupants[lane] else { return Ok(()) };
         let request = &mut self.requests[number];

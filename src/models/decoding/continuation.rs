@@ -42,7 +42,8 @@ impl<'d> Continuation<'d> {
         }
     }
 
-    /// How many tokens of the prompt were in the cache already, once the first token has been given.
+    /// How many tokens of the prompt were in the cache already, once the first token has been
+    /// given.
     pub fn reused_tokens(&self) -> usize {
         self.reused
     }

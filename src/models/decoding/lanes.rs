@@ -35,7 +35,8 @@ pub(super) struct Occupant<'a> {
 }
 
 impl Lanes {
-    /// Lanes that adopt what `sequence` has read. Its cache has the layout's capacity, and is not empty.
+    /// Lanes that adopt what `sequence` has read. Its cache has the layout's capacity, and is not
+    /// empty.
     pub fn new(sequence: &Sequence, layout: Layout) -> Result<Lanes> {
         let Sequence { model, device, numerics, cache: source, .. } = sequence;
         let Layout { lanes, capacity, rule } = layout;
@@ -68,8 +69,8 @@ impl Lanes {
         self.adopt.run([("lane", &Tensor::new(&[lane as i32], [1])?)]).map(drop)
     }
 
-    /// Each lane's next token, which is negative if its logits are not finite. An empty lane takes a
-    /// first token, which costs least.
+    /// Each lane's next token, which is negative if its logits are not finite. An empty lane takes
+    /// a first token, which costs least.
     pub fn step(&self, occupants: &[Option<Occupant<'_>>]) -> Result<Vec<i32>> {
         let idle = Occupant { tokens: &[0], generation: &Generation::new(0).temperature(1.0) };
         let all = || occupants.iter().map(|own| own.as_ref().unwrap_or(&idle));

@@ -30,8 +30,8 @@ use std::ops::RangeInclusive;
 
 /// A cache holds a power of two of tokens from this, or else the model's whole context.
 const LEAST_CAPACITY: usize = 128;
-/// A cache starts with room for no more new tokens than this, as most replies stop well before their
-/// limit.
+/// A cache starts with room for no more new tokens than this, as most replies stop well before
+/// their limit.
 const MOST_RESERVED: usize = 1024;
 
 /// A language model on a device, with its cache. It keeps the programs that it compiles.
@@ -62,8 +62,8 @@ impl Model {
         Ok(Decoder { sequence: Sequence::new(self, device, numerics)?, lanes: None })
     }
 
-    /// The memory that a decoder's cache takes in f32 for a sequence of this many tokens. An encoder
-    /// has none.
+    /// The memory that a decoder's cache takes in f32 for a sequence of this many tokens. An
+    /// encoder has none.
     pub fn cache_bytes(&self, tokens: usize) -> Result<usize> {
         if !self.is_language_model() {
             return Ok(0);
@@ -116,8 +116,8 @@ impl Decoder {
     /// Starts a new sequence with the tokens of `prompt`. The result gives each token that follows
     /// as it is chosen.
     ///
-    /// If the prompt goes on from the last sequence, as a conversation's next turn does, only the rest
-    /// of it is read.
+    /// If the prompt goes on from the last sequence, as a conversation's next turn does, only the
+    /// rest of it is read.
     pub fn generate(
         &mut self,
         prompt: &[u32],
@@ -129,8 +129,8 @@ impl Decoder {
         Ok(Continuation::new(self, request))
     }
 
-    /// Continues many prompts at once, each with its own options. Under [`Numerics::Exact`], each gets
-    /// the tokens that it gets alone.
+    /// Continues many prompts at once, each with its own options. Under [`Numerics::Exact`], each
+    /// gets the tokens that it gets alone.
     ///
     /// ```
     /// # use gradloom::models::{Generation, Model};

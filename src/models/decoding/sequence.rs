@@ -1,5 +1,5 @@
-//! One sequence in a cache: the programs that read a prompt into it in padded pieces (prefill), and the
-//! one that takes a step.
+//! One sequence in a cache: the programs that read a prompt into it in padded pieces (prefill), and
+//! the one that takes a step.
 //!
 //! The last token and its position are parameters, like the cache, so a step takes no input and
 //! compiles once.
@@ -150,8 +150,8 @@ impl Sequence {
         !own.any(|own| own.is(parameter)) && !self.cache.holds(parameter)
     }
 
-    /// Brings the cache up to `tokens`, of which there is at least one, and chooses the next. It also
-    /// gives how many of them were there already.
+    /// Brings the cache up to `tokens`, of which there is at least one, and chooses the next. It
+    /// also gives how many of them were there already.
     pub async fn read(&mut self, form: Form, tokens: &[u32]) -> Result<(Outputs, usize)> {
         let reused = self.history.reusable(tokens, &self.cache);
         self.history.tokens.truncate(reused);

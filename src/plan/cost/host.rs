@@ -31,7 +31,8 @@ const RUNNING_SUM: f64 = 6.0;
 /// The flops of a product that take as long as one of a panel or a Fourier transform.
 const LOOP_NEST: f64 = 4.0;
 
-/// The operations that take as long as starting an op, which counts where a loop repeats it on a few elements.
+/// The operations that take as long as starting an op, which counts where a loop repeats it on a
+/// few elements.
 const TAPE_STEP: f64 = 80.0;
 
 /// Starting a kernel on the host.

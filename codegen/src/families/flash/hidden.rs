@@ -1,7 +1,8 @@
 //! Finding, as a kernel starts, the blocks at either end that a mask wholly hides.
 //!
-//! Padding and the unfilled part of a cache lie at the end, and what a sliding window has left behind
-//! at the start. Each thread tests its own scores, a block at a time, until one of them counts.
+//! Padding and the unfilled part of a cache lie at the end, and what a sliding window has left
+//! behind at the start. Each thread tests its own scores, a block at a time, until one of them
+//! counts.
 
 use super::causal::BlockRange;
 use super::problem::Problem;
@@ -30,8 +31,8 @@ pub fn is_worth_a_search(problem: &Problem, is_software: bool) -> bool {
 }
 
 impl<'s> BlockRange<'s> {
-    /// What is left for the whole workgroup without the blocks at one `end` in which no thread finds a
-    /// score that `counts`. There are `all` blocks of streamed rows.
+    /// What is left for the whole workgroup without the blocks at one `end` in which no thread
+    /// finds a score that `counts`. There are `all` blocks of streamed rows.
     pub fn trimmed(
         self,
         end: End,

@@ -92,8 +92,8 @@ pub fn suits_flash(graph: &Graph, node: &Node, target: &Target, varying: Option<
         && leaves_a_binding_for_the_result
 }
 
-/// Whether the gradients of attention of these queries, keys and values gain by computing the scores
-/// again in place of storing them. They do on matrix units, while the rows are narrow.
+/// Whether the gradients of attention of these queries, keys and values gain by computing the
+/// scores again in place of storing them. They do on matrix units, while the rows are narrow.
 pub fn suits_flash_gradients([queries, keys, values]: [&Type; 3], target: &Target) -> bool {
     let is_taken = |ty: &Type| {
         features(ty) <= MOST_RECOMPUTED_FEATURES

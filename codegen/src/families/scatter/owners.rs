@@ -54,7 +54,8 @@ pub fn lower(work: &Work<'_>, scatter: Scatter<'_>) -> Result<(), Refusal> {
     let [outer, length, inner] = ty.around(axis);
     let count = updates_ty.shape[axis];
 
-    // Narrow types accumulate in a wide copy, and are rounded once. A half that is replaced needs none.
+    // Narrow types accumulate in a wide copy, and are rounded once. A half that is replaced needs
+    // none.
     let is_replaced_float = reduction.is_none() && ty.dtype.is_float();
     let dtype = if is_replaced_float { ty.dtype } else { register_dtype(ty.dtype) };
     let is_narrow = dtype != ty.dtype;

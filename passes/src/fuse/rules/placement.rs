@@ -96,7 +96,8 @@ fn is_multiplied(fusion: &Fusion, value: Id) -> bool {
     products.flat_map(|&id| &graph[id].args[..2]).any(|&arg| behind_views(graph, arg) == value)
 }
 
-/// `values`, and the elementwise ops of their size in `region` that lead to them and are not stored.
+/// `values`, and the elementwise ops of their size in `region` that lead to them and are not
+/// stored.
 fn work_behind(fusion: &Fusion, region: &Region, values: &[Id]) -> IndexSet<Id> {
     let graph = &fusion.graph;
     let mut work = IndexSet::<Id>::from_iter(values.iter().copied());

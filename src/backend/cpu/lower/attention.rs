@@ -148,7 +148,8 @@ impl Operand {
     }
 }
 
-/// The search of the operand at position `mask`, for blocks of `height`, if it has its keys side by side.
+/// The search of the operand at position `mask`, for blocks of `height`, if it has its keys side by
+/// side.
 fn search(operands: &[Operand], mask: usize, height: usize, setting: Setting) -> Option<Search> {
     let forward = |axis: &MemoryLayout| usize::try_from(axis.stride()?).ok();
     let [rows, keys] = &operands[mask].axes;

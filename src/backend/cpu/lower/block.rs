@@ -46,7 +46,8 @@ impl Definition<'_> {
         graph.expect("a block has valid operands")
     }
 
-    /// Whether the factor that the weights multiply is finite, if there is one and that is not known.
+    /// Whether the factor that the weights multiply is finite, if there is one and that is not
+    /// known.
     pub fn check(&self) -> Option<Graph> {
         let factor = match self.part {
             AttentionPart::Output if !self.attention.finite => 2,

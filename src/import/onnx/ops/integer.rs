@@ -19,8 +19,8 @@ fn nonzero<'t>(n: &Node<'_, 't>, zero: Option<Value<'t>>) -> Option<Value<'t>> {
     zero.filter(|&zero| !is_zero(zero)).map(|zero| zero.cast(I32))
 }
 
-/// The sums of `bytes` less their `zero` along an axis, which keeps length one. The zero point comes
-/// last, so that no value as large as the weights has to be prepared.
+/// The sums of `bytes` less their `zero` along an axis, which keeps length one. The zero point
+/// comes last, so that no value as large as the weights has to be prepared.
 fn centred_sums<'t>(bytes: Value<'t>, zero: Option<Value<'t>>, axis: isize) -> Value<'t> {
     let sums = bytes.cast(I32).sum(Keep(axis));
     zero.map_or(sums, |zero| sums - zero * bytes.dim(axis) as i64)

@@ -13,8 +13,8 @@
 //! else:                  store the partial result (block_max, block_sum, sums)
 //! ```
 //!
-//! Where that leaves enough workgroups, one takes all the queries that have the same keys, as the heads
-//! of grouped-query attention do. It then loads each key and value once.
+//! Where that leaves enough workgroups, one takes all the queries that have the same keys, as the
+//! heads of grouped-query attention do. It then loads each key and value once.
 //!
 //! Partial results combine as keys do, with `block_max` for the score and `sums` for the value. So
 //! the same generator makes each later *pass*, until one block is left. An *entry* is what a pass

@@ -1,7 +1,7 @@
 //! How a pass shares a query's entries among workgroups, teams and threads.
 //!
-//! To add a block shape, add a row to one of the tables. Each is offered to the tuner, and the first is
-//! the default.
+//! To add a block shape, add a row to one of the tables. Each is offered to the tuner, and the
+//! first is the default.
 
 use crate::families::flash::problem::Problem;
 use crate::shader::Length;
@@ -22,7 +22,8 @@ struct BlockShape {
     threads: usize,
     /// The quads of values in a thread's registers.
     value_quads: usize,
-    /// The fewest quads of each entry that a thread has. More leave smaller teams, and fewer shuffles.
+    /// The fewest quads of each entry that a thread has. More leave smaller teams, and fewer
+    /// shuffles.
     entry_quads: usize,
 }
 

@@ -113,8 +113,8 @@ fn is_too_tall(tiling: SubgroupTiling, problem: &Problem, target: &Target) -> bo
     tiling.tile_rows() > short && !pays
 }
 
-/// A long block has fewer barriers for each score. That pays in the forward pass, unless wide, split
-/// rows and a bias or a mask need the registers.
+/// A long block has fewer barriers for each score. That pays in the forward pass, unless wide,
+/// split rows and a bias or a mask need the registers.
 fn is_too_long(tiling: SubgroupTiling, problem: &Problem) -> bool {
     let short = SHORT_BLOCK_FRAGMENTS * tiling.units.side;
     let has_room = is_narrow(tiling, problem) || tiling.halves == 1 || is_plain(problem);

@@ -122,7 +122,8 @@ impl<'s> Search<'_, 's> {
         reaches.iter().enumerate().map(floor).collect()
     }
 
-    /// A gradient's floor is the saved maximum. It is NaN if zero times what multiplies a weight is.
+    /// A gradient's floor is the saved maximum. It is NaN if zero times what multiplies a weight
+    /// is.
     fn saved_floor(&self, pair: RowPair<'s>) -> Val<'s> {
         let query = if self.problem.queries_are_resident() { pair.resident } else { pair.streamed };
         let Recalled { row_max, inverse_sum, overlap } =

@@ -71,7 +71,8 @@ impl<'a, 's> TileLoader<'a, 's> {
 
     /// The quads that this thread moves. Neighbouring threads take neighbouring quads of a row.
     ///
-    /// Of packed weights, a thread takes consecutive rows, which share their words and their scales.
+    /// Of packed weights, a thread takes consecutive rows, which share their words and their
+    /// scales.
     fn shares(&self) -> impl Iterator<Item = Share<'s>> {
         let SharedLayout { rows, quads, .. } = self.layout;
         let threads = self.tiling.threads();

@@ -1,4 +1,5 @@
-//! ONNX Runtime's own operators, in the domain `com.microsoft`, which its optimiser and quantisers write.
+//! ONNX Runtime's own operators, in the domain `com.microsoft`, which its optimiser and quantisers
+//! write.
 
 mod attention;
 mod grouped;

@@ -26,8 +26,8 @@ pub fn check_blocks(bits: usize, block: usize) -> Outcome<()> {
     Ok(())
 }
 
-/// `MatMulNBits`, with weights that could not be [packed](crate::import::onnx::packing). Each output
-/// has a row of them, in blocks that share a scale and a zero point.
+/// `MatMulNBits`, with weights that could not be [packed](crate::import::onnx::packing). Each
+/// output has a row of them, in blocks that share a scale and a zero point.
 pub fn blockwise<'t>(
     n: &Node<'_, 't>,
     x: Value<'t>,

@@ -1,4 +1,5 @@
-//! Operators on quantised tensors. Most are the float operator between a dequantising and a quantising.
+//! Operators on quantised tensors. Most are the float operator between a dequantising and a
+//! quantising.
 
 use super::super::integer::{self, by_row};
 use super::super::quantised::Scale;
