@@ -86,6 +86,7 @@ impl Format {
 
     /// The rows in a block.
     pub fn block(self) -> usize {
+        // The narrowest plane is the lowest set bit of `bits`, and it must fill a word.
         (WORD_BITS >> self.bits.trailing_zeros()).max(Format::LEAST_BLOCK)
     }
 
