@@ -34,6 +34,13 @@ pub struct PanelQuads<'s> {
     pub quads: Vec<Index<'s>>,
 }
 
+impl<'s> PanelQuads<'s> {
+    /// The four lines of each quad in turn.
+    pub fn lines(&self) -> impl Iterator<Item = Index<'s>> {
+        self.quads.iter().flat_map(|&quad| (0..4).map(move |lane| quad * 4 + lane))
+    }
+}
+
 /// One element of a panel.
 struct Cell<'s> {
     k: Index<'s>,

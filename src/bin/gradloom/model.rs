@@ -3,7 +3,7 @@
 use crate::arguments::{Options, Sample};
 use crate::inputs::{self, Inputs, Lengths, named};
 use crate::sparing::{is_companion, real_path};
-use crate::tensors::{Given, Source};
+use crate::tensors::{Given, Source, extension};
 use crate::{Outcome, note};
 use gradloom::models::{self, Checkpoint, Tokenizer};
 use gradloom::nn::Weights;
@@ -21,30 +21,29 @@ pub enum Model {
 impl Model {
     /// The model and its files. A path that exists wins over a hub id of the same spelling.
     pub fn open(path: &Path) -> Outcome<(Model, Vec<PathBuf>)> {
-        let extension = path.extension().map(|own| own.to_string_lossy().to_lowercase());
-        let checkpoint = match extension.as_deref() {
+        let checkpoint = match &*extension(path) {
             _ if path.is_dir() => Checkpoint::open(path)?,
             _ if Checkpoint::is_gguf(path) => open_gguf(path)?,
             #[cfg(feature = "onnx")]
-            Some("onnx") => {
+            "onnx" => {
                 let onnx = open_onnx(path)?;
                 let files = onnx.files().to_vec();
                 return Ok((Model::Onnx(onnx.into()), files));
             }
             #[cfg(not(feature = "onnx"))]
-            Some("onnx") => {
+            "onnx" => {
                 return Err(
                     format!("{}: this build lacks the `onnx` feature", path.display()).into()
                 );
             }
-            Some("safetensors" | "json" | "bin") if path.exists() => {
+            "safetensors" | "json" | "bin" if path.exists() => {
                 return Err(format!(
                     "{}: this is one part of a model; name its folder or its graph",
                     path.display()
                 )
                 .into());
             }
-            Some(kind @ ("pt" | "pth" | "ckpt" | "h5" | "tflite" | "ort" | "npy" | "npz"))
+            kind @ ("pt" | "pth" | "ckpt" | "h5" | "tflite" | "ort" | "npy" | "npz")
                 if path.exists() =>
             {
                 return Err(format!(

@@ -121,6 +121,7 @@ pub fn write(file: &Path, outputs: &Outputs) -> Outcome {
     Ok(())
 }
 
-fn extension(file: &Path) -> String {
+/// In lower case, or empty.
+pub fn extension(file: &Path) -> String {
     file.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }

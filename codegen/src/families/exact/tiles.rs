@@ -27,7 +27,7 @@ use crate::families::matmul::product::Product;
 use crate::families::matmul::shapes::{EXACT_SHAPES, Slicing, TileShape, likely_fastest};
 use crate::kernel::require;
 use crate::shader::{Index, Kind, Length, quad_of};
-use crate::work::{Launch, Work};
+use crate::work::Work;
 use gradloom_ir::interpreter::order::BLOCK;
 use gradloom_ir::{DType, Op, Reduction};
 
@@ -48,12 +48,7 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
         Slicing { depth, .. } => (depth / shape.step_depth).into(),
     };
     let grid = TileGrid::in_slices(work, &product, shape.workgroup, shape.step_depth, slice_steps)?;
-    let launch = Launch {
-        name: "exact_tiles",
-        summary: grid.to_string(),
-        groups: grid.workgroups(),
-        threads: shape.threads().area(),
-    };
+    let launch = grid.launch("exact_tiles", shape.threads().area());
     work.kernel(launch, |values, group, thread| {
         let kernel = TileKernel { work, product: &product, shape, grid: &grid, all_steps };
         kernel.generate(values, &grid.tile_of(group), thread);

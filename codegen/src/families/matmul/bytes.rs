@@ -16,7 +16,7 @@ use crate::evaluate::Evaluator;
 use crate::families::panel::PanelQuads;
 use crate::kernel::require;
 use crate::shader::{I32, Index, Kind, U32, Val, quad_of};
-use crate::work::{Launch, Work};
+use crate::work::Work;
 use gradloom_ir::DType;
 
 /// The top bit of each byte of a word.
@@ -36,12 +36,7 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
         k_slices: 1,
     };
     let grid = TileGrid::new(work, &product, division)?;
-    let launch = Launch {
-        name: "matmul_bytes",
-        summary: grid.to_string(),
-        groups: grid.workgroups(),
-        threads: shape.threads().area(),
-    };
+    let launch = grid.launch("matmul_bytes", shape.threads().area());
     work.kernel(launch, |values, group, thread| {
         generate(values, &product, shape, &grid, &grid.tile_of(group), thread)
     })
@@ -94,8 +89,7 @@ fn generate<'s>(
         (_, true) => sum(row, column) - sum(row, width - 1),
         _ => sum(row, column),
     };
-    let rows = panels.rows.quads.iter().flat_map(|&quad| (0..4).map(move |lane| quad * 4 + lane));
-    for (down, row) in rows.enumerate() {
+    for (down, row) in panels.rows.lines().enumerate() {
         for (across, &quad) in panels.columns.quads.iter().enumerate() {
             tile.finish(epilogue, row, quad, &[quad_of(|lane| total(down, across * 4 + lane))]);
         }

@@ -10,7 +10,7 @@ use crate::evaluate::Evaluator;
 use crate::families::places::quad;
 use crate::families::reduce::add_parts;
 use crate::shader::{Function, Index, Kind, Length, Place, U32, Val};
-use crate::work::Work;
+use crate::work::{Launch, Work};
 use crate::{Refusal, Slot};
 use gradloom_ir::DType;
 use std::fmt;
@@ -143,6 +143,11 @@ impl<'p> TileGrid<'p> {
     /// The depth of all slices, with the zeros that fill the last.
     pub fn padded_depth(&self) -> usize {
         self.k_slices * self.steps.count.nominal() * self.step_depth
+    }
+
+    /// A kernel with a workgroup of so many `threads` for each tile.
+    pub fn launch(&self, name: &'static str, threads: usize) -> Launch {
+        Launch { name, summary: self.to_string(), groups: self.workgroups(), threads }
     }
 
     pub fn workgroups(&self) -> usize {

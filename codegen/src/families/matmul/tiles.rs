@@ -26,7 +26,7 @@ use crate::Refusal;
 use crate::evaluate::Evaluator;
 use crate::families::panel::multiply;
 use crate::shader::Index;
-use crate::work::{Launch, Work};
+use crate::work::Work;
 
 /// The most terms in a run. Where terms are equal, each addition loses up to 2e-8 of the sum.
 const LONGEST_RUN: usize = 256;
@@ -50,12 +50,7 @@ pub fn lower(work: &Work<'_>) -> Result<(), Refusal> {
         k_slices: slicing.count,
     };
     let grid = TileGrid::new(work, &product, division)?;
-    let launch = Launch {
-        name: "matmul_tiles",
-        summary: grid.to_string(),
-        groups: grid.workgroups(),
-        threads: shape.threads().area(),
-    };
+    let launch = grid.launch("matmul_tiles", shape.threads().area());
     work.kernel(launch, |values, group, thread| {
         generate(values, &product, shape, &grid, &grid.tile_of(group), thread)
     })?;
@@ -87,7 +82,7 @@ fn generate<'s>(
 
     shader.comment("Run the epilogue on each quad of sums.");
     let mut sums = sums.iter();
-    for row in rows.quads.iter().flat_map(|&quad| (0..4).map(move |lane| quad * 4 + lane)) {
+    for row in rows.lines() {
         for (&quad, sum) in columns.quads.iter().zip(&mut sums) {
             tile.finish(epilogue, row, quad, &[sum.get()]);
         }

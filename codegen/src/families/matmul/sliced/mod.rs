@@ -188,7 +188,7 @@ impl<'a, 's> Tile<'a, 's> {
             multiply_slice(sums, &own_rows, &own_columns, slice, tiling.slices());
             shader.barrier();
         });
-        let rows = own_rows.quads.iter().flat_map(|&quad| (0..4).map(move |lane| quad * 4 + lane));
+        let rows = own_rows.lines();
         Seat { slice, rows: rows.collect(), quad }
     }
 
