@@ -74,8 +74,6 @@ mod manual {
     struct Transforms;
     #[doc = include_str!("../docs/science.md")]
     struct Science;
-    #[doc = include_str!("../docs/own-shaders.md")]
-    struct OwnShaders;
     #[doc = include_str!("../docs/loops.md")]
     struct Loops;
     #[doc = include_str!("../docs/assertions.md")]
@@ -94,6 +92,9 @@ mod manual {
     #[cfg(all(feature = "hub", feature = "tokenizers"))]
     #[doc = include_str!("../docs/text.md")]
     struct Text;
+    #[cfg(all(feature = "hub", feature = "tokenizers"))]
+    #[doc = include_str!("../docs/generating.md")]
+    struct Generating;
     #[doc = include_str!("../docs/onnx.md")]
     struct Onnx;
     #[doc = include_str!("../docs/stablehlo.md")]
