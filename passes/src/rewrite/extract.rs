@@ -158,8 +158,8 @@ impl Choice<'_> {
                 pending.extend(term.args.iter().rev().filter(is_broadcast));
                 continue;
             };
-            let ir::Context { numerics, origin } =
-                forms.history(forms.first(class)).context.clone();
+            let numerics = forms.history(forms.first(class)).context.numerics;
+            let origin = forms.history(form).context.origin.clone();
             emitted[slot(class)] = Some(ir::Id::new(nodes.len()));
             nodes.push(Node {
                 op: term.op.clone(),

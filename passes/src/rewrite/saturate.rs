@@ -6,7 +6,7 @@ use super::language::{Forms, History};
 use super::pattern::{Bindings, Pattern};
 use super::rules::{Found, RULES};
 use egg::Id;
-use gradloom_ir::{Graph, Type};
+use gradloom_ir::{Composite, Context, Graph, Op, Type};
 use smallvec::SmallVec;
 use std::collections::HashSet;
 use std::sync::LazyLock;
@@ -82,9 +82,14 @@ fn apply(forms: &mut Forms, rule: usize, class: Id, bindings: &Bindings) -> Opti
     let rules =
         bindings.path.iter().fold(1 << rule, |rules, &form| rules | forms.history(form).rules);
     let context = forms.history(class).context.clone();
+    // A product that takes in a bias or a scale still comes from the product's place.
+    let is_product = |op: &Op| matches!(op, Op::Dot(_) | Op::Composite(Composite::Dense(..)));
+    let product = bindings.path.iter().find(|&&form| is_product(&forms.term(form).op));
+    let product = product.map(|&form| forms.history(form).context.origin.clone());
     for (id, node) in replacement.iter().skip(types.len()) {
-        let history =
-            History { context: context.clone(), rules: if id == result { rules } else { 0 } };
+        let origin = product.as_ref().filter(|_| is_product(&node.op)).unwrap_or(&context.origin);
+        let context = Context { origin: origin.clone(), ..context };
+        let history = History { context, rules: if id == result { rules } else { 0 } };
         classes.push(forms.add(node, |_, arg| classes[arg.index()], history));
     }
     Some(forms.egraph.union(class, classes[result.index()]))
