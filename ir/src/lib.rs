@@ -55,4 +55,4 @@ pub use numerics::{Numerics, ParseNumericsError};
 pub use op::{Edge, Mode, Op, Span, Window};
 pub use quantised::Quantised;
 pub use scalar::Scalar;
-pub use types::{Axes, MAX_RANK, Shape, Type, inverse, strides};
+pub use types::{Axes, MAX_RANK, Shape, Type, inverse, strides, total_bytes};

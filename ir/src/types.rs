@@ -125,6 +125,12 @@ impl fmt::Display for Type {
     }
 }
 
+/// The sum of `sizes`. It saturates as [`Type::bytes`] does: in a browser a `usize` has 32 bits,
+/// which a few tensors can exceed.
+pub fn total_bytes(sizes: impl IntoIterator<Item = usize>) -> usize {
+    sizes.into_iter().fold(0, usize::saturating_add)
+}
+
 /// The row-major distance between neighbours along each axis.
 pub fn strides(shape: &[usize]) -> Shape {
     (0..shape.len()).map(|axis| shape[axis + 1..].iter().product()).collect()

@@ -6,7 +6,7 @@
 //! values are prepared only within a budget.
 
 use crate::partition::{Placement, widens_bytes};
-use gradloom_ir::{Graph, Op, Port};
+use gradloom_ir::{Graph, Op, Port, total_bytes};
 use std::collections::HashSet;
 
 /// A value of this many bytes may be prepared even if it is larger than what it is made from, as a
@@ -19,7 +19,7 @@ const PARAMETER_BYTES_FOR_ONE: usize = 4;
 
 /// The most bytes that the program may keep.
 pub(crate) fn budget(graph: &Graph) -> usize {
-    let parameter_bytes: usize = graph.parameters().map(|(.., ty)| ty.bytes()).sum();
+    let parameter_bytes = total_bytes(graph.parameters().map(|(.., ty)| ty.bytes()));
     LEAST_BUDGET.max(parameter_bytes / PARAMETER_BYTES_FOR_ONE)
 }
 
@@ -92,7 +92,7 @@ fn kept_bytes(graph: &Graph, prepared: &[bool]) -> usize {
         if !prepared[id.index()] || is_view && is_read[id.index()] {
             graph.owner(node).args.iter().for_each(|arg| is_read[arg.index()] = true);
         } else if is_read[id.index()] {
-            kept += node.ty.bytes();
+            kept = node.ty.bytes().saturating_add(kept);
         }
     }
     kept

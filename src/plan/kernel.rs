@@ -121,7 +121,7 @@ impl Kernel {
         match graph.anchor().map(|(_, node)| (&node.op, &node.args[..], node.ty.bytes())) {
             // In place, it touches only what it updates.
             Some((Op::Scatter(..), &[.., updates], whole)) if !self.overwrites.is_empty() => {
-                all.saturating_sub(2 * whole) + graph[updates].ty.bytes()
+                all.saturating_sub(whole).saturating_sub(whole) + graph[updates].ty.bytes()
             }
             _ => all,
         }

@@ -15,7 +15,7 @@ use std::sync::Arc;
 /// A kernel with a larger value fills the GPU by itself, so that value is not held for overlap.
 const LARGEST_HELD: usize = 64 << 20;
 /// Holding values for overlap may add one part in so many to the GPU's memory.
-const OVERLAP_SHARE: usize = 16;
+const OVERLAP_SHARE: u64 = 16;
 
 /// A buffer of a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -266,7 +266,7 @@ impl Side {
             .collect()
     }
 
-    pub fn bytes(&self) -> usize {
-        self.buffers.values().sum()
+    pub fn bytes(&self) -> u64 {
+        self.buffers.values().map(|&bytes| bytes as u64).sum()
     }
 }

@@ -311,6 +311,7 @@ impl Plan {
         if let Some(prepared) = prepared {
             plan.preparation = Some(Arc::new(prepared.plan(&plan, setting)?));
         }
+        plan.require_countable(usize::BITS)?;
         Ok(plan)
     }
 
@@ -332,8 +333,27 @@ impl Plan {
     /// The most memory that a run holds at once, on the GPU and the host together, with inputs,
     /// parameters, what is prepared from them, and the kernels' working memory.
     pub fn peak_bytes(&self) -> usize {
+        usize::try_from(self.held_bytes()).unwrap_or(usize::MAX)
+    }
+
+    fn held_bytes(&self) -> u64 {
         let Memory { gpu, host, working_bytes, .. } = &self.memory;
-        gpu.bytes() + host.bytes() + working_bytes + self.preparation_bytes()
+        gpu.bytes() + host.bytes() + *working_bytes as u64 + self.preparation_bytes()
+    }
+
+    /// Refuses a plan whose memory cannot be counted in so many `bits`. Whatever runs a plan or
+    /// reports on it adds its buffers' sizes in a `usize`.
+    fn require_countable(&self, bits: u32) -> Result<()> {
+        let (bytes, limit) = (u128::from(self.held_bytes()), 1 << bits);
+        if bytes < limit {
+            return Ok(());
+        }
+        let [needed, limit] = [bytes, limit].map(|bytes| bytes as f64 / f64::from(1 << 30));
+        Err(Error::Memory(format!(
+            "the program's weights, inputs and working memory total {needed:.2} GiB, and must \
+             stay under {limit} GiB where sizes have {bits} bits, as in a browser; \
+             use quantised weights or smaller inputs"
+        )))
     }
 
     /// For refitting the cost model: all that the kernels get through, and what it expects of those
@@ -363,5 +383,26 @@ impl Plan {
         let shaders =
             self.all_kernels().flat_map(Kernel::shaders).map(|shader| shader.wgsl.as_str());
         Vec::from_iter(indexmap::IndexSet::<&str>::from_iter(shaders)).join("\n")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{DType, Error, Numerics, Target, trace};
+
+    #[test]
+    fn memory_that_32_bits_cannot_count_is_an_error() {
+        // Each input takes an eighth of a GiB, and so does its result.
+        let plan = |inputs: usize| {
+            let graph = trace(|t| {
+                for name in (0..inputs).map(|number| number.to_string()) {
+                    t.output(&name, t.input(&name, DType::F32, [1 << 25]).exp());
+                }
+            });
+            graph.unwrap().plan(Target::WebGpu, Numerics::default()).unwrap()
+        };
+        assert!(plan(15).require_countable(32).is_ok());
+        let Err(Error::Memory(cause)) = plan(16).require_countable(32) else { panic!("it fits") };
+        assert!(cause.contains("total 4.00 GiB, and must stay under 4 GiB"), "{cause}");
     }
 }

@@ -103,16 +103,17 @@ impl Plan {
 
     /// The memory of preparation that the main plan does not count: the parameters that only
     /// prepared kernels read, and what those kernels need while they run.
-    pub(crate) fn preparation_bytes(&self) -> usize {
+    pub(crate) fn preparation_bytes(&self) -> u64 {
         let Some(preparation) = &self.preparation else { return 0 };
-        let beyond = |own: &Side, main: &Side| -> usize {
+        let beyond = |own: &Side, main: &Side| -> u64 {
             let is_counted = |home: &Home| match *home {
                 Home::Leaf(id) | Home::Output(id) => main.values.contains_key(&id),
                 Home::Shared(_) | Home::Moving(_) => false,
             };
-            own.buffers.iter().filter(|(home, _)| !is_counted(home)).map(|(_, bytes)| bytes).sum()
+            let others = own.buffers.iter().filter(|(home, _)| !is_counted(home));
+            others.map(|(_, &bytes)| bytes as u64).sum()
         };
         let Memory { gpu, host, working_bytes, .. } = &preparation.memory;
-        beyond(gpu, &self.memory.gpu) + beyond(host, &self.memory.host) + working_bytes
+        beyond(gpu, &self.memory.gpu) + beyond(host, &self.memory.host) + *working_bytes as u64
     }
 }

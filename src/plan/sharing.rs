@@ -9,7 +9,7 @@
 use super::{Code, Plan};
 use crate::sync::lock;
 use gradloom_codegen::{Templates, Varying};
-use gradloom_ir::{Graph, Op};
+use gradloom_ir::{Graph, Op, total_bytes};
 use gradloom_passes::fuse::{CostModel, Fused, Recipe, Rule, search};
 use gradloom_passes::partition::{Constraints, Region};
 use std::collections::HashMap;
@@ -85,7 +85,7 @@ impl Sharing {
         let constants = plan.graph.nodes.iter().filter(|node| matches!(node.op, Op::Constant(_)));
         let types = constants.chain(plan.kept().map(|id| &plan.graph[id])).map(|node| &node.ty);
         let own = types.filter(|ty| ty.shape.iter().any(|&length| self.varying.must_vary(length)));
-        own.map(|ty| ty.bytes()).sum()
+        total_bytes(own.map(|ty| ty.bytes()))
     }
 
     /// Gives the shaders in one plan's distinct `codes` the sources that other shapes have too.

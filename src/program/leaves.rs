@@ -5,7 +5,7 @@ use crate::backend::gpu::Gpu;
 use crate::plan::Home;
 use crate::sync::lock;
 use crate::{Graph, Parameter, Plan, Result, Tensor};
-use gradloom_ir::{Id, Op, Port};
+use gradloom_ir::{Id, Op, Port, total_bytes};
 use indexmap::{IndexMap, IndexSet};
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -81,7 +81,7 @@ impl Leaves {
 
         let kept: IndexSet<Id> = plan.kept().collect();
 
-        let total: usize = graph.parameters.values().map(|own| own.ty.bytes()).sum();
+        let total = total_bytes(graph.parameters.values().map(|own| own.ty.bytes()));
         let mut done = 0;
         let mut stored = HashMap::new();
         for (id, node) in plan.graph.iter().filter(|(_, node)| node.op.is_stored()) {

@@ -127,11 +127,11 @@ impl Program {
             (Some(_), Some(_)) => Residence::Both,
             (Some(_), None) => Residence::Gpu,
         };
-        let bytes = |residence| -> usize {
+        let bytes = |residence| -> u64 {
             inputs
                 .iter()
                 .filter(|input| of(input) == residence)
-                .map(|input| input.ty().bytes())
+                .map(|input| input.ty().bytes() as u64)
                 .sum()
         };
         // The last of equals wins.

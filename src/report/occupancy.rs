@@ -29,7 +29,7 @@ impl Occupancy {
             }
         }
         let mut occupancy =
-            Occupancy { stored: plan.preparation_bytes(), computed: vec![0; count] };
+            Occupancy { stored: plan.preparation_bytes() as usize, computed: vec![0; count] };
         for (side, has_scratch) in [(&memory.gpu, true), (&memory.host, false)] {
             // A result that overwrites its operand shares the buffer for a step, and counts once.
             let mut tenants = vec![Vec::new(); side.buffers.len()];

@@ -37,7 +37,7 @@ fn failure(cause: impl std::fmt::Display) -> JsError {
     JsError::new(&cause.to_string())
 }
 
-/// A plan counts its memory in a `usize`, and would panic on more than that holds.
+/// Planning would refuse weights that a `usize` cannot count, but only once it is done.
 fn require_countable_weights(graph: &Graph) -> Result<(), JsError> {
     let sizes = graph.parameters().map(|parameter| {
         let elements: usize = parameter.shape().iter().product();

@@ -5,7 +5,7 @@
 
 use super::{GROWTH, copy_with, inline_with, like};
 use crate::autodiff::{placeholder, vmap};
-use gradloom_ir::{Builder, Control, Expr, Graph, Id, MAX_RANK, Numerics, Op, Scan};
+use gradloom_ir::{Builder, Control, Expr, Graph, Id, MAX_RANK, Numerics, Op, Scan, total_bytes};
 
 /// What a node of a body depends on, at most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -46,7 +46,7 @@ pub(super) fn inputs_outside<'b>(
 pub fn streamed_bytes(scan: Scan, body: &Graph) -> usize {
     let slices = body.inputs().skip(scan.carried).take(scan.scanned).map(|(.., ty)| ty);
     let rows = body.outputs[scan.carried..].iter().map(|output| &body[output.value].ty);
-    slices.chain(rows).map(|ty| ty.bytes()).sum()
+    total_bytes(slices.chain(rows).map(|ty| ty.bytes()))
 }
 
 pub(super) fn hoisted<'b>(

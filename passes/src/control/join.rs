@@ -7,7 +7,9 @@
 use super::with_bodies;
 use crate::autodiff::{placeholder, vmap};
 use crate::sweep::without_dead_nodes;
-use gradloom_ir::{Body, Builder, Control, Error, Expr, Graph, Id, MAX_RANK, Node, Op, Scan, Span};
+use gradloom_ir::{
+    Body, Builder, Control, Error, Expr, Graph, Id, MAX_RANK, Node, Op, Scan, Span, total_bytes,
+};
 use std::collections::HashMap;
 
 /// Joining copies the operands, which fewer steps do not repay.
@@ -89,7 +91,7 @@ fn pair(first: &Node, second: &Node) -> bool {
         && scan.length >= LEAST_STEPS
         && !body.is_nested()
         && body.total_flops() <= MOST_FLOPS
-        && body.inputs().map(|(.., ty)| ty.bytes()).sum::<usize>() <= MOST_BYTES
+        && total_bytes(body.inputs().map(|(.., ty)| ty.bytes())) <= MOST_BYTES
         && body.nodes.iter().any(|node| matches!(node.op, Op::Dot(_)))
         && body.nodes.iter().all(|node| node.ty.rank() + 2 <= MAX_RANK)
         && body == other_body

@@ -12,7 +12,7 @@
 use super::sink::{Term, terms, through_views, unchanged_states, without_terms};
 use super::{copy_with, like};
 use crate::sweep::behind_views;
-use gradloom_ir::{Builder, Control, Expr, Id, Numerics, Op};
+use gradloom_ir::{Builder, Control, Expr, Id, Numerics, Op, total_bytes};
 use std::collections::HashSet;
 
 pub(super) fn in_partial_sums<'b>(
@@ -33,7 +33,7 @@ pub(super) fn in_partial_sums<'b>(
     let factors = products.flat_map(|term| body[term.product].args.iter().copied());
     let stacked: HashSet<Id> =
         slices.chain(rows).chain(factors).map(|id| behind_views(body, id)).collect();
-    let state_bytes: usize = body.inputs().take(scan.carried).map(|(.., ty)| ty.bytes()).sum();
+    let state_bytes = total_bytes(body.inputs().take(scan.carried).map(|(.., ty)| ty.bytes()));
     terms.retain(|_, term| {
         is_reduction(term)
             && !stacked.contains(&behind_views(body, operand(term)))

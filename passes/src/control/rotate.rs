@@ -79,7 +79,7 @@ fn final_product(scan: Scan, body: &Graph) -> Option<(usize, Id)> {
             && readers.all(|reader| matches!(reader.op, Op::Map(_)))
             && matches!(body[operand].op, Op::Map(_) | Op::Concat(_))
             && ty.bytes() >= LEAST_BYTES
-            && body[operand].ty.bytes() <= ty.bytes() * GROWTH;
+            && body[operand].ty.bytes() <= ty.bytes().saturating_mul(GROWTH);
         pays.then_some((position, operand))
     })
 }

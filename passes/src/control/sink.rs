@@ -17,7 +17,7 @@ use crate::rewrite::Fidelity;
 use crate::rewrite::stacked_sums::{pays_to_stack, summed_along_stacks};
 use crate::sweep::{behind_views, use_counts};
 use gradloom_ir::{
-    Binary, Builder, Control, Elementwise, Expr, Graph, Id, Node, Numerics, Op, Scan,
+    Binary, Builder, Control, Elementwise, Expr, Graph, Id, Node, Numerics, Op, Scan, total_bytes,
 };
 use indexmap::{IndexMap, IndexSet};
 
@@ -165,7 +165,7 @@ fn affordable(
     terms.retain(|_, term| {
         let own = body[term.product].args.iter().map(|&arg| behind_views(body, arg));
         let new: IndexSet<Id> = own.filter(|base| !bases.contains(base)).collect();
-        let bytes: usize = new.iter().map(|&base| body[base].ty.bytes()).sum();
+        let bytes = total_bytes(new.iter().map(|&base| body[base].ty.bytes()));
         let fits = bytes <= room;
         if fits {
             room -= bytes;

@@ -4,7 +4,7 @@ use super::CostModel;
 use super::forms::{Change, Extraction};
 use crate::partition::{Constraints, Placement, REGIONS_A_TASK, Region, partition};
 use crate::rewrite::Posture;
-use gradloom_ir::{Graph, Id, Op};
+use gradloom_ir::{Graph, Id, Op, total_bytes};
 use indexmap::IndexMap;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
@@ -126,12 +126,12 @@ impl Fusion {
         let is_kept = |&&id: &&Id| {
             *is_prepared && self.readers(id).iter().any(|&at| !self.regions[at].is_prepared)
         };
-        outputs.iter().filter(is_kept).map(|&id| self.graph[id].ty.bytes()).sum()
+        total_bytes(outputs.iter().filter(is_kept).map(|&id| self.graph[id].ty.bytes()))
     }
 
     /// The same for all regions.
     pub fn kept_bytes(&self) -> usize {
-        (0..self.regions.len()).map(|region| self.kept_by(region)).sum()
+        total_bytes((0..self.regions.len()).map(|region| self.kept_by(region)))
     }
 }
 

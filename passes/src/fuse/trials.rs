@@ -9,6 +9,7 @@ use super::forms::{Change, Forms};
 use super::fusion::{Fusion, Prices};
 use super::moves::Move;
 use super::rules::Margin;
+use gradloom_ir::total_bytes;
 use indexmap::{IndexMap, IndexSet};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
@@ -115,8 +116,8 @@ impl Trials {
 /// The verdict on a move that, among others, leads from `before` to `after`.
 fn judge(proposal: &Move, change: &Change, before: &Fusion, after: &Fusion) -> Verdict {
     let (mut old, mut new) = same_work(proposal, change, before, after);
-    let kept_before: usize = old.iter().map(|&region| before.kept_by(region)).sum();
-    let kept_after: usize = new.iter().map(|&region| after.kept_by(region)).sum();
+    let kept_before = total_bytes(old.iter().map(|&region| before.kept_by(region)));
+    let kept_after = total_bytes(new.iter().map(|&region| after.kept_by(region)));
     old.retain(|&region| {
         let twin = new.iter().position(|&at| after.signatures[at] == before.signatures[region]);
         twin.map(|at| new.swap_remove_index(at)).is_none()

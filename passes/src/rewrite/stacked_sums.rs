@@ -14,7 +14,7 @@ use super::Fidelity;
 use crate::sweep::{replaced, use_counts};
 use gradloom_ir::{
     Axes, Binary, Contraction, Elementwise, Expr, Graph, Id, MAX_RANK, Numerics, Op, Reduction,
-    Type,
+    Type, total_bytes,
 };
 use indexmap::IndexMap;
 use std::collections::{HashMap, HashSet};
@@ -100,7 +100,7 @@ fn like_terms(graph: &Graph, numerics: Numerics) -> IndexMap<Kind<'_>, Vec<Id>> 
 impl Kind<'_> {
     /// The bytes of one term's operands.
     fn bytes(&self) -> usize {
-        self.operands.iter().map(|ty| ty.bytes()).sum()
+        total_bytes(self.operands.iter().map(|ty| ty.bytes()))
     }
 
     fn terms_in_a_stack(&self) -> usize {
@@ -117,7 +117,8 @@ pub(crate) fn pays_to_stack(op: &Op, operands: &[&Type], result: &Type) -> bool 
     };
     is_plain_sum
         && operands.iter().all(|ty| ty.rank() < MAX_RANK)
-        && operands.iter().map(|ty| ty.bytes()).sum::<usize>() <= result.bytes() + DISPATCH_BYTES
+        && total_bytes(operands.iter().map(|ty| ty.bytes()))
+            <= result.bytes().saturating_add(DISPATCH_BYTES)
 }
 
 /// The sum of like `terms`, as one op on the stacks of their operands' `values`.

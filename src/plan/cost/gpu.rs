@@ -10,7 +10,7 @@
 
 use super::traffic;
 use gradloom_codegen::{DeviceProfile, Effort, Lowered, WARP};
-use gradloom_ir::Graph;
+use gradloom_ir::{Graph, total_bytes};
 
 /// What a core computes in a cycle. A narrower one counts as such a core with a slower clock.
 const FLOPS_A_CYCLE: f64 = 256.0;
@@ -48,7 +48,8 @@ pub(in crate::plan) fn seconds(region: &Graph, lowered: &Lowered, profile: &Devi
 
 /// The bytes to and from memory. Scratch is written once and read once.
 pub(in crate::plan) fn bytes(region: &Graph, lowered: &Lowered) -> usize {
-    traffic(region) + 2 * lowered.scratch.iter().sum::<usize>()
+    let scratch = total_bytes(lowered.scratch.iter().copied());
+    total_bytes([traffic(region), scratch, scratch])
 }
 
 /// How long one dispatch takes if memory keeps up with it.

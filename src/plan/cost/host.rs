@@ -1,7 +1,7 @@
 //! How long the host takes over a region.
 
 use super::traffic;
-use gradloom_ir::{Binary, Composite, Elementwise, Graph, Op, Unary};
+use gradloom_ir::{Binary, Composite, Elementwise, Graph, Op, Unary, total_bytes};
 
 /// What a kernel has to get through. It also serves as the rate of each, a second.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -45,7 +45,7 @@ const SCALING: f64 = 0.8;
 impl Load {
     pub(crate) fn of(region: &Graph) -> Load {
         let mut load = Load {
-            bytes: (traffic(region) + 2 * temporary_bytes(region)) as f64,
+            bytes: traffic(region) as f64 + 2.0 * temporary_bytes(region) as f64,
             ..Load::default()
         };
         for node in &region.nodes {
@@ -141,7 +141,8 @@ fn temporary_bytes(region: &Graph) -> usize {
         node.args.iter().take(operands).for_each(|arg| is_reordered[arg.index()] |= reorders);
     }
     let computed = region.iter().filter(|(_, node)| !node.args.is_empty() && !node.op.is_view());
-    computed.filter(|(id, _)| is_reordered[id.index()]).map(|(_, node)| node.ty.bytes()).sum()
+    let written = computed.filter(|(id, _)| is_reordered[id.index()]);
+    total_bytes(written.map(|(_, node)| node.ty.bytes()))
 }
 
 fn is_function(op: Elementwise) -> bool {

@@ -12,7 +12,7 @@ pub use host::Load;
 use super::chain::Engine;
 use super::{Code, Setting};
 use gradloom_codegen::DeviceProfile;
-use gradloom_ir::{Graph, Op};
+use gradloom_ir::{Graph, Op, total_bytes};
 
 /// The seconds that each transfer takes to start.
 const UPLOAD_START: f64 = 8e-6;
@@ -67,5 +67,5 @@ pub(super) fn traffic(region: &Graph) -> usize {
         }
     }
     let read = region.inputs().map(|(id, _, ty)| reached[id.index()] * ty.dtype.size());
-    read.chain(region.outputs.iter().map(|output| region[output.value].ty.bytes())).sum()
+    total_bytes(read.chain(region.outputs.iter().map(|output| region[output.value].ty.bytes())))
 }
