@@ -3,8 +3,8 @@
 use crate::plan::Block;
 use crate::{Kernel, Plan};
 use gradloom_ir::Origin;
-use indexmap::IndexMap;
-use serde_json::json;
+use indexmap::{IndexMap, IndexSet};
+use serde_json::{Value, json};
 use std::fmt;
 
 /// What comes before a kernel for each loop or branch that holds it.
@@ -15,6 +15,10 @@ impl Plan {
     /// `declined` and a list `alternatives`. So has each of its `prepared_kernels`. One in a loop
     /// or a branch has a list `within`, the outermost first.
     pub fn to_json(&self) -> String {
+        format!("{:#}", self.json())
+    }
+
+    pub(super) fn json(&self) -> Value {
         let kernel = |kernel: &Kernel| {
             let declined = kernel
                 .declined()
@@ -45,14 +49,13 @@ impl Plan {
             }
             entry
         };
-        let plan = json!({
+        json!({
             "numerics": self.numerics.to_string(),
             "peak_bytes": self.peak_bytes(),
             "rules": Vec::from_iter(rules),
             "kernels": Vec::from_iter(self.kernels.iter().enumerate().map(scheduled)),
             "prepared_kernels": Vec::from_iter(self.prepared_kernels().iter().map(kernel)),
-        });
-        format!("{plan:#}")
+        })
     }
 
     /// The loops and branches that hold a kernel, the outermost first.
@@ -70,10 +73,20 @@ impl Kernel {
         format!("{}\n{}", self.link(), self.region.graph)
     }
 
-    /// The places that its ops come from.
-    pub(super) fn origins(&self) -> impl Iterator<Item = String> {
-        let computed = self.region.graph.nodes.iter().filter(|node| !node.op.is_stored());
-        computed.filter(|node| node.origin != Origin::Unknown).map(|node| node.origin.to_string())
+    /// The places that its ops come from: that of its main op first, and those of views last.
+    pub(super) fn origins(&self) -> Vec<&Origin> {
+        let graph = &self.region.graph;
+        let computed = graph.nodes.iter().filter(|node| !node.op.is_stored());
+        let (views, work): (Vec<_>, Vec<_>) =
+            computed.partition(|node| node.op.is_view() || node.args.is_empty());
+        let nodes = graph.anchor().map(|(_, node)| node).into_iter().chain(work).chain(views);
+        nodes.map(|node| &node.origin).filter(|origin| **origin != Origin::Unknown).collect()
+    }
+
+    /// The same as text, with each place once.
+    pub(super) fn sources(&self) -> Vec<String> {
+        let sources = self.origins().into_iter().map(Origin::to_string);
+        Vec::from_iter(IndexSet::<String>::from_iter(sources))
     }
 }
 

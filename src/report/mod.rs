@@ -8,8 +8,10 @@ mod explain;
 mod html;
 #[cfg(feature = "suite")]
 pub(crate) mod measurements;
+mod names;
 mod non_finite;
 mod occupancy;
+mod parameters;
 mod perfetto;
 mod profile;
 

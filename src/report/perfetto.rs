@@ -2,7 +2,6 @@
 
 use super::occupancy::Occupancy;
 use crate::{Processor, Profile};
-use indexmap::IndexSet;
 use serde_json::json;
 
 impl Profile {
@@ -38,7 +37,7 @@ impl Profile {
                     "link": kernel.link(),
                     "flops": kernel.flops(),
                     "bytes": kernel.traffic(),
-                    "source": Vec::from_iter(IndexSet::<String>::from_iter(kernel.origins())),
+                    "source": kernel.sources(),
                 },
             }));
             events.push(json!({

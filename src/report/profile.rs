@@ -1,11 +1,13 @@
 //! Where a run's time goes, against what the device can do.
 
 use super::ceilings::ceilings;
+use super::parameters::parameters_read;
 use crate::backend::waiting::{IS_BROWSER, block};
 use crate::program::Stepper;
 use crate::tune::WARM_UP;
 use crate::{Kernel, Plan, Program, Result, Tensor};
 use indexmap::IndexMap;
+use serde_json::json;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -132,6 +134,35 @@ impl Profile {
     /// loop is for all its steps.
     pub fn kernels(&self) -> impl Iterator<Item = (&Kernel, Duration)> {
         self.plan.kernels.iter().zip(self.times.iter().copied())
+    }
+
+    /// The object of [`Plan::to_json`], with the `device`, its `ceilings`, and the `nanoseconds` of
+    /// a run. Each of its `kernels` also has its `nanoseconds` for all its `runs`, the `flops` and
+    /// `bytes` of one, and the lists `parameters` and `sources`.
+    pub fn to_json(&self) -> String {
+        let nanoseconds = |time: Duration| json!(time.as_nanos() as u64);
+        let rates = |[bytes, flops]: [f64; 2]| {
+            json!({
+                "bytes_per_second": bytes,
+                "flops_per_second": flops,
+            })
+        };
+        let mut report = self.plan.json();
+        report["device"] = json!(self.device);
+        report["ceilings"] = json!(self.ceilings.map(rates));
+        report["nanoseconds"] = nanoseconds(self.times.iter().sum());
+        report["prepared_nanoseconds"] = nanoseconds(self.preparation);
+        let parameters = parameters_read(&self.plan);
+        for (step, (kernel, time)) in self.kernels().enumerate() {
+            let entry = &mut report["kernels"][step];
+            entry["nanoseconds"] = nanoseconds(time);
+            entry["runs"] = json!(self.counts[step]);
+            entry["flops"] = json!(kernel.flops());
+            entry["bytes"] = json!(kernel.traffic());
+            entry["parameters"] = json!(parameters[step]);
+            entry["sources"] = json!(kernel.sources());
+        }
+        format!("{report:#}")
     }
 
     pub(super) fn seconds(&self) -> f64 {

@@ -39,6 +39,8 @@ fn explain_and_profile_write_pages_graphs_and_traces() {
     assert!(
         folder.succeeds("profile model --format html --backend cpu").contains("Time by category")
     );
+    let times = json(folder.succeeds("profile model --format json --backend cpu"));
+    assert_eq!(times["kernels"][0]["runs"], 1, "{times}");
     let trace = json(folder.succeeds("profile model --format perfetto --backend cpu"));
     assert!(
         trace["traceEvents"].as_array().unwrap().iter().any(|event| event["cat"] == "matmul"),

@@ -183,6 +183,8 @@ pub enum Report {
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Times {
     Text,
+    /// The plan's JSON, with the time of each kernel
+    Json,
     /// One self-contained page, with the plan too
     Html,
     /// JSON that Perfetto opens

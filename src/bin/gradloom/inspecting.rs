@@ -68,6 +68,7 @@ pub fn profile(
     let profile = graph.compile(&options.device()?, options.numerics)?.profile(named(&inputs))?;
     say(match format {
         Times::Text => profile.to_string(),
+        Times::Json => profile.to_json(),
         Times::Html => profile.to_html(&model.to_string_lossy()),
         Times::Perfetto => profile.to_perfetto(),
     })

@@ -7,7 +7,7 @@ use crate::report::occupancy::Occupancy;
 use maud::{Markup, html};
 
 const LEFT: f64 = 70.0;
-const RIGHT: f64 = 550.0;
+const RIGHT: f64 = 395.0;
 const TOP: f64 = 10.0;
 const BOTTOM: f64 = 190.0;
 
@@ -30,7 +30,7 @@ pub(super) fn section(plan: &Plan) -> Markup {
             }
             span { "┄ allocated" }
         }
-        svg.chart viewBox="0 0 560 215" {
+        svg.chart viewBox="0 0 400 215" {
             path.computed d={
                 "M" (LEFT) " " (y(stored)) (String::from_iter(stairs)) "V" (y(stored)) "Z"
             } {}

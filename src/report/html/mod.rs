@@ -5,6 +5,7 @@ mod flow;
 mod fold;
 mod kernels;
 mod memory;
+mod roofline;
 mod time;
 
 use super::explain::bytes;
@@ -78,10 +79,10 @@ fn page(title: &str, plan: &Plan, profile: Option<&Profile>) -> Markup {
                     "It is named for them and for its result's type. "
                     "Both lists run from top to bottom, and scroll; "
                     "an arc carries a result to its reader. "
-                    "Layers that repeat are shown once, in a frame. "
+                    "Layers that repeat are shown once, in a yellow frame with their count. "
                     "Views, such as reshapes, are left out."
                     @if !plan.schedule.blocks.is_empty() {
-                        " A bar before a step marks each loop or branch that holds it."
+                        " The body of a loop or a branch is in a dashed box, and counts once."
                     }
                 }
                 p.legend { @for (class, name) in CATEGORIES { span { i.(class) {} (name) } } }
@@ -95,7 +96,7 @@ fn page(title: &str, plan: &Plan, profile: Option<&Profile>) -> Markup {
                     div {
                         h3 {
                             "What runs: " (after.len())
-                            " kernels, with their backends. Click for details."
+                            " kernels. Click for details."
                         }
                         (after.draw())
                     }
