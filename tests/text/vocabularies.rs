@@ -60,7 +60,8 @@ const WORDS: &str = "\u{feff}a\r\n[UNK]\r\n[CLS]\r\n[SEP]\r\n[PAD]\r\nb\r\n";
 fn a_batch_has_the_models_padding_and_only_the_types_that_it_takes() {
     let tokenizer = open(&json!({"vocab.txt": WORDS, "config.json": {"model_type": "bert"}}));
     let tokenizer = tokenizer.unwrap();
-    let rows = [tokenizer.tokenize("a").unwrap(), tokenizer.tokenize(("b", "a")).unwrap()];
+    let pair = ("b", &String::from("a"));
+    let rows = [tokenizer.tokenize("a").unwrap(), tokenizer.tokenize(pair).unwrap()];
     let batch = |model_type: &str, types: usize, rows: &[Encoding]| {
         let config = json!({
             "model_type": model_type, "type_vocab_size": types, "pad_token_id": 4, "vocab_size": 7,

@@ -5,28 +5,23 @@ use crate::models::heads::{Head, Pooler};
 use crate::{Error, Result, Tensor};
 use std::ops::Range;
 
-/// One text, or a pair such as a query and a passage. It is made from `&str` or `(&str, &str)`.
+/// One text, or a pair such as a query and a passage. It is made from a reference to any kind of
+/// string, such as `&str` or `&String`, or from a tuple of two.
 #[derive(Clone, Copy, Debug)]
 pub struct Text<'a> {
     pub(super) first: &'a str,
     pub(super) second: Option<&'a str>,
 }
 
-impl<'a> From<&'a str> for Text<'a> {
-    fn from(text: &'a str) -> Text<'a> {
-        Text { first: text, second: None }
+impl<'a, T: AsRef<str> + ?Sized> From<&'a T> for Text<'a> {
+    fn from(text: &'a T) -> Text<'a> {
+        Text { first: text.as_ref(), second: None }
     }
 }
 
-impl<'a> From<&'a String> for Text<'a> {
-    fn from(text: &'a String) -> Text<'a> {
-        text.as_str().into()
-    }
-}
-
-impl<'a> From<(&'a str, &'a str)> for Text<'a> {
-    fn from((first, second): (&'a str, &'a str)) -> Text<'a> {
-        Text { first, second: Some(second) }
+impl<'a, A: AsRef<str> + ?Sized, B: AsRef<str> + ?Sized> From<(&'a A, &'a B)> for Text<'a> {
+    fn from((first, second): (&'a A, &'a B)) -> Text<'a> {
+        Text { first: first.as_ref(), second: Some(second.as_ref()) }
     }
 }
 
