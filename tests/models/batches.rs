@@ -4,7 +4,6 @@ use super::decoding::{assert_matches_a_full_pass, decoder};
 use super::{assert_refused, device, model, prompt};
 use gradloom::models::{Decoder, Generation};
 use gradloom::{Backend, Numerics, Result, Tensor};
-use std::num::NonZeroUsize;
 
 const FAMILIES: [&str; 10] = [
     "gpt2_int4",
@@ -42,9 +41,13 @@ fn assert_batch_is_as_alone(name: &str, backend: Backend, numerics: Numerics) ->
     assert!(expected[0].len() <= 3 && expected[1].len() == 6);
 
     let batch = decoder.generate_batch(requests.iter().map(|(prompt, own)| (prompt, own)))?;
-    let mut batch = batch.at_once(NonZeroUsize::new(3).unwrap());
+    let mut batch = batch.at_once(3);
     assert_eq!(batch.finish()?, expected, "{name}");
     assert!(batch.has_stopped(0) && !batch.has_stopped(1));
+
+    let mut idle = decoder.generate_batch([(&requests[0].0, &requests[0].1)])?.at_once(0);
+    assert!(idle.next().unwrap().unwrap_err().to_string().contains("at least one sequence"));
+    assert!(idle.next().is_none());
     Ok(())
 }
 

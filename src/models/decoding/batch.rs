@@ -12,7 +12,6 @@ use crate::backend::waiting::block;
 use crate::{Error, Result};
 use std::collections::VecDeque;
 use std::fmt;
-use std::num::NonZeroUsize;
 
 /// So many sequences take little longer than one on a large GPU, and their caches fit beside a
 /// model.
@@ -63,8 +62,9 @@ impl<'d> Continuations<'d> {
     }
 
     /// Decodes at most `count` sequences at a time, in place of 32. Each has a cache of its own.
-    pub fn at_once(self, count: NonZeroUsize) -> Continuations<'d> {
-        Continuations { most_lanes: count.get(), ..self }
+    /// With zero, the next item is an error.
+    pub fn at_once(self, count: usize) -> Continuations<'d> {
+        Continuations { most_lanes: count, ..self }
     }
 
     /// Whether a sequence has come to a stop token, as opposed to running out of room.
@@ -84,6 +84,9 @@ impl<'d> Continuations<'d> {
     /// Starts a sequence that waits, or else takes a step. It says whether there was anything to
     /// do.
     fn advance(&mut self) -> Result<bool> {
+        if self.most_lanes == 0 && !self.has_failed {
+            return Err(Error::Input("`at_once` needs at least one sequence".into()));
+        }
         let is_idle = self.occupants.iter().all(Option::is_none);
         if is_idle && self.next_to_start().is_none() {
             let Some(&first) = self.waiting.front() else { return Ok(false) };
