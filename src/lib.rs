@@ -48,7 +48,7 @@ pub use report::{Check, Difference, Finding, Profile};
 pub use tensor::{Element, Tensor};
 pub use trace::{
     Attention, Axes, Combine, Conv, Grid, Group, Interpolation, Keep, Named, Operand, Pool, Steps,
-    Tracer, Value, Wgsl,
+    Tracer, Value, Wgsl, WgslConstant,
 };
 pub use trace::{grad, hvp, jacobian, jacobian_forward, jvp, trace, vjp};
 /// The version of wgpu whose devices and buffers Gradloom can share.

@@ -63,7 +63,7 @@ pub use resize::Interpolation;
 pub use tracer::{Tracer, trace};
 pub(crate) use training::RANDOM_STATE;
 pub use value::Value;
-pub use wgsl::Wgsl;
+pub use wgsl::{Wgsl, WgslConstant};
 
 #[cfg(feature = "onnx")]
 pub(crate) use {resize::Filter, value::position};

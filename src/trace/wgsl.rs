@@ -3,7 +3,6 @@
 use super::derivatives::exprs;
 use super::{Tracer, Value};
 use gradloom_ir::{Body, Composite, Defined, Op, OwnShader, Scalar};
-use std::fmt::Debug;
 use std::sync::Arc;
 
 /// A compute shader of your own, for [`Tracer::wgsl`].
@@ -20,6 +19,30 @@ pub struct Wgsl {
     error: f64,
 }
 
+/// A value of [`Wgsl::constant`]: a `bool`, `i32`, `i64`, `u32`, `u64`, `usize`, `f32` or `f64`.
+pub trait WgslConstant: sealed::Literal {}
+
+impl<T: sealed::Literal> WgslConstant for T {}
+
+mod sealed {
+    pub trait Literal {
+        fn literal(self) -> String;
+    }
+
+    macro_rules! literals {
+        ($($type:ty),*) => {$(
+            impl Literal for $type {
+                fn literal(self) -> String {
+                    // Unlike `Display`, this keeps the point of a whole float.
+                    format!("{self:?}")
+                }
+            }
+        )*};
+    }
+
+    literals!(bool, i32, i64, u32, u64, usize, f32, f64);
+}
+
 impl Wgsl {
     /// A shader that runs in so many `workgroups` along x. Messages and plans call it `name`, so that of
     /// its file serves well.
@@ -32,10 +55,11 @@ impl Wgsl {
         Wgsl { workgroups: [self.workgroups[0], count], ..self }
     }
 
-    /// With `const NAME = value;`, for a number or a bool. A float stays a float, even if it is whole.
-    /// The declaration follows the source, whose lines keep their numbers.
-    pub fn constant(self, name: &str, value: impl Debug) -> Wgsl {
-        Wgsl { source: format!("{}\nconst {name} = {value:?};\n", self.source.trim_end()), ..self }
+    /// With `const NAME = value;`, for a finite number or a bool. A float stays a float, even if it
+    /// is whole. The declaration follows the source, whose lines keep their numbers.
+    pub fn constant(self, name: &str, value: impl WgslConstant) -> Wgsl {
+        let (source, value) = (self.source.trim_end(), value.literal());
+        Wgsl { source: format!("{source}\nconst {name} = {value};\n"), ..self }
     }
 
     /// Its declared error, in place of 1e-5: a share of the natural scale of each op of its definition.
@@ -50,7 +74,7 @@ impl Tracer {
     ///
     /// The definition is what the op means. It runs in the shader's place on the host, under Exact, under
     /// `vmap` and from a saved graph, and derivatives come from it. It is a trace of its own, so it can
-    /// use only its arguments, and has no loop, branch or assertion.
+    /// use only its arguments, and has no loop, branch, assertion or watch.
     ///
     /// ```
     /// use gradloom::{DType::F32, Wgsl};
