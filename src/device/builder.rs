@@ -165,7 +165,7 @@ impl DeviceBuilder {
         DeviceBuilder { fault: Some(fault), ..self }
     }
 
-    /// Opens the device. The first use of a GPU and its driver [probes](Device::findings) them.
+    /// Opens the device. The first use of a GPU and its driver tests what shaders assume of them.
     pub fn open(self) -> Result<Device> {
         block(self.open_async())
     }

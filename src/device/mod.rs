@@ -86,10 +86,9 @@ impl Device {
         self.gpu().is_ok()
     }
 
-    /// A line on each thing that shaders may assume of the GPU, with what the probe found. Without
-    /// a GPU there are none. The wording may change.
-    ///
-    /// A link whose assumption fails declines its work, and a feature that fails is left unused.
+    /// For Gradloom's own commands: a line on each thing that shaders may assume of the GPU, with
+    /// what the probe found. Without a GPU there are none.
+    #[doc(hidden)]
     pub fn findings(&self) -> Vec<String> {
         self.0.gpu.as_ref().map(|gpu| gpu.findings.lines(&gpu.target)).unwrap_or_default()
     }
