@@ -6,7 +6,7 @@ use crate::{DType, Element, Error, Result, Tensor};
 use gradloom_ir::Type;
 use half::f16;
 use npyz::{AutoSerialize, Deserialize, NpyFile, NpyHeader, Order, TypeChar, WriterBuilder};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{BufReader, Cursor, Read};
 use std::path::Path;
 use zip::write::SimpleFileOptions;
@@ -52,7 +52,11 @@ pub fn write_npz<'a>(
     let pack = || -> Outcome<Vec<u8>> {
         let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored);
         let mut archive = ZipWriter::new(Cursor::new(Vec::new()));
+        let mut names = BTreeSet::new();
         for (name, tensor) in tensors {
+            if !names.insert(name) {
+                return Err(format!("two tensors are called {name:?}").into());
+            }
             archive.start_file(format!("{name}.npy"), options.large_file(true))?;
             std::io::Write::write_all(&mut archive, &encode(tensor)?)?;
         }

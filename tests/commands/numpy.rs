@@ -4,7 +4,7 @@ use super::Folder;
 use crate::language::support::numbers;
 use crate::training::assert_refused;
 use gradloom::DType::{F32, I32};
-use gradloom::files::{read_npy, read_npz, write_npy};
+use gradloom::files::{read_npy, read_npz, write_npy, write_npz};
 use gradloom::{Tensor, trace};
 use std::fs;
 
@@ -85,4 +85,13 @@ fn inputs_are_named_one_by_one_and_converted_only_if_no_value_changes() {
         "this is the input",
     );
     folder.fails("grad model --input in --output y.npy --wrt x,weight", 1, "name an .npz file");
+}
+
+#[test]
+fn an_archive_takes_no_name_twice() {
+    let (folder, x) = (tempfile::tempdir().unwrap(), Tensor::scalar(1f32));
+    let path = folder.path().join("twice.npz");
+    let error = write_npz(&path, [("a", &x), ("a", &x)]).unwrap_err();
+    assert!(error.to_string().contains("two tensors are called \"a\""), "{error}");
+    assert!(!path.exists());
 }
