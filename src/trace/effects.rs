@@ -60,9 +60,11 @@ impl<'t> Value<'t> {
     /// This value, which [`Outputs::watched`](crate::Outputs::watched) also gives under `name`
     /// after each run.
     ///
-    /// It works anywhere but in a `while_loop` or a `cond`. A name may be used many times. A
-    /// [`scan`](Tracer::scan) or a [`for_loop`](Tracer::for_loop) around it adds a first axis for
-    /// the steps, and a [`vmap`](Tracer::vmap) one for the examples, unless they share the value.
+    /// It works anywhere but in a `while_loop`, a `fixed_point`, a `cond` or a shader's definition.
+    /// A name may be used many times.
+    ///
+    /// A [`scan`](Tracer::scan) or a [`for_loop`](Tracer::for_loop) around it adds a first axis
+    /// for the steps, and a [`vmap`](Tracer::vmap) one for the examples, unless they share the value.
     #[track_caller]
     pub fn watch(self, name: &str) -> Value<'t> {
         self.tracer.op("watch", &[self], || {
