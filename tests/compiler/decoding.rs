@@ -111,6 +111,36 @@ fn a_split_depth_keeps_the_norm_before_it_and_the_work_after_it() {
 }
 
 #[test]
+fn a_computed_vector_is_staged_where_workgroup_memory_has_room() {
+    let projections = |depth: usize| {
+        trace(|t| {
+            let x = t.input("x", F32, [1, depth]).rms_norm(1e-6);
+            for columns in [16, 24] {
+                let part = |name, dtype, rows| {
+                    t.input(&format!("{name}{columns}"), dtype, [rows, columns])
+                };
+                let words = part("words", I32, depth / 8);
+                let y = x.linear_int4(
+                    words,
+                    part("scales", F32, 1),
+                    t.full(U8, [1, columns], 8),
+                    depth,
+                );
+                t.output(&format!("y{columns}"), y);
+            }
+        })
+    };
+    let device = gpu().limits(Limits::WebGpu).open().unwrap();
+    for (depth, is_staged) in [(1024, true), (1536, false)] {
+        let graph = projections(depth).unwrap();
+        let program = graph.compile(&device, Numerics::default()).unwrap();
+        assert_eq!(links(&program.plan()), ["gpu vector"]);
+        assert_eq!(program.plan().to_wgsl().contains("once for all teams"), is_staged);
+        assert_passes(program.check(named(&graph, &normal(&graph))).unwrap());
+    }
+}
+
+#[test]
 fn words_larger_than_a_binding_stay_packed() {
     let device = gpu().limits(Limits::WebGpu).binding_limit(1000).open().unwrap();
     for group in [64, 48, 1000] {

@@ -2,14 +2,14 @@
 
 use super::Index;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 struct Axis {
     length: usize,
     stride: usize,
 }
 
 /// A map from row-major positions in some axes to offsets in memory.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Strided {
     /// The outermost comes first.
     axes: Vec<Axis>,

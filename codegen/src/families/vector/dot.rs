@@ -85,23 +85,44 @@ impl Dot {
         (8 * work.graph[stored].ty.dtype.size()).clamp(16, 32)
     }
 
-    /// For each column, the sum of its products at `terms`, which are one strip.
+    /// Whether the vector is more than an input, or a view of one.
+    pub fn has_computed_vector(&self, work: &Work<'_>) -> bool {
+        let mut source = &work.graph[self.vector];
+        while source.op.is_view() {
+            source = &work.graph[source.args[0]];
+        }
+        !source.op.is_stored()
+    }
+
+    pub fn has_vector_of(&self, other: &Dot) -> bool {
+        (self.vector, &self.vector_terms) == (other.vector, &other.vector_terms)
+    }
+
+    /// One term of the vector.
+    pub fn element<'s>(&self, values: &Evaluator<'s>, term: Index<'s>) -> Val<'s> {
+        values.widened(self.vector, self.vector_terms.offset(term))
+    }
+
+    /// The vector's elements at `terms`, which are one strip.
+    pub fn elements<'s>(&self, values: &Evaluator<'s>, terms: &[Place<'s>]) -> Vec<Val<'s>> {
+        let elements = Vec::from_iter(terms.iter().map(|term| self.element(values, term.at)));
+        elements.chunks(4).flat_map(vectorised).collect()
+    }
+
+    /// For each column, the sum of its products with a strip.
     pub fn sums<'s>(
         &self,
         values: &Evaluator<'s>,
         columns: &[Place<'s>],
-        terms: &[Place<'s>],
+        strip: &Strip<'_, 's>,
     ) -> Vec<Val<'s>> {
-        let element =
-            |term: &Place<'s>| values.widened(self.vector, self.vector_terms.offset(term.at));
-        let elements = Vec::from_iter(terms.iter().map(element));
-        let strip = Strip { terms, elements: elements.chunks(4).flat_map(vectorised).collect() };
+        let terms = strip.terms;
         let sum = |column: Index<'s>| match &self.weights {
             Weights::Floats(matrix) => strip.times(0..terms.len(), |term| {
                 let at = matrix.columns.offset(column) + matrix.terms.offset(terms[term].at);
                 values.widened(matrix.id, at)
             }),
-            Weights::Packed(weights) => weights.sum(values, &strip, column),
+            Weights::Packed(weights) => weights.sum(values, strip, column),
         };
         let is_inside = terms[0].inside;
         let masked =

@@ -8,9 +8,9 @@
 //!   a strip is one 16-byte load along K     a team's columns are one load of up to four
 //! ```
 //!
-//! [`GemvMapping::new`] computes the usual shape from the sizes. The tuner times it against its
+//! [`GemvMapping::of_all`] computes the usual shape from the sizes. The tuner times it against its
 //! [`VARIATIONS`], which is where another shape to try goes. A shape that no doubling reaches needs
-//! a new field of [`Variation`], which `new` applies. It must keep what [`GemvMapping`]'s fields
+//! a new field of [`Variation`], which that applies. It must keep what [`GemvMapping`]'s fields
 //! state.
 
 use super::bundle::Bundle;
@@ -24,10 +24,18 @@ use std::fmt;
 const MOST_K_SLICES: usize = 32;
 /// The bits of the widest load.
 const LOAD_BITS: usize = 128;
+/// The most loads of weights that a thread usually makes in one turn.
+const MOST_LOADS: usize = 4;
 /// The columns that fill a vector of sums.
 const MOST_TEAM_COLUMNS: usize = 4;
 /// The threads that issue their loads together.
 const WARP: usize = 32;
+/// So many N-major teams side by side read a whole 32-byte sector,
+const TEAMS_IN_A_SECTOR: usize = 2;
+/// and so many a whole cache line.
+const TEAMS_IN_A_CACHE_LINE: usize = 8;
+/// A larger workgroup leaves a thread too few registers for a strip of quantised weights.
+const MOST_THREADS: usize = 512;
 
 /// A change to the usual shape, as powers of two. It applies to all the bundles of a kernel.
 #[derive(Clone, Copy)]
@@ -62,79 +70,123 @@ pub struct GemvMapping {
     /// The consecutive terms that a thread takes in one turn. It is a power of two, and whole
     /// blocks of any quantised weights.
     pub strip: usize,
-    /// The threads of a team: a power of two, up to a workgroup's 256.
+    /// The threads of a team: a power of two, up to 256.
     pub team_size: usize,
+    /// The threads of a workgroup: a power of two from 256, and the same for all bundles.
+    pub threads: usize,
     /// The workgroups that share a column. It is one without split-K.
     pub k_slices: usize,
 }
 
 impl GemvMapping {
-    pub fn new(
+    /// The mapping of each bundle of a kernel.
+    pub fn of_all(
         work: &Work<'_>,
-        bundle: &Bundle,
+        bundles: &[Bundle],
         variation: Variation,
         is_split_k: bool,
-    ) -> GemvMapping {
+    ) -> Vec<GemvMapping> {
+        let teams = |own: &Bundle| own.columns / columns_in_a_load(own);
+        let all_teams = bundles.iter().map(teams).sum();
+        let all_dots = bundles.iter().map(|own| teams(own) * own.dots.len()).sum();
+        let mut all = Vec::from_iter(bundles.iter().map(|bundle| {
+            let usual = match bundle.dots.iter().all(|dot| dot.is_k_major(work)) {
+                true => GemvMapping::k_major(work, bundle, variation),
+                false => GemvMapping::n_major(work, bundle, all_dots, variation, is_split_k),
+            };
+            let whole = GemvMapping { team_size: usual.team_size(variation, is_split_k), ..usual };
+            GemvMapping {
+                k_slices: if is_split_k { whole.best_k_slices(work) } else { 1 },
+                ..whole
+            }
+        }));
+        let threads = all.iter().map(|own| own.best_threads(work, all_teams)).min();
+        all.iter_mut().for_each(|own| own.threads = threads.unwrap_or(THREADS));
+        all
+    }
+
+    /// The usual shape along K, with enough threads to fill the device.
+    fn k_major(work: &Work<'_>, bundle: &Bundle, variation: Variation) -> GemvMapping {
+        /// Further columns share the loads of the vector, but leave fewer threads. So a thread
+        /// takes more only where the device would still be filled so many times over.
+        const WAVES: usize = 4;
         let &Bundle { columns, depth, .. } = bundle;
-        let weight_bits = bundle.dots[0].weight_bits(work);
-        let is_k_major = bundle.dots.iter().all(|dot| dot.is_k_major(work));
-        // Across columns, a thread's loads for every dot share those of the vector.
-        let sharing = if is_k_major { 1 } else { bundle.dots.len() };
-        let loads = loads_a_turn(work, (columns * depth).saturating_mul(sharing * weight_bits));
-
-        let team_columns;
-        let strip;
-        if is_k_major {
-            let most_columns = doubled(loads, variation.loads).min(MOST_TEAM_COLUMNS);
-            team_columns = power_of_two_dividing(columns, most_columns);
-            strip = power_of_two_dividing(depth, LOAD_BITS / weight_bits);
-        } else {
-            team_columns = power_of_two_dividing(columns, MOST_TEAM_COLUMNS);
-            // At least two loads, so that one is in flight while the other is used.
-            let loads = doubled(loads.max(2), variation.loads);
-            let terms_a_load =
-                bundle.dots[0].format().map_or(1, |format| u32::BITS as usize / format.bits);
-            strip = longest_strip(bundle, loads * terms_a_load);
-        }
-
-        let lone = GemvMapping {
+        let terms_a_load = LOAD_BITS / bundle.dots[0].weight_bits(work);
+        let loads = columns * depth / terms_a_load / (work.enough_threads() * WAVES);
+        let most_columns = doubled(loads.clamp(1, MOST_LOADS), variation.loads);
+        let team_columns = power_of_two_dividing(columns, most_columns.min(MOST_TEAM_COLUMNS));
+        let strip = power_of_two_dividing(depth, terms_a_load);
+        let filling = work.enough_threads() / (columns / team_columns);
+        GemvMapping {
             columns,
             depth,
-            is_k_major,
+            is_k_major: true,
             team_columns,
             strip,
-            team_size: 1,
+            team_size: filling.clamp(WARP, THREADS).min(depth / strip),
+            threads: THREADS,
             k_slices: 1,
-        };
-        let whole =
-            GemvMapping { team_size: lone.best_team_size(work, variation, is_split_k), ..lone };
-        if is_split_k {
-            GemvMapping { k_slices: whole.best_k_slices(work), ..whole }
-        } else {
-            whole
         }
     }
 
-    /// Enough threads to fill the device, and to keep each thread's chain of additions short.
-    fn best_team_size(self, work: &Work<'_>, variation: Variation, is_split_k: bool) -> usize {
-        let teams = self.columns / self.team_columns;
-        let strips = self.depth.div_ceil(self.strip);
-        // N-major teams this small leave each warp one contiguous stretch of a row.
-        let coalesced = THREADS / WARP;
-        let usual = if self.is_k_major {
-            (work.enough_threads() / teams).clamp(WARP, THREADS).min(strips)
-        } else if is_split_k {
-            coalesced
-        } else {
-            // Two workgroups a core. Two teams side by side still use a whole 32-byte sector.
-            (2 * work.cores() * THREADS / teams).clamp(coalesced, THREADS / 2)
+    /// The usual shape across the columns, in a kernel whose teams have `all_dots` among them.
+    fn n_major(
+        work: &Work<'_>,
+        bundle: &Bundle,
+        all_dots: usize,
+        variation: Variation,
+        is_split_k: bool,
+    ) -> GemvMapping {
+        /// Teams this small leave each warp one contiguous stretch of a row.
+        const SMALLEST_TEAM: usize = THREADS / WARP;
+        /// So that one load is in flight while another is used.
+        const FEWEST_LOADS: usize = 2;
+        /// Longer strips share more of their scales. They pay only where threads that fill the
+        /// device would each still take so many.
+        const FEWEST_TURNS: usize = 4;
+        let &Bundle { columns, depth, .. } = bundle;
+        // At least a workgroup for each core. All threads get as much work, and so end together.
+        let filling = (work.cores() * THREADS * bundle.dots.len() / all_dots).next_power_of_two();
+        let team_size = match is_split_k {
+            true => SMALLEST_TEAM,
+            false => filling.clamp(SMALLEST_TEAM, THREADS / TEAMS_IN_A_SECTOR),
         };
+        let terms_a_load =
+            bundle.dots[0].format().map_or(1, |format| u32::BITS as usize / format.bits);
+        let loads = depth / (filling.max(team_size) * terms_a_load * FEWEST_TURNS);
+        let loads = doubled(loads.clamp(FEWEST_LOADS, MOST_LOADS), variation.loads);
+        GemvMapping {
+            columns,
+            depth,
+            is_k_major: false,
+            team_columns: columns_in_a_load(bundle),
+            strip: longest_strip(bundle, loads * terms_a_load),
+            team_size,
+            threads: THREADS,
+            k_slices: 1,
+        }
+    }
+
+    /// The usual size of a team as varied, and large enough to keep each thread's chain of
+    /// additions short.
+    fn team_size(self, variation: Variation, is_split_k: bool) -> usize {
+        let strips = self.depth.div_ceil(self.strip);
         let most_slices = if is_split_k { MOST_K_SLICES } else { 1 };
         let fewest = strips.div_ceil(LONGEST_CHAIN * most_slices);
-        let wanted = doubled(usual, variation.team);
         // More threads than strips would have nothing to do.
-        let useful = wanted.min(strips);
+        let useful = doubled(self.team_size, variation.team).min(strips);
         useful.max(fewest).next_power_of_two().min(THREADS)
+    }
+
+    /// Enough threads for N-major teams side by side to read whole cache lines, as far as that
+    /// leaves most cores a workgroup.
+    fn best_threads(self, work: &Work<'_>, all_teams: usize) -> usize {
+        if self.is_k_major {
+            return THREADS;
+        }
+        let most_cores = (work.cores() * 3).div_ceil(4);
+        let side_by_side = doubled(all_teams / most_cores, 0).min(TEAMS_IN_A_CACHE_LINE);
+        (side_by_side * self.team_size).min(work.job.target.threads).clamp(THREADS, MOST_THREADS)
     }
 
     /// Enough slices to fill the device twice over, with none of them empty.
@@ -148,7 +200,7 @@ impl GemvMapping {
 
     /// The teams of a workgroup.
     pub fn teams(self) -> usize {
-        THREADS / self.team_size
+        self.threads / self.team_size
     }
 
     /// The distance between the threads of a team.
@@ -175,14 +227,9 @@ impl GemvMapping {
     }
 }
 
-/// The loads of weights in a turn, for a matrix of so many bits.
-///
-/// Further loads share those of the vector or of the scales, but leave fewer threads. So a thread
-/// takes more only where the device would still be filled four times over.
-fn loads_a_turn(work: &Work<'_>, matrix_bits: usize) -> usize {
-    const WAVES: usize = 4;
-    const MOST_LOADS: usize = 4;
-    (matrix_bits / LOAD_BITS / (work.enough_threads() * WAVES)).clamp(1, MOST_LOADS)
+/// The columns of an N-major team.
+fn columns_in_a_load(bundle: &Bundle) -> usize {
+    power_of_two_dividing(bundle.columns, MOST_TEAM_COLUMNS)
 }
 
 /// The longest strip up to `most` that lies in one group of any quantised weights, or else the

@@ -6,6 +6,7 @@
 //!
 //! ```text
 //! compute the reductions that the vector needs                    (the prologue)
+//! compute the vector into workgroup memory, if that spares work
 //! for each turn:
 //!     take the next strip of terms along K, in turn with the team's other threads
 //!     for each dot, for each of the team's columns:
@@ -29,6 +30,7 @@
 //! | `dot` | One strip of one dot, with weights that are floats or quantised. |
 //! | `packed` | Decoding a strip of quantised weights. |
 //! | `mapping` | How threads share a matrix. A new shape for the tuner goes there. |
+//! | `staging` | A computed vector in workgroup memory. |
 //! | `sums` | A team's loop along K. |
 //! | `split_k` | The partial sums, and the kernel that adds them. |
 
@@ -37,6 +39,7 @@ mod dot;
 mod mapping;
 mod packed;
 mod split_k;
+mod staging;
 mod sums;
 
 use super::places::lanes;
@@ -45,11 +48,12 @@ use crate::Refusal;
 use crate::evaluate::Evaluator;
 use crate::kernel::require;
 use crate::shader::Index;
-use crate::work::{Launch, THREADS, Work};
+use crate::work::{Launch, Work};
 use bundle::{Bundle, for_own_bundle, prologue_row};
 use gradloom_ir::{Formula, Id};
 use mapping::{GemvMapping, VARIATIONS};
 use split_k::PartialSums;
+use staging::StagedVector;
 use sums::TeamSums;
 
 /// With more turns than this, cores that would stand idle are worth split-K's second kernel.
@@ -60,10 +64,8 @@ pub fn lower(work: &Work<'_>, is_split_k: bool) -> Result<(), Refusal> {
         return Err(Refusal::Unsupported("the region has no vector times a matrix".into()));
     };
     let bundles = Bundle::all(work, depth);
-    let candidates = VARIATIONS.map(|variation| {
-        let mapping = |bundle| GemvMapping::new(work, bundle, variation, is_split_k);
-        Vec::from_iter(bundles.iter().map(mapping))
-    });
+    let candidates =
+        VARIATIONS.map(|variation| GemvMapping::of_all(work, &bundles, variation, is_split_k));
     let is_accurate = |all: &Vec<GemvMapping>| all.iter().all(|mapping| mapping.is_accurate());
     let mappings = work.choose(candidates.into_iter().filter(is_accurate))?;
 
@@ -80,11 +82,12 @@ pub fn lower(work: &Work<'_>, is_split_k: bool) -> Result<(), Refusal> {
     let partials = is_split_k.then(|| PartialSums::new(work, &bundles, &mappings)).transpose()?;
     let gemv = Gemv { work, bundles: &bundles, mappings: &mappings, partials: partials.as_ref() };
     let summary = Vec::from_iter(mappings.iter().map(GemvMapping::to_string)).join("; ");
-    let launch = Launch { name: "vector", summary, groups, threads: THREADS };
+    let launch = Launch { name: "vector", summary, groups, threads: mappings[0].threads };
     work.kernel(launch, |values, group, thread| {
+        let staged = StagedVector::new(work, values.shader, &bundles, &mappings);
         let workgroups = mappings.iter().map(|mapping| mapping.workgroups());
         for_own_bundle(group, workgroups, |bundle, group| {
-            gemv.generate(values, bundle, group, thread);
+            gemv.generate(values, staged.as_ref(), bundle, group, thread);
         });
     })?;
     partials.map_or(Ok(()), |partials| partials.reduce(work))
@@ -103,6 +106,7 @@ impl Gemv<'_> {
     fn generate<'s>(
         &self,
         values: &Evaluator<'s>,
+        staged: Option<&StagedVector<'_, 's>>,
         number: usize,
         group: Index<'s>,
         thread: Index<'s>,
@@ -116,13 +120,16 @@ impl Gemv<'_> {
         let team_number = group % blocks * mapping.teams() + team.number();
         let columns = lanes(team_number.hint("team"), mapping.team_columns, mapping.columns);
         let k_slice = group / blocks;
-        let sums = TeamSums { bundle, mapping, team: &team, columns: &columns, k_slice };
+        let sums = TeamSums { bundle, mapping, team: &team, columns: &columns, k_slice, staged };
         sums.prefetch(values);
 
         // Along K, a team reads the whole vector anyway. Otherwise the workgroup shares the work.
-        let workgroup = Team::consecutive(thread, THREADS, subgroup);
+        let workgroup = Team::consecutive(thread, mapping.threads, subgroup);
         let prologue = prologue_row(if mapping.is_k_major { &team } else { &workgroup }, bundle);
         let values = prologue.reduced(self.work, values);
+        if let Some(staged) = staged {
+            staged.fill(&values, thread);
+        }
         let totals = sums.totals(&values);
         shader.comment("The team's first thread stores its columns.");
         shader.when(team.member().is_zero(), || match self.partials {

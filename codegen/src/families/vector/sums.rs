@@ -1,7 +1,9 @@
 //! A team's loop along K, and the reduction of its threads' sums.
 
 use super::bundle::{Bundle, MOST_UNROLLED_TURNS, Totals};
+use super::dot::Strip;
 use super::mapping::GemvMapping;
+use super::staging::StagedVector;
 use crate::evaluate::Evaluator;
 use crate::families::places::lanes;
 use crate::families::team::Team;
@@ -19,6 +21,7 @@ pub struct TeamSums<'a, 's> {
     pub team: &'a Team<'s>,
     pub columns: &'a [Place<'s>],
     pub k_slice: Index<'s>,
+    pub staged: Option<&'a StagedVector<'a, 's>>,
 }
 
 impl<'s> TeamSums<'_, 's> {
@@ -53,9 +56,15 @@ impl<'s> TeamSums<'_, 's> {
         let values = values.for_prefetch();
         shader.comment("Issue all loads first, so that they wait for memory together.");
         for turn in 0..self.unrolled_turns() {
-            let strip = self.strip(shader.index(turn));
-            let dots = self.bundle.dots.iter();
-            shader.keep_loads(dots.flat_map(|dot| dot.sums(&values, self.columns, &strip)));
+            let terms = &self.strip(shader.index(turn));
+            for dot in &self.bundle.dots {
+                // A staged vector is not there yet.
+                let elements = match self.staged {
+                    Some(_) => vec![shader.float(1.0); terms.len()],
+                    None => dot.elements(&values, terms),
+                };
+                shader.keep_loads(dot.sums(&values, self.columns, &Strip { terms, elements }));
+            }
         }
         // With split-K, the epilogue is in the second kernel.
         if self.mapping.k_slices == 1 {
@@ -76,9 +85,11 @@ impl<'s> TeamSums<'_, 's> {
         let sums = Vec::from_iter(dots.iter().map(|_| shader.vars("sum", &zeros)));
         shader.repeat("round", self.mapping.turns() / unrolled, |round| {
             for turn in 0..unrolled {
-                let strip = self.strip(round * unrolled + turn);
+                let terms = &self.strip(round * unrolled + turn);
+                let staged = self.staged.map(|staged| staged.elements(terms));
                 for (dot, sums) in dots.iter().zip(&sums) {
-                    let of_strip = dot.sums(values, self.columns, &strip);
+                    let elements = staged.clone().unwrap_or_else(|| dot.elements(values, terms));
+                    let of_strip = dot.sums(values, self.columns, &Strip { terms, elements });
                     sums.update(|column, sum| sum + of_strip[column]);
                 }
             }
