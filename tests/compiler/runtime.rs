@@ -161,6 +161,27 @@ fn tasks_of_a_rayon_pool_take_turns_at_a_parameter() {
 }
 
 #[test]
+fn a_run_is_submitted_in_pieces_only_if_the_gpu_may_be_idle() {
+    let device = gpu().open().unwrap();
+    let state = Parameter::new("state", Tensor::full(F32, [8, 8], 0.125).unwrap());
+    let graph = trace(|t| {
+        let x = t.parameter(&state);
+        t.update(&state, (0..20).fold(x, |y, _| y.matmul(x)));
+    });
+    let program = graph.unwrap().compile(&device, Numerics::default()).unwrap();
+    let submits = || {
+        let before = device.counters().submits;
+        program.run([]).unwrap();
+        device.counters().submits - before
+    };
+    submits();
+    assert_eq!(submits(), 1);
+    device.wait().unwrap();
+    assert!(submits() > 1);
+    assert_eq!(values(&state), [0.125; 64]);
+}
+
+#[test]
 fn outputs_come_back_in_one_submit_and_large_ones_in_chunks() {
     let device = gpu().open().unwrap();
     let graph =

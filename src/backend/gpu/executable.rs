@@ -24,6 +24,9 @@ use std::time::Duration;
 /// encoded.
 const FIRST_SUBMIT: usize = 6;
 const LARGEST_SUBMIT: usize = 128;
+/// Those in the first submit of a run that follows an unfinished one. The GPU has work meanwhile,
+/// and pauses between submits, so this holds a whole step of decoding.
+const SUBMIT_BEHIND_A_RUN: usize = 512;
 /// How far a loop that reads no result may run ahead of the GPU.
 const RUNS_IN_FLIGHT: usize = 3;
 /// How far one run may get ahead of it. A long loop would otherwise fill memory with commands.
@@ -181,6 +184,7 @@ impl Executable {
                 || self.bind(&mut frame, &buffers),
             )?;
         }
+        let is_busy = frame.in_flight.back().is_some_and(|last| !self.gpu.has_waited_for(last));
         Ok(Run {
             executable: self,
             frame,
@@ -188,7 +192,7 @@ impl Executable {
             places: Places::default(),
             pending: Vec::new(),
             weight: 0,
-            batch: FIRST_SUBMIT,
+            batch: if is_busy { SUBMIT_BEHIND_A_RUN } else { FIRST_SUBMIT },
             first: None,
             submitted: VecDeque::new(),
             is_steady,

@@ -74,10 +74,15 @@ impl Gpu {
         self.give_up(cause)
     }
 
+    /// Whether a submission is known to be done.
+    pub(super) fn has_waited_for(&self, submission: &Submission) -> bool {
+        submission.number <= self.finished.load(Ordering::Relaxed)
+    }
+
     /// Waits until a submission is done, which usually it is, without spinning.
     pub(super) async fn wait_for(&self, submission: Submission) -> Result<()> {
         match may_block() {
-            _ if submission.number <= self.finished.load(Ordering::Relaxed) => Ok(()),
+            _ if self.has_waited_for(&submission) => Ok(()),
             true => self.poll(sleeping(Some(&submission))).map(drop),
             false => self.yield_until(Some(&submission)).await,
         }
