@@ -60,13 +60,14 @@ pub fn rows(simd: Simd, op: Reduction, dtype: DType, columns: usize, x: &[u8], y
             }
         });
     }
-    if (op, dtype) == (Reduction::Max, DType::F32) {
+    if is_extreme_of_floats(op, dtype) {
         let rows = cast_slice_mut(y).iter_mut().zip(cast_slice(x).chunks(columns));
+        let sign = if op == Reduction::Min { i32::MIN } else { 0 };
         return simd.run(
             #[inline(always)]
             || {
                 for (y, row) in rows {
-                    *y = greatest(row)
+                    *y = extreme(row, sign)
                 }
             },
         );
@@ -74,18 +75,24 @@ pub fn rows(simd: Simd, op: Reduction, dtype: DType, columns: usize, x: &[u8], y
     with_type!(N = wide dtype, typed::<N>(simd, op, columns, cast_slice(x), cast_slice_mut(y)));
 }
 
-/// The maximum of floats, from their bits. Any order gives the same, so the compiler may pick one.
+/// Whether any order gives the same bits, by [`extreme`].
+fn is_extreme_of_floats(op: Reduction, dtype: DType) -> bool {
+    matches!(op, Reduction::Max | Reduction::Min) && dtype == DType::F32
+}
+
+/// The maximum of floats, from their bits, in any order that the compiler picks. With the `sign`
+/// bit it is the minimum: the negative of the maximum of their negatives.
 #[inline(always)]
-fn greatest(row: &[i32]) -> f32 {
+fn extreme(row: &[i32], sign: i32) -> f32 {
     // Its own inverse, which orders the bits as the floats are ordered.
     let key = |bits: i32| bits ^ (bits >> 31 & i32::MAX);
     let mut greatest = i32::MIN;
     let mut magnitude = 0;
     for &bits in row {
-        (greatest, magnitude) = (greatest.max(key(bits)), magnitude.max(bits & i32::MAX));
+        (greatest, magnitude) = (greatest.max(key(bits ^ sign)), magnitude.max(bits & i32::MAX));
     }
     let has_nan = magnitude as u32 > f32::INFINITY.to_bits();
-    f32::from_bits(if has_nan { magnitude } else { key(greatest) } as u32).canonical()
+    f32::from_bits(if has_nan { magnitude } else { key(greatest) ^ sign } as u32).canonical()
 }
 
 #[inline(always)]
@@ -140,6 +147,11 @@ impl Reduce {
     pub fn segment([outer, length, inner]: [usize; 3]) -> usize {
         let wanted = 64usize.div_ceil(outer * inner.div_ceil(TILE));
         length.div_ceil(wanted).max(TASK / inner).max(BLOCK).next_power_of_two()
+    }
+
+    /// The terms in a block. Where the order is free, a whole tile has less overhead.
+    pub fn block_length(op: Reduction, dtype: DType) -> usize {
+        if is_extreme_of_floats(op, dtype) { TILE } else { BLOCK }
     }
 
     /// How many neighbouring results a task computes together.

@@ -25,7 +25,6 @@ use super::scattered::Gather;
 use super::stage::Stages;
 use super::sweep::Sweep;
 use super::tape::{Action, Step, Tape};
-use gradloom_ir::interpreter::order::BLOCK;
 use gradloom_ir::{Array, Composite, Formula, Graph, Id, Op, Reduction, Scalar, Span, Type};
 use gradloom_passes::indexing::is_selection;
 
@@ -235,7 +234,7 @@ impl Lowering<'_> {
             op,
             terms,
             shape,
-            block: BLOCK,
+            block: Reduce::block_length(op, target.dtype),
             segment,
             result: result.clone(),
             simd,
