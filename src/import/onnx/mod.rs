@@ -16,6 +16,7 @@ mod ops;
 mod packing;
 mod proto;
 mod provenance;
+mod roles;
 mod scope;
 mod segment;
 mod sequences;
@@ -39,11 +40,11 @@ use node::Outcome;
 use prost::Message;
 use provenance::Provenance;
 use rayon::prelude::*;
+use roles::{settings, zero_points};
 use std::collections::HashSet;
 use std::fmt;
 use std::path::{Path, PathBuf};
-use steps::Step;
-use untie::{FIRST_STATISTIC, Repairs, Untied, untied_steps};
+use untie::{Repairs, Untied, untied_steps};
 
 pub use function::OnnxFunction;
 
@@ -230,11 +231,13 @@ impl Onnx {
         packed: &HashSet<String>,
     ) -> Result<()> {
         let settings = settings(&self.network.steps);
+        let zero_points = zero_points(&self.network.steps);
         for ((name, initializer), &is_learnt) in self.network.initializers.iter().zip(are_learnt) {
             let can_train = initializer.dtype().is_float() && !settings.contains(name);
             let is_learnt_number =
                 can_train && is_learnt == Some(true) && initializer.shape().is_empty();
-            if !is_weight(initializer) && !is_learnt_number && !packed.contains(name) {
+            let is_weight = is_weight(initializer) && !zero_points.contains(name);
+            if !is_weight && !is_learnt_number && !packed.contains(name) {
                 continue;
             }
             let is_buffer = can_train && is_learnt == Some(false);
@@ -387,19 +390,6 @@ fn key_of(seed: u64) -> Tensor {
 fn is_weight(initializer: &Parameter) -> bool {
     let dtype = initializer.dtype();
     !initializer.shape().is_empty() && (dtype.is_float() || matches!(dtype, DType::I8 | DType::U8))
-}
-
-/// The values that set an operator up, and that no gradient is to change.
-fn settings(steps: &[Step]) -> IndexSet<&String> {
-    let learnt = |node: &proto::Node| match &*node.op_type {
-        "BatchNormalization" => FIRST_STATISTIC,
-        "Resize" | "Upsample" | "QuantizeLinear" | "DequantizeLinear" | "MatMulNBits" => 1,
-        "DynamicQuantizeMatMul" | "MatMulIntegerToFloat" | "QGemm" => 1,
-        op if op.starts_with("QLinear") => 0,
-        _ => node.input.len(),
-    };
-    let nodes = steps.iter().map(|step| &step.node);
-    nodes.flat_map(|node| node.input.iter().skip(learnt(node))).collect()
 }
 
 impl fmt::Display for Dim {

@@ -266,3 +266,21 @@ fn every_operator_in_the_manual_is_supported() {
     };
     names.map(str::trim).fold(Model::new(29).input("x", F32, ""), add).open().unwrap();
 }
+
+#[test]
+fn zero_points_of_an_integer_product_are_constants_and_cost_nothing_if_they_are_zero() {
+    let x = Tensor::new(&[1u8, 2, 3, 4], [2, 2]).unwrap();
+    for (zeros, expected) in [([0i8, 0], [7, 10, 15, 22]), ([1, 0], [4, 10, 8, 22])] {
+        let model = Model::new(18)
+            .input_like("x", &x)
+            .initializer("w", &Tensor::new(&[1i8, 2, 3, 4], [2, 2]).unwrap())
+            .initializer("x_zero", &Tensor::scalar(0u8))
+            .initializer("w_zero", &Tensor::new(&zeros, [2]).unwrap())
+            .node("y = MatMulInteger(x, w, x_zero, w_zero)", &[])
+            .output("y");
+        let graph = model.open().unwrap().graph([("x", &x)]).unwrap();
+        assert_eq!(Vec::from_iter(graph.parameters().map(|own| own.name())), ["w"]);
+        assert_eq!(graph.to_string().contains("reduce_sum"), zeros != [0, 0]);
+        graph_gives(&graph, &[&x], &[&Tensor::new(&expected, [2, 2]).unwrap()], 0.0);
+    }
+}
