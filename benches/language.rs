@@ -10,8 +10,10 @@ use std::time::{Duration, Instant};
 
 /// The steps that are timed, as in llama.cpp's own benchmark.
 const STEPS: usize = 64;
-/// A row keeps its best run. The first compiles.
-const RUNS: usize = 4;
+/// A row keeps the median of so many runs.
+const RUNS: usize = 3;
+/// An idle GPU takes about half a second of work to raise its clock.
+const WARM_UP: Duration = Duration::from_secs(1);
 /// Enough for the few distinct kernels of a program.
 const TUNING: Duration = Duration::from_secs(20);
 
@@ -75,10 +77,7 @@ fn main() -> Result<()> {
                     continue;
                 }
                 let mut decoder = model.decoder(&device, numerics)?;
-                let rates =
-                    (0..RUNS).map(|_| rate(&mut decoder, work)).collect::<Result<Vec<_>>>()?;
-                let best = rates.into_iter().fold(0.0, f64::max);
-                println!("{name}: {best:.0}");
+                println!("{name}: {:.0}", median_rate(&mut decoder, work)?);
                 if profiles {
                     println!("{}", profile(&model, &mut decoder, work, &device, numerics)?);
                 }
@@ -86,6 +85,18 @@ fn main() -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn median_rate(decoder: &mut Decoder, work: Work) -> Result<f64> {
+    // The first run compiles.
+    rate(decoder, work)?;
+    let start = Instant::now();
+    while start.elapsed() < WARM_UP {
+        rate(decoder, work)?;
+    }
+    let mut rates = (0..RUNS).map(|_| rate(decoder, work)).collect::<Result<Vec<_>>>()?;
+    rates.sort_by(f64::total_cmp);
+    Ok(rates[RUNS / 2])
 }
 
 /// The tokens a second of one run.
