@@ -61,9 +61,8 @@ impl<'t> Leaves<'t> {
         if dtype == I32 { words } else { (words >> 11).cast(dtype) }
     }
 
-    /// A product with weights in `format`, whose scales stay finite.
-    fn quantised(&self, x: Value<'t>, columns: usize, format: Format) -> Value<'t> {
-        let depth = x.dim(-1);
+    /// The parts of a matrix in `format`, whose scales stay finite.
+    fn packed(&self, [depth, columns]: [usize; 2], format: Format) -> Vec<Value<'t>> {
         let floats = |rows_each: usize| {
             (self.of(I32, [depth.div_ceil(rows_each), columns]).cast(F32) * 0.01).cast(F16)
         };
@@ -80,11 +79,16 @@ impl<'t> Leaves<'t> {
             }
         }
         parts.extend(format.superblock.map(floats));
-        x.linear_quantised(format, &parts)
+        parts
+    }
+
+    fn quantised(&self, rows: usize, [depth, columns]: [usize; 2], format: Format) -> Value<'t> {
+        let parts = self.packed([depth, columns], format);
+        self.f32([rows, depth]).linear_quantised(format, &parts)
     }
 
     fn int4(&self, rows: usize, [depth, columns, group]: [usize; 3]) -> Value<'t> {
-        self.quantised(self.f32([rows, depth]), columns, Format::new(4, group, Offset::Zero))
+        self.quantised(rows, [depth, columns], Format::new(4, group, Offset::Zero))
     }
 
     /// Bytes of any value, in i32.
@@ -246,13 +250,15 @@ pub const FAMILIES: &[Family] = families! { l;
     };
     "vector: int4" => [[256, 72, 128], [200, 35, 48], [64, 12, 20], [16_384, 8, 64]]
         .map(|sizes| l.int4(1, sizes));
-    "vector: other formats" => FORMATS.map(|format| l.quantised(l.f32([1, 192]), 36, format));
-    "vector: a norm and its int4 projections" => {
-        let x = l.f32([1, 1056]).rms_norm(1e-6) * l.f32([1056]);
-        let project = |columns| l.quantised(x, columns, Format::new(4, 32, Offset::Zero));
-        [project(44), project(12).silu() * project(12)]
+    "vector: other formats" => FORMATS.map(|format| l.quantised(1, [192, 36], format));
+    "vector: int4 after a norm" => {
+        let format = Format::new(4, 32, Offset::Zero);
+        let matrices = [12, 12].map(|columns| l.packed([1056, columns], format));
+        let x = l.f32([1, 1056]).rms_norm(1e-6);
+        let [gate, up] = matrices.map(|parts| x.linear_quantised(format, &parts));
+        [gate.silu() * up]
     };
-    "matmul: six bits" => [l.quantised(l.f32([19, 96]), 35, FORMATS[2])];
+    "matmul: six bits" => [l.quantised(19, [96, 35], FORMATS[2])];
     "matmul: int4" => [l.int4(67, [256, 72, 128]), l.int4(3, [200, 35, 20])];
 
     "convolution" => [l.f32([2, 5, 19, 23]).conv(l.f32([37, 5, 3, 3]), Conv::new().padding([1]))];
