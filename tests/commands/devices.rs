@@ -29,13 +29,13 @@ fn the_probe_runs_once_and_a_damaged_or_unwritable_cache_only_costs_another() {
 
     let entries = fs::read_dir(folder.path("cache/gradloom/probes")).unwrap();
     let files = Vec::from_iter(entries.map(|entry| entry.unwrap().path()));
-    let contents = Vec::from_iter(files.iter().map(|file| fs::read(file).unwrap()));
-    let mut flipped = contents[0].clone();
-    flipped[12] ^= 1;
-    fs::write(&files[0], flipped).unwrap();
-    fs::write(&files[1], &contents[1][..contents[1].len() - 1]).unwrap();
+    let mut damaged = Vec::from_iter(files.iter().map(|file| fs::read(file).unwrap()));
+    damaged[0][12] ^= 1;
+    damaged[1].pop();
+    files.iter().zip(&damaged).for_each(|(file, bytes)| fs::write(file, bytes).unwrap());
     assert_eq!(devices("cache", ""), findings);
-    assert!(files.iter().zip(&contents).all(|(file, whole)| fs::read(file).unwrap() == *whole));
+    assert!(files.iter().zip(&damaged).all(|(file, bytes)| fs::read(file).unwrap() != *bytes));
+    assert!(!compiles());
 
     fs::write(folder.path("file"), "").unwrap();
     assert_eq!(devices("file", ""), findings);

@@ -6,7 +6,7 @@ use super::model::{Model, header};
 use crate::language::support::{DEVICES, counting, floats, numbers, vector};
 use crate::training::assert_refused;
 use gradloom::DType::{F32, I8, I64};
-use gradloom::{Device, Numerics, Result, Tensor};
+use gradloom::{Backend, Device, Numerics, Result, Tensor};
 
 fn with_x() -> Model {
     Model::new(18).input("x", F32, "n").initializer("one", &Tensor::scalar(1i64))
@@ -91,7 +91,9 @@ fn a_loop_that_never_ends_meets_its_limit() {
     let model = (with_x().initializer("yes", &Tensor::scalar(true)))
         .node("y = Loop(, yes, x)", &[("body", Graph(&step))]);
     let cause = "has not ended within the limit on its steps: found 1048576";
-    assert_refused(y(model, &DEVICES[1], &counting(&[2])), cause);
+    // A software GPU would take a minute over so many steps.
+    let cpu = Device::builder().backend(Backend::Cpu).open().unwrap();
+    assert_refused(y(model, &cpu, &counting(&[2])), cause);
 }
 
 #[test]
