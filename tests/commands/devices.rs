@@ -31,7 +31,7 @@ fn the_probe_runs_once_and_a_damaged_or_unwritable_cache_only_costs_another() {
     let files = Vec::from_iter(entries.map(|entry| entry.unwrap().path()));
     let mut damaged = Vec::from_iter(files.iter().map(|file| fs::read(file).unwrap()));
     damaged[0][12] ^= 1;
-    damaged[1].pop();
+    damaged[1..].iter_mut().for_each(|bytes| bytes.truncate(bytes.len() - 1));
     files.iter().zip(&damaged).for_each(|(file, bytes)| fs::write(file, bytes).unwrap());
     assert_eq!(devices("cache", ""), findings);
     assert!(files.iter().zip(&damaged).all(|(file, bytes)| fs::read(file).unwrap() != *bytes));
