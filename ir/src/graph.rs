@@ -179,6 +179,14 @@ impl Graph {
         self.nodes.iter().enumerate().map(|(index, node)| (Id::new(index), node))
     }
 
+    /// The first node from `id` down that is no view.
+    pub fn behind_views(&self, mut id: Id) -> Id {
+        while self[id].op.is_view() {
+            id = self[id].args[0];
+        }
+        id
+    }
+
     /// The inputs in order.
     pub fn inputs(&self) -> impl Iterator<Item = (Id, &Arc<str>, &Type)> {
         self.iter().filter_map(|(id, node)| {

@@ -44,14 +44,6 @@ pub(crate) fn use_counts(graph: &Graph) -> Vec<usize> {
     counts
 }
 
-/// The first node from `id` down that is no view.
-pub(crate) fn behind_views(graph: &Graph, mut id: Id) -> Id {
-    while graph[id].op.is_view() {
-        id = graph[id].args[0];
-    }
-    id
-}
-
 /// The first node from `id` down that is no reshape.
 pub(crate) fn behind_reshapes(graph: &Graph, mut id: Id) -> Id {
     while let Op::Reshape(_) = graph[id].op {

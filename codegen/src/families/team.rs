@@ -17,6 +17,12 @@ use std::collections::HashMap;
 /// workgroup of 256.
 const FAN: usize = 16;
 
+/// Where neighbouring threads are in different teams and each loads a quad, so many teams side by
+/// side read a whole 32-byte sector,
+pub const TEAMS_IN_A_SECTOR: usize = 2;
+/// and so many a whole cache line.
+pub const TEAMS_IN_A_CACHE_LINE: usize = 8;
+
 /// `size` threads, `stride` apart. Both are powers of two, and every thread of the workgroup is in
 /// such a team.
 pub struct Team<'s> {

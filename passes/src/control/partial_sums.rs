@@ -11,7 +11,6 @@
 
 use super::sink::{Term, terms, through_views, unchanged_states, without_terms};
 use super::{copy_with, like};
-use crate::sweep::behind_views;
 use gradloom_ir::{Builder, Control, Expr, Id, Numerics, Op, total_bytes};
 use std::collections::HashSet;
 
@@ -32,11 +31,11 @@ pub(super) fn in_partial_sums<'b>(
     let products = terms.values().filter(|term| !is_reduction(term));
     let factors = products.flat_map(|term| body[term.product].args.iter().copied());
     let stacked: HashSet<Id> =
-        slices.chain(rows).chain(factors).map(|id| behind_views(body, id)).collect();
+        slices.chain(rows).chain(factors).map(|id| body.behind_views(id)).collect();
     let state_bytes = total_bytes(body.inputs().take(scan.carried).map(|(.., ty)| ty.bytes()));
     terms.retain(|_, term| {
         is_reduction(term)
-            && !stacked.contains(&behind_views(body, operand(term)))
+            && !stacked.contains(&body.behind_views(operand(term)))
             // Larger terms, such as all pairs of points, would otherwise never be stored.
             && body[operand(term)].ty.bytes() <= state_bytes
     });

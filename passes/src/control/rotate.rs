@@ -11,7 +11,7 @@
 
 use super::hoist::{Level, inputs_outside, levels};
 use super::{GROWTH, copy_with, like};
-use crate::sweep::{behind_views, use_counts};
+use crate::sweep::use_counts;
 use gradloom_ir::{Builder, Compare, Control, Expr, Graph, Id, Numerics, Op, Scan, Span};
 
 /// A loop with a smaller state runs on the host, where there is no dispatch to save.
@@ -73,7 +73,7 @@ fn final_product(scan: Scan, body: &Graph) -> Option<(usize, Id)> {
             [Level::Shared, Level::State] => rhs,
             _ => return None,
         };
-        let operand = behind_views(body, varying);
+        let operand = body.behind_views(varying);
         let mut readers = body.nodes.iter().filter(|node| node.args.contains(&input));
         let pays = uses[next.index()] == 1
             && readers.all(|reader| matches!(reader.op, Op::Map(_)))

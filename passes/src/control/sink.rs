@@ -15,7 +15,7 @@ use super::{GROWTH, copy_with, like};
 use crate::autodiff::{placeholder, vmap};
 use crate::rewrite::Fidelity;
 use crate::rewrite::stacked_sums::{pays_to_stack, summed_along_stacks};
-use crate::sweep::{behind_views, use_counts};
+use crate::sweep::use_counts;
 use gradloom_ir::{
     Binary, Builder, Control, Elementwise, Expr, Graph, Id, Node, Numerics, Op, Scan, total_bytes,
 };
@@ -67,7 +67,7 @@ pub(super) fn sunk<'b>(
         context.numerics = context.numerics.or(posture);
         results[term.state] = builder.within(context, || {
             let operands = product.args.iter().map(|&operand| {
-                let base = behind_views(body, operand);
+                let base = body.behind_views(operand);
                 let one = placeholder(builder, body[base].ty.clone());
                 let viewed = through_views(body, operand, base, one);
                 vmap(scan.length, &[(one, stacks[&base])], &[viewed])[0]
@@ -163,7 +163,7 @@ fn affordable(
     let mut room = streamed_bytes(scan, body).saturating_mul(GROWTH);
     let mut bases = IndexSet::new();
     terms.retain(|_, term| {
-        let own = body[term.product].args.iter().map(|&arg| behind_views(body, arg));
+        let own = body[term.product].args.iter().map(|&arg| body.behind_views(arg));
         let new: IndexSet<Id> = own.filter(|base| !bases.contains(base)).collect();
         let bytes = total_bytes(new.iter().map(|&base| body[base].ty.bytes()));
         let fits = bytes <= room;

@@ -14,7 +14,6 @@ pub use pages::Pages;
 
 use crate::expand::expand;
 use crate::rewrite::experts::by_page;
-use crate::sweep::behind_views;
 use gradloom_ir::{
     Builder, Composite, Error, Expr, Graph, Id, Node, Numerics, Op, Port, Span, Type,
 };
@@ -43,7 +42,7 @@ pub fn cut(
     }
     let is_exact = |node: &Node| node.numerics.unwrap_or(numerics) == Numerics::Exact;
     // A composite reads through a large view as well as through a small one.
-    let is_stored_large = |graph: &Graph, id: Id| is_large(&graph[behind_views(graph, id)].ty);
+    let is_stored_large = |graph: &Graph, id: Id| is_large(&graph[graph.behind_views(id)].ty);
     let is_cuttable = |graph: &Graph, node: &Node| {
         // Words are cut along the depth, as they would take many times the memory once they were
         // unpacked. That regroups the sum.

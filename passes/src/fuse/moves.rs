@@ -3,7 +3,6 @@
 use super::fusion::{Fusion, hash_structure};
 use super::rules::Margin;
 use crate::partition::Placement;
-use crate::sweep::behind_views;
 use gradloom_ir::{Builder, Expr, Graph, Id, Op, Port};
 use indexmap::{IndexMap, IndexSet};
 use std::cell::RefCell;
@@ -65,7 +64,7 @@ fn regions_around(nodes: &[Id], fusion: &Fusion) -> IndexSet<usize> {
 
 /// The regions that compute what lies behind the views of `operands`.
 fn makers(operands: &[Id], fusion: &Fusion) -> IndexSet<usize> {
-    let sources = operands.iter().map(|&id| behind_views(&fusion.graph, id));
+    let sources = operands.iter().map(|&id| fusion.graph.behind_views(id));
     sources.filter_map(|id| fusion.homes(id).first()).copied().collect()
 }
 

@@ -3,7 +3,7 @@
 //! A kernel on matrix units guesses each line's scale from its first terms, and starts again if that
 //! was wrong. For these products it is cheaper to measure the scales beforehand.
 
-use crate::sweep::{behind_reshapes, behind_views};
+use crate::sweep::behind_reshapes;
 use gradloom_ir::{Binary, Composite, Elementwise, Formula, Graph, Id, Node, Op, Reduction, Unary};
 
 pub(super) struct Outliers<'g> {
@@ -42,7 +42,7 @@ fn is_softmax(graph: &Graph, node: &Node) -> bool {
             let shifted = &graph[node.args[0]];
             shifted.op == Op::Map(Elementwise::Binary(Binary::Sub))
                 && matches!(
-                    graph[behind_views(graph, shifted.args[1])].op,
+                    graph[graph.behind_views(shifted.args[1])].op,
                     Op::Reduce(Reduction::Max, _)
                 )
         }
@@ -55,7 +55,7 @@ fn is_softmax(graph: &Graph, node: &Node) -> bool {
 fn sums_over_attention_gradients(graph: &Graph, node: &Node) -> bool {
     let Op::Dot(contraction) = &node.op else { return false };
     let is_gradient = |&part: &Id| {
-        let owner = graph.owner(&graph[behind_views(graph, part)]);
+        let owner = graph.owner(&graph[graph.behind_views(part)]);
         matches!(owner.op, Op::Composite(Composite::AttentionGradients(_)))
     };
     node.args.iter().zip([&contraction.lhs, &contraction.rhs]).any(|(&factor, labels)| {

@@ -15,7 +15,7 @@ use crate::backend::spares::{Need, Spares, take_idle};
 use crate::backend::waiting::{IS_BROWSER, block};
 use crate::sync::lock;
 use gradloom_codegen::{Kernel as Shader, Part};
-use gradloom_ir::{Array, Type};
+use gradloom_ir::{Array, Type, total_bytes};
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -162,7 +162,7 @@ impl Executable {
             // Its buffers are the host's memory, and the system grants each until it has none left.
             if self.gpu.target.is_software && !IS_BROWSER {
                 let sizes = self.needs.iter().map(|need| need.bytes);
-                require_room(sizes.fold(0, usize::saturating_add), "a software adapter")?;
+                require_room(total_bytes(sizes), "a software adapter")?;
             }
             let Frame { spares, in_flight, .. } = frame;
             frame = Frame {

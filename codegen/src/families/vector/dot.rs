@@ -87,11 +87,7 @@ impl Dot {
 
     /// Whether the vector is more than an input, or a view of one.
     pub fn has_computed_vector(&self, work: &Work<'_>) -> bool {
-        let mut source = &work.graph[self.vector];
-        while source.op.is_view() {
-            source = &work.graph[source.args[0]];
-        }
-        !source.op.is_stored()
+        !work.graph[work.graph.behind_views(self.vector)].op.is_stored()
     }
 
     pub fn has_vector_of(&self, other: &Dot) -> bool {

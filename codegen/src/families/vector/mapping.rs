@@ -16,6 +16,8 @@
 use super::bundle::Bundle;
 use super::dot::Dot;
 use crate::families::accumulator::LONGEST_CHAIN;
+use crate::families::team::{TEAMS_IN_A_CACHE_LINE, TEAMS_IN_A_SECTOR};
+use crate::shader::WARP;
 use crate::work::{THREADS, Work};
 use gradloom_ir::Format;
 use std::fmt;
@@ -28,12 +30,6 @@ const LOAD_BITS: usize = 128;
 const MOST_LOADS: usize = 4;
 /// The columns that fill a vector of sums.
 const MOST_TEAM_COLUMNS: usize = 4;
-/// The threads that issue their loads together.
-const WARP: usize = 32;
-/// So many N-major teams side by side read a whole 32-byte sector,
-const TEAMS_IN_A_SECTOR: usize = 2;
-/// and so many a whole cache line.
-const TEAMS_IN_A_CACHE_LINE: usize = 8;
 /// A larger workgroup leaves a thread too few registers for a strip of quantised weights.
 const MOST_THREADS: usize = 512;
 

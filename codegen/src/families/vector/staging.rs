@@ -8,13 +8,12 @@ use super::bundle::Bundle;
 use super::dot::Dot;
 use super::mapping::GemvMapping;
 use crate::evaluate::Evaluator;
-use crate::shader::{Index, Memory, Place, Shader, VEC4, Val, quad_of};
+use crate::shader::{Index, Memory, Place, QUAD_BYTES, Shader, VEC4, Val, quad_of};
 use crate::work::Work;
 
 /// The quads that span the 32 banks. One quad of padding follows so many, so that the strips which
 /// a warp reads together start in different banks.
 const BANK_QUADS: usize = 8;
-const QUAD_BYTES: usize = 16;
 /// The most workgroup memory that a bundle's reductions take for each thread: a quad of sums, a
 /// number of the prologue, and a sixteenth of both for the second round.
 const EXCHANGED_BYTES: usize = 22;

@@ -6,7 +6,7 @@
 
 use super::product::Product;
 use crate::fuse::moves::Proposals;
-use crate::sweep::{behind_reshapes, behind_views};
+use crate::sweep::behind_reshapes;
 use gradloom_ir::{Axes, Op};
 
 /// A copy may have a quarter more elements than what it is made from. That allows for padding, and
@@ -21,7 +21,7 @@ pub fn pack_operands(proposals: &mut Proposals<'_>) {
         let labels = product.contraction.labels();
         for side in 0..2 {
             let operand = graph[product.id].args[side];
-            let source = behind_views(graph, operand);
+            let source = graph.behind_views(operand);
             let held = graph[source].ty.elements();
             if graph[operand].ty.elements() > held + held / SLACK || graph[source].op == Op::Barrier
             {

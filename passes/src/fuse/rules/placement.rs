@@ -3,7 +3,6 @@
 use crate::fuse::fusion::Fusion;
 use crate::fuse::moves::Proposals;
 use crate::partition::{Placement, Region};
-use crate::sweep::behind_views;
 use gradloom_ir::{Binary, Composite, Elementwise, Formula, Graph, Id, Op, Reduction, Unary};
 use indexmap::IndexSet;
 
@@ -93,7 +92,7 @@ fn is_multiplied(fusion: &Fusion, value: Id) -> bool {
     let graph = &fusion.graph;
     let nodes = fusion.readers(value).iter().flat_map(|&reader| &fusion.regions[reader].members);
     let products = nodes.filter(|&&id| Formula::of(graph, &graph[id]).is_product());
-    products.flat_map(|&id| &graph[id].args[..2]).any(|&arg| behind_views(graph, arg) == value)
+    products.flat_map(|&id| &graph[id].args[..2]).any(|&arg| graph.behind_views(arg) == value)
 }
 
 /// `values`, and the elementwise ops of their size in `region` that lead to them and are not
@@ -110,7 +109,7 @@ fn work_behind(fusion: &Fusion, region: &Region, values: &[Id]) -> IndexSet<Id> 
             let is_free = fusion.placements[id.index()] == Placement::Greedy;
             is_passing && is_as_large && is_free && is_elementwise(graph, id)
         };
-        work.extend(graph[reader].args.iter().map(|&arg| behind_views(graph, arg)).filter(is_part));
+        work.extend(graph[reader].args.iter().map(|&arg| graph.behind_views(arg)).filter(is_part));
         next += 1;
     }
     work
@@ -124,7 +123,7 @@ fn work_behind(fusion: &Fusion, region: &Region, values: &[Id]) -> IndexSet<Id> 
 /// equal.
 fn needs_one_rounding(fusion: &Fusion, work: &IndexSet<Id>, is_ranked: &[bool]) -> bool {
     let graph = &fusion.graph;
-    let source = |arg: &Id| behind_views(graph, *arg);
+    let source = |arg: &Id| graph.behind_views(*arg);
     let is_at_risk = |id: &Id| work.contains(id) && graph[*id].ty.dtype.is_float();
     let is_at_hand = |id: Id| work.contains(&id) || matches!(graph[id].op, Op::Fill(..));
     let regions = work.iter().flat_map(|&id| fusion.homes(id).iter().chain(fusion.readers(id)));

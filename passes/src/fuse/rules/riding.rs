@@ -7,7 +7,6 @@
 use crate::fuse::fusion::Fusion;
 use crate::fuse::moves::Proposals;
 use crate::partition::{Placement, Region};
-use crate::sweep::behind_views;
 use gradloom_ir::{Formula, Id, Op};
 
 pub fn ride_along(proposals: &mut Proposals<'_>) {
@@ -41,7 +40,7 @@ fn operands(fusion: &Fusion, region: &Region, reduction: Id) -> Vec<Id> {
     // A kernel for rows may have many reductions, and only one of a plain input can leave it.
     let mut operands = match Formula::of(graph, &graph[reduction]) {
         Formula::Reduce => region.inputs.clone(),
-        _ => vec![behind_views(graph, terms)],
+        _ => vec![graph.behind_views(terms)],
     };
     operands.retain(|&id| graph[id].ty.elements() == graph[terms].ty.elements());
     operands

@@ -13,7 +13,6 @@
 use super::product::{Factor, Product};
 use crate::fuse::moves::{Edit, Proposals};
 use crate::partition::Placement;
-use crate::sweep::behind_views;
 use gradloom_ir::{
     Axes, Binary, Compare, Composite, DType, Elementwise, Expr, Graph, Id, Op, Reduction, Shape,
     Type, Unary,
@@ -33,7 +32,7 @@ pub fn round_factors(proposals: &mut Proposals<'_>) {
         let node = &graph[product.id];
         // Windows and broadcasts would be stored whole.
         let is_storable = |&factor: &Id| {
-            graph[factor].ty.elements() <= graph[behind_views(graph, factor)].ty.elements()
+            graph[factor].ty.elements() <= graph[graph.behind_views(factor)].ty.elements()
         };
         let factors = &node.args[..2];
         if node.ty.dtype == DType::F32
@@ -50,7 +49,7 @@ pub fn round_factors(proposals: &mut Proposals<'_>) {
 
 /// Whether a value is an f16 that has been cast.
 fn is_widened(graph: &Graph, value: Id) -> bool {
-    let source = &graph[behind_views(graph, value)];
+    let source = &graph[graph.behind_views(value)];
     matches!(source.op, Op::Map(Elementwise::Cast(_)))
         && graph[source.args[0]].ty.dtype == DType::F16
 }

@@ -10,7 +10,6 @@ use crate::expand::concat;
 use crate::fuse::fusion::Fusion;
 use crate::fuse::moves::{Edit, Proposals};
 use crate::rewrite::Posture;
-use crate::sweep::behind_views;
 use gradloom_ir::{Composite, Contraction, Expr, Id, Op, Span, Type};
 use indexmap::IndexMap;
 
@@ -55,7 +54,7 @@ impl<'f> Family<'f> {
         let graph = &fusion.graph;
         let node = &graph[product.id];
         let is_weight = |&id: &Id| {
-            matches!(graph[behind_views(graph, id)].op, Op::Parameter(..) | Op::Constant(_))
+            matches!(graph[graph.behind_views(id)].op, Op::Parameter(..) | Op::Constant(_))
         };
         let side = node.args[..2].iter().rposition(is_weight)?;
         let axis = *product.lines(side).first()?;

@@ -6,7 +6,6 @@
 
 use crate::fuse::moves::{Edit, Proposals};
 use crate::partition::Placement::Inlined;
-use crate::sweep::behind_views;
 use gradloom_ir::{Compare, Composite, Id, Op, Reduction, Unary};
 use std::collections::HashMap;
 
@@ -14,7 +13,7 @@ pub fn share_statistics(proposals: &mut Proposals<'_>) {
     let fusion = proposals.fusion;
     let graph = &fusion.graph;
     // Two kernels that each computed the logits might round them differently.
-    let is_stored = |logits: Id| fusion.placements[behind_views(graph, logits).index()] != Inlined;
+    let is_stored = |logits: Id| fusion.placements[graph.behind_views(logits).index()] != Inlined;
     // The cross-entropy so far of each tensor of logits.
     let mut losses: HashMap<Id, Id> = HashMap::new();
     for (id, node) in graph.iter() {

@@ -11,7 +11,7 @@ use super::tiling::{FragmentTiling, Prepass};
 use crate::evaluate::Evaluator;
 use crate::families::matmul::grid::WorkgroupTile;
 use crate::families::matmul::product::{Element, Factor, Operand, Product};
-use crate::families::team::Team;
+use crate::families::team::{TEAMS_IN_A_CACHE_LINE, TEAMS_IN_A_SECTOR, Team};
 use crate::shader::{F32, Index, Kind, Val, quad_of};
 use crate::work::{Launch, SMALLEST_WORKGROUP, Work};
 use crate::{Refusal, Slot};
@@ -21,10 +21,6 @@ use std::array::from_fn;
 /// The squares of four lines by four depths that a thread can keep in registers between measuring
 /// and converting. With more it reads them twice.
 const HELD_SQUARES: usize = 2;
-/// Where memory runs across the lines, so many teams side by side read a whole 32-byte sector,
-const TEAMS_IN_A_SECTOR: usize = 2;
-/// and so many a whole cache line, if that leaves enough workgroups.
-const TEAMS_IN_A_CACHE_LINE: usize = 8;
 
 /// What the prepass leaves in scratch memory.
 pub struct Prepared<'p> {
