@@ -29,6 +29,10 @@ const FITS_REGISTERS: usize = 32;
 const MAY_SPILL: usize = 64;
 /// Otherwise, how many it asks for at once.
 const IN_FLIGHT: usize = 8;
+/// What a thread takes of a row if there is work enough. With less, it has too few loads in flight
+/// and spends most of its time on the team's reductions. With more, too few threads share a sector.
+const USUAL_QUADS: usize = 4;
+const USUAL_SCALARS: usize = 8;
 /// A kernel with up to so many rows of up to so many elements takes no longer than its dispatch. So
 /// if their length varies, they all get one mapping.
 const FEW_ROWS: usize = 16;
@@ -44,8 +48,12 @@ struct RowMapping {
 /// The mappings that the tuner times. The first is the default.
 fn candidates(work: &Work<'_>, rows: usize, columns: usize, width: usize) -> Vec<RowMapping> {
     let vectors = columns / width;
-    // A thread takes four vectors if there are enough to fill the device twice over.
-    let usual_turns = if rows * vectors >= 2 * work.enough_threads() { 4 } else { 1 };
+    let fills_device_twice = rows * vectors >= 2 * work.enough_threads();
+    let usual_turns = match (fills_device_twice, width) {
+        (false, _) => 1,
+        (true, 1) => USUAL_SCALARS,
+        (true, _) => USUAL_QUADS,
+    };
     // A row that is too long to hold gets a whole core, so that few rows compete for the cache
     // between its passes.
     let is_long = columns > FITS_REGISTERS * THREADS;
