@@ -120,7 +120,15 @@ impl Gemv<'_> {
         let team_number = group % blocks * mapping.teams() + team.number();
         let columns = lanes(team_number.hint("team"), mapping.team_columns, mapping.columns);
         let k_slice = group / blocks;
-        let sums = TeamSums { bundle, mapping, team: &team, columns: &columns, k_slice, staged };
+        let sums = TeamSums {
+            work: self.work,
+            bundle,
+            mapping,
+            team: &team,
+            columns: &columns,
+            k_slice,
+            staged,
+        };
         sums.prefetch(values);
 
         // Along K, a team reads the whole vector anyway. Otherwise the workgroup shares the work.

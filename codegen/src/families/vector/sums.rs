@@ -1,21 +1,24 @@
 //! A team's loop along K, and the reduction of its threads' sums.
 
 use super::bundle::{Bundle, MOST_UNROLLED_TURNS, Totals};
-use super::dot::Strip;
+use super::dot::{Dot, Strip};
 use super::mapping::GemvMapping;
 use super::staging::StagedVector;
 use crate::evaluate::Evaluator;
 use crate::families::places::lanes;
 use crate::families::team::Team;
 use crate::shader::{Index, Place};
+use crate::work::Work;
 
 /// The most products of a thread that are written out, so that all their loads overlap.
 const UNROLLED_PRODUCTS: usize = 256;
-/// A load of quantised weights is many products, and the terms for them fill the registers sooner.
-const UNROLLED_QUANTISED_PRODUCTS: usize = 128;
+/// The same for quantised weights if the kernel also computes the vector, as after a norm. There
+/// more would take so many registers that too few workgroups share a core.
+const CROWDED_PRODUCTS: usize = 128;
 
 /// The work of one team: some columns of each dot of a bundle, over one slice of K.
 pub struct TeamSums<'a, 's> {
+    pub work: &'a Work<'a>,
     pub bundle: &'a Bundle,
     pub mapping: GemvMapping,
     pub team: &'a Team<'s>,
@@ -28,8 +31,9 @@ impl<'s> TeamSums<'_, 's> {
     /// The turns that are written out in one trip of the loop. It divides their number.
     fn unrolled_turns(&self) -> usize {
         let products = self.mapping.strip * self.mapping.team_columns * self.bundle.dots.len();
-        let is_quantised = self.bundle.dots.iter().any(|dot| dot.format().is_some());
-        let budget = if is_quantised { UNROLLED_QUANTISED_PRODUCTS } else { UNROLLED_PRODUCTS };
+        let crowds = |dot: &Dot| dot.format().is_some() && dot.has_computed_vector(self.work);
+        let is_crowded = self.bundle.dots.iter().any(crowds);
+        let budget = if is_crowded { CROWDED_PRODUCTS } else { UNROLLED_PRODUCTS };
         let most = (budget / products).clamp(1, MOST_UNROLLED_TURNS);
         (1..=most).rev().find(|&count| self.mapping.turns().is_multiple_of(count)).unwrap_or(1)
     }
