@@ -19,6 +19,9 @@ const MOST_RUNS: usize = 256;
 const DEEPEST_SLICE: usize = 1 << 14;
 /// The most bytes of converted operands. More would set a program's peak memory.
 const LARGEST_CONVERTED: usize = 512 << 20;
+/// The multiply-adds of a heavy product, about 30 µs on an H200. A model of many lighter ones, such
+/// as MobileNet, would wait much longer for its first result and gain little.
+const HEAVY_PRODUCT: usize = 1 << 30;
 
 struct Candidate {
     tiling: FragmentTiling,
@@ -83,11 +86,13 @@ fn with_best_slices(
     let is_split = encoding == Encoding::Split;
     let run_depth = row.run_steps * row.shape.step_fragments * units.side;
     let deepest = if is_split { DEEPEST_SLICE.min(MOST_RUNS * run_depth) } else { DEEPEST_SLICE };
+    let is_heavy = product.elements().saturating_mul(product.depth) >= HEAVY_PRODUCT;
     let candidate = |k_slices: usize| {
         let chain = SPLIT_PRODUCTS * product.depth.div_ceil(k_slices * units.side);
         let run_steps = (is_split && chain > LONGEST_CHAIN).then_some(row.run_steps);
+        let shape = row.shape;
         let tiling =
-            FragmentTiling { units, shape: row.shape, encoding, prepass, k_slices, run_steps };
+            FragmentTiling { units, shape, encoding, prepass, k_slices, run_steps, is_heavy };
         Candidate { tiling, nanoseconds: nanoseconds(work, tiling, product, row.times) }
     };
     let tiles = product.batch * product.tiles(candidate(1).tiling.tile()).area();

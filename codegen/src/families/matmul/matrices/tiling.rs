@@ -42,6 +42,8 @@ pub struct FragmentTiling {
     pub k_slices: usize,
     /// The steps in a run of two-level summation, if the sums are long enough to need it.
     pub run_steps: Option<usize>,
+    /// Whether the product has work enough to repay a longer compile.
+    pub is_heavy: bool,
 }
 
 /// How one step of one operand lies in workgroup memory.
@@ -76,11 +78,13 @@ impl FragmentTiling {
 
     /// How many copies of a step a driver is to make in a main loop of `steps`, if it is held back.
     ///
-    /// Each copy takes time to compile. But with only one, a product of split operands takes up to
-    /// 40% longer, and with four no less time than with two. Others gain from more only in a long loop, and then about 4%.
+    /// Each copy adds about 0.1 s to a compile. Split operands need two, as with one they take up to
+    /// 40% longer. Four save another 2 to 5%. Other operands gain from copies only in a long loop,
+    /// and then about 4%.
     pub fn step_copies(self, steps: usize) -> Option<usize> {
         let is_long = steps >= LONG_LOOP_STEPS && self.shape.step_fragments >= LONG_LOOP_FRAGMENTS;
         match self.encoding {
+            Encoding::Split if self.is_heavy && steps.is_multiple_of(4) => Some(4),
             Encoding::Split => Some(2),
             Encoding::Native | Encoding::Rounded => (!is_long).then_some(1),
         }
