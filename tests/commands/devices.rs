@@ -17,8 +17,9 @@ fn the_probe_runs_once_and_a_damaged_or_unwritable_cache_only_costs_another() {
     let devices = |cache: &str, options: &str| {
         let mut command = folder.command(&format!("devices --tune 1 --limits webgpu {options}"));
         let all = output(command.env("XDG_CACHE_HOME", folder.path(cache)));
-        // A real GPU's speeds differ from one measurement to the next.
-        Vec::from_iter(all.lines().filter(|line| !line.contains("GFLOP/s"))).join("\n")
+        // A real GPU's speeds differ from one measurement to the next, and without a cache it is not measured.
+        let is_speed = |line: &str| line.contains("profile:") || line.contains("calibration:");
+        Vec::from_iter(all.lines().filter(|line| !is_speed(line))).join("\n")
     };
     // If it compiles a shader, that fails.
     let compiles = || devices("cache", "--fault probe:0").contains("did not run");
