@@ -24,6 +24,9 @@ TINY_MODEL = Path(__file__).parents[2] / "tests/models/fixtures/qwen3_5_int4"
 WEBGPU = ["--enable-unsafe-webgpu", "--use-webgpu-adapter=swiftshader"]
 # The cores may be shared with a build, so only a hang is to fail.
 WEBGPU += ["--disable-gpu-watchdog"]
+# The browser is to zero workgroup memory itself. Left to SwiftShader, that makes the tests three times as long.
+WEBGPU += ["--disable-dawn-features=use_vulkan_zero_initialize_workgroup_memory_extension"]
+# A run that reports no progress for so long has hung. The profile of a real model reports none until it ends.
 PATIENCE_MS = 1_500_000
 HUB = "https://huggingface.co"
 CORS = {"Access-Control-Allow-Origin": "*"}
@@ -80,9 +83,14 @@ def send(page: Page, tab: str, **fields: str | Path) -> None:
 
 
 def verdict_of(page: Page, tab: str, outcome: str) -> str:
-    """Waits for a run to end."""
-    expect(page.locator(f"#{tab} fieldset button")).to_be_enabled(timeout=PATIENCE_MS)
+    """Waits for a run to end, for as long as it makes progress."""
     output = page.locator(f"#{tab} output")
+    while True:
+        # Read first, so that it is not the verdict if the run is found to go on.
+        progress = output.text_content() or ""
+        if page.locator(f"#{tab} fieldset button").is_enabled():
+            break
+        expect(output).not_to_have_text(progress, timeout=PATIENCE_MS)
     assert output.get_attribute("class") == outcome, "\n".join(
         page.locator("output, tr:has(.failed)").all_inner_texts()
     )
