@@ -79,8 +79,8 @@ impl FragmentTiling {
     /// How many copies of a step a driver is to make in a main loop of `steps`, if it is held back.
     ///
     /// Each copy adds about 0.1 s to a compile. Split operands need two, as with one they take up to
-    /// 40% longer. Four save another 2 to 5%. Other operands gain from copies only in a long loop,
-    /// and then about 4%.
+    /// 40% longer. Four save up to 5% more in a plain product, though a convolution can lose as
+    /// much. Other operands gain from copies only in a long loop, and then about 4%.
     pub fn step_copies(self, steps: usize) -> Option<usize> {
         let is_long = steps >= LONG_LOOP_STEPS && self.shape.step_fragments >= LONG_LOOP_FRAGMENTS;
         match self.encoding {
